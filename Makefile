@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: setup test demo
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "midstream needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+test: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+	$(BIN)/pytest
+
+demo: setup
+	$(BIN)/extract --model $(MODEL) --sample 1000 --out demo/store.zarr
+	$(BIN)/midstream sql demo/store.zarr "select form, count(*) as prompts, avg(correct::int) as accuracy from examples group by all order by all"

@@ -1,0 +1,52 @@
+"""The list of commands, and how a user's mistake ends one."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from ..schemas.errors import MidstreamError
+from . import extracting, stores
+
+SETTINGS: dict[str, Any] = {
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": None,
+}
+COMMANDS: list[Callable[..., None]] = [
+    extracting.extract,
+    extracting.train,
+    stores.info,
+    stores.sql,
+    stores.verify,
+]
+
+app = typer.Typer(
+    help="Run a transformer once, keep its residual stream, and study it without the model.",
+    no_args_is_help=True,
+    **SETTINGS,
+)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def _run(program: typer.Typer, name: str) -> None:
+    try:
+        program(prog_name=name)
+    except BrokenPipeError:
+        os._exit(0)
+    except (MidstreamError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+def main() -> None:
+    _run(app, "midstream")
+
+
+def extract_main() -> None:
+    program = typer.Typer(**SETTINGS)
+    program.command()(extracting.extract)
+    _run(program, "extract")

@@ -1,0 +1,59 @@
+"""Commands that run or train a model."""
+
+from pathlib import Path
+from typing import Annotated
+
+from .. import extract as api
+from . import options as o
+from .options import flag
+from .output import print_table
+
+
+def extract(
+    model: Annotated[str, flag("A model on the Hub, a local folder, or a folder of toy models.")],
+    out: Annotated[Path, flag("The store to create or add to.")],
+    run: Annotated[str | None, flag("The run's name. Default: from the model and the task.")] = None,
+    task: Annotated[str | None, flag("arithmetic (the default) or regression.")] = None,
+    shots: o.Shots = None,
+    split: Annotated[str | None, flag("A dataset's split; for regression: test, ood or train.")] = None,
+    sample: o.Sample = None,
+    seed: o.Seed = 0,
+    bos: Annotated[
+        bool | None, flag("Start with BOS or not. Default: as the tokenizer does.", "--bos/--no-bos")
+    ] = None,
+    truncate: Annotated[bool, flag("Keep the start of a prompt that is too long.", "--truncate")] = False,
+    skip_bad: Annotated[
+        bool, flag("Leave out and count examples that cannot be used.", "--skip-bad")
+    ] = False,
+    layers: o.Layers = None,
+    at: Annotated[
+        str | None, flag("Store only these marks, or mean. Default: all tokens.", metavar="MARKS")
+    ] = None,
+    predict: Annotated[bool, flag("Generate and judge the model's answers.")] = True,
+    revision: o.Revision = None,
+    trust_remote_code: o.Trust = False,
+    random_init: Annotated[bool, flag("Use untrained weights, as a control.", "--random-init")] = False,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    device_map: Annotated[str | None, flag("auto spreads a large model over the GPUs.")] = None,
+    part_rows: Annotated[int | None, flag("Rows in a part, the unit of resuming. Default: by size.")] = None,
+    overwrite: Annotated[
+        bool, flag("Replace a run of the same name, once the new one is whole.", "--overwrite")
+    ] = False,
+) -> None:
+    """Run a model over a task, and save every layer into a store."""
+    api.extract(**locals())
+
+
+def train(
+    out: Annotated[Path, flag("The folder for the checkpoints.")],
+    preset: o.Preset = "quick",
+    depths: o.Depths = "1-5",
+    widths: o.Widths = "2,4,8,16,32",
+    seeds: o.Seeds = "0",
+    steps: o.Steps = None,
+    device: o.Device = None,
+    format: o.Format = "table",
+) -> None:
+    """Train a grid of toy transformers on linear regression."""
+    print_table(api.train(**o.arguments(locals())), format)

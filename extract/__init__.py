@@ -1,0 +1,12 @@
+"""The only code that loads, trains or runs a model."""
+
+from typing import TYPE_CHECKING
+
+from ..schemas.lazy import exports
+
+if TYPE_CHECKING:
+    from .extraction import extract
+    from .training import train
+
+__all__ = ["extract", "train"]
+__getattr__ = exports(__name__, {"extraction": ["extract"], "training": ["train"]})

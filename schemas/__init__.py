@@ -1,0 +1,6 @@
+"""The vocabulary that every other folder shares. Nothing here reads or writes a file."""
+
+from .errors import DamageError, InputError, MidstreamError, ModelError, StoreError
+from .sites import SITES
+
+__all__ = ["SITES", "DamageError", "InputError", "MidstreamError", "ModelError", "StoreError"]

@@ -1,0 +1,48 @@
+"""The errors that a user can cause or cure. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+
+
+class MidstreamError(Exception):
+    """The base of every error that midstream raises on purpose."""
+
+
+class InputError(MidstreamError, ValueError):
+    """An argument, a query or a user's file is wrong."""
+
+
+class ModelError(MidstreamError):
+    """A model cannot be loaded, is not supported, or fails a self-check."""
+
+
+class StoreError(MidstreamError):
+    """A store cannot be opened or written as asked."""
+
+
+class DamageError(StoreError):
+    """A file of a store is missing or is not what was written."""
+
+
+def unknown(what: str, value: object, valid: Iterable[object]) -> InputError:
+    """The error for a name that does not exist, listing those that do."""
+    names = ", ".join(map(str, valid)) or "(there are none)"
+    return InputError(f"Unknown {what} {value!r}. Choose from: {names}.")
+
+
+def require_choice(what: str, value: object, valid: Iterable[object]) -> None:
+    choices = list(valid)
+    if value not in choices:
+        raise unknown(what, value, choices)
+
+
+def require_at_least(minimum: int, **values: int | None) -> None:
+    """Refuse any of the named whole-number options that is given and is below `minimum`."""
+    for name, value in values.items():
+        if value is not None and value < minimum:
+            raise InputError(f"--{name.replace('_', '-')} must be at least {minimum}, not {value}.")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

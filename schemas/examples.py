@@ -1,0 +1,43 @@
+"""What a task hands to the extractor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A named place in an example: the last token of a span of characters (or of input numbers)."""
+
+    name: str
+    span: Span
+    labels: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Example:
+    """A prompt exactly as the model is to see it, or a sequence of numbers."""
+
+    prompt: str | None = None
+    inputs: Sequence[float] | None = None
+    marks: Sequence[Mark] = ()
+    answer: str | None = None
+    """The right continuation, with any space that parts it from the prompt."""
+    choices: Sequence[str] = ()
+    """If given, the model is judged among these continuations only."""
+    expected: Sequence[float | None] | None = None
+    """For a sequence of numbers, the right output at each position that has one."""
+    content: Span | None = None
+    """The example's own text, without a preamble or a chat template. By default the whole prompt."""
+    templated: bool = False
+    """Whether a chat template wrote the prompt, special tokens included."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A task's reading of what the model generated."""
+
+    prediction: str
+    correct: bool | None

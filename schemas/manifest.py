@@ -1,0 +1,115 @@
+"""What a run and a saved analysis record about themselves. docs/format.md describes each field."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from .sites import MAX_NUMBER, Site, stored_sites
+
+FORMAT = 1
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$"
+
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(gt=0)]
+Checksums = dict[str, str]
+
+
+class Settings(BaseModel):
+    """What decides a run's numbers. A run resumes only under equal settings."""
+
+    weights: str
+    examples: str
+    dtype: Literal["float32", "bfloat16", "float16"]
+    layers: list[Annotated[int, Field(ge=0, le=MAX_NUMBER)]]
+    at: list[str]
+    predict: bool
+
+
+class ModelInfo(BaseModel):
+    name: str
+    origin: Literal["hub", "folder", "memory"]
+    revision: str | None = None
+    family: str
+    n_layers: Positive
+    width: Positive
+    parallel: bool
+    random_init: bool = False
+    licence: str | None = None
+    config: dict[str, Any] = {}
+
+
+class TaskInfo(BaseModel):
+    name: str
+    options: dict[str, Any] = {}
+    groups: dict[str, str] = {}
+    """For a mark, the label whose values a probe keeps within one fold."""
+    sample: int | None = None
+    seed: int = 0
+    bos: bool | None = None
+    date: str | None = None
+    notes: list[str] = []
+
+
+class Layout(BaseModel):
+    n_examples: Count
+    n_tokens: Count
+    n_rows: Count
+    n_parts: Positive
+    part_rows: Positive
+    chunk_rows: Positive
+    part_means: Count = 0
+
+
+class ReadoutInfo(BaseModel):
+    """logits = cap(scale * (norm(stream) @ unembedding.T + bias))"""
+
+    norm: Literal["rms", "layer", "none"]
+    eps: float = 0.0
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    name: Name
+    id: Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{12}$")]
+    complete: bool = False
+    settings: Settings
+    model: ModelInfo
+    task: TaskInfo
+    layout: Layout
+    readout: ReadoutInfo
+    shared: bool
+    checks: dict[str, float | None]
+    device: str
+    versions: dict[str, str]
+    columns: dict[str, bool | int | float | str | None] = {}
+    files: Checksums = {}
+
+    @property
+    def sites(self) -> list[Site]:
+        return stored_sites(self.settings.layers)
+
+    @property
+    def groups(self) -> list[str]:
+        """The Zarr groups that the run has."""
+        sizes = {"activations": self.layout.n_rows, "means": self.layout.part_means}
+        return [group for group, size in sizes.items() if size]
+
+    @property
+    def is_toy(self) -> bool:
+        return self.model.family == "toy"
+
+
+class Analysis(BaseModel):
+    format: int = FORMAT
+    id: Name
+    kind: Name
+    version: int
+    run: str
+    run_id: str
+    params: dict[str, Any]
+    summary: dict[str, Any] = {}
+    notes: list[str] = []
+    files: Checksums = {}

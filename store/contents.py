@@ -1,0 +1,80 @@
+"""Which files and records make up each table of the catalog."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from ..catalog.database import Piece
+from ..schemas.sites import stored_sites
+from ..schemas.tables import RUN_TABLES, TABLES
+from .folder import Folder
+from .results import Saved
+from .runs import Run
+
+
+class Contents:
+    """The catalog at one moment. `runs`, `sites` and `analyses` come from the manifests."""
+
+    def __init__(self, runs: Sequence[Run], analyses: Sequence[Saved]) -> None:
+        self.files: dict[str, list[tuple[Folder, str, str]]] = defaultdict(list)
+        self.lines: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for run in runs:
+            self.lines["runs"].append(_describe_run(run))
+            if run.manifest.complete:
+                for table in RUN_TABLES:
+                    name = f"tables/{table}.parquet"
+                    self.files[table].append((run.folder, name, run.manifest.files.get(name, "")))
+                self.lines["sites"] += [
+                    {"run": run.name, "site": site.name, "layer": site.layer, "path": f"{prefix}/{site}"}
+                    for prefix in [run.folder.prefix + group for group in run.manifest.groups]
+                    for site in stored_sites(run.layers)
+                ]
+        for saved in analyses:
+            record = saved.record
+            texts = {name: json.dumps(getattr(record, name)) for name in ("params", "summary", "notes")}
+            self.lines["analyses"].append(
+                {"run": record.run, "analysis_id": record.id, "kind": record.kind, **texts}
+            )
+            for table in saved.table_names:
+                # A result adds lines to its own kind's tables only.
+                if table.startswith(f"{record.kind}_"):
+                    self.files[table].append(
+                        (saved.folder, f"{table}.parquet", record.files[f"{table}.parquet"])
+                    )
+        self.names = list(dict.fromkeys([*TABLES, *sorted(self.files)]))
+
+    def fingerprint(self) -> Any:
+        return [self.lines, {table: [file[2] for file in files] for table, files in self.files.items()}]
+
+    def tables(self, names: Iterable[str]) -> dict[str, list[Piece]]:
+        return {
+            table: [folder.checked(name, checksum) for folder, name, checksum in self.files.get(table, [])]
+            + _by_shape(self.lines.get(table, []))
+            for table in names
+        }
+
+
+def _describe_run(run: Run) -> dict[str, Any]:
+    manifest = run.manifest
+    line = {
+        "run": run.name,
+        "run_id": run.id,
+        "model": manifest.model.name,
+        "task": manifest.task.name,
+        "dtype": manifest.settings.dtype,
+        "complete": manifest.complete,
+        **manifest.model.model_dump(include={"revision", "n_layers", "width", "parallel", "random_init"}),
+        **manifest.layout.model_dump(include={"n_examples", "n_tokens", "n_rows"}),
+    }
+    return line | {name: value for name, value in manifest.columns.items() if name not in line}
+
+
+def _by_shape(lines: list[dict[str, Any]]) -> list[Piece]:
+    """An Arrow table for each set of lines that have the same columns and types."""
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
+    for line in lines:
+        groups[tuple((name, type(value)) for name, value in line.items())].append(line)
+    return [pa.Table.from_pylist(group) for group in groups.values()]

@@ -1,0 +1,25 @@
+"""Between text and tokens, as they are in the middle of a prompt."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+def decode_after(tokenizer: "Tokenizer", pieces: Sequence[Sequence[int]]) -> list[str]:
+    """The text of each list of tokens. Decoded alone, some tokenizers would drop its leading space."""
+    anchor = tokenizer.encode("a", add_special_tokens=False).ids
+    skip = len(tokenizer.decode(anchor, skip_special_tokens=False))
+    texts = tokenizer.decode_batch([[*anchor, *piece] for piece in pieces], skip_special_tokens=False)
+    return [text[skip:] for text in texts]
+
+
+def token_texts(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
+    return decode_after(tokenizer, [[token] for token in ids])
+
+
+def encode_after(tokenizer: "Tokenizer", prompt: str, prompt_ids: list[int], text: str) -> list[int] | None:
+    """The tokens of `text` where it follows `prompt`, or None if a token spans the two."""
+    both = tokenizer.encode(prompt + text, add_special_tokens=False).ids
+    return both[len(prompt_ids) :] or None if both[: len(prompt_ids)] == prompt_ids else None

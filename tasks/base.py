@@ -1,0 +1,52 @@
+"""What every task provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from datetime import date
+from typing import Any
+
+import polars as pl
+
+from ..schemas.examples import Example, Verdict
+
+Labels = Mapping[str, Any]
+
+
+class Task(ABC):
+    """A table of labels, a way to turn each line into an example, and a way to judge an answer."""
+
+    name: str
+    numeric = False
+    """Whether examples are sequences of numbers, for toy models, and not text."""
+    max_new_tokens = 8
+    groups: Mapping[str, str] = {}
+    """For a mark (or `*` for any), the label whose values a probe keeps within one fold."""
+
+    def __init__(self, table: pl.DataFrame, **options: Any) -> None:
+        self.table = table
+        """`example_id` and the labels."""
+        self.options = options
+        """What the manifest records, in order to repeat the run."""
+        self.notes: list[str] = []
+        self.today = date.today()
+
+    @abstractmethod
+    def example(self, labels: Labels, tokenizer: Any) -> Example:
+        """The example for a line of `table`. Raises `InputError` if the line cannot give one."""
+
+    def uses_date(self, tokenizer: Any) -> bool:
+        """Whether the prompts depend on `today`, which a resumed run sets to the day on which it began."""
+        return False
+
+    def source(self, example_id: int) -> str:
+        """Where the user can find an example."""
+        return f"example {example_id}"
+
+    def judge(self, answer: str | None, generated: str, ended: bool) -> Verdict | None:
+        """Read a greedy continuation, or return None to ask for another token, unless it has `ended`."""
+        raise NotImplementedError(f"{self.name} has no text to judge")
+
+    @staticmethod
+    def counterfactual(target: str, labels: Labels, value: Any) -> Any:
+        """The answer that an example would have if its label `target` were `value`, or None if unknown."""
+        return None

@@ -1,0 +1,35 @@
+"""In-context linear regression, for the toy transformers."""
+
+from typing import Any
+
+import polars as pl
+
+from ..schemas.examples import Example, Mark
+from .base import Labels, Task
+from .sequences import SPLITS, sequences
+
+
+class Regression(Task):
+    """The marks `x` and `y` carry `context`: how many whole pairs the model has seen by then."""
+
+    name = "regression"
+    numeric = True
+    groups = {"*": "example_id"}
+
+    def __init__(self, *, split: str = "test") -> None:
+        slopes, self._inputs = sequences(split)
+        self._first = SPLITS[split].start
+        super().__init__(pl.DataFrame({"example_id": SPLITS[split], "w": slopes.astype(float)}), split=split)
+        self._marks = [
+            Mark("xy"[position % 2], (position, position + 1), {"context": (position + 1) // 2})
+            for position in range(self._inputs.shape[1])
+        ]
+
+    def example(self, labels: Labels, tokenizer: Any) -> Example:
+        inputs = self._inputs[labels["example_id"] - self._first].tolist()
+        expected = [value for y in inputs[1::2] for value in (y, None)]
+        return Example(inputs=inputs, marks=self._marks, expected=expected)
+
+    @staticmethod
+    def counterfactual(target: str, labels: Labels, value: Any) -> float | None:
+        return value * labels["input"] if target == "w" and labels.get("mark") == "x" else None
