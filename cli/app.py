@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from ..schemas.errors import MidstreamError
-from . import extracting, stores
+from . import analysing, extracting, intervening, stores
 
 SETTINGS: dict[str, Any] = {
     "add_completion": False,
@@ -21,6 +21,13 @@ COMMANDS: list[Callable[..., None]] = [
     stores.info,
     stores.sql,
     stores.verify,
+    analysing.lens,
+    analysing.probe,
+    analysing.apply_probe,
+    analysing.umap,
+    intervening.swap,
+    intervening.patch,
+    intervening.steer,
 ]
 
 app = typer.Typer(

@@ -24,6 +24,17 @@ Shots = Annotated[int | None, flag("Put this many worked examples before each pr
 Dtype = Annotated[
     str | None, flag("float32, bfloat16 or float16. Default: the checkpoint's, if it runs well.")
 ]
+At = Annotated[str, flag("Marks, such as last or op1,op2; or mean, or all.", metavar="MARKS")]
+Where = Annotated[str | None, flag("Keep the samples for which this SQL condition holds.", metavar="SQL")]
+Sites = Annotated[
+    str | None, flag("resid_pre, attn_out, resid_mid, mlp_out, resid_post. Default: the stream.")
+]
+By = Annotated[str | None, flag("Split the result by this label.", metavar="LABEL")]
+Example = Annotated[str | None, flag("A stored example's id.", metavar="ID")]
+Prompt = Annotated[str | None, flag("A stored example's text.", metavar="TEXT")]
+Chart = Annotated[Path | None, flag("Save the chart: .html, .svg, .png or .pdf.", metavar="FILE")]
+Recompute = Annotated[bool, flag("Do not return a saved result.", "--recompute")]
+Model = Annotated[str | None, flag("Where the run's model is now, if it has moved.")]
 Preset = Annotated[str, flag("quick, or paper for the paper's settings.")]
 Depths = Annotated[str, flag("The numbers of layers in the grid.", metavar="RANGES")]
 Widths = Annotated[str, flag("The widths in the grid.", metavar="RANGES")]
@@ -34,5 +45,7 @@ Steps = Annotated[int | None, flag("Train for this many steps instead of the pre
 def arguments(flags: dict[str, Any]) -> dict[str, Any]:
     """A command's flags that its function takes: all but those about printing and opening the store."""
     return {
-        name: value for name, value in flags.items() if name not in ("format", "chart", "store", "results")
+        name: value
+        for name, value in flags.items()
+        if name not in ("format", "chart", "store", "results", "run")
     }

@@ -152,7 +152,7 @@ class Computation:
             if self.subject.is_toy:
                 logits, logprobs = prompts.batch.logits(np.arange(prompts.batch.size)), []
             else:
-                logits, logprobs = prompts.score(extendable=True)
+                logits, logprobs, _ = prompts.score(extendable=True)
         capture.finish(where)
         if not logits.amax(-1).isfinite().all():
             raise ModelError(f"The model gives non-finite outputs{where}. Try --dtype float32.")

@@ -197,6 +197,7 @@ class Job:
                 width=self.width,
                 parallel=subject.layout.parallel,
                 random_init=options.random_init,
+                spread=options.device_map is not None,
                 config=source.settings(),
             ),
             task=TaskInfo(
@@ -236,15 +237,10 @@ class Job:
             writer,
             shared,
             tokenizer,
-            self._end_tokens(subject),
+            source.end_tokens(subject),
             self.context,
         ).run(todo)
         self._finish(writer, readout)
-
-    def _end_tokens(self, subject: Subject) -> set[int]:
-        ends = getattr(getattr(subject.model, "generation_config", None), "eos_token_id", None)
-        own = getattr(self.source.tokenizer, "eos_token_id", None)
-        return {token for token in [*(ends if isinstance(ends, list) else [ends]), own] if token is not None}
 
     def _finish(self, writer: RunWriter, readout: Readout) -> None:
         receipts = (writer.receipt(part) or {"outputs": []} for part in range(writer.manifest.layout.n_parts))

@@ -1,7 +1,7 @@
 """What a model says after a batch of prompts: given continuations scored, and its own generated."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,15 @@ from .subject import Subject
 
 T = TypeVar("T")
 Continuations = Sequence[Sequence[int]]
+
+
+class Scores(NamedTuple):
+    logits: Tensor
+    """After each prompt: (prompts, vocabulary)."""
+    logprobs: list[Any]
+    """For each prompt, the log-probability of each of its whole continuations."""
+    greedy: list[Any]
+    """Likewise, whether greedy decoding would begin with that continuation."""
 
 
 class Prompts:
@@ -37,8 +46,7 @@ class Prompts:
                     self.owners.append(index)
         self.batch = make_batch(subject, sequences, shared, forks and [forks[owner] for owner in self.owners])
 
-    def score(self, *, extendable: bool = False) -> tuple[Tensor, list[list[float]]]:
-        """The logits after each prompt, and the log-probability of each whole continuation."""
+    def score(self, *, extendable: bool = False) -> Scores:
         flat = [tokens for options in self.continuations for tokens in options]
         slots = self.batch.slots
         wanted = [path[-1:] for path in slots[: self.count]]
@@ -47,15 +55,20 @@ class Prompts:
         ]
         distinct, lines = np.unique(np.concatenate(wanted), return_inverse=True)
         logits = self.batch.logits(distinct, extendable=extendable)
-        sums = iter([])
+        sums, leads = iter([]), iter([])
         if flat:
             totals = torch.cat([block.float().logsumexp(-1) for block in logits.split(32)]).double().cpu()
             scored = torch.from_numpy(lines[self.count :])
-            chosen = logits[scored, torch.tensor([token for tokens in flat for token in tokens])]
+            ids, sizes = torch.tensor([token for tokens in flat for token in tokens]), list(map(len, flat))
+            chosen = logits[scored, ids]
+            leads = (bool(each.all()) for each in (chosen >= logits.amax(-1)[scored]).cpu().split(sizes))
             logprobs = chosen.cpu().double() - totals[scored]
-            sums = (float(each.sum()) for each in logprobs.split([len(tokens) for tokens in flat]))
+            sums = (float(each.sum()) for each in logprobs.split(sizes))
         last = logits[torch.from_numpy(lines[: self.count])]
-        return last, [[next(sums) for _ in options] for options in self.continuations]
+        return Scores(
+            last,
+            *([[next(each) for _ in options] for options in self.continuations] for each in (sums, leads)),
+        )
 
 
 def generate(

@@ -48,6 +48,11 @@ class Source:
     def dtype(self) -> object:
         return torch.float32 if self.is_toy else self.config.dtype or self.config.get_text_config().dtype
 
+    def end_tokens(self, subject: Subject) -> set[int]:
+        ends = getattr(getattr(subject.model, "generation_config", None), "eos_token_id", None)
+        own = getattr(self.tokenizer, "eos_token_id", None)
+        return {token for token in [*(ends if isinstance(ends, list) else [ends]), own] if token is not None}
+
     def settings(self) -> dict[str, Any]:
         """The config, without what changes no number or could name a local path."""
         if self.is_toy:
@@ -162,8 +167,6 @@ def _in_memory(model: Any, tokenizer: Any) -> Source:
         model = model.get_base_model()
     if not hasattr(model, "config"):
         raise ModelError(f"{type(model).__name__} is not a transformers model.")
-    if tokenizer is None:
-        raise InputError("A model in memory needs its tokenizer: extract(model, tokenizer=tokenizer, …)")
     name = Path(model.name_or_path).name or model.config.model_type
     require_supported(name, model.config)
     return Source(name, "memory", model.config, tokenizer, model)

@@ -47,6 +47,8 @@ class Encoder:
     """Tokenises each prompt once, with a private copy of the tokenizer, and knows what it added."""
 
     def __init__(self, tokenizer: Any, bos: bool | None, context: int | None, truncate: bool = False) -> None:
+        if tokenizer is None:
+            raise InputError("A model in memory needs its tokenizer: extract(model, tokenizer=tokenizer, …)")
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ModelError("The model needs a tokenizer.json (a fast tokenizer), to map marks to tokens.")
         self.tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())

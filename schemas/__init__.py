@@ -1,6 +1,7 @@
 """The vocabulary that every other folder shares. Nothing here reads or writes a file."""
 
+from .edits import Edit
 from .errors import DamageError, InputError, MidstreamError, ModelError, StoreError
 from .sites import SITES
 
-__all__ = ["SITES", "DamageError", "InputError", "MidstreamError", "ModelError", "StoreError"]
+__all__ = ["SITES", "DamageError", "Edit", "InputError", "MidstreamError", "ModelError", "StoreError"]

@@ -1,5 +1,6 @@
 """What a task hands to the extractor."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,3 +42,20 @@ class Verdict:
 
     prediction: str
     correct: bool | None
+
+
+def as_text(value: Any) -> str:
+    """A label's value as a model would spell it."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip(" ")
+
+
+def as_continuation(prompt: str, value: Any) -> str:
+    """A value as the text that follows a prompt: after a space, unless the prompt's end needs none."""
+    last = prompt[-1:]
+    joined = (
+        last.isspace()
+        or last in "([{“‘«$"
+        or unicodedata.east_asian_width(last) in "WF"
+        and not unicodedata.category(last).startswith("S")
+    )
+    return as_text(value) if joined else f" {as_text(value)}"

@@ -35,7 +35,7 @@ class ModelInfo(BaseModel):
     width: Positive
     parallel: bool
     random_init: bool = False
-    licence: str | None = None
+    spread: bool = False
     config: dict[str, Any] = {}
 
 

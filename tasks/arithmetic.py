@@ -80,6 +80,22 @@ def _worked_examples(count: int) -> list[str]:
     return list(dict.fromkeys([*SHOTS, *lines]))[:count]
 
 
+def expression_marks(labels: Labels, start: int) -> list[Mark]:
+    """The marks of an expression that begins at this character of a prompt."""
+    expression = labels["expression"]
+    numbers, operators = (
+        [(start + match.start(), start + match.end()) for match in re.finditer(pattern, expression)]
+        for pattern in (r"\d", r"[-+*/]")
+    )
+    marks = [Mark(f"num{place}", span) for place, span in enumerate(numbers, 1)]
+    for place, span in enumerate(operators, 1):
+        order = 1 if (place == 1) == _left_first(labels) else 2
+        label = f"{place}{LETTERS[labels[f'operator{place}']]}{order}"
+        evaluated = "first" if order == 1 else "second"
+        marks.append(Mark(f"op{place}", span, {"evaluated": evaluated, "operator_label": label}))
+    return marks
+
+
 class Arithmetic(Task):
     name = "arithmetic"
     groups = {"last": "subexpression", "mean": "subexpression"}
@@ -92,25 +108,17 @@ class Arithmetic(Task):
 
     def example(self, labels: Labels, tokenizer: Any) -> Example:
         expression, start = labels["expression"], len(self.preamble)
-        numbers, operators = (
-            [(start + match.start(), start + match.end()) for match in re.finditer(pattern, expression)]
-            for pattern in (r"\d", r"[-+*/]")
-        )
-        marks = [Mark(f"num{place}", span) for place, span in enumerate(numbers, 1)]
-        for place, span in enumerate(operators, 1):
-            order = 1 if (place == 1) == _left_first(labels) else 2
-            label = f"{place}{LETTERS[labels[f'operator{place}']]}{order}"
-            evaluated = "first" if order == 1 else "second"
-            marks.append(Mark(f"op{place}", span, {"evaluated": evaluated, "operator_label": label}))
+        marks = expression_marks(labels, start)
         before, after = (" ", "") if self._spells_space_apart(tokenizer) else ("", " ")
         prompt = f"{self.preamble}{expression} ={before}"
         return Example(prompt, marks=marks, answer=f"{after}{labels['answer']}", content=(start, len(prompt)))
 
-    def judge(self, answer: str | None, generated: str, ended: bool) -> Verdict | None:
+    @staticmethod
+    def judge(answer: str | None, generated: str, ended: bool) -> Verdict | None:
         text = generated.lstrip(" ")
         number = NUMBER.match(text)
         could_go_on = text[number.end() :] in ("", ".", ",", "/") if number else text in ("", "-")
-        if could_go_on and not ended:
+        if (could_go_on or text.endswith("\ufffd")) and not ended:  # or a character lacks some bytes
             return None
         if not number:
             return Verdict(text, False)

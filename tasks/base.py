@@ -42,9 +42,10 @@ class Task(ABC):
         """Where the user can find an example."""
         return f"example {example_id}"
 
-    def judge(self, answer: str | None, generated: str, ended: bool) -> Verdict | None:
+    @staticmethod
+    def judge(answer: str | None, generated: str, ended: bool) -> Verdict | None:
         """Read a greedy continuation, or return None to ask for another token, unless it has `ended`."""
-        raise NotImplementedError(f"{self.name} has no text to judge")
+        raise NotImplementedError("this task has no text to judge")
 
     @staticmethod
     def counterfactual(target: str, labels: Labels, value: Any) -> Any:

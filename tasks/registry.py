@@ -19,3 +19,9 @@ def make_task(name: str | None, **options: Any) -> Task:
     for key in given.keys() - inspect.signature(TASKS[name]).parameters.keys():
         raise InputError(f"--{key.replace('_', '-')} does not apply to the {name} task.")
     return TASKS[name](**given)
+
+
+def task_class(name: str) -> type[Task]:
+    """The task of a stored run."""
+    require_choice("task", name, TASKS)
+    return TASKS[name]

@@ -1,0 +1,169 @@
+"""A run's examples as an experiment needs them: with their tokens, marks and labels."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ..analyze.samples import choose_samples, find_examples, require_run
+from ..schemas.edits import Edit
+from ..schemas.errors import InputError, require_at_least, require_choice
+from ..schemas.examples import as_continuation
+from ..schemas.sites import Names, Numbers
+from ..store.runs import Run
+from ..store.vocabulary import encode_after
+from ..tasks.arithmetic import Arithmetic, expression_marks
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Run
+    labels: dict[str, Any]
+    tokens: np.ndarray
+    marks: dict[str, list[int]]
+
+    @property
+    def id(self) -> int:
+        return self.labels["example_id"]
+
+    def __str__(self) -> str:
+        return f"example {self.id}" + (f" ({self.labels['prompt'][-60:]!r})" if self.labels["prompt"] else "")
+
+    def place(self, edit: Edit) -> Edit:
+        try:
+            return edit.placed(self.marks, len(self.tokens), self.run.manifest.model.n_layers, self.run.width)
+        except InputError as error:
+            raise InputError(f"Cannot edit {self}: {error}") from None
+
+    def spell(self, value: Any) -> list[int]:
+        """The tokens of a value as the answer to this prompt."""
+        tokenizer, prompt = self.run.tokenizer, self.labels["prompt"]
+        ids = tokenizer.encode(prompt, add_special_tokens=False).ids
+        if not (tokens := encode_after(tokenizer, prompt, ids, as_continuation(prompt, value))):
+            raise InputError(
+                f"The answer {value!r} merges with the last token of {self}, so it cannot be scored."
+            )
+        return tokens
+
+
+def load_cases(run: Run, ids: Sequence[int]) -> list[Case]:
+    """In the order of `ids`."""
+    chosen = pl.col("example_id").is_in(list(ids))
+    column, dtype = ("input", np.float32) if run.manifest.is_toy else ("token_id", np.int32)
+    tokens = dict(run.tokens.filter(chosen).group_by("example_id").agg(column).rows())
+    marks: dict[int, dict[str, list[int]]] = defaultdict(dict)
+    for example_id, mark, positions in (
+        run.marks.filter(chosen).group_by("example_id", "mark", maintain_order=True).agg("position").rows()
+    ):
+        marks[example_id][mark] = sorted(positions)
+    labels = {row["example_id"]: row for row in run.examples.filter(chosen).iter_rows(named=True)}
+    return [Case(run, labels[i], np.array(tokens[i], dtype).view(np.int32), marks[i]) for i in ids]
+
+
+def matching_ids(run: Run, where: str | None) -> list[int]:
+    examples = require_run(run).examples
+    if where is not None:
+        examples = examples.filter(run.store.matches(examples.with_columns(run=pl.lit(run.name)), where))
+    if examples.is_empty():
+        raise InputError(f"No example of {run.name!r} is left where {where}.")
+    return examples["example_id"].to_list()
+
+
+def draw(ids: Sequence[int], sample: int | None, seed: int) -> list[int]:
+    require_at_least(1, sample=sample)
+    require_at_least(0, seed=seed)
+    return sorted(np.random.default_rng(seed).permutation(ids)[:sample].tolist())
+
+
+def named_cases(run: Run, example: Numbers | None, prompt: str | None) -> list[Case]:
+    """Stored examples; or an expression of the arithmetic set that the run's sample left out."""
+    try:
+        return load_cases(run, find_examples(require_run(run), example, prompt))
+    except InputError:
+        if example is not None or not isinstance(run, Run) or run.manifest.task.name != Arithmetic.name:
+            raise
+    wanted = re.sub(r"[\s=]", "", str(prompt))
+    found = Arithmetic().table.filter(pl.col("expression").str.replace_all(" ", "") == wanted)
+    if found.is_empty():
+        raise InputError(
+            f"{prompt!r} is neither in the run nor in the arithmetic set, so it has no marks or labels. "
+            "Extract it with --prompts and --mark."
+        )
+    return [_like(load_cases(run, run.examples["example_id"][:1].to_list())[0], found.row(0, named=True))]
+
+
+def _like(model: Case, labels: dict[str, Any]) -> Case:
+    """An expression with the preamble, template and BOS of a stored one."""
+    from ..extract.tokenising import last_token
+
+    tokenizer, stored = model.run.tokenizer, model.labels["prompt"]
+    before, _, after = stored.rpartition(model.labels["expression"])
+    prompt = before + labels["expression"] + after
+    encoding = tokenizer.encode(prompt, add_special_tokens=False)
+    shift = len(model.tokens) - len(tokenizer.encode(stored, add_special_tokens=False).ids)
+    tokens = np.array([*model.tokens[: max(shift, 0)], *encoding.ids[max(-shift, 0) :]], np.int32)
+    offsets = np.array(encoding.offsets)
+    marks = {
+        mark.name: [(last_token(offsets, mark.span) or 0) + shift]
+        for mark in expression_marks(labels, len(before))
+    }
+    return Case(model.run, labels | {"prompt": prompt}, tokens, marks | {"last": [len(tokens) - 1]})
+
+
+def edited_samples(
+    run: Run,
+    at: Names,
+    where: str | None,
+    example: Numbers | None,
+    prompt: str | None,
+    sample: int | None,
+    seed: int,
+) -> pl.DataFrame:
+    """The stored samples to edit: every chosen mark of a sample of examples, or of those named."""
+    index = choose_samples(run, at, where, [])
+    if index["position"].null_count():
+        raise InputError("A mean is not a position, so it cannot be edited. Choose a mark, or all.")
+    named = example is not None or prompt is not None
+    ids = (
+        find_examples(run, example, prompt)
+        if named
+        else draw(index["example_id"].unique().sort().to_list(), sample, seed)
+    )
+    if (index := index.filter(pl.col("example_id").is_in(ids))).is_empty():
+        raise InputError(f"Example {ids[0]} has no such mark, or does not pass --where.")
+    return index.unique(["example_id", "position"], keep="first", maintain_order=True)
+
+
+def partners(run: Run, pairs: str) -> dict[int, int]:
+    """For each example that names a partner in the run, the partner's id.
+
+    `pairs` is a label that holds the partner's `example_id` or prompt, or `LABEL=KEY` for its value of KEY.
+    """
+    examples = run.examples
+    column, _, key = pairs.partition("=")
+    require_choice("label", column, examples.columns)
+    if not key:
+        key = "example_id" if examples[column].dtype.is_integer() else "prompt"
+        if key == "example_id" and "id" in examples.columns and not examples["id"].equals(examples[key]):
+            raise InputError(
+                f"{column} could hold an id or an example_id. Write {column}=id or {column}=example_id."
+            )
+    require_choice("label", key, examples.columns)
+    places: dict[str, list[int]] = defaultdict(list)
+    for example_id, value in zip(examples["example_id"], examples[key].cast(pl.String), strict=True):
+        places[value].append(example_id)
+    found = {}
+    for example_id, value in zip(examples["example_id"], examples[column].cast(pl.String), strict=True):
+        if value is not None and value in places:
+            if len(places[value]) > 1 and key != "prompt":
+                raise InputError(
+                    f"Several examples have the {key} {value}, so {column} names no one partner."
+                )
+            found[example_id] = places[value][0]
+    if not found:
+        raise InputError(f"No value of {column} is the {key} of an example of the run. Write {column}=KEY.")
+    return found

@@ -1,0 +1,103 @@
+"""What every experiment does around its own work: load the model, resume, save, and read answers."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..analyze.result import Findings, Result
+from ..schemas.examples import Verdict, as_text
+from ..store.files import digest_json
+from ..store.journal import Journal
+from ..store.runs import Run
+from ..store.vocabulary import decode_after
+from ..tasks.registry import task_class
+from .cases import Case
+
+if TYPE_CHECKING:
+    from ..extract.editor import Editor, Outcome
+    from ..extract.variants import Variant
+
+R = TypeVar("R", bound=Result)
+
+
+def experiment(
+    result: type[R],
+    run: Run,
+    params: dict[str, Any],
+    chosen: Any,
+    work: Callable[["Editor"], Findings],
+    *,
+    model: Any,
+    device: str | None,
+    trust_remote_code: bool,
+    recompute: bool,
+) -> R:
+    """The saved result, or else that of `work`. The model is loaded only if there is work to do."""
+    journal = Journal(
+        run.store.results, f"{result.kind}-{digest_json([result.version, run.name, run.id, params])[:12]}"
+    )
+
+    def compute() -> Findings:
+        from ..extract.editor import Editor
+
+        with Editor(
+            run, model=model, device=device, trust_remote_code=trust_remote_code, journal=journal
+        ) as editor:
+            found = work(editor)
+        found.summary["noise_floor"] = editor.noise_floor
+        found.notes.append(f"Computed in float32; the noise floor is {editor.noise_floor:.1g}.")
+        return found
+
+    saved = result.obtain(run, params, chosen, compute, recompute)
+    journal.clear()
+    return saved.announce()
+
+
+def answer_label(run: Run) -> str | None:
+    """The label that holds the right answer."""
+    name = run.manifest.task.options.get("answer_column", "answer")
+    return name if name in run.examples.columns else None
+
+
+def right_answer(case: Case) -> Any:
+    return case.labels.get(answer_label(case.run) or "")
+
+
+def says(run: Run, text: str, value: Any) -> bool:
+    """Whether an answer of the model's is this value, as the run's task judges."""
+    verdict = value is not None and task_class(run.manifest.task.name).judge(as_text(value), text, True)
+    return bool(verdict and verdict.correct)
+
+
+def answers(
+    editor: "Editor",
+    cases: Sequence[Case],
+    variants: Sequence["Variant"],
+    title: str,
+    first: Sequence["Outcome"] = (),
+    expect: Sequence[Any] = (),
+) -> list[str]:
+    """What the model says under each variant: its best choice if the run has choices, or else its greedy answer.
+
+    Generation goes on for long enough to tell whether it is the variant's value in `expect`, or else the right answer.
+    """
+    from dataclasses import replace
+
+    run = editor.run
+    task = task_class(run.manifest.task.name)
+    if choices := run.manifest.task.options.get("choices"):
+        spelled = {
+            case.id: [case.spell(choice) for choice in choices] for case in {c.id: c for c in cases}.values()
+        }
+        asked = [
+            replace(each, continuations=spelled[case.id], read=())
+            for case, each in zip(cases, variants, strict=True)
+        ]
+        return [choices[each.logprobs.index(max(each.logprobs))] for each in editor.outcomes(asked, title)]
+
+    def read(i: int, tokens: list[int], ended: bool) -> Verdict | None:
+        wanted = expect[i] if expect else right_answer(cases[i])
+        text = None if wanted is None else as_text(wanted)
+        ended = ended or len(tokens) >= task.max_new_tokens + len((text or "").encode())
+        return task.judge(text, decode_after(run.tokenizer, [tokens])[0], ended)
+
+    return [verdict.prediction for verdict in editor.generate(variants, read, title, first)]

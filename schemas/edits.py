@@ -1,0 +1,62 @@
+"""An edit to the stream, as plain data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .errors import InputError, require_choice
+from .sites import SITES
+
+OPERATIONS = ("set", "add", "swap", "project")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edit:
+    """Change one site at some positions.
+
+    `set` and `add` take `values`: one vector, or one for each position. `project` removes the direction
+    `values`. `swap` exchanges two positions. With `dimensions`, only those change.
+    """
+
+    site: str
+    layer: int
+    at: Sequence[int | str] | int | str
+    """Positions (negative ones count from the end), or marks."""
+    operation: str
+    values: Any = None
+    dimensions: Sequence[int] | None = None
+
+    def placed(self, marks: Mapping[str, Sequence[int]], length: int, n_layers: int, width: int) -> "Edit":
+        """This edit, checked, with `at` as positions in one example."""
+        import numpy as np
+
+        require_choice("site", self.site, SITES)
+        require_choice("operation", self.operation, OPERATIONS)
+        if not 0 <= self.layer < n_layers:
+            raise InputError(f"There is no layer {self.layer}. Choose from layers 0-{n_layers - 1}.")
+        positions: list[int] = []
+        for place in self.at.split(",") if isinstance(self.at, str) else np.ravel(np.array(self.at, object)):
+            if isinstance(place, str):
+                require_choice("mark of this example", place, marks)
+                positions += marks[place]
+            elif -length <= place < length:
+                positions.append(int(place) % length)
+            else:
+                raise InputError(f"There is no position {place} in an example of {length} tokens.")
+        if len(set(positions)) < len(positions) or (self.operation == "swap" and len(positions) != 2):
+            raise InputError(f"An edit needs different positions, and a swap two of them, not {positions}.")
+        if self.dimensions is not None and not all(0 <= each < width for each in self.dimensions):
+            raise InputError(f"Dimensions run from 0 to {width - 1}.")
+        if self.operation == "swap":
+            return replace(self, at=positions)
+        values = np.asarray(self.values, np.float32)
+        if values.shape not in ((width,), (len(positions), width)):
+            raise InputError(
+                f"The model has width {width}, so an edit cannot use values of shape {values.shape}."
+            )
+        if not np.isfinite(values).all():
+            raise InputError("An edit's values must be finite.")
+        used = values if self.dimensions is None else values[..., list(self.dimensions)]
+        if self.operation == "project" and not used.any(-1).all():
+            raise InputError("A direction to project out cannot be zero.")
+        return replace(self, at=positions, values=values)

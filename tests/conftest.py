@@ -1,0 +1,48 @@
+import shutil
+import sys
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny Llama."""
+    from support import models
+
+    return models.save(tmp_path_factory.mktemp("models") / "llama")
+
+
+@pytest.fixture(scope="session")
+def pristine(llama, tmp_path_factory):
+    from midstream.extract import extract
+
+    out = tmp_path_factory.mktemp("stores") / "store.zarr"
+    extract(llama, out=out, sample=300, part_rows=512)
+    return out
+
+
+@pytest.fixture
+def store(pristine, tmp_path):
+    """The path of a store of the test's own: the tiny Llama on 300 arithmetic prompts."""
+    return shutil.copytree(pristine, tmp_path / "store.zarr")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs `midstream …`, checks its exit status, and returns what it printed."""
+    from midstream.cli import main
+
+    def run(*args, status=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["midstream", *map(str, args)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed.err
+        return printed
+
+    return run

@@ -1,0 +1,157 @@
+"""Tiny random models of every family, and plain transformers to compare with."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+VOCABULARY = 320
+COMMON = dict(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=3, num_attention_heads=4)
+COMMON |= dict(bos_token_id=0, eos_token_id=1, pad_token_id=1, initializer_range=0.2)
+GATED = dict(intermediate_size=48, num_key_value_heads=2, max_position_embeddings=256)
+MIXED = dict(sliding_window=4, layer_types=["sliding_attention", "full_attention", "sliding_attention"])
+LLAMA3_ROPE = dict(
+    rope_type="llama3", rope_theta=500.0, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0
+)
+CONFIGS = {
+    "llama": GATED | dict(rope_parameters=LLAMA3_ROPE | dict(original_max_position_embeddings=32)),
+    "smollm3": GATED | dict(no_rope_layer_interval=2),
+    "gpt2": {},
+    "gpt_neox": dict(intermediate_size=48),
+    "gpt_neox-sequential": dict(intermediate_size=48, use_parallel_residual=False),
+    "mistral": GATED | dict(sliding_window=4),
+    "mixtral": GATED | dict(num_local_experts=4, sliding_window=5),
+    "qwen2": GATED | MIXED | dict(use_sliding_window=True),
+    "qwen3": GATED | dict(head_dim=8),
+    "qwen3_moe": GATED | dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
+    "gemma": GATED | dict(head_dim=8),
+    "gemma2": GATED | MIXED | dict(head_dim=8, attn_logit_softcapping=0.5, final_logit_softcapping=2.0),
+    "gemma3_text": GATED | MIXED | dict(head_dim=8),
+    "gemma3": {},
+    "phi": GATED,
+    "phi3": GATED | dict(sliding_window=4),
+    "olmo2": GATED,
+    "granite": GATED | dict(residual_multiplier=0.3, logits_scaling=4.0, embedding_multiplier=3.0),
+    "cohere": GATED | dict(logit_scale=0.25),
+    "gptj": dict(rotary_dim=4),
+    "opt": dict(ffn_dim=48, word_embed_proj_dim=32, init_std=0.2),
+    "bloom": {},
+    "falcon": {},
+    "falcon-new": dict(new_decoder_architecture=True, num_kv_heads=2),
+    "falcon-alibi": dict(alibi=True, parallel_attn=False, multi_query=False, bias=True),
+    "stablelm": GATED,  # not listed
+    "starcoder2": GATED | dict(sliding_window=4),  # not listed
+}
+UNPACKED = {"bloom", "falcon-alibi", "stablelm", "starcoder2"}
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% if dated %}Today is {{ strftime_now('%Y-%m-%d') }}\n{% endif %}"
+    "{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]\n{% endif %}"
+)
+
+
+@cache
+def tokenizer(bos=False):
+    """Byte-level, with a few words, and numbers spelled digit by digit."""
+    raw = Tokenizer(models.BPE())
+    raw.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    raw.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    raw.train_from_iterator(
+        ["1 + 2 * 3 - 4 / 5 = the capital is True False two ten sixth six Paris"] * 9, trainer
+    )
+    if bos:
+        raw.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=raw, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def build(family="llama", seed=0, **changes):
+    """Norm weights and biases are random too, since their defaults hide mistakes."""
+    torch.manual_seed(seed)
+    if family == "gemma3":
+        vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+        vision |= dict(image_size=16, patch_size=8)
+        text = COMMON | CONFIGS["gemma3_text"]
+        config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    else:
+        config = AutoConfig.for_model(family.split("-")[0], **COMMON | CONFIGS.get(family, {}) | changes)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight += 0.3 * torch.randn_like(weight)
+    return model
+
+
+def save(folder, family="llama", *, seed=0, bos=False, **changes):
+    build(family, seed, **changes).save_pretrained(folder)
+    tokenizer(bos).save_pretrained(folder)
+    return folder
+
+
+def load(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def blocks(model):
+    count = model.config.get_text_config().num_hidden_layers
+    lists = [m for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and "vision" not in n]
+    return next(each for each in lists if len(each) == count)
+
+
+def _first(output):
+    return output if isinstance(output, torch.Tensor) else output[0]
+
+
+@torch.no_grad()
+def plain_sites(model, ids, layers=None):
+    """Every site of one prompt, and its logits. `resid_mid` is the block's output with its MLP silenced."""
+    ids, calls, sites = torch.tensor([list(ids)]), {}, {}
+    hooks = [
+        block.register_forward_hook(
+            lambda _, args, kwargs, out, layer=layer: calls.update({layer: (args, kwargs, _first(out))}),
+            with_kwargs=True,
+        )
+        for layer, block in enumerate(blocks(model))
+    ]
+    logits = model(ids, use_cache=False).logits[0].numpy()
+    for hook in hooks:
+        hook.remove()
+    for layer in calls if layers is None else layers:
+        block, (args, kwargs, after) = blocks(model)[layer], calls[layer]
+        mlp = block.fc2 if hasattr(block, "fc2") else block.mlp
+        with mlp.register_forward_hook(lambda _, given, out: given[1] if len(given) > 1 else 0 * out):
+            middle = _first(block(*args, **kwargs))
+        before = args[0] if args else kwargs["hidden_states"]
+        values = dict(resid_pre=before, resid_mid=middle, resid_post=after)
+        values |= dict(attn_out=middle - before, mlp_out=after - middle)
+        sites |= {(name, layer): value[0].numpy() for name, value in values.items()}
+    return sites, logits
+
+
+def token_ids(run):
+    """Each example's tokens, by its id."""
+    return dict(run.tokens.group_by("example_id", maintain_order=True).agg("token_id").iter_rows())
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def assert_matches_plain(run, model, layers=None):
+    plain = [plain_sites(model, ids, layers) for ids in token_ids(run).values()]
+    for site, layer in plain[0][0]:
+        expected = np.concatenate([sites[site, layer] for sites, _ in plain])
+        assert error(run.activations(site, layer).values, expected) < 1e-4, (site, layer)
+    logits = run.readout(run.activations("resid_post", run.layers[-1]).values)
+    assert error(logits, np.concatenate([each for _, each in plain])) < 1e-4
