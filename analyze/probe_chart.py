@@ -19,7 +19,7 @@ MAX_LINES = 8
 TIPS = ("line", "site", "layer", "score", "ci_low", "ci_high", "control", "baseline", "ceiling", "n")
 
 
-def probe_chart(table: pl.DataFrame, params: dict[str, Any], summary: dict[str, Any]) -> Any:
+def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str, int]) -> Any:
     """Lines by depth, one for each run, degree or value of `by`; a heat map when there would be too many."""
     metric, by = table["metric"][0], params["by"]
     frame = with_depth(table.filter(metric=metric))
@@ -34,9 +34,9 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], summary: dict[str, 
     frame = frame.with_columns(line=line).select(*TIPS, "depth", "place", "run")
     names, legend = frame["line"].unique(maintain_order=True).to_list(), ", ".join(varying.values())
     depth_title = DEPTH_TITLE
-    if frame.group_by("run").agg(pl.col("depth").max())["depth"].n_unique() > 1:
-        frame = frame.with_columns(pl.col("depth") / pl.col("depth").max().over("run"))
-        depth_title = "Relative depth (1 is the last layer probed)"
+    if len(set(n_layers.values())) > 1:
+        frame = frame.with_columns(pl.col("depth") / pl.col("run").replace_strict(n_layers))
+        depth_title = "Relative depth (1 is the end of the last layer)"
     if len(names) > MAX_LINES:
         chart = _heat_map(frame, names, legend, METRICS[metric])
     else:
@@ -90,7 +90,7 @@ def _lines(frame: pl.DataFrame, names: list[str], legend: str, metric: str, dept
             "series:N",
             title=None,
             scale=colours(series, [own[name] for name in series]),
-            legend=alt.Legend(symbolOpacity=1),
+            legend=alt.Legend(symbolOpacity=1, symbolType="stroke", symbolSize=500),
         )
     )
     y = alt.Y("value:Q", title=metric, scale=scale)

@@ -96,4 +96,5 @@ class ProbeResult(Result):
     def chart(self) -> "alt.TopLevelMixin":
         from .probe_chart import probe_chart
 
-        return probe_chart(self.table, self.params, self.summary)
+        depths = {each.record.run: each.record.summary["n_layers"] for each in self.saved}
+        return probe_chart(self.table, self.params, depths)

@@ -13,7 +13,7 @@ import polars as pl
 
 from ..schemas.errors import DamageError, InputError, require_choice
 from ..schemas.manifest import Analysis
-from ..store.console import say
+from ..store.console import caution
 from ..store.files import digest
 from ..store.results import Saved, analysis_id, save_analysis, writing_results
 from ..store.runs import Run
@@ -66,7 +66,8 @@ class Result:
             with suppress(DamageError):
                 saved = Saved.open(root, name)
                 saved.check()
-                return cls([saved])
+                if not saved.record.summary.get("provisional"):  # something was missing, and may be back
+                    return cls([saved])
         with writing_results(store.results):  # find out now, and not after the long work
             if not os.access(store.results.path("analyses"), os.W_OK):
                 raise PermissionError(13, "Permission denied")
@@ -134,7 +135,7 @@ class Result:
     def announce(self) -> Self:
         """A result's cautions reach the user whether or not it was computed just now."""
         for note in self.notes:
-            say(f"Note: {note}")
+            caution(note)
         return self
 
     def __repr__(self) -> str:

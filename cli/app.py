@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from ..schemas.errors import MidstreamError
-from . import analysing, extracting, intervening, stores
+from . import analysing, extracting, intervening, stores, studying
 
 SETTINGS: dict[str, Any] = {
     "add_completion": False,
@@ -28,6 +28,8 @@ COMMANDS: list[Callable[..., None]] = [
     intervening.swap,
     intervening.patch,
     intervening.steer,
+    studying.evidence,
+    studying.report,
 ]
 
 app = typer.Typer(
@@ -37,6 +39,10 @@ app = typer.Typer(
 )
 for command in COMMANDS:
     app.command()(command)
+study = typer.Typer(help="Reproduce a paper, from the model to the report.", no_args_is_help=True, **SETTINGS)
+study.command("precedence")(studying.study_precedence)
+study.command("regression")(studying.study_regression)
+app.add_typer(study, name="study")
 
 
 def _run(program: typer.Typer, name: str) -> None:

@@ -11,16 +11,38 @@ from .output import print_table
 
 def extract(
     model: Annotated[str, flag("A model on the Hub, a local folder, or a folder of toy models.")],
-    out: Annotated[Path, flag("The store to create or add to.")],
+    out: Annotated[str | None, flag("The store to create or add to.", metavar="STORE")] = None,
     run: Annotated[str | None, flag("The run's name. Default: from the model and the task.")] = None,
     task: Annotated[str | None, flag("arithmetic (the default) or regression.")] = None,
     shots: o.Shots = None,
-    split: Annotated[str | None, flag("A dataset's split; for regression: test, ood or train.")] = None,
+    prompts: Annotated[
+        Path | None, flag("Your prompts: txt, csv, tsv, json, jsonl, parquet or xlsx.", metavar="FILE")
+    ] = None,
+    dataset: Annotated[str | None, flag("A dataset on the Hub, or its folder.", metavar="NAME")] = None,
+    split: Annotated[
+        str | None, flag("A dataset's split, a workbook's sheet, or for regression: test, ood, train.")
+    ] = None,
+    config: Annotated[str | None, flag("A dataset's configuration.")] = None,
+    text_column: Annotated[
+        str | None, flag("The column with the text. Default: prompt, text or messages.")
+    ] = None,
+    template: Annotated[
+        str | None, flag("Build each prompt from columns: 'The capital of {country} is'.")
+    ] = None,
+    answer_column: Annotated[str | None, flag("The column with the right answer.")] = None,
+    choices: Annotated[str | None, flag("Judge among these answers only, such as True,False.")] = None,
+    mark: Annotated[
+        list[str] | None,
+        flag("Mark a column's text, or a /pattern/. Can be repeated.", metavar="NAME=COLUMN"),
+    ] = None,
+    decimal: Annotated[str | None, flag("The decimal sign, where a file's numbers are ambiguous.")] = None,
+    chat: Annotated[bool, flag("Apply the model's chat template.", "--chat")] = False,
+    chat_kwargs: Annotated[str | None, flag("The chat template's options.", metavar="JSON")] = None,
+    system: Annotated[str | None, flag("A system message for every prompt.")] = None,
+    prefix: Annotated[str | None, flag("Text to put before every prompt.")] = None,
     sample: o.Sample = None,
     seed: o.Seed = 0,
-    bos: Annotated[
-        bool | None, flag("Start with BOS or not. Default: as the tokenizer does.", "--bos/--no-bos")
-    ] = None,
+    bos: o.Bos = None,
     truncate: Annotated[bool, flag("Keep the start of a prompt that is too long.", "--truncate")] = False,
     skip_bad: Annotated[
         bool, flag("Leave out and count examples that cannot be used.", "--skip-bad")
@@ -39,6 +61,9 @@ def extract(
     part_rows: Annotated[int | None, flag("Rows in a part, the unit of resuming. Default: by size.")] = None,
     overwrite: Annotated[
         bool, flag("Replace a run of the same name, once the new one is whole.", "--overwrite")
+    ] = False,
+    dry_run: Annotated[
+        bool, flag("Show some prompts as tokens, and the size. Load no weights.", "--dry-run")
     ] = False,
 ) -> None:
     """Run a model over a task, and save every layer into a store."""

@@ -133,10 +133,3 @@ def _mark_lines(encoded: dict[int, Encoded]) -> Iterator[dict[str, Any]]:
             if (mark.name, position) not in seen:
                 seen.add((mark.name, position))
                 yield {"example_id": example_id, "mark": mark.name, "position": position, **mark.labels}
-
-
-def sample_table(table: pl.DataFrame, sample: int | None, seed: int) -> pl.DataFrame:
-    """A seeded sample, in the table's order. A smaller sample is part of a larger one."""
-    if sample is None or sample >= table.height:
-        return table
-    return table[np.sort(np.random.default_rng(seed).permutation(table.height)[:sample])]

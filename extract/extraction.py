@@ -1,25 +1,41 @@
 """`extract`: run a model over a task, into a store."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..schemas.errors import require_at_least
+from ..schemas.errors import InputError, require_at_least
 from ..schemas.sites import Names, Numbers
 from ..store.console import say
+from ..store.folder import Folder
 from ..store.layout import require_destination
 from ..store.stores import Store, open_store
+from ..tasks.framing import Frame
 from ..tasks.registry import make_task
 
 
 def extract(
     model: Any,
     *,
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
     run: str | None = None,
     task: str | None = None,
     shots: int | None = None,
+    prompts: Any = None,
+    dataset: str | os.PathLike[str] | None = None,
     split: str | None = None,
+    config: str | None = None,
+    text_column: str | None = None,
+    template: str | None = None,
+    answer_column: str | None = None,
+    choices: Names | None = None,
+    mark: Sequence[str] | Mapping[str, str] | str | None = None,
+    decimal: str | None = None,
+    chat: bool = False,
+    chat_kwargs: Mapping[str, Any] | str | None = None,
+    system: str | None = None,
+    prefix: str | None = None,
     sample: int | None = None,
     seed: int = 0,
     bos: bool | None = None,
@@ -37,23 +53,47 @@ def extract(
     device_map: str | None = None,
     part_rows: int | None = None,
     overwrite: bool = False,
+    dry_run: bool = False,
 ) -> Store:
     """Run a model once and save its residual stream as a run of the store `out`, which is returned.
 
-    `model` is a name on the Hub, a folder, a folder of toy checkpoints (a run for each), or a loaded
+    `model` is a name on the Hub, a folder, a folder or list of toy checkpoints (a run for each), or a loaded
     model with its `tokenizer`. The same call resumes an unfinished run, repairs a damaged one, and does
-    nothing to a whole one. docs/extract.md describes each option.
+    nothing to a whole one. `dry_run` prints a preview and writes nothing.
+    docs/extract.md describes each option.
     """
-    path = Path(out).expanduser()
+    if out is None and not dry_run:
+        raise InputError("Name the store to write with --out, such as store.zarr.")
+    if "://" in str(out):
+        raise InputError("A store is written on a local disk. Publish it afterwards with `midstream push`.")
+    path = Path(out or "store.zarr").expanduser()
     require_destination(path)
     require_at_least(1, sample=sample, part_rows=part_rows)
     require_at_least(0, seed=seed)
-    chosen = make_task(task, shots=shots, split=split)
+    frame = Frame.of(chat, chat_kwargs, system, prefix)
+    chosen = make_task(
+        task,
+        sample,
+        seed,
+        shots=shots,
+        prompts=prompts,
+        dataset=dataset,
+        split=split,
+        config=config,
+        text_column=text_column,
+        template=template,
+        answer_column=answer_column,
+        choices=choices,
+        mark=mark or None,
+        decimal=decimal,
+    )
 
     from .job import Job, Options, default_name
+    from .preview import preview
     from .sources import open_sources
 
     options = Options(
+        frame,
         sample,
         seed,
         bos,
@@ -70,13 +110,21 @@ def extract(
         overwrite,
     )
     sources = open_sources(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+    names = []
     for source in sources:
         name = default_name(source, chosen, options)
         if run is not None:
             name = run if len(sources) == 1 else f"{run}-{source.name}"
         job = Job(source, chosen, path, name, options)
-        say("\n".join([*job.corpus.notes, job.describe()]))
+        say("\n".join(job.corpus.notes + [job.describe()] * (not dry_run)))
+        if dry_run:
+            print(preview(job))
+            continue
         job.run()
+        names.append(name)
+    if dry_run:
+        return Store(Folder(path.resolve()), Folder(path.resolve()), str(path))
     store = open_store(path)
+    store.extracted = names
     store.refresh_catalog()
     return store

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
@@ -24,9 +24,11 @@ from ..store.layout import LOCAL, TOKENIZER, run_folder
 from ..store.readout import READOUT, Readout
 from ..store.writing import RunWriter, choose_id, earlier_manifests, require_run_name
 from ..tasks.base import Labels, Task
+from ..tasks.framing import Frame
+from ..tasks.records import sample_table
 from .checks import check_model
 from .computing import Computation
-from .corpus import build_corpus, sample_table
+from .corpus import build_corpus
 from .devices import choose_device, choose_dtype, dtype_name
 from .plan import estimate_bytes, make_layout, make_plan
 from .precision import inference
@@ -43,6 +45,7 @@ LIBRARIES = ("midstream", "torch", "transformers", "tokenizers", "zarr", "numcod
 class Options:
     """The arguments of `extract` that apply to each of its runs."""
 
+    frame: Frame
     sample: int | None
     seed: int
     bos: bool | None
@@ -60,8 +63,10 @@ class Options:
 
 
 def default_name(source: Source, task: Task, options: Options) -> str:
-    words = [source.name.rpartition("/")[2], task.name]
+    words = [source.name.rpartition("/")[2], task.title]
     words += [split] if (split := task.options.get("split")) not in (None, "test") and task.numeric else []
+    words += [f"{shots}shot"] if (shots := task.options.get("shots")) else []
+    words += ["chat"] * options.frame.chat
     words += ["untrained"] * options.random_init
     return re.sub(r"[^A-Za-z0-9._+-]+", "-", "-".join(words))[-120:].strip("._+-")
 
@@ -78,6 +83,8 @@ class Job:
                 else f"{source.name} is a language model, and the {task.name} task is for toy models. "
                 "Train some with `midstream train`."
             )
+        if task.numeric and options.frame != Frame():
+            raise InputError("A toy model takes numbers, so --chat, --system and --prefix do not apply.")
         self.source, self.task, self.out, self.name, self.options = source, task, out, name, options
         self.root = Folder(out.resolve())
         self.n_layers, self.width, self.context = source.shape
@@ -102,7 +109,6 @@ class Job:
             if m and not (options.overwrite and m.complete)
         ]
         self.date = (earlier[-1].task.date if earlier else None) or date.today().isoformat()
-        task.today = date.fromisoformat(self.date)
         self.encoder = (
             None if source.is_toy else Encoder(source.tokenizer, options.bos, self.context, options.truncate)
         )
@@ -158,7 +164,11 @@ class Job:
 
     def _encode(self, labels: Labels) -> Encoded:
         example = self.task.example(labels, self.source.tokenizer)
-        return self.encoder.encode(example) if self.encoder else encode_numbers(example, self.context)
+        if not self.encoder:
+            return encode_numbers(example, self.context)
+        return self.encoder.encode(
+            self.options.frame.apply(example, self.source.tokenizer, date.fromisoformat(self.date))
+        )
 
     def _require_disk(self, written: Path) -> None:
         needed = self.size - sum(
@@ -202,13 +212,13 @@ class Job:
             ),
             task=TaskInfo(
                 name=self.task.name,
-                options=self.task.options,
+                options=self.task.options | {k: v for k, v in asdict(options.frame).items() if v},
                 groups=dict(self.task.groups),
                 sample=options.sample,
                 seed=options.seed,
                 bos=self.encoder
                 and bool(self.corpus.tokens[0] in (self.encoder.habit[:1] or [self.encoder.bos_id])),
-                date=self.date if self.task.uses_date(source.tokenizer) else None,
+                date=self.date if options.frame.uses_date(source.tokenizer) else None,
                 notes=self.corpus.notes,
             ),
             layout=self.layout,

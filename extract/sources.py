@@ -104,6 +104,14 @@ def open_sources(
     model: Any, *, tokenizer: Any = None, revision: str | None = None, trust_remote_code: bool = False
 ) -> list[Source]:
     """The model, or each model of a folder of toy checkpoints."""
+    if isinstance(model, list | tuple) and model:
+        return [
+            source
+            for each in model
+            for source in open_sources(
+                each, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code
+            )
+        ]
     if isinstance(model, torch.nn.Module):
         return [_in_memory(model, tokenizer)]
     if not isinstance(model, str | Path) or not str(model):

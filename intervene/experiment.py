@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 R = TypeVar("R", bound=Result)
 
 
+def journal_for(result: type[Result], run: Run, params: dict[str, Any]) -> Journal:
+    return Journal(
+        run.store.results, f"{result.kind}-{digest_json([result.version, run.name, run.id, params])[:12]}"
+    )
+
+
 def experiment(
     result: type[R],
     run: Run,
@@ -32,9 +38,7 @@ def experiment(
     recompute: bool,
 ) -> R:
     """The saved result, or else that of `work`. The model is loaded only if there is work to do."""
-    journal = Journal(
-        run.store.results, f"{result.kind}-{digest_json([result.version, run.name, run.id, params])[:12]}"
-    )
+    journal = journal_for(result, run, params)
 
     def compute() -> Findings:
         from ..extract.editor import Editor
@@ -54,7 +58,7 @@ def experiment(
 
 def answer_label(run: Run) -> str | None:
     """The label that holds the right answer."""
-    name = run.manifest.task.options.get("answer_column", "answer")
+    name = task_class(run.manifest.task.name).answer_label(run.manifest.task.options)
     return name if name in run.examples.columns else None
 
 

@@ -32,6 +32,8 @@ class Example:
     """For a sequence of numbers, the right output at each position that has one."""
     content: Span | None = None
     """The example's own text, without a preamble or a chat template. By default the whole prompt."""
+    messages: Sequence[Mapping[str, Any]] = ()
+    """A conversation that has yet to go through a chat template. `prompt` is its last user message."""
     templated: bool = False
     """Whether a chat template wrote the prompt, special tokens included."""
 

@@ -4,15 +4,32 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import TypeVar
 
 T = TypeVar("T")
 LOG_EVERY_SECONDS = 20
+_hushed = ContextVar("hushed", default=False)
 
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def caution(note: str) -> None:
+    if not _hushed.get():
+        say(f"Note: {note}")
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """For a study's inner steps, whose notes are saved with them and would only bury its own."""
+    token = _hushed.set(True)
+    try:
+        yield
+    finally:
+        _hushed.reset(token)
 
 
 def format_bytes(size: float) -> str:

@@ -29,6 +29,8 @@ class Store:
 
     def __init__(self, root: Folder, results: Folder, location: str) -> None:
         self.root, self.results, self.location = root, results, location
+        self.extracted: list[str] = []
+        """In the store that `extract` returns, the runs that the call made or found whole."""
         self._deferring = False
 
     def __str__(self) -> str:
@@ -43,8 +45,16 @@ class Store:
         return run_names(self.root)
 
     def run(self, name: str | None = None) -> Run:
-        """A finished run. The name may be left out when there is only one."""
+        """A finished run.
+
+        The name may be left out when there is one run (untrained controls aside), or one in `extracted`.
+        """
         names = self.runs
+        if name is None and len(names) > 1:
+            likely = self.extracted or [
+                run.name for run in self.all_runs() if not run.manifest.model.random_init
+            ]
+            name = likely[0] if len(likely) == 1 else None
         if name is None and len(names) != 1:
             cure = f"Choose one with --run: {', '.join(names)}." if names else "Add one with `extract`."
             raise InputError(f"{self} has {len(names)} runs. {cure}")

@@ -99,6 +99,8 @@ def expression_marks(labels: Labels, start: int) -> list[Mark]:
 class Arithmetic(Task):
     name = "arithmetic"
     groups = {"last": "subexpression", "mean": "subexpression"}
+    inputs = ("a", "b", "c", "operator1", "operator2", "form")
+    strata = ("form", "operator1", "operator2")
 
     def __init__(self, *, shots: int = 0) -> None:
         require_at_least(0, shots=shots)

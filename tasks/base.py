@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from datetime import date
 from typing import Any
 
 import polars as pl
@@ -21,6 +20,12 @@ class Task(ABC):
     max_new_tokens = 8
     groups: Mapping[str, str] = {}
     """For a mark (or `*` for any), the label whose values a probe keeps within one fold."""
+    answer_mark = "last"
+    """Where the model gives its answer."""
+    inputs: tuple[str, ...] = ()
+    """The labels that state the input, which `evidence` takes as covariates."""
+    strata: tuple[str, ...] = ()
+    """Examples that agree in these labels are of like difficulty."""
 
     def __init__(self, table: pl.DataFrame, **options: Any) -> None:
         self.table = table
@@ -28,15 +33,17 @@ class Task(ABC):
         self.options = options
         """What the manifest records, in order to repeat the run."""
         self.notes: list[str] = []
-        self.today = date.today()
+        self.title = self.name
+        """What a run's default name calls the task."""
 
     @abstractmethod
     def example(self, labels: Labels, tokenizer: Any) -> Example:
         """The example for a line of `table`. Raises `InputError` if the line cannot give one."""
 
-    def uses_date(self, tokenizer: Any) -> bool:
-        """Whether the prompts depend on `today`, which a resumed run sets to the day on which it began."""
-        return False
+    @staticmethod
+    def answer_label(options: Mapping[str, Any]) -> str | None:
+        """The label that holds the right answer, in a run that recorded these options."""
+        return "answer"
 
     def source(self, example_id: int) -> str:
         """Where the user can find an example."""

@@ -1,4 +1,4 @@
-"""The built-in tasks by name."""
+"""The tasks by name."""
 
 import inspect
 from typing import Any
@@ -6,22 +6,22 @@ from typing import Any
 from ..schemas.errors import InputError, require_choice
 from .arithmetic import Arithmetic
 from .base import Task
+from .prompts import Prompts
 from .regression import Regression
 
-TASKS: dict[str, type[Task]] = {"arithmetic": Arithmetic, "regression": Regression}
-
-
-def make_task(name: str | None, **options: Any) -> Task:
-    """A task with those of `options` that are not None. One that it does not take is refused."""
-    given = {key: value for key, value in options.items() if value is not None}
-    name = name or "arithmetic"
-    require_choice("task", name, TASKS)
-    for key in given.keys() - inspect.signature(TASKS[name]).parameters.keys():
-        raise InputError(f"--{key.replace('_', '-')} does not apply to the {name} task.")
-    return TASKS[name](**given)
+TASKS: dict[str, type[Task]] = {"arithmetic": Arithmetic, "regression": Regression, "prompts": Prompts}
 
 
 def task_class(name: str) -> type[Task]:
-    """The task of a stored run."""
     require_choice("task", name, TASKS)
     return TASKS[name]
+
+
+def make_task(name: str | None, sample: int | None, seed: int, **options: Any) -> Task:
+    """A task with those of `options` that are not None. One that it does not take is refused."""
+    given = {key: value for key, value in options.items() if value is not None}
+    task = task_class(name or ("prompts" if {"prompts", "dataset"} & given.keys() else "arithmetic"))
+    taken = inspect.signature(task).parameters
+    for key in sorted(given.keys() - taken.keys()):
+        raise InputError(f"--{key.replace('_', '-')} does not apply to the {task.name} task.")
+    return task(**given, **({"sample": sample, "seed": seed} if "sample" in taken else {}))

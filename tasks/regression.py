@@ -15,6 +15,8 @@ class Regression(Task):
     name = "regression"
     numeric = True
     groups = {"*": "example_id"}
+    answer_mark = "x"
+    inputs = ("input",)
 
     def __init__(self, *, split: str = "test") -> None:
         slopes, self._inputs = sequences(split)

@@ -56,7 +56,7 @@ def test_a_second_model_is_one_more_run_and_an_open_client_does_not_block_it(sto
     with duckdb.connect(store / "catalog.duckdb") as client:
         assert client.sql("select count(*) from runs").fetchall() == [(2,)]
     with pytest.raises(InputError, match="--run: gpt2-arithmetic, llama-arithmetic"):
-        both.run()
+        open_store(store).run()
 
 
 def test_the_catalog_file_is_never_trusted(store):
