@@ -30,6 +30,10 @@ COMMANDS: list[Callable[..., None]] = [
     intervening.steer,
     studying.evidence,
     studying.report,
+    stores.push,
+    stores.pull,
+    extracting.restore,
+    stores.export,
 ]
 
 app = typer.Typer(

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from .. import extract as api
+from .. import store as stores
 from . import options as o
 from .options import flag
 from .output import print_table
@@ -82,3 +83,10 @@ def train(
 ) -> None:
     """Train a grid of toy transformers on linear regression."""
     print_table(api.train(**o.arguments(locals())), format)
+
+
+def restore(
+    store: o.Store, run: o.Run = None, model: o.Model = None, trust_remote_code: o.Trust = False
+) -> None:
+    """Rebuild a downloaded run's readout from its model."""
+    api.restore(stores.open_store(store).run(run), **o.arguments(locals()))

@@ -1,5 +1,6 @@
 """A run's model, reloaded in order to be edited."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ from .batches import token_budget
 from .checks import check_model
 from .devices import DTYPES, choose_device, free_bytes, is_out_of_memory
 from .precision import in_float32, inference
-from .sources import Source, open_sources
+from .sources import HUB_NAME, Source, open_sources
 from .subject import Subject
 from .variants import Variant, run_batch
 
@@ -46,12 +47,18 @@ def find_source(run: "Run", model: Any, trust_remote_code: bool) -> Source:
     """The run's model, from where it came or from `model`. A store never causes remote code to run."""
     info, cure = run.manifest.model, "Say where it is with --model."
     if model is None and info.origin == "hub":
+        if not re.fullmatch(HUB_NAME, info.name):
+            raise ModelError(f"The run's model, {info.name!r}, is not a name on the Hub. {cure}")
         model = info.name
     elif model is None:
-        places = run.folder.sealed(LOCAL)["model"] if run.folder.path(LOCAL).exists() else []
+        places = run.folder.sealed(LOCAL).get("model", []) if run.folder.path(LOCAL).exists() else []
         model = next((path for place in places if (path := Path(run.store.root.root, place)).is_dir()), None)
         if model is None:
-            where = "was given in memory" if info.origin == "memory" else "is no longer in its folder"
+            where = (
+                "was given in memory"
+                if info.origin == "memory"
+                else "is no longer in its folder, or is on another machine"
+            )
             raise ModelError(f"The model of the run {run.name!r}, {info.name}, {where}. {cure}")
     revision = info.revision if str(model) == info.name else None
     try:

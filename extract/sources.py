@@ -15,6 +15,7 @@ from .families import context_length, needs_eager_attention, require_supported
 from .subject import Subject
 from .toy import ToyTransformer, find_toys, load_toy
 
+HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 VOLATILE = {"transformers_version", "dtype", "torch_dtype", "use_cache", "architectures", "auto_map"}
 
 
@@ -123,7 +124,7 @@ def open_sources(
                 f"{model} holds no model: it has no config.json, and no finished checkpoint of `midstream train`."
             )
         return [_toy(folder.resolve()) for folder in toys]
-    if not path.is_dir() and (isinstance(model, Path) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model)):
+    if not path.is_dir() and (isinstance(model, Path) or not re.fullmatch(HUB_NAME, model)):
         raise ModelError(f"There is no model folder at {model}.")
 
     from transformers import AutoConfig, AutoTokenizer

@@ -12,7 +12,11 @@ NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$"
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(gt=0)]
-Checksums = dict[str, str]
+_ARRAY = r"(activations|means)/resid_(pre|mid|post)_[0-9]+"
+_RUN_FILE = rf"^(((activations|means)/|{_ARRAY}/)?zarr\.json|tables/[a-z]+\.parquet|(shards|tokenizer)\.json|readout\.safetensors)$"
+RunChecksums = dict[Annotated[str, Field(pattern=_RUN_FILE)], str]
+ShardChecksums = dict[Annotated[str, Field(pattern=rf"^{_ARRAY}/c\.[0-9]+\.0$")], str]
+ResultChecksums = dict[Annotated[str, Field(pattern=r"^([a-z_]+\.parquet|arrays\.safetensors)$")], str]
 
 
 class Settings(BaseModel):
@@ -60,6 +64,11 @@ class Layout(BaseModel):
     chunk_rows: Positive
     part_means: Count = 0
 
+    def shape(self, group: str) -> tuple[int, int, int]:
+        """The rows in an array of a Zarr group, in each of its shards, and in each chunk."""
+        rows, part = (self.n_examples, self.part_means) if group == "means" else (self.n_rows, self.part_rows)
+        return rows, part, min(part, self.chunk_rows)
+
 
 class ReadoutInfo(BaseModel):
     """logits = cap(scale * (norm(stream) @ unembedding.T + bias))"""
@@ -85,7 +94,7 @@ class Manifest(BaseModel):
     device: str
     versions: dict[str, str]
     columns: dict[str, bool | int | float | str | None] = {}
-    files: Checksums = {}
+    files: RunChecksums = {}
 
     @property
     def sites(self) -> list[Site]:
@@ -112,4 +121,4 @@ class Analysis(BaseModel):
     params: dict[str, Any]
     summary: dict[str, Any] = {}
     notes: list[str] = []
-    files: Checksums = {}
+    files: ResultChecksums = {}

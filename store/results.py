@@ -11,7 +11,7 @@ import polars as pl
 from safetensors.numpy import load, save
 
 from ..catalog.files import digest_file, digest_json, replacing, write_sealed
-from ..schemas.errors import StoreError
+from ..schemas.errors import DamageError, StoreError
 from ..schemas.manifest import Analysis
 from .folder import Folder
 from .layout import locked
@@ -32,7 +32,11 @@ class Saved:
     @classmethod
     def open(cls, root: Folder, name: str) -> "Saved":
         folder = root.child(f"analyses/{name}", RECOMPUTE)
-        return cls(folder, folder.record(RECORD, Analysis))
+        if (record := folder.record(RECORD, Analysis)).id != name:
+            raise DamageError(
+                f"{folder.path()} holds the analysis {record.id}. Rename it back, or delete it."
+            )
+        return cls(folder, record)
 
     @property
     def table_names(self) -> list[str]:

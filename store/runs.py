@@ -1,6 +1,5 @@
 """Reading a run."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
+from pydantic import TypeAdapter, ValidationError
 
 from ..schemas.errors import DamageError, InputError, StoreError, require_choice
-from ..schemas.manifest import Manifest
+from ..schemas.manifest import Manifest, ShardChecksums
 from ..schemas.sites import Names, Site, choose_layers, format_numbers, parse_names, stored_sites
 from .folder import Folder
 from .layout import OMITTED, SHARDS, TOKENIZER
@@ -57,11 +57,7 @@ class Run:
     @cached_property
     def readout(self) -> Readout:
         """Call it on vectors (n, width) for the logits (n, vocabulary)."""
-        if not self.has_readout:
-            raise StoreError(
-                f"The run {self.name!r} was published without its readout, which is part of the model's "
-                f"weights. Restore it from the model with: midstream restore {self.store} --run {self.name}"
-            )
+        self.require_readout()
         return Readout.from_bytes(self.manifest.readout, self.read(READOUT))
 
     @cached_property
@@ -122,24 +118,31 @@ class Run:
     def stream(self, site: Site, index: pl.DataFrame) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """`values` a part at a time: the lines of `index` that the part holds, and their values."""
         self.choose_layers(site.layer)
-        layout = self.manifest.layout
+        group, rows = self.locate(index)
+        for part, lines in self.parts(group, rows):
+            yield lines, self.read_part(site, group, part, rows[lines])
+
+    def locate(self, index: pl.DataFrame) -> tuple[str, np.ndarray]:
+        """The Zarr group that holds the lines of an index, and their rows there."""
         means = "mark" in index.columns and (index["mark"] == "mean").any()
-        group, column, size = (
-            ("means", "mean_row", layout.part_means) if means else ("activations", "row_id", layout.part_rows)
-        )
-        chunk = min(size, layout.chunk_rows)
-        parts, rows = np.divmod(index[column].to_numpy(), size)
+        return "means" if means else "activations", index["mean_row" if means else "row_id"].to_numpy()
 
-        def read(stored: Site, part: int, lines: np.ndarray) -> np.ndarray:
-            shard = self.read(shard_name(f"{group}/{stored}", part))
-            return read_rows(shard, rows[lines], self.width, size, chunk)
-
-        plus, minus = site.terms()
+    def parts(self, group: str, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each part that holds some of `rows`, with their places in it."""
+        parts = rows // self.manifest.layout.shape(group)[1]
         order = np.argsort(parts, kind="stable")
         for lines in np.split(order, np.flatnonzero(np.diff(parts[order])) + 1) if len(order) else []:
-            part = int(parts[lines[0]])
-            values = read(plus, part, lines)
-            yield lines, values if minus is None else values - read(minus, part, lines)
+            yield int(parts[lines[0]]), lines
+
+    def read_part(self, site: Site, group: str, part: int, rows: np.ndarray) -> np.ndarray:
+        _, part_rows, chunk_rows = self.manifest.layout.shape(group)
+
+        def read(stored: Site) -> np.ndarray:
+            shard = self.read(shard_name(f"{group}/{stored}", part))
+            return read_rows(shard, rows % part_rows, self.width, part_rows, chunk_rows)
+
+        plus, minus = site.terms()
+        return read(plus) if minus is None else read(plus) - read(minus)
 
     def choose_layers(self, layers: "int | str | list[int] | None") -> list[int]:
         if len(self.layers) < len(self.manifest.settings.layers):
@@ -169,21 +172,36 @@ class Run:
         try:
             return self.folder.read(name, checksum)
         except DamageError:
-            if not self.folder.path().exists():
-                raise StoreError(f"The run {self.name!r} was replaced or removed. Open it again.") from None
+            self.require_id(self.id if self.folder.path().exists() else None)
             raise
+
+    def require_readout(self) -> None:
+        if not self.has_readout:
+            raise StoreError(
+                f"The run {self.name!r} was published without its readout, which is part of the model's "
+                f"weights. Restore it from the model with: midstream restore {self.store} --run {self.name}"
+            )
+
+    def require_id(self, run_id: str | None) -> None:
+        if run_id != self.id:
+            raise StoreError(f"The run {self.name!r} was replaced or removed. Open it again.") from None
 
     def require_complete(self) -> None:
         if not self.manifest.complete:
             done = len(list(self.folder.path("parts").glob("[0-9]*.json")))
             raise StoreError(
                 f"The run {self.name!r} is unfinished: {done} of {self.manifest.layout.n_parts} parts are "
-                "done. Run the same `extract` again to finish it."
+                "done. Run the same `extract` or `pull` again to finish it."
             )
 
     @cached_property
     def _shards(self) -> dict[str, str]:
-        return json.loads(self.read(SHARDS))
+        try:
+            return TypeAdapter(ShardChecksums).validate_json(self.read(SHARDS))
+        except ValidationError:
+            raise DamageError(
+                f"{self.folder.path(SHARDS)} is not a list of shards. {self.folder.cure}"
+            ) from None
 
     def _table(self, name: str) -> pl.DataFrame:
         return pl.read_parquet(self.read(f"tables/{name}.parquet")).drop("run")

@@ -17,6 +17,7 @@ from ..schemas.tables import RUN_TABLES
 from .console import say
 from .contents import Contents
 from .folder import Folder
+from .index import open_mirror
 from .layout import current_run, locked, require_store, run_names
 from .results import Saved
 from .runs import Run
@@ -140,14 +141,24 @@ class Store:
 StoreLike = Store | str | os.PathLike[str]
 
 
-def open_store(path: StoreLike, *, results: str | os.PathLike[str] | None = None) -> Store:
-    """Open a store. With `results`, new analyses are saved in that folder, and the store is only read."""
+def open_store(
+    path: StoreLike, *, results: str | os.PathLike[str] | None = None, revision: str | None = None
+) -> Store:
+    """Open a store: a folder, `hf://datasets/user/name` (at a `revision`), or `s3://bucket/path`.
+
+    With `results`, new analyses are saved in that folder, and the store is only read.
+    """
+    location = str(path) if isinstance(path, Store) else os.fspath(path)
     if isinstance(path, Store):
-        root, saved, location = path.root, path.results, path.location
         if results is None:
             return path
+        root, saved = path.root, path.results
+    elif "://" in location:
+        root, saved = open_mirror(location, revision)
+        location = f"{location.partition('@')[0]}@{revision}" if revision else location
+    elif revision:
+        raise InputError("A revision is for a store on the Hub, and this one is a local folder.")
     else:
-        location = os.fspath(path)
         require_store(Path(location).expanduser())
         root = saved = Folder(Path(location).expanduser().resolve())
     return Store(root, saved if results is None else Folder(Path(results).expanduser().resolve()), location)

@@ -93,12 +93,7 @@ class RunWriter:
     def __init__(self, root: Folder, manifest: Manifest) -> None:
         self.root, self.manifest = root, manifest
         self.folder = run_folder(root, manifest.name, manifest.id)
-        layout = manifest.layout
-        sizes = {
-            "activations": (layout.n_rows, layout.part_rows),
-            "means": (layout.n_examples, layout.part_means),
-        }
-        self.sizes = {group: sizes[group] for group in manifest.groups}
+        self.shapes = {group: manifest.layout.shape(group) for group in manifest.groups}
 
     @classmethod
     def begin(cls, path: Path, manifest: Manifest, overwrite: bool) -> "RunWriter":
@@ -192,8 +187,7 @@ class RunWriter:
 
     def _metadata(self) -> dict[str, bytes]:
         files = {"zarr.json": group_json()}
-        for group, (rows, part_rows) in self.sizes.items():
-            chunk_rows = min(part_rows, self.manifest.layout.chunk_rows)
+        for group, (rows, part_rows, chunk_rows) in self.shapes.items():
             dimension = "row" if group == "activations" else "mean_row"
             array = describe_array(rows, self.manifest.model.width, part_rows, chunk_rows, dimension)
             files[f"{group}/zarr.json"] = group_json()
@@ -210,15 +204,15 @@ class PartWriter:
 
     def append(self, group: str, values_and: np.ndarray) -> None:
         if group not in self.shards:
-            manifest, part_rows = self.run.manifest, self.run.sizes[group][1]
             paths = [self.run.folder.path(name) for name in self._names(group)]
-            chunk_rows = min(part_rows, manifest.layout.chunk_rows)
-            self.shards[group] = ShardWriter(paths, manifest.model.width, part_rows, chunk_rows)
+            self.shards[group] = ShardWriter(
+                paths, self.run.manifest.model.width, *self.run.shapes[group][1:]
+            )
         self.shards[group].append(values_and)
 
     def finish(self, outputs: list[Any]) -> None:
         files: dict[str, str] = {}
-        for group, (rows, part_rows) in self.run.sizes.items():
+        for group, (rows, part_rows, _) in self.run.shapes.items():
             expected = min(max(rows - self.part * part_rows, 0), part_rows)
             written = self.shards[group].rows if group in self.shards else 0
             assert written == expected, f"part {self.part} of {group} has {written} rows, not {expected}"
