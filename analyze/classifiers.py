@@ -1,9 +1,11 @@
 """The logistic and difference-of-means probes. Both give a score for each class."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import numpy as np
 from scipy.optimize import minimize
+from threadpoolctl import ThreadpoolController
 
 from .features import Features, unexplained
 from .fits import Fit, Problem, middle
@@ -14,9 +16,9 @@ PENALTIES = (100.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)
 """Per training sample: scikit-learn's `C` is 1 / (this times their number)."""
 NEVER = -1e30
 """The score of a class that was absent from training."""
-CURVATURE = 0.05
 
 Probe = tuple[np.ndarray, np.ndarray]
+_pools = cache(ThreadpoolController)
 
 
 def log_softmax(scores: np.ndarray) -> np.ndarray:
@@ -46,6 +48,7 @@ class Logistic:
         self.variances = variances[real]
         self.axes = weighted.T @ (axes[:, real] / np.sqrt(self.variances)) if wide else axes[:, real]
         self.rotated = z @ self.axes
+        self.squares = self.rotated**2
 
     def path(self, classes: np.ndarray, n_classes: int, penalties: tuple[float, ...]) -> Iterator[Probe]:
         """The weights and intercepts on the raw features for each penalty, each starting from the last."""
@@ -63,11 +66,12 @@ class Logistic:
             yield weights, bias
 
     def _minimise(self, observed: np.ndarray, penalty: float, start: np.ndarray) -> np.ndarray:
-        step = (
-            CURVATURE * np.append(self.variances, 1) + np.append(np.full(len(self.variances), penalty), 0)
-        )[:, None] ** -0.5
         share, free = observed.sum(1, keepdims=True), start.shape[1]
         scores = np.zeros(observed.shape)
+        scores[:, -free:] = self.rotated @ start[:-1] + start[-1]
+        chances = np.exp(log_softmax(scores))[:, -free:]
+        curvature = share * (chances * (1 - chances) + 1e-3)  # the Hessian's diagonal sets each axis's scale
+        step = np.vstack([self.squares.T @ curvature + penalty, curvature.sum(0)]) ** -0.5
 
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
             solution = flat.reshape(start.shape) * step
@@ -78,13 +82,11 @@ class Logistic:
             gradient = np.vstack([self.rotated.T @ surprise + penalty * weights, surprise.sum(0)])
             return -np.sum(observed * logprobs) + penalty * np.sum(weights**2) / 2, (gradient * step).ravel()
 
-        options = {"gtol": 1e-6, "ftol": 1e-11, "maxiter": 2000}
-        return (
-            minimize(loss, (start / step).ravel(), jac=True, method="L-BFGS-B", options=options).x.reshape(
-                start.shape
-            )
-            * step
-        )
+        options = {"gtol": 1e-5, "ftol": 1e-9, "maxiter": 2000}
+        # NumPy and SciPy each have a pool of threads, and the two spin against each other on such small steps.
+        with _pools().limit(limits=1, user_api="blas"):
+            found = minimize(loss, (start / step).ravel(), jac=True, method="L-BFGS-B", options=options)
+        return found.x.reshape(start.shape) * step
 
 
 def distinct_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -100,6 +102,10 @@ def _seen_from(features: Features, problem: Problem) -> Callable[[Subset], Featu
         return lambda _: features
     values = features.dense()
     return lambda subset: Features.of(unexplained(values, problem.given, problem.folds.mask(subset)))
+
+
+def _down_to(penalty: float) -> tuple[float, ...]:
+    return tuple(each for each in PENALTIES if each >= penalty)
 
 
 def fit_logistic(features: Features, problem: Problem) -> list[list[Fit]]:
@@ -137,10 +143,12 @@ def fit_logistic(features: Features, problem: Problem) -> list[list[Fit]]:
     for test in folds.tested:
         solver, score = prepare(subset := folds.without(test))
         for target, fit in enumerate(fits):
-            (probe,) = solver.path(fit.actual[folds.mask(subset)], k, (chosen[target, test],))
+            *_, probe = solver.path(fit.actual[folds.mask(subset)], k, _down_to(chosen[target, test]))
             fit.predicted[folds.fold == test] = score(probe)[folds.fold == test]
     fits[0].penalty = middle([chosen[0, test] for test in folds.tested])
-    (probe,) = prepare(folds.final)[0].path(fits[0].actual[folds.mask(folds.final)], k, (fits[0].penalty,))
+    *_, probe = prepare(folds.final)[0].path(
+        fits[0].actual[folds.mask(folds.final)], k, _down_to(fits[0].penalty)
+    )
     fits[0].arrays = {"weights": probe[0], "bias": probe[1]}
     return [[fit] for fit in fits]
 

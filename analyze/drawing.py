@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..store.files import write_bytes
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 """Okabe and Ito's colours, which stay apart under colour blindness, and a grey."""
 BLUE, ORANGE, GREEN, PINK, GREY = *PALETTE[:4], PALETTE[-1]
+NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 FORMATS = ("html", "svg", "png", "pdf")
 DEPTH_TITLE = "Depth (layer n runs from n to n + 1, with attention done at n + 0.5)"
 STEPS = {"resid_pre": 0.0, "attn_out": 0.5, "resid_mid": 0.5, "mlp_out": 1.0, "resid_post": 1.0}
@@ -56,7 +58,22 @@ def script_json(value: Any) -> str:
 
 
 def specification(chart: Any) -> dict[str, Any]:
-    return chart.to_dict(validate=False)
+    """The chart as Vega-Lite, with symbols for control characters, which SVG cannot hold."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clean(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(clean, value))
+        return (
+            NOT_XML.sub(lambda match: chr(min(0x2400 + ord(match[0]), 0xFFFD)), value)
+            if isinstance(value, str)
+            else value
+        )
+
+    spec = clean(chart.to_dict(validate=False))
+    # Vega-Lite would paste titles, which hold users' text, into the expressions for its ARIA labels.
+    return spec | {"config": spec.get("config", {}) | {"aria": False}}
 
 
 def vega_script() -> str:

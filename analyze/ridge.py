@@ -22,7 +22,7 @@ def safe_scale(variance: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
 
 def _solve(gram: np.ndarray, penalty: float, right: np.ndarray) -> np.ndarray:
     shifted = gram.copy().T  # symmetric, and LAPACK works in place on this order
-    shifted[np.diag_indices_from(shifted)] += penalty
+    shifted.flat[:: len(shifted) + 1] += penalty
     return cho_solve(
         cho_factor(shifted, lower=True, overwrite_a=True, check_finite=False), right, check_finite=False
     )

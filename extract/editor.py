@@ -110,7 +110,7 @@ class Editor:
             if len(self.subject.candidates) > 1:
                 first = self.run.tokens.filter(example_id=self.run.examples["example_id"][0])["token_id"]
                 check_model(self.subject, None, [first.to_numpy().astype(np.int32)])
-            stack.enter_context(in_float32(self.subject, 0.4 * free_bytes(self.subject.device)))
+            stack.enter_context(in_float32(self.subject, 0.7 * free_bytes(self.subject.device)))
             self.stack = stack.pop_all()
         return self
 

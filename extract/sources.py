@@ -59,6 +59,12 @@ class Source:
         if self.is_toy:
             return dict(self.model.shape)
         config = json.loads(self.config.get_text_config().to_json_string(use_diff=False))
+        if (
+            layer := next((each for each in self.model.modules() if hasattr(each, "merged_adapters")), None)
+            if self.model
+            else None
+        ):
+            config["set of adapters"] = [] if layer.disable_adapters else list(layer.active_adapters)
         return {k: v for k, v in config.items() if k not in VOLATILE and not re.search(r"^_|path", k)}
 
     def load(

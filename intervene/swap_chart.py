@@ -24,7 +24,9 @@ def swap_chart(
             _influence(influence.filter(**own), measure),
         )
         outcome = (
-            "is never the answer" if line["least_k"] is None else f"is the answer from k = {line['least_k']}"
+            "is never the answer"
+            if line["least_k"] is None
+            else f"is first the answer at k = {line['least_k']}"
         )
         row = alt.hconcat(*panels).resolve_scale(color="independent", strokeDash="independent")
         rows.append(titled(row, f"{line['prompt'][-60:]!r}: {line['goal']} {outcome}"))

@@ -16,7 +16,7 @@ HEADER = ("Claim", "The paper", "Here", "Control")
 Row = tuple[str, str, str, str]
 
 
-def _of(results: Sequence[Result], kind: str, **params: Any) -> list[Result]:
+def _of(results: Sequence[Result], kind: str, /, **params: Any) -> list[Result]:
     return [
         each
         for each in results

@@ -1,0 +1,137 @@
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from midstream.analyze import lens, ranks
+from midstream.analyze.spellings import Spellings
+from midstream.schemas import InputError
+from midstream.schemas.manifest import ReadoutInfo
+from midstream.store import open_store
+from midstream.store.readout import Readout
+from support import models
+
+WORDS = {2: ["two"], 6: ["six", "sixth"]}
+
+
+@pytest.fixture(scope="module")
+def live(pristine, llama):
+    """For each example with a one-digit intermediate, the live model's logits for every site at its last token."""
+    run, model, found = open_store(pristine).run(), models.load(llama), {}
+    ids = models.token_ids(run)
+    for example, value in (
+        run.examples.filter(pl.col("intermediate") < 10).select("example_id", "intermediate").rows()
+    ):
+        spelled = [str(value), *WORDS.get(value, [])]
+        tokens = [
+            t
+            for t in range(len(models.tokenizer()))
+            if models.tokenizer().decode([t]).removeprefix(" ") in spelled
+        ]
+        with torch.no_grad():
+            sites = models.plain_sites(model, ids[example])[0]
+            found[example] = (
+                tokens,
+                {k: model.lm_head(model.model.norm(torch.tensor(v[-1]))) for k, v in sites.items()},
+            )
+    return found
+
+
+def live_rank(live, example, site, layer):
+    tokens, logits = live[example]
+    return 1 + int((logits[site, layer] > logits[site, layer][tokens].max()).sum())
+
+
+def test_ranks_and_log_probabilities_equal_the_live_models(store, live):
+    run = open_store(store).run()
+    exact = lens(run, target="intermediate", exact=True)
+    assert (
+        exact["lens_results"].height == 7 * len(live)
+        and f"Left out {300 - len(live)} of 300" in exact.notes[0]
+    )
+    for example, site, layer, rank, logprob in (
+        exact["lens_results"].select("example_id", "site", "layer", "rank", "logprob").rows()
+    ):
+        tokens, logits = live[example]
+        assert rank == live_rank(live, example, site, layer)
+        assert logprob == pytest.approx(
+            logits[site, layer].log_softmax(0)[tokens].logsumexp(0).item(), abs=1e-3
+        )
+    quick = lens(run, target="intermediate")["lens_results"]["rank"]
+    assert quick.to_list() == [rank if rank <= 10 else None for rank in exact["lens_results"]["rank"]]
+
+
+def test_counts_and_attribution_follow_from_the_live_ranks(store, live):
+    result = lens(
+        open_store(store).run(), target="intermediate", top_k=40, by="form", against="swapped_intermediate"
+    )
+    order = [("resid_pre", 0), *((site, layer) for layer in range(3) for site in ("resid_mid", "resid_post"))]
+    firsts = {e: s for e in live if (s := next((s for s in order if live_rank(live, e, *s) <= 40), None))}
+    own = result["lens_summary"].filter(targets="target", within=40)
+    pooled = own.filter("pooled").row(0, named=True)
+    assert (pooled["n"], pooled["detected"]) == (len(live), len(firsts)) and own["detected"].sum() == 2 * len(
+        firsts
+    )
+    assert pooled["mlp"] == sum(site == "resid_post" for site, _ in firsts.values()) > 0
+    for column, half in (("mlp_alone", "mlp_out"), ("attention_alone", "attn_out")):
+        assert pooled[column] == sum(
+            s != "resid_pre" and live_rank(live, e, half, n) <= 40 for e, (s, n) in firsts.items()
+        )
+    last = result.table.filter("pooled", within=40).row(-1, named=True)
+    assert last["detected"] == sum(live_rank(live, e, "resid_post", 2) <= 40 for e in live)
+    assert (
+        None not in (last["shuffled"], last["decoy"]) and last["ci_low"] <= last["share"] <= last["ci_high"]
+    )
+
+
+def test_the_short_list_gives_the_same_ranks_with_few_full_products(monkeypatch):
+    rng = np.random.default_rng(0)
+    readout = Readout(ReadoutInfo(norm="none"), {"unembedding": rng.standard_normal((5000, 8), np.float32)})
+    values, tokens = rng.standard_normal((1000, 8), np.float32) + 2, rng.integers(5000, size=(1000, 2, 1))
+    logits = readout(values)
+    tokens[::10, 0, 0] = np.argsort(-logits[::10], axis=1)[np.arange(100), np.arange(100) % 20]
+    expected = 1 + (logits[:, None] > np.take_along_axis(logits, tokens[..., 0], 1)[..., None]).sum(2)
+    full, real = [], Readout.logits
+    monkeypatch.setattr(
+        Readout, "logits", lambda s, x, *some: (full.append(len(x) * (not some)), real(s, x, *some))[1]
+    )
+    assert np.array_equal(ranks.target_ranks(readout, values, tokens, 10)[0], expected * (expected <= 10))
+    assert sum(full) < 150
+
+
+def test_spellings():
+    gpt2 = AutoTokenizer.from_pretrained(models.GPT2)
+    spellings = Spellings(gpt2.backend_tokenizer, len(gpt2))
+    assert {"11", " 11", " eleven", " Eleven"} <= {gpt2.decode(token) for token in spellings.single("11")}
+    assert " tenth" in {gpt2.decode(token) for token in spellings.single("10")}
+    texts = ["Paris", "Ouagadougou", "Antananarivo", "Antofagasta"]
+    assert set(spellings.of(texts, False)) == {"Paris"} and set(spellings.of(texts, True)) == {
+        "Paris",
+        "Ouagadougou",
+    }
+
+
+def test_one_examples_grid(store, live):
+    run, example = open_store(store).run(), next(iter(live))
+    prompt = run.examples.filter(example_id=example)["prompt"][0]
+    grid = lens(run, prompt=prompt.strip(), top_k=3)
+    assert grid.id == lens(run, example=example, top_k=3).id
+    assert (
+        grid.table.filter(site="resid_mid", layer=1)["token_id"].to_list()
+        == live[example][1]["resid_mid", 1].topk(3).indices.tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "--target"),
+        (dict(target="expression"), "several tokens"),
+        (dict(prompt="hi"), "no prompt 'hi'"),
+        (dict(example=99_999), "no example"),
+    ],
+)
+def test_bad_input_is_explained(options, words, store):
+    with pytest.raises(InputError, match=words):
+        lens(open_store(store).run(), **options)

@@ -1,0 +1,302 @@
+import numpy as np
+import polars as pl
+import pytest
+from sklearn import metrics
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from sklearn.neighbors import NearestCentroid
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from midstream.analyze import apply_probe, classifiers, features, probe, ridge
+from midstream.analyze.folds import permutation
+from midstream.schemas import InputError
+from midstream.store import open_store
+from support.planted import SITE, planted
+
+rng = np.random.default_rng(0)
+N = 400
+X = (rng.standard_normal((N, 16)) * rng.uniform(0.1, 30, 16) + 100).astype(np.float32)
+Z = (X - X.mean(0)) / X.std(0)
+LABELS = dict(
+    y=50 + 3 * Z[:, 0] - Z[:, 1] + rng.standard_normal(N),
+    noise=rng.standard_normal(N),
+    sign=Z[:, 2] + rng.standard_normal(N) > 0.5,
+    three=np.array(list("abc"))[(Z[:, 3:6] + rng.standard_normal((N, 3))).argmax(1)],
+    w=np.sqrt(Z[:, 6] - Z[:, 6].min()) * rng.choice([-1, 1], N),
+    topic=np.arange(N) % 20,
+    z0=Z[:, 0],
+    clean=3 * Z[:, 0] - Z[:, 1] + rng.standard_normal(N) / 3,
+    constant=np.ones(N),
+    sparse=[None if i % 4 == 0 else float(Z[i, 0]) for i in range(N)],
+)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return planted(tmp_path_factory.mktemp("planted") / "s.zarr", X, **LABELS)
+
+
+def line(result, **only):
+    return (result.table.filter(**only) if only else result.table).row(0, named=True)
+
+
+def nested(values, target, fold, make, penalties, loss, predict):
+    """Out-of-fold predictions from scikit-learn, with each penalty chosen on a training fold."""
+    out = [None] * len(target)
+
+    def fit(penalty, train):
+        return make_pipeline(StandardScaler(), make(penalty, train.sum())).fit(
+            values[train].astype(float), target[train]
+        )
+
+    for test, held in enumerate([1, 0, 3, 2, 0]):
+        inner = ~np.isin(fold, [test, held])
+        best = min(
+            penalties,
+            key=lambda p: loss(
+                target[fold == held], predict(fit(p, inner), values[fold == held].astype(float))
+            ),
+        )
+        for i, value in zip(
+            np.flatnonzero(fold == test),
+            predict(fit(best, fold != test), values[fold == test].astype(float)),
+            strict=True,
+        ):
+            out[i] = value
+    return np.array(out)
+
+
+@pytest.mark.parametrize("n", [N, 14])  # with 14, there are more features than samples
+def test_ridge_equals_scikit_learn(run, n):
+    result = probe(run, target="y", where=f"example_id < {n}", **SITE)
+    ours, y = result["probe_predictions"], LABELS["y"][:n]
+    make = lambda penalty, count: Ridge(penalty * count)  # noqa: E731
+    expected = nested(
+        X[:n],
+        y,
+        ours["fold"].to_numpy(),
+        make,
+        ridge.PENALTIES,
+        metrics.mean_squared_error,
+        lambda m, x: m.predict(x),
+    )
+    np.testing.assert_allclose(ours["predicted"], expected, rtol=1e-5)
+    assert line(result)["score"] == pytest.approx(metrics.r2_score(y, expected), abs=1e-6)
+    final = make_pipeline(StandardScaler(), make(line(result)["penalty"], n)).fit(X[:n].astype(float), y)
+    np.testing.assert_allclose(result.fitted("resid_pre", 0)(X), final.predict(X.astype(float)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("target", ["sign", "three"])
+def test_logistic_equals_scikit_learn(run, target):
+    result = probe(run, target=target, **SITE)
+    y = np.unique(LABELS[target], return_inverse=True)[1]
+    make = lambda penalty, count: LogisticRegression(C=1 / (penalty * count), tol=1e-8, max_iter=999)  # noqa: E731
+    fold = result["probe_predictions"]["fold"].to_numpy()
+    chances = nested(
+        X, y, fold, make, classifiers.PENALTIES, metrics.log_loss, lambda m, x: m.predict_proba(x)
+    )
+    np.testing.assert_allclose(
+        np.exp(-result["probe_predictions"]["error"]), chances[np.arange(N), y], atol=1e-3
+    )
+    expected = {
+        "accuracy": metrics.accuracy_score(y, chances.argmax(1)),
+        "balanced_accuracy": metrics.balanced_accuracy_score(y, chances.argmax(1)),
+        "auroc": metrics.roc_auc_score(y, chances[:, 1] if target == "sign" else chances, multi_class="ovr"),
+    }
+    assert dict(result.table.select("metric", "score").rows()) == pytest.approx(expected, abs=1e-3)
+
+
+def test_means_equals_nearest_centroid_and_reverse_equals_least_squares(run):
+    ours, y = probe(run, target="three", kind="means", **SITE)["probe_predictions"], LABELS["three"]
+    for test in range(5):
+        held = (ours["fold"] == test).to_numpy()
+        assert ours.filter(held)["predicted_class"].to_list() == list(
+            NearestCentroid().fit(X[~held], y[~held]).predict(X[held])
+        )
+    result, w = probe(run, target="w", kind="reverse", **SITE), np.c_[LABELS["w"], LABELS["w"] ** 2]
+    fold = result["probe_predictions"]["fold"].to_numpy()
+    errors = sum(
+        ((X[fold == f] - LinearRegression().fit(w[fold != f], X[fold != f]).predict(w[fold == f])) ** 2).sum()
+        for f in range(5)
+    )
+    total = sum(((X[fold == f] - X[fold != f].mean(0)) ** 2).sum() for f in range(5))
+    assert line(result)["score"] == pytest.approx(1 - errors / total, abs=1e-5)
+    assert line(result, metric="standardised_variance_explained")["score"] == pytest.approx(1 / 16, abs=0.02)
+    np.testing.assert_allclose(
+        result.fitted("resid_pre", 0)(np.array([0.5])),
+        LinearRegression().fit(w, X).predict([[0.5, 0.25]]),
+        rtol=1e-5,
+    )
+
+
+def test_a_planted_signal_is_found_and_noise_is_not(run):
+    signal, noise = line(probe(run, target="y", **SITE)), line(probe(run, target="noise", **SITE))
+    assert signal["ci_low"] < 10 / 11 < signal["ci_high"] < signal["ci_low"] + 0.06
+    assert max(signal["control"], signal["baseline"], noise["score"], noise["ci_low"]) < 0.02
+    assert signal["ceiling"] is None and signal["n"] == N
+
+
+def test_taylor_recovers_a_planted_square_that_the_linear_probe_misses(run):
+    result = probe(run, target="w", kind="taylor", degree=3, **SITE)
+    assert line(result, degree=1)["score"] < 0.02 and line(result, degree=2)["score"] > 0.999
+    assert line(result, degree=3)["control"] < 0.05
+    _, linear, square = line(result, degree=2)["polynomial"]
+    assert abs(linear) < 0.01 and square == pytest.approx(1 / np.std(LABELS["w"] ** 2), rel=0.01)
+
+
+def test_given_scores_only_what_the_columns_leave(run, tmp_path):
+    result, y = probe(run, target="clean", given="z0", **SITE), LABELS["clean"]
+    folds = PredefinedSplit(result["probe_predictions"]["fold"])
+    both, alone = (
+        metrics.mean_squared_error(y, cross_val_predict(LinearRegression(), x, y, cv=folds))
+        for x in (Z, Z[:, :1])
+    )
+    assert line(result)["score"] == pytest.approx(1 - both / alone, abs=0.02)
+    cause = Z[:, 0]
+    only = planted(
+        tmp_path / "s", X, y=cause + LABELS["noise"] / 3, up=cause + LABELS["noise"] / 3 > 0, cause=cause
+    )
+    assert (
+        line(probe(only, target="y", **SITE))["score"]
+        > 0.8
+        > 0.03
+        > line(probe(only, target="y", given="cause", **SITE))["score"]
+    )
+    assert (
+        line(probe(only, target="up", **SITE))["score"]
+        > 0.8
+        > 0.58
+        > line(probe(only, target="up", given="cause", **SITE))["score"]
+    )
+
+
+def test_duplicated_rows_with_random_labels_score_chance_unless_the_split_is_random(tmp_path):
+    own = np.random.default_rng(1)
+    rows, labels = np.repeat(np.arange(120), 6), own.random(120) < 0.5
+    twins = planted(tmp_path / "s", own.standard_normal((120, 128)).astype(np.float32), rows, y=labels[rows])
+    grouped, random = (probe(twins, target="y", cv=cv, **SITE) for cv in ("grouped", "random"))
+    assert line(grouped)["ci_low"] < 0.55 and line(grouped)["score"] < 0.62 and line(grouped)["ceiling"] == 1
+    assert line(random)["score"] > 0.95 and line(random)["control"] > 0.95 and line(random)["n"] == 144
+    assert random.summary["twin_share"] > 0.95 and "identical twin" in " ".join(random.notes)
+    assert "No group is known" in " ".join(grouped.notes)
+
+
+def test_the_precedence_ceiling_is_found_unasked(llama, tmp_path):
+    from midstream.extract import extract
+
+    run = extract(llama, out=tmp_path / "s", layers=0, at="op1,op2", predict=False).run()
+    result = probe(run, target="evaluated", at="op1,op2", kind="means", **SITE)
+    assert round(line(result)["ceiling"], 3) == 0.923 and line(result)["n"] == 2 * 8547
+
+
+def test_groups_stay_within_a_fold_and_the_task_names_one(store):
+    run = open_store(store).run()
+    result = probe(run, target="intermediate", layers=0)
+    query = "select max(n) from (select count(distinct fold) n from probe_predictions join examples using (example_id) group by subexpression)"
+    assert run.store.sql(query).item() == 1 and result.summary["group"] == "subexpression"
+    assert [str(site) for site in result.sites] == ["resid_pre_0", "resid_mid_0", "resid_post_0"]
+    assert line(result)["score"] < 0.01 < 0.1 < line(result)["baseline"]
+
+
+def test_nothing_is_learned_from_the_held_out_slice(run, tmp_path):
+    held = LABELS["topic"] < 4
+    other = planted(
+        tmp_path / "s",
+        np.where(held[:, None], -X, X),
+        y=np.where(held, 0, LABELS["y"]) + held * LABELS["noise"],
+        topic=LABELS["topic"],
+    )
+    one, two = (probe(each, target="y", test_where="topic < 4", **SITE) for each in (run, other))
+    np.testing.assert_allclose(
+        one.fitted("resid_pre", 0).weights, two.fitted("resid_pre", 0).weights, rtol=1e-6
+    )
+    assert line(one)["n"] == held.sum()
+    shared = probe(run, target="y", test_where="example_id < 3", group="topic", **SITE)
+    assert "Left 57 samples out of training" in " ".join(shared.notes)
+
+
+def test_the_control_permutes_within_groups_or_between_them():
+    group, rows = np.arange(60) // 6, np.arange(60)
+    within, between = permutation(rows, rows, group, 0), permutation(group, rows, group, 0)
+    assert np.array_equal(group[within], group) and sorted(within) == list(rows) != list(within)
+    assert (
+        all(len(set(group[between][group == g])) == 1 for g in range(10)) and (group[between] != group).any()
+    )
+
+
+@pytest.mark.parametrize("kind", ["linear", "reverse", "means"])
+def test_a_site_larger_than_memory_is_streamed_to_the_same_scores(kind, store, monkeypatch):
+    options = dict(
+        target="form" if kind == "means" else "answer", kind=kind, sites="mlp_out", layers=1, recompute=True
+    )
+    whole = probe(open_store(store).run(), **options).table
+    monkeypatch.setattr(features, "MEMORY_BYTES", 30_000)
+    monkeypatch.setattr(features, "MAX_INPUT_FEATURES", 24)
+    np.testing.assert_allclose(
+        probe(open_store(store).run(), **options).table["score"], whole["score"], atol=1e-8
+    )
+
+
+def test_by_fits_each_slice_alone(run):
+    split = probe(run, target="y", by="sign", **SITE)
+    alone = probe(run, target="y", where="sign", **SITE)
+    assert line(split, sign=True)["score"] == pytest.approx(line(alone)["score"])
+    np.testing.assert_allclose(
+        split.fitted("resid_pre", 0, by=True).weights, alone.fitted("resid_pre", 0).weights
+    )
+
+
+def test_runs_are_compared_on_common_examples_with_the_same_folds(tmp_path):
+    one = planted(tmp_path / "s", X, y=LABELS["y"], run="one")
+    two = planted(tmp_path / "s", X[::-1].copy(), np.arange(300) // 2, y=LABELS["y"][:300], run="two")
+    result = probe([one, two], target="y", **SITE)
+    first, second = result["probe_predictions"].partition_by("run")
+    assert first["fold"].equals(second["fold"]) and result.table["n"].to_list() == [300, 300]
+    assert line(result, run="one")["score"] > 0.8 > 0.05 > line(result, run="two")["score"]
+    with pytest.raises(InputError, match="not of the same examples"):
+        probe([one, planted(tmp_path / "s", X, y=LABELS["noise"], run="three")], target="y", **SITE)
+
+
+def test_a_saved_probe_applies_to_other_examples_and_runs(run, tmp_path):
+    fitted = probe(run, target="y", where="topic < 10", **SITE)
+    applied, held = apply_probe(run, probe=fitted.id, where="topic >= 10"), LABELS["topic"] >= 10
+    assert line(applied)["score"] == pytest.approx(
+        metrics.r2_score(LABELS["y"][held], fitted.fitted("resid_pre", 0)(X[held]))
+    )
+    assert "fitted on 50%" in " ".join(apply_probe(run, probe=fitted).notes)
+    unlabelled = apply_probe(planted(tmp_path / "s", X[:9]), probe=probe(run, target="three", **SITE))
+    assert (
+        line(unlabelled)["score"] is None
+        and unlabelled["probe_predictions"]["predicted_class"].is_in(list("abc")).all()
+    )
+
+
+def test_missing_labels_and_absent_classes_are_reported(run):
+    result = probe(run, target="sparse", **SITE)
+    assert line(result)["n"] == 300 and "Left out 100 of 400" in " ".join(result.notes)
+    absent = probe(run, target="three", test_where="three = 'c'", **SITE)
+    assert line(absent)["score"] == 0 and "absent from a fold's training" in " ".join(absent.notes)
+    assert absent.table.select(pl.col("score").is_nan().any()).item() is False
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (dict(target="nope"), "Unknown label 'nope'.*noise"),
+        (dict(at="op1"), "Unknown mark.*last"),
+        (dict(sites="resid"), "resid_mid"),
+        (dict(where="y < 0"), "No example"),
+        (dict(target="constant"), "constant"),
+        (dict(target="three", where="three = 'a'"), "only one class"),
+        (dict(group="sign"), "only 2 independent groups"),
+        (dict(target="three", kind="linear"), "needs numbers"),
+        (dict(kind="logistic"), "400 different values"),
+        (dict(given="y"), "explains all"),
+        (dict(test_where="true"), "holds out all"),
+        (dict(degree=2), "--degree"),
+    ],
+)
+def test_bad_input_is_explained(options, words, run):
+    with pytest.raises(InputError, match=words):
+        probe(run, **dict(target="y") | SITE | options)

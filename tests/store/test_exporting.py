@@ -1,0 +1,48 @@
+import numpy as np
+import polars as pl
+import pytest
+from safetensors.numpy import load_file
+from torch.utils.data import DataLoader
+
+from midstream.schemas import InputError
+from midstream.store import ActivationDataset, export, exporting, open_store
+
+
+def test_each_format_holds_the_activations_beside_their_labels(pristine, tmp_path, monkeypatch, cli):
+    monkeypatch.setattr(exporting, "GROUP_BYTES", 5000)
+    run, chosen = open_store(pristine).run(), dict(at="op1,last", where="a > 5")
+    expected, options = (
+        run.activations("attn_out", 1, **chosen),
+        dict(sites="attn_out", layers="1-2", **chosen),
+    )
+    table = pl.read_parquet(export(run, out=tmp_path / "a.parquet", **options))
+    assert np.array_equal(table["attn_out_1"].to_numpy(), expected.values)
+    assert table.drop("attn_out_1", "attn_out_2").equals(expected.index)
+    assert np.array_equal(
+        load_file(export(run, out=tmp_path / "a.safetensors", **options))["attn_out_1"], expected.values
+    )
+    assert pl.read_parquet(tmp_path / "a.labels.parquet").equals(expected.index)
+    dataset = export(run, out=tmp_path / "dataset", **options).with_format("numpy")[:]
+    assert np.array_equal(dataset["attn_out_1"], expected.values) and np.array_equal(
+        dataset["answer"], expected.index["answer"]
+    )
+    assert "--overwrite" in cli("export", pristine, "--out", tmp_path / "a.parquet", status=1).err
+    with pytest.raises(InputError, match="not overwritten"):
+        export(run, out=tmp_path, to="dataset", overwrite=True)
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_the_torch_dataset_gives_each_vector_once_in_a_new_order_each_epoch(workers, pristine):
+    run = open_store(pristine).run()
+    expected = sorted(row.tobytes() for row in run.activations("mlp_out", 2).values)
+    dataset = ActivationDataset(run, "mlp_out", 2, buffer_rows=200)
+    loader, epochs = (
+        DataLoader(dataset, batch_size=64, num_workers=workers, persistent_workers=workers > 0),
+        [],
+    )
+    for epoch in (0, 1, 0):
+        dataset.set_epoch(epoch)
+        epochs.append([row.numpy().tobytes() for batch in loader for row in batch])
+        assert sorted(epochs[-1]) == expected and len(dataset) == len(expected)
+    assert epochs[0] == epochs[2] != epochs[1]
+    assert len(list(ActivationDataset(run, "mlp_out", 2, distinct=True))) == run.manifest.layout.n_rows

@@ -1,0 +1,279 @@
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+
+import boto3
+import huggingface_hub
+import numpy as np
+import pytest
+from moto.server import ThreadedMotoServer
+
+from midstream.analyze import lens, probe
+from midstream.catalog.files import write_sealed
+from midstream.extract import extract
+from midstream.schemas import DamageError, InputError, MidstreamError, StoreError
+from midstream.store import open_store, pull, push, pushing, verify
+from support import models
+from support.files import contents, damage
+from support.hub import TOKEN, Hub
+
+URL = "hf://datasets/me/acts"
+QUICK = dict(target="intermediate", layers=1, sites="resid_mid")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server, real = Hub(), huggingface_hub.HfApi
+    monkeypatch.setattr(huggingface_hub, "HfApi", lambda: real(endpoint=server.url))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("MIDSTREAM_CACHE", str(tmp_path / "cache"))
+    yield server
+    server.shutdown()
+
+
+def values(store, layer=1):
+    return open_store(store).run("llama-arithmetic").activations("mlp_out", layer).values
+
+
+def test_a_real_store_gives_the_same_scores_local_remote_and_pulled(tmp_path, request):
+    local = extract(models.SMOL, out=tmp_path / "s", sample=100, layers="9-10", predict=False)
+    request.getfixturevalue("hub")
+    push(local, "me/acts")
+    stores = local, open_store(URL), pull("me/acts", out=tmp_path / "copy")
+    one, two, three = (probe(each.run(), target="intermediate").table for each in stores)
+    assert one.equals(two) and one.equals(three) and one["score"].max() > 0.1
+
+
+def test_only_the_stores_own_files_go_up_and_only_what_changed(hub, store, llama, cli):
+    (store / "notes.txt").write_text("private")
+    assert "resid_mid_1/c.0.0" in cli("push", store, "me/acts", "--dry-run").out and not hub.repos
+    cli("push", store, "me/acts")
+    repo = hub.repos["me/acts"]
+    assert repo.private and hub.uploaded[-1] == "index.json"
+    assert not [
+        name
+        for name in repo.files
+        if any(word in name for word in ("readout", "notes", "local", "parts", "duckdb"))
+    ]
+    assert not [
+        name
+        for name, data in repo.files.items()
+        if str(llama.parent.parent).encode() in data or TOKEN.encode() in data
+    ]
+    hub.uploaded.clear()
+    assert not push(store, "me/acts")["sent"].any() and not hub.uploaded
+    saved = probe(open_store(store).run(), **QUICK)
+    push(store, "me/acts")
+    assert not [name for name in hub.uploaded if name.startswith("runs/")]
+    assert open_store(URL).sql("select score from probe_results").item() == saved.table["score"][0]
+
+
+def test_a_private_push_to_a_public_repo_is_refused(hub, store):
+    push(store, "me/acts", public=True)
+    before = hub.repos["me/acts"].head
+    with pytest.raises(StoreError, match="already public"):
+        push(store, "me/acts", with_readout=True)
+    assert hub.repos["me/acts"].head == before
+
+
+def test_the_card_loads_in_datasets(hub, store, tmp_path):
+    probe(open_store(store).run(), **QUICK)
+    push(store, "me/acts", license="cc-by-4.0")
+    card = hub.repos["me/acts"].files["README.md"].decode()
+    assert "license: cc-by-4.0" in card and "| llama-arithmetic | llama |" in card
+    code = "\n".join(block.partition("```")[0] for block in card.split("```python")[1:])
+    code = f"import datasets; datasets.config.USE_PARQUET_EXPORT = False\n{code}\n"
+    code += "print([len(load_dataset('me/acts', name, split='train')) for name in (None, 'runs', 'probe_results')])"
+    own = dict(
+        HF_ENDPOINT=hub.url,
+        HF_HOME=str(tmp_path / "hf"),
+        HF_HUB_DISABLE_XET="1",
+        HF_UPDATE_DOWNLOAD_COUNTS="0",
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | own, capture_output=True, text=True, timeout=200
+    )
+    assert done.stdout.strip() == "[300, 1, 1]", done.stderr
+
+
+def test_a_half_pushed_store_is_never_taken_for_whole_and_resumes(hub, store, monkeypatch, tmp_path):
+    monkeypatch.setattr(pushing, "FILES_AT_ONCE", 10)
+    hub.fault = lambda method, path: len(hub.uploaded) >= 20 and 503
+    with pytest.raises(StoreError, match="503.*resume"):
+        push(store, "me/acts")
+    hub.fault = lambda *_: None
+    for read in (lambda: open_store(URL), lambda: pull("me/acts", out=tmp_path / "copy")):
+        with pytest.raises(StoreError, match="push has not finished"):
+            read()
+    push(store, "me/acts")
+    assert len(hub.uploaded) == len(set(hub.uploaded)) and np.array_equal(values(URL), values(store))
+
+
+@pytest.mark.parametrize("fault", [429, 500, "drop"])
+def test_passing_failures_are_waited_out(fault, hub, store, tmp_path):
+    count = itertools.count()
+    hub.fault = lambda *_: (n := next(count)) % 5 == 0 and n % 200 < 30 and fault
+    push(store, "me/acts")
+    count = itertools.count()
+    assert np.array_equal(values(pull("me/acts", out=tmp_path / "copy")), values(store))
+
+
+def test_no_access_is_explained(hub, store, monkeypatch):
+    push(store, "me/acts")
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    for attempt in (lambda: push(store, "me/acts"), lambda: open_store(URL)):
+        with pytest.raises(StoreError, match="401.*hf auth login"):
+            attempt()
+
+
+def test_a_remote_store_fetches_only_what_is_read_and_only_once(hub, store, cli):
+    push(store, "me/acts")
+    assert cli("sql", URL, "select count(*) from examples").out.split()[-1] == "300"
+    assert [name.rpartition("/")[2] for name, _ in hub.downloaded] == ["index.json", "examples.parquet"]
+    hub.downloaded.clear()
+    probe(open_store(URL).run(), **QUICK)
+    needed = sum(path.stat().st_size for path in store.glob("runs/*/*/activations/resid_mid_1/c.*"))
+    assert needed <= sum(size for name, size in hub.downloaded if "/tables/" not in name) <= 1.2 * needed
+    hub.downloaded.clear()
+    probe(open_store(URL).run(), seed=1, **QUICK)
+    assert [name for name, _ in hub.downloaded] == ["index.json"] and open_store(URL).sql(
+        "from analyses"
+    ).height == 2
+
+
+def test_a_partial_copy_knows_what_it_lacks_and_pulling_again_keeps_results(hub, store, tmp_path, llama, cli):
+    push(store, "me/acts")
+    copy = tmp_path / "copy"
+    cli("pull", "me/acts", "--out", copy, "--layers", 1)
+    assert verify(copy).height == 1 and open_store(copy).sql("from sites").height == 3
+    with pytest.raises(InputError, match="layers 1 only.*--layers 2"):
+        values(copy, 2)
+    mine = probe(open_store(copy).run(), **QUICK)
+    with pytest.raises(StoreError, match="midstream restore"):
+        lens(open_store(copy).run(), target="a")
+    cli("restore", copy, "--model", llama)
+    push(copy, "me/acts")  # a partial copy takes nothing away from the repo
+    damage(next(copy.glob("runs/*/*/activations/resid_mid_1/c.0.0")), "flip")
+    run = pull("me/acts", out=copy, layers=2).run()
+    assert (
+        run.layers == [1, 2]
+        and np.array_equal(values(copy, 2), values(store, 2))
+        and verify(copy).height == 2
+    )
+    assert run.store.sql("select analysis_id from analyses").item() == mine.id
+    assert (
+        lens(run, target="a")
+        .table.drop("analysis_id")
+        .equals(lens(open_store(store).run(), target="a", layers="1-2").table.drop("analysis_id"))
+    )
+
+
+def test_an_interrupted_pull_is_unfinished_and_resumes(hub, store, tmp_path):
+    push(store, "me/acts", with_readout=True)
+    hub.fault = lambda method, path: "resid_post_2/c" in path and 500
+    with pytest.raises(StoreError, match="resume"):
+        pull("me/acts", out=tmp_path / "copy")
+    with pytest.raises(StoreError, match="unfinished"):
+        values(tmp_path / "copy")
+    hub.fault = lambda *_: None
+    pull("me/acts", out=tmp_path / "copy")
+    shards = [name for name, _ in hub.downloaded if "/c." in name]
+    assert len(shards) == len(set(shards))
+    assert contents(tmp_path / "copy") == {
+        name: sum_ for name, sum_ in contents(store).items() if "/parts/" not in name
+    }
+
+
+def test_revisions_and_replaced_runs(hub, store, llama, tmp_path):
+    push(store, "me/acts")
+    first = hub.repos["me/acts"].head
+    pull("me/acts", out=tmp_path / "copy")
+    push(extract(llama, out=store, sample=20, overwrite=True), "me/acts")
+    assert len({name.split("/")[2] for name in hub.repos["me/acts"].files if name.count("/") > 2}) == 1
+    assert open_store(f"{URL}@{first}").run().examples.height == 300
+    for revision, count in ((None, 20), (first, 300)):
+        assert pull("me/acts", out=tmp_path / "copy", revision=revision).run().examples.height == count
+    other = extract(llama, out=tmp_path / "other", sample=5)
+    with pytest.raises(StoreError, match="another run named"):
+        push(other, "me/acts")
+    with pytest.raises(StoreError, match="run of its own"):
+        pull("me/acts", out=tmp_path / "other")
+
+
+def test_an_altered_download_is_refused(hub, store):
+    push(store, "me/acts")
+    files = hub.repos["me/acts"].files
+    name = next(name for name in files if name.endswith("resid_mid_1/c.1.0"))
+    files[name] = files[name][::-1]
+    with pytest.raises(DamageError, match="resid_mid_1/c.1.0"):
+        values(URL)
+
+
+@pytest.mark.parametrize(
+    "path", ["../../../../escaped", "/tmp/escaped", "local.json", "tables/..\\..\\x.parquet"]
+)
+@pytest.mark.parametrize("where", ["index", "manifest"])
+def test_no_path_in_a_strangers_store_leads_outside(path, where, hub, store, tmp_path):
+    def sealed(content):
+        write_sealed(tmp_path / "sealed", {key: value for key, value in content.items() if key != "checksum"})
+        return (tmp_path / "sealed").read_text()
+
+    push(store, "me/acts")
+    files = hub.repos["me/acts"].files
+    index = json.loads(files["index.json"])
+    if where == "index":
+        index["records"][path] = "{}"
+    else:
+        name = next(name for name in index["records"] if name.endswith("manifest.json"))
+        manifest = json.loads(index["records"][name])
+        manifest["files"][path] = "0"
+        index["records"][name] = sealed(manifest)
+    files["index.json"] = sealed(index).encode()
+    with pytest.raises(MidstreamError, match="not valid|not a plain path|no record"):
+        pull("me/acts", out=tmp_path / "deep/copy")
+    assert not list(tmp_path.rglob("escaped"))
+
+
+def test_a_link_out_of_a_store_is_not_followed(store, tmp_path):
+    (tmp_path / "outside").mkdir()
+    (store / "analyses").symlink_to(tmp_path / "outside")
+    with pytest.raises(StoreError, match="leads outside"):
+        probe(open_store(store).run(), **QUICK)
+    assert not list((tmp_path / "outside").iterdir())
+
+
+def test_a_snapshot_in_the_hub_clients_cache_opens(hub, store, tmp_path):
+    push(store, "me/acts")
+    folder = huggingface_hub.HfApi().snapshot_download(
+        "me/acts", repo_type="dataset", cache_dir=tmp_path / "hf"
+    )
+    assert np.array_equal(values(folder), values(store))
+
+
+def test_s3(store, tmp_path, monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    settings = dict(
+        AWS_ENDPOINT_URL="http://{}:{}".format(*server.get_host_and_port()), AWS_DEFAULT_REGION="us-east-1"
+    )
+    settings |= dict(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
+    for name, value in (settings | {"MIDSTREAM_CACHE": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    try:
+        client, url = boto3.client("s3"), "s3://bucket/some/store.zarr"
+        client.create_bucket(Bucket="bucket")
+        assert push(store, url)["sent"].all() and not push(store, url)["sent"].any()
+        assert np.array_equal(values(url), values(store)) and np.array_equal(
+            values(pull(url, out=tmp_path / "copy")), values(store)
+        )
+        with pytest.raises(StoreError, match="holds other things"):
+            push(store, "s3://bucket/some")
+        with pytest.raises(StoreError, match="S3 has no"):
+            open_store("s3://bucket/none")
+    finally:
+        server.stop()

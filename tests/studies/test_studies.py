@@ -1,0 +1,140 @@
+import html
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import polars as pl
+import pytest
+from playwright.sync_api import sync_playwright
+
+from midstream.analyze import lens, probe, umap
+from midstream.extract import extract
+from midstream.intervene import patch, steer
+from midstream.schemas.examples import Verdict
+from midstream.store import open_store
+from midstream.studies import precedence, regression, report, study_precedence, study_regression
+from midstream.studies.regression_result import classify
+from support import models
+
+HOSTILE = "</script><img src=x onerror=alert(1)><b>\x16"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        found = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+        if not found and not os.path.exists(playwright.chromium.executable_path):
+            subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
+        yield playwright.chromium.launch(executable_path=found)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page, waits for its charts, and at the end requires that nothing went wrong or left the machine."""
+    page, problems = browser.new_page(), []
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("dialog", lambda dialog: (problems.append("a script ran"), dialog.dismiss()))
+    page.on(
+        "request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url)
+    )
+
+    def open_page(path, ready="body[data-drawn]"):
+        page.goto(path.as_uri())
+        page.wait_for_selector(ready, timeout=120_000)
+        assert (
+            page.locator("[data-chart]").count()
+            == page.locator("[data-chart]:has(svg.marks .role-mark > *)").count()
+        )
+        return page
+
+    yield open_page
+    page.close()
+    assert not problems
+
+
+def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
+    llama, tmp_path, monkeypatch, visit, cli
+):
+    monkeypatch.setattr(precedence, "ENOUGH_CORRECT", 0)
+    monkeypatch.setattr(
+        "midstream.tasks.arithmetic.Arithmetic.judge", staticmethod(lambda *_: Verdict("0", True))
+    )
+    path = study_precedence(llama, out=tmp_path / "s.zarr", sample=120)
+    page = visit(path)
+    assert page.locator("[data-chart]").count() == 11 and page.locator("h2").first.inner_text() == "Findings"
+    assert "2,799 of 4,401" in page.inner_text("main") and "120 of 120" in page.inner_text("li")
+    before = page.inner_text(".explorer table")
+    page.select_option(".explorer select", index=3)
+    assert page.inner_text(".explorer table") != before
+
+    monkeypatch.chdir(tmp_path)
+    saved = sorted(os.listdir("s.zarr/analyses"))
+    commands = [
+        shlex.split(html.unescape(each))
+        for each in re.findall(r"<code>midstream (.*?)</code>", path.read_text())
+    ]
+    assert len(commands) == len(saved) == 12
+    for command in commands:
+        cli(*command)
+    assert sorted(os.listdir("s.zarr/analyses")) == saved
+
+
+def test_too_few_correct_answers_are_said_and_the_rest_still_runs(llama, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(precedence, "umap", lambda *_, **__: None)
+    study_precedence(llama, out=tmp_path / "s.zarr", sample=60)
+    kinds = open_store(tmp_path / "s.zarr").sql("select distinct kind from analyses order by all")["kind"]
+    assert "--shots" in caplog.text and kinds.to_list() == ["lens", "probe"]
+
+
+def test_users_text_stays_text(llama, tmp_path, visit):
+    rows = [
+        {"prompt": f"{HOSTILE} {i % 10} {i}", "digit": i % 10, f"a.b{HOSTILE}": HOSTILE + "ab"[i % 2]}
+        for i in range(40)
+    ]
+    options = dict(out=tmp_path / "s", prompts=rows, answer_column="digit")
+    run, label = extract(llama, **options).run(), f"a.b{HOSTILE}"
+    other = extract(models.save(tmp_path / "deep", num_hidden_layers=4), **options).run()
+    for each in (run, other):
+        probe(each, target=label, sites="resid_post")
+    lens(run, target="digit", by=label), lens(run, example="0-2", target="digit")
+    patch(run, source=1, target=2), steer(run, layer=0, direction=label, by=label, sample=6)
+    points = umap(run, color=label, layers=0, sites="resid_mid", where="example_id < 9")
+    page = visit(report(run.store, out=tmp_path / "r.html", figures=tmp_path / "figures"))
+    assert page.locator("img, main b").count() == 0 and "Runs compared" in page.inner_text("main")
+    assert page.locator(".explorer option").first.text_content().startswith(HOSTILE)
+    page.locator("[data-chart*=umap] .role-mark path").first.hover(force=True)
+    assert "</script><img" in page.inner_text("#vg-tooltip-element")
+    starts = {path.suffix: path.read_bytes()[:4] for path in (tmp_path / "figures").iterdir()}
+    assert starts == {".svg": b"<svg", ".png": b"\x89PNG", ".pdf": b"%PDF"}
+    points.save_chart(tmp_path / "chart.html")
+    assert visit(tmp_path / "chart.html", "svg.marks").locator("img").count() == 0
+
+
+def test_the_regression_study_runs_draws_and_resumes(tmp_path, visit, monkeypatch):
+    options = dict(out=tmp_path / "toys.zarr", depths=1, widths=4, seeds="0,1", steps=30, sample=60)
+    result = study_regression(**options)
+    assert result.table["overwrite_class"].to_list() == ["fails"] * 2 and (tmp_path / "toys").is_dir()
+    assert visit(tmp_path / "toys.html").locator("[data-chart]").count() == 5
+    monkeypatch.setattr(regression, "_study_model", lambda *_, **__: 1 / 0)
+    assert study_regression(**options).table.equals(result.table)
+
+
+@pytest.mark.parametrize(
+    ("edit", "mse", "true_w_mse", "expected"),
+    [
+        (lambda w: 0 * w + 0.48, 1e-4, 1e-4, "succeeds"),
+        (lambda w: (w + 0.5) / 2, 1e-4, 1e-4, "partial"),
+        (lambda w: 0.5 * np.sign(w), 1e-4, 1e-4, "partial, sign lost"),
+        (lambda w: w, 1e-4, 1e-4, "fails"),
+        (lambda w: 0 * w + 0.5, 0.034, 0.034, "fails"),
+        (lambda w: 0 * w + 0.5, 1e-4, 0.03, "edit destructive"),
+    ],
+)
+def test_each_class_follows_the_rule(edit, mse, true_w_mse, expected):
+    w = np.linspace(-0.75, 0.7, 100)
+    assert classify(pl.DataFrame({"w_before": w, "w_after": edit(w)}), mse, true_w_mse) == expected

@@ -1,0 +1,163 @@
+"""A loopback server that speaks enough of the Hugging Face Hub's protocol for its real clients."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+TOKEN = "hf_a_token_for_the_tests_own_server"
+
+
+@dataclass
+class Repo:
+    private: bool
+    commits: dict = field(default_factory=lambda: {"0" * 40: {".gitattributes": b""}})
+
+    @property
+    def head(self):
+        return list(self.commits)[-1]
+
+    @property
+    def files(self):
+        return self.commits[self.head]
+
+
+def is_lfs(path):
+    return not path.endswith((".json", ".md", ".gitattributes"))
+
+
+def git_id(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.blobs, self.downloaded, self.uploaded = {}, {}, [], []
+        self.fault = lambda method, path: None
+        """May return a status to answer with, or "drop" to close the connection."""
+        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def reply(self, body, status=200, **headers):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content_Length": len(data), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else data)
+
+    def serve(self):
+        hub, parts = self.server, urlsplit(self.path)
+        path, body = unquote(parts.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if fault := hub.fault(self.command, path):
+            return None if fault == "drop" else self.reply({"error": "planned"}, fault, Retry_After=0)
+        if path.startswith("/lfs/"):
+            hub.blobs[path[5:]] = body
+            return self.reply({})
+        trusted = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        if self.command == "POST" and not trusted and "paths-info" not in path:
+            return self.reply({"error": "Invalid credentials"}, 401)
+        if path == "/api/validate-yaml":
+            return self.reply({"errors": [], "warnings": []})
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked['organization']}/{asked['name']}"
+            status = 409 if name in hub.repos else 200
+            hub.repos.setdefault(
+                name, Repo(bool(asked.get("private")) or asked.get("visibility") == "private")
+            )
+            return self.reply({"url": f"{hub.url}/datasets/{name}"}, status)
+        match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+?)(?:\.git)?(?:/([\w-]+)/([^/]+)/?(.*))?", path)
+        repo = match and hub.repos.get(match[1])
+        if not repo or (repo.private and not trusted):
+            return self.reply({}, 404 if trusted else 401, X_Error_Code="RepoNotFound")
+        name, action, revision, file = match.groups()
+        commit = (
+            revision if revision in repo.commits else repo.head if revision in (None, "main", "lfs") else None
+        )
+        if commit is None:
+            return self.reply({}, 404, X_Error_Code="RevisionNotFound")
+        getattr(self, (action or "revision").replace("-", "_"))(
+            name, repo, commit, file, body, parse_qs(parts.query)
+        )
+
+    do_GET = do_HEAD = do_POST = do_PUT = serve
+
+    def revision(self, name, repo, commit, *_):
+        siblings = [{"rfilename": each} for each in repo.commits[commit]]
+        self.reply({"id": name, "sha": commit, "private": repo.private, "siblings": siblings})
+
+    def entries(self, files):
+        folders = {path[: match.start()] for path in files for match in re.finditer("/", path)}
+        found = [{"type": "directory", "path": folder, "oid": "0" * 40, "size": 0} for folder in folders]
+        for path, data in files.items():
+            lfs = {"lfs": {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}}
+            found.append(
+                {"type": "file", "path": path, "oid": git_id(data), "size": len(data)}
+                | (lfs if is_lfs(path) else {})
+            )
+        return found
+
+    def tree(self, name, repo, commit, folder, body, query):
+        deep, prefix = query.get("recursive", [""])[0].lower() == "true", folder and f"{folder}/"
+        inside = [each for each in self.entries(repo.commits[commit]) if each["path"].startswith(prefix)]
+        if not inside:
+            return self.reply({}, 404, X_Error_Code="EntryNotFound")
+        self.reply([each for each in inside if deep or "/" not in each["path"][len(prefix) :]])
+
+    def paths_info(self, name, repo, commit, file, body, query):
+        paths = json.loads(body)["paths"] if body.startswith(b"{") else parse_qs(body.decode())["paths"]
+        self.reply([each for each in self.entries(repo.commits[commit]) if each["path"] in paths])
+
+    def resolve(self, name, repo, commit, file, *_):
+        if (data := repo.commits[commit].get(file)) is None:
+            return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        headers = {"ETag": f'"{git_id(data)}"', "X_Repo_Commit": commit}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            data = data[int(span[1]) : int(span[2] or len(data)) + 1]
+        if self.command == "GET":
+            self.server.downloaded.append((file, len(data)))
+        self.reply(data, 206 if span else 200, **headers)
+
+    def preupload(self, name, repo, commit, file, body, query):
+        paths = [each["path"] for each in json.loads(body)["files"]]
+        self.reply(
+            {
+                "files": [
+                    {"path": p, "uploadMode": "lfs" if is_lfs(p) else "regular", "shouldIgnore": False}
+                    for p in paths
+                ]
+            }
+        )
+
+    def info(self, name, repo, commit, file, body, query):
+        hub, objects = self.server, json.loads(body)["objects"]
+        for each in objects:
+            if each["oid"] not in hub.blobs:
+                each["actions"] = {"upload": {"href": f"{hub.url}/lfs/{each['oid']}"}}
+        self.reply({"transfer": "basic", "objects": objects})
+
+    def commit(self, name, repo, commit, file, body, query):
+        files = dict(repo.files)
+        for kind, value in ((line["key"], line["value"]) for line in map(json.loads, body.splitlines())):
+            if kind == "deletedFile":
+                del files[value["path"]]
+            elif kind != "header":
+                files[value["path"]] = (
+                    self.server.blobs[value["oid"]]
+                    if kind == "lfsFile"
+                    else base64.b64decode(value["content"])
+                )
+                self.server.uploaded.append(value["path"])
+        repo.commits[new := hashlib.sha1(commit.encode() + body).hexdigest()] = files
+        self.reply({"commitOid": new, "commitUrl": f"{self.server.url}/datasets/{name}/commit/{new}"})
