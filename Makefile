@@ -21,3 +21,6 @@ test: setup
 demo: setup
 	$(BIN)/extract --model $(MODEL) --sample 1000 --out demo/store.zarr
 	$(BIN)/midstream sql demo/store.zarr "select form, count(*) as prompts, avg(correct::int) as accuracy from examples group by all order by all"
+	$(BIN)/midstream probe demo/store.zarr --target intermediate --sites resid_post --layers 0,5,10,15,20,25,29 --chart demo/probe.html
+	$(BIN)/midstream study precedence --model $(MODEL) --sample 1000 --out demo/store.zarr --report demo/report.html
+	@echo "Open demo/report.html in a browser."

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from ..schemas.errors import InputError
-from ..schemas.sites import Names
+from ..schemas.sites import Names, parse_names
 from ..store.console import track
 from ..store.runs import Run
 from .features import site_features
@@ -116,7 +116,7 @@ def apply_probe(
         summary = source.summary | {"n_layers": run.manifest.model.n_layers}
         return Findings({"probe_results": table, "probe_predictions": pl.concat(predictions)}, summary, notes)
 
-    own = {"probe": source.id, "at": at if isinstance(at, str) else ",".join(at), "where": where}
+    own = {"probe": source.id, "at": ",".join(parse_names(at)), "where": where}
     own |= {name: params[name] for name in ("target", "kind", "by")}
     return ProbeResult.obtain(
         run, own, fingerprint(index, "example_id", "position"), compute, recompute

@@ -59,7 +59,7 @@ def umap(
 
     def compute() -> Findings:
         done = [_embed_site(run, site, index, params, notes) for site in track(chosen, f"UMAP of {run.name}")]
-        floats = dict.fromkeys(("silhouette", "ci_low", "ci_high", "control"), pl.Float64)
+        floats: dict[str, Any] = dict.fromkeys(("silhouette", "ci_low", "ci_high", "control"), pl.Float64)
         results = pl.DataFrame([line for line, _ in done], schema_overrides=floats)
         return Findings(
             {"umap_results": results, "umap_points": pl.concat(points for _, points in done)}, notes=notes

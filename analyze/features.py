@@ -31,7 +31,7 @@ class Features:
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Features":
-        return cls.computed(*values.shape, values.__getitem__)
+        return cls.computed(len(values), values.shape[1], values.__getitem__)
 
     @classmethod
     def computed(cls, n: int, width: int, block: Callable[[slice], np.ndarray]) -> "Features":

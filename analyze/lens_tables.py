@@ -123,7 +123,7 @@ def count_tables(
                     mlp_alone=pl.col("mlp_alone").sum(),
                 )
                 line = (sources if known else sources.select("first_layer")).row(0, named=True)
-                summary.append(part | {"within": within, "targets": name} | counts(hits.any(0), s) | line)
+                summary.append(part | {"within": within, "targets": name} | counts(hits.max(0), s) | line)
     return {
         name: pl.DataFrame(lines, infer_schema_length=None).cast(
             {k: v for k, v in FLOATS.items() if k in lines[0]}

@@ -38,7 +38,7 @@ def target_ranks(
     """
     n = len(normalised)
     ranks, logprobs = np.full(tokens.shape[:2], BEYOND), np.full(n, np.nan)
-    scored = (tokens >= 0).any(2)
+    scored = tokens.max(2) >= 0
     todo = scored.any(1)
 
     def in_full(lines: np.ndarray) -> np.ndarray:
@@ -46,7 +46,7 @@ def target_ranks(
         spellings = _best(logits, tokens[lines])
         ranks[lines] = 1 + _above(logits, spellings.max(2))
         if top_k is None:
-            logprobs[lines] = logsumexp(spellings[:, 0], axis=1) - logsumexp(logits, axis=1)
+            logprobs[lines] = np.subtract(logsumexp(spellings[:, 0], axis=1), logsumexp(logits, axis=1))
         todo[lines] = False
         return logits
 

@@ -39,7 +39,7 @@ def umap_chart(points: pl.DataFrame, scores: pl.DataFrame, params: dict[str, Any
             + f"; {MAX_POINTS:,} points drawn" * (frame.height > MAX_POINTS)
         ]
         if line["silhouette"] is not None:
-            details.append(f"silhouette {line['silhouette']:.2f} (shuffled {line['control']:.2f})")
+            details.append(f"silhouette {line['silhouette']:z.2f} (shuffled {line['control']:z.2f})")
         frame = frame.sample(min(frame.height, MAX_POINTS), seed=0).sort(
             "count", descending=True, maintain_order=True
         )

@@ -34,7 +34,7 @@ class Variant:
 
     @property
     def first_edited(self) -> int:
-        return min((min(edit.at, default=len(self.tokens)) for edit in self.edits), default=len(self.tokens))  # type: ignore
+        return min((position for edit in self.edits for position in edit.positions), default=len(self.tokens))
 
     @property
     def unedited(self) -> tuple[Any, ...]:
@@ -119,7 +119,7 @@ def run_batch(subject: Subject, variants: Sequence[Variant], shared: bool) -> di
     for slots, owner in zip(batch.slots[: len(everything) if shared else None], prompts.owners, strict=False):
         for edit in sorted(everything[owner].edits, key=lambda edit: Site(edit.site, edit.layer).order):
             site = Site(STREAM_OF.get(edit.site, edit.site), edit.layer)
-            todo[site].append((torch.from_numpy(slots[np.array(edit.at, int)]), edit))
+            todo[site].append((torch.from_numpy(slots[edit.positions]), edit))
 
     def apply(site: Site, stream: Tensor, before: Tensor | None) -> None:
         for slots, edit in todo.get(site, ()):

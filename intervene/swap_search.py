@@ -36,7 +36,7 @@ class Search:
         self.editor, self.case, self.edit, self.label = editor, case, edit, target
         self.width, self.target = case.run.width, as_text(case.labels[target])
         exchanged = case.tokens.copy()
-        exchanged[edit.at] = exchanged[edit.at][::-1]  # type: ignore[index]
+        exchanged[edit.positions] = exchanged[edit.positions][::-1]
         self.before, self.exchanged = answers(
             editor, [case] * 2, [Variant(case.tokens), Variant(exchanged)], "Answering"
         )

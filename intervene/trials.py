@@ -42,7 +42,7 @@ def try_changes(
                 Edit(
                     site=site.name,
                     layer=site.layer,
-                    at=positions[lines],
+                    at=positions[lines].tolist(),
                     operation=change.operation,
                     values=change.values[lines],
                 )
@@ -74,7 +74,7 @@ def try_changes(
                     "logprob_after": next(iter(outcome.logprobs), None),
                 }
             )
-    types = dict.fromkeys(("correct_before", "correct_after"), pl.Boolean) | dict.fromkeys(
+    types: dict[str, Any] = dict.fromkeys(("correct_before", "correct_after"), pl.Boolean) | dict.fromkeys(
         ("logprob_before", "logprob_after"), pl.Float64
     )
     return pl.DataFrame(lines, schema_overrides=types)
@@ -82,8 +82,8 @@ def try_changes(
 
 def _try_toy(editor: Editor, cases: list[Case], edits: list[list[Edit]]) -> pl.DataFrame:
     firsts = pl.DataFrame(
-        {"example_id": [case.id for case in cases], "_first": [min(own[0].at) for own in edits]}
-    )  # type: ignore
+        {"example_id": [case.id for case in cases], "_first": [min(own[0].positions) for own in edits]}
+    )
     asked = editor.run.tokens.drop_nulls("expected").join(firsts, on="example_id", maintain_order="left")
     asked = asked.filter(pl.col("position") >= pl.col("_first")).select(
         "example_id", "position", "input", "expected"

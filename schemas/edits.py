@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from .errors import InputError, require_choice
 from .sites import SITES
@@ -25,6 +25,11 @@ class Edit:
     operation: str
     values: Any = None
     dimensions: Sequence[int] | None = None
+
+    @property
+    def positions(self) -> list[int]:
+        """`at`, once the edit has been placed."""
+        return cast(list[int], self.at)
 
     def placed(self, marks: Mapping[str, Sequence[int]], length: int, n_layers: int, width: int) -> "Edit":
         """This edit, checked, with `at` as positions in one example."""

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..schemas.errors import DamageError, InputError, StoreError, require_choice
 from ..schemas.manifest import Manifest, ShardChecksums
-from ..schemas.sites import Names, Site, choose_layers, format_numbers, parse_names, stored_sites
+from ..schemas.sites import Names, Numbers, Site, choose_layers, format_numbers, parse_names, stored_sites
 from .folder import Folder
 from .layout import OMITTED, SHARDS, TOKENIZER
 from .readout import READOUT, Readout
@@ -144,7 +144,7 @@ class Run:
         plus, minus = site.terms()
         return read(plus) if minus is None else read(plus) - read(minus)
 
-    def choose_layers(self, layers: "int | str | list[int] | None") -> list[int]:
+    def choose_layers(self, layers: Numbers | None) -> list[int]:
         if len(self.layers) < len(self.manifest.settings.layers):
             chosen = choose_layers(layers, self.manifest.settings.layers)
             if layers is not None and (absent := format_numbers(set(chosen) - set(self.layers))):

@@ -81,7 +81,7 @@ def find_cases(
     expected: list[dict[str, Any]] = []
     for own in sorted(ids, key=lambda each: firsts[each]["correct"] is False):
         similar = alike[tuple(firsts[own][name] for name in task.strata)]
-        for other in [named.get(own)] if donor else rng.choice(similar, DONOR_TRIES).tolist():
+        for other in [named.get(own, -1)] if donor else rng.choice(similar, DONOR_TRIES).tolist():
             if (
                 other in firsts
                 and len(spans[other]) == len(spans[own])
@@ -160,7 +160,7 @@ def _merits(editor: Editor, cases: Cases, trials: list[tuple[Site, Change]]) -> 
                     Edit(
                         site=site.name,
                         layer=site.layer,
-                        at=positions[ids == case.id],
+                        at=positions[ids == case.id].tolist(),
                         operation=change.operation,
                         values=change.values[ids == case.id],
                     )

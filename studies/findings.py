@@ -12,7 +12,7 @@ METRICS = {"r2": "R²", "variance_explained": "a share of variance of"}
 
 
 def figure(value: float | None, form: str = ".2f") -> str:
-    return "none" if value is None else format(value, form)
+    return "none" if value is None else format(value, f"z{form}")
 
 
 def with_interval(row: dict[str, Any], column: str = "score", form: str = ".2f") -> str:
@@ -49,7 +49,7 @@ def _probe(result: Result) -> str:
     if best["score"] is None:
         return f"A saved probe predicted {params['target']} for {best['n']:,} samples."
     beside = [
-        f"{name} {best[column]:.2f}"
+        f"{name} {best[column]:z.2f}"
         for column, name in (
             ("baseline", "inputs alone"),
             ("control", "shuffled labels"),
@@ -87,7 +87,7 @@ def _umap(result: Result) -> str | None:
         return None
     return (
         f"Clusters by {result.params['color']} at {result.params['at']} are clearest at {place(best)}: "
-        f"silhouette {with_interval(best, 'silhouette')}; shuffled labels {best['control']:.2f}."
+        f"silhouette {with_interval(best, 'silhouette')}; shuffled labels {best['control']:z.2f}."
     )
 
 

@@ -81,7 +81,7 @@ class Page:
         self.explorers.append({"labels": labels, "examples": examples})
 
     def html(self) -> str:
-        own = files(__package__)
+        own = files(str(__package__))
         findings = "".join(
             f"<h3>{escape(subject)}</h3><ul>"
             + "".join(f'<li>{escape(text)} <a href="#{anchor}">See</a></li>' for anchor, text in lines)

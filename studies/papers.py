@@ -12,7 +12,7 @@ from .regression_result import CLASSES
 
 PRECEDENCE = "Yugeswardeenoo et al., Interpreting the Latent Structure of Operator Precedence in Language Models (Llama-3.2-3B-Instruct)"
 REGRESSION = "Kantamneni et al., How Do Transformers “Do” Math? A Study of Meaningful Intermediates for Linear Regression"
-HEADER = ("Claim", "The paper", "Here", "Control")
+COLUMNS = ("The paper", "Here", "Control")
 Row = tuple[str, str, str, str]
 
 
@@ -73,7 +73,7 @@ def _split(result: Result) -> str:
 
 
 def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterator[Row]:
-    if judged := accuracy["prompts"].sum():
+    if judged := int(accuracy["prompts"].sum()):
         yield (
             "Prompts answered correctly",
             "4,401 of 8,547 (51%)",
@@ -115,8 +115,8 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
         yield (
             "Operators cluster by label",
             "after attention",
-            "silhouette " + ", ".join(f"{row['silhouette']:.2f} at {row['site']}" for row in rows),
-            "shuffled " + ", ".join(f"{row['control']:.2f}" for row in rows),
+            "silhouette " + ", ".join(f"{row['silhouette']:z.2f} at {row['site']}" for row in rows),
+            "shuffled " + ", ".join(f"{row['control']:z.2f}" for row in rows),
         )
     for result in _of(results, "swap", target="swapped_answer", layer=0):
         for part in result.table.partition_by("example_id")[:3]:
@@ -155,7 +155,7 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
     n, good = models.height, models.filter(pl.col("mse") < 0.001)
     steps = ", ".join(f"{each:,}" for each in models["steps"].drop_nulls().unique())
     yield (
-        "Training",
+        "How well did they train?",
         "25 models, 1,260,000 steps",
         f"{n} models ({models['seed'].n_unique()} seed of each shape), {steps} steps; {good.height} reach an MSE under 0.001",
         "predicting zero scores 0.035",
@@ -168,37 +168,37 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
             .sort("context")
         )
         yield (
-            "Encoding improves with context",
+            "Does the encoding of w improve with context?",
             "it rises, then levels off",
-            "median R² of those models: "
+            "median R² of the models under 0.001: "
             + ", ".join(
-                f"{r2:.2f} at {context}"
+                f"{r2:z.2f} at {context}"
                 for context, r2 in by_context.filter(pl.col("context").is_in([1, 4, 16, 64])).rows()
             ),
             f"inputs alone {figure(good.select(pl.median('quadratic_baseline')).item())}",
         )
     by_width = models.group_by("width").agg(pl.col("quadratic_r2").median()).sort("width")
     yield (
-        "Encoding rises with size",
+        "Does it rise with size?",
         "sharply; small models have none",
-        "median R² by width: " + ", ".join(f"{r2:.2f} at {width}" for width, r2 in by_width.rows()),
+        "median R² by width: " + ", ".join(f"{r2:z.2f} at {width}" for width, r2 in by_width.rows()),
         f"untrained: at most {figure(models.select(pl.max('quadratic_untrained')).item())}",
     )
     yield (
-        "Degrees past 2 add nothing",
+        "Do degrees past 2 add anything?",
         "no gain",
-        f"degree 5 gains at most {models.select((pl.col('degree5_r2') - pl.col('quadratic_r2')).max()).item():.2f}",
+        f"degree 5 gains at most {models.select((pl.col('degree5_r2') - pl.col('quadratic_r2')).max()).item():z.2f}",
         "",
     )
     yield (
-        "Some models hold w² (a gain of 0.1 or more)",
+        "Which hold w² (a gain of 0.1 or more)?",
         "(5, 2), (4, 32), (2, 8)",
         names(models.filter(pl.col("quadratic_r2") - pl.col("linear_r2") >= 0.1)),
         "",
     )
     encoding = models.filter(pl.col("quadratic_r2") >= 0.5)
     yield (
-        "The best site is often attention",
+        "Is the best site an attention output?",
         "often",
         f"attn_out in {encoding['quadratic_site'].str.starts_with('attn').sum()} of the {encoding.height} models with R² of 0.5 or more",
         "",
@@ -208,27 +208,31 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
             0, named=True
         )
         yield (
-            "Encoding and error fall together",
+            "Do probe error and model error fall together?",
             "in the best models",
             f"median correlation {figure(medians['tracking_r'])} in models with an MSE under 0.001",
             "",
         )
         yield (
-            "The encoding holds outside the training range",
+            "Does the probe hold outside the training range?",
             "not probed",
             f"median R² {figure(medians['ood_r2'])}, with MSE {medians['ood_mse']:.2g}, in those models",
             f"inside it: R² {figure(medians['linear_r2'])}",
         )
     top = highest(models, "variance")
     yield (
-        "w explains a site's variance",
+        "How much of a site's variance does w explain?",
         "much of it at some sites",
-        f"over half in {(models['variance'] > 0.5).sum()} of {n}; at most {top['variance']:.2f}, in ({top['depth']}, {top['width']})",
+        f"over half in {(models['variance'] > 0.5).sum()} of {n}; at most {top['variance']:z.2f}, in ({top['depth']}, {top['width']})",
         f"shuffled: at most {figure(models.select(pl.max('variance_control')).item())}",
     )
     for mode, claim, paper in (
-        ("overwrite", "Overwriting w sets the slope", "4 succeed, 3 partial, 2 with the sign lost, 16 fail"),
-        ("difference", "Adding the difference sets the slope", "not tried"),
+        (
+            "overwrite",
+            "Does overwriting w set the slope?",
+            "4 succeed, 3 partial, 2 with the sign lost, 16 fail",
+        ),
+        ("difference", "Does adding the difference?", "not tried"),
     ):
         counts = "; ".join(
             f"{name}: {count}" for name in CLASSES if (count := (models[f"{mode}_class"] == name).sum())
@@ -242,10 +246,10 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
     pair = models.filter(pl.col("width").is_in([2, 8]), depth=4)
     if pair.height:
         yield (
-            "Equal variance can go with unequal effect",
+            "Can equal variance go with unequal effect?",
             "(4, 2) and (4, 8)",
             "; ".join(
-                f"(4, {row['width']}): variance {row['variance']:.2f}, {row['overwrite_class']}"
+                f"(4, {row['width']}): variance {row['variance']:z.2f}, {row['overwrite_class']}"
                 for row in pair.to_dicts()
             ),
             "",

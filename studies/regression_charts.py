@@ -90,8 +90,8 @@ def _heat_maps(models: pl.DataFrame) -> Any:
                 filter(
                     None,
                     [
-                        f"{value:.2f}",
-                        f"{low:.2f} to {high:.2f}" * (low != high),
+                        f"{value:z.2f}",
+                        f"{low:z.2f} to {high:z.2f}" * (low != high),
                         sites.get(f"L{depth} H{width}"),
                     ],
                 )
@@ -143,7 +143,7 @@ def _against_error(models: pl.DataFrame, curves: pl.DataFrame) -> Any:
             for name, each in names.items()
         )
         panel = _bands(_over_seeds(long, ["series", "context"], "scaled"), "Share of its largest", colour)
-        between = "" if r is None else f"R² between curves {r**2:.2f}" + " (opposed)" * (r < 0)
+        between = "" if r is None else f"R² between curves {r**2:z.2f}" + " (opposed)" * (r < 0)
         panels.append(titled(panel.properties(width=135, height=130), model, [f"MSE {mse:.1g}", between]))
     return alt.hconcat(*panels)
 

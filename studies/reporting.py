@@ -27,7 +27,7 @@ from ..store.stores import StoreLike
 from .commands import command, extract_command, result_command
 from .findings import CAPTIONS, FINDINGS, pooled, scope
 from .page import Page
-from .papers import HEADER, PRECEDENCE, REGRESSION, precedence_rows, regression_rows
+from .papers import COLUMNS, PRECEDENCE, REGRESSION, precedence_rows, regression_rows
 from .regression_result import RegressionResult
 from .weighing import EvidenceResult
 
@@ -94,11 +94,11 @@ def report(
 def _regression(page: Page, result: RegressionResult, store: str) -> None:
     models = result.table.sort("depth", "width", "seed")
     rows = list(regression_rows(models, result["regression_curves"]))
-    for claim, _, here, _ in rows:
-        page.finding("Linear regression in toy transformers", f"{claim}: {here}.")
+    for question, _, here, _ in rows:
+        page.finding("Linear regression in toy transformers", f"{question} {here[0].upper()}{here[1:]}.")
     page.heading("The linear-regression study")
     page.text(f"Beside {REGRESSION}. Models are named (layers, width).")
-    page.rows(HEADER, rows)
+    page.rows(("Question", *COLUMNS), rows)
     for name, (chart, caption) in result.figures().items():
         page.figure(f"regression-{name}", chart, caption)
     page.table(models.drop("run", "analysis_id"), folded=True)
@@ -129,7 +129,7 @@ def _run(page: Page, run: Run, results: Sequence[Result], store: str) -> None:
         )
         page.heading("Beside the paper", 3)
         page.text(PRECEDENCE)
-        page.rows(HEADER, precedence_rows(accuracy, results))
+        page.rows(("Claim", *COLUMNS), precedence_rows(accuracy, results))
         page.heading("Accuracy by form", 3)
         page.table(accuracy.sort("form", "first operator"))
     for result in results:

@@ -1,5 +1,7 @@
 """A shared preamble or a chat template around any task's prompts."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import date
@@ -10,7 +12,8 @@ from ..schemas.examples import Example, Mark, Span, as_continuation
 from .records import parse_json
 
 PLACEHOLDER = "\ue000midstream\ue001"
-OURS = {"tokenize", "conversation", "strftime_now", "return_dict", "return_tensors"}
+CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+OURS = {"tokenize", "conversation", "return_dict", "return_tensors"}
 
 
 @dataclass(frozen=True)
@@ -80,14 +83,14 @@ class Frame:
         messages = [{"role": "system", "content": self.system}] * bool(self.system) + messages
         user = [each for each in messages if each["role"] == "user"][-1]
         ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
-        options = {ending: True, **(self.chat_kwargs or {})}
+        options: dict[str, Any] = {ending: True, **(self.chat_kwargs or {})}
+        template = options.get("chat_template") or tokenizer.get_chat_template()
+        options["chat_template"] = CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), template)
 
         def render(content: str) -> str:
             user["content"] = content
             try:
-                return tokenizer.apply_chat_template(
-                    messages, tokenize=False, strftime_now=today.strftime, **options
-                )
+                return tokenizer.apply_chat_template(messages, tokenize=False, **options)
             except Exception as error:  # a template can raise anything
                 raise InputError(f"the chat template refuses it: {first_line(error)}") from None
 

@@ -1,9 +1,11 @@
+import os
 import shutil
 import sys
 
 import pytest
 from hypothesis import settings
 
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` reports each load
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

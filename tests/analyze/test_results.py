@@ -106,7 +106,19 @@ report(run.store, out={str(tmp_path / "report.html")!r})
 
 
 def test_commands_print_tables_and_save_charts(cli, store, tmp_path):
-    flags = ["--target", "evaluated", "--at", "op1,op2", "--layers", "0", "--sites", "attn_out", "--format", "json", "--chart"]
+    flags = [
+        "--target",
+        "evaluated",
+        "--at",
+        "op1,op2",
+        "--layers",
+        "0",
+        "--sites",
+        "attn_out",
+        "--format",
+        "json",
+        "--chart",
+    ]
     lines = json.loads(cli("probe", store, *flags, tmp_path / "a.png").out)
     assert lines[0]["metric"] == "accuracy" and (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert "fitted on 100%" in cli("apply-probe", store, "--probe", lines[0]["analysis_id"]).err

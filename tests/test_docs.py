@@ -1,0 +1,107 @@
+"""The docs' tables, queries and commands, held to the code."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import xxhash
+
+from midstream.analyze import lens, probe
+from midstream.extract import extract
+from midstream.extract.plan import choose_part_rows
+from midstream.schemas.manifest import FORMAT, Manifest
+from midstream.schemas.tables import TABLES
+from midstream.store import open_store
+from support import models
+
+ROOT = Path(__file__).parents[1]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+def first_column(text):
+    return re.findall(r"^\| `([^`]+)` \|", text, re.MULTILINE)
+
+
+@pytest.fixture
+def analysed(store, llama):
+    extract(llama, out=store, run="other", sample=20, shots=1, at="last,mean")
+    run = open_store(store).run("llama-arithmetic")
+    probe(run, target="answer", layers=0), lens(run, target="a")
+    return store
+
+
+def test_a_store_has_exactly_the_files_of_the_format_page(analysed, monkeypatch):
+    files, _, manifest = re.split("## Arrays|## The manifest", page("format.md"))
+    rules = {
+        path: re.sub(r"<\w+>", "[^/]+", re.escape(path).replace("<run>", "runs/<name>/<id>"))
+        for path in first_column(files)
+    }
+    found = [path.relative_to(analysed).as_posix() for path in analysed.rglob("*") if path.is_file()]
+    found = [path for path in found if not path.startswith(".")]
+    assert [path for path in found if not any(re.fullmatch(rule, path) for rule in rules.values())] == []
+    assert [path for path, rule in rules.items() if not any(re.fullmatch(rule, each) for each in found)] == [
+        "<run>/omitted.json"
+    ]
+    assert first_column(manifest) == list(Manifest.model_fields) and f"version is **{FORMAT}**" in files
+
+    path = next(analysed.glob("runs/llama*/*/manifest.json"))
+    record = json.loads(path.read_text())
+    checksum = record.pop("checksum")
+    assert checksum == xxhash.xxh3_128_hexdigest(
+        json.dumps(record, sort_keys=True, separators=(",", ":")).encode()
+    )
+    assert record["files"]["shards.json"] == xxhash.xxh3_128_hexdigest(
+        path.with_name("shards.json").read_bytes()
+    )
+    monkeypatch.chdir(analysed.parent)
+    exec(blocks("format.md", "python")[0], names := {})
+    assert names["array"].metadata.dimension_names == ("row", "dimension")
+    assert names["everything"]["resid_post_1"].shape == (record["layout"]["n_rows"], 32)
+
+
+def test_the_catalog_page_has_every_fixed_column_and_its_queries_run(analysed):
+    store = open_store(analysed)
+    for table, columns in TABLES.items():
+        (line,) = re.findall(rf"^\| `{table}` \|(.*)", page("catalog.md"), re.MULTILINE)
+        assert (
+            ["run", *re.findall(r"`(\w+)`", line)]
+            == list(columns)
+            == store.sql(f"from {table}").columns[: len(columns)]
+        )
+    assert len(results := [store.sql(query) for query in blocks("catalog.md", "sql")]) == 6
+    assert all(results[place].height for place in (0, 1, 3, 4))
+
+
+def test_the_arithmetic_for_a_70b_model_is_the_planners():
+    rows = -(-choose_part_rows(10**6, 10**6, 100, 161, 8192) // 8) * 8
+    assert f"of {rows:,} rows" in page("publishing.md") and f"{161 * -(-(10**6) // rows):,} shards" in page(
+        "publishing.md"
+    )
+
+
+def test_the_tutorial_runs(cli, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    monkeypatch.chdir(tmp_path)
+    for line in "".join(blocks("tutorial.md", "sh")).replace("\\\n", "").splitlines():
+        cli(*shlex.split(line.removeprefix("midstream ")))
+    store = open_store("truth.zarr")
+    assert store.run().manifest.model.name == models.SMOL and store.sql("from analyses").height == 6
+    assert "Lens explorer" in Path("truth.html").read_text()
+
+
+def test_every_link_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [
+        (path, target) for path in pages for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
+    ]
+    assert len(links) > 20 and [link for link in links if not (link[0].parent / link[1]).exists()] == []
