@@ -132,6 +132,8 @@ def unexplained(values: np.ndarray, given: np.ndarray | None, train: np.ndarray)
         return values
     spread = given[train].std(0)
     z = (given - given[train].mean(0)) / np.where(spread > 0, spread, np.inf)
-    centred = values - values[train].mean(0)
-    gram = z[train].T @ z[train] + 1e-6 * train.sum() * np.eye(z.shape[1])
-    return centred - z @ np.linalg.solve(gram, z[train].T @ centred[train])
+    centred = values - values[train].mean(0, dtype=float)
+    # With any penalty, a trace of the covariates would be left, which standardising would blow up again.
+    inverse = np.linalg.pinv(z[train].T @ z[train], 1e-10, hermitian=True)
+    left = centred - z @ (inverse @ (z[train].T @ centred[train]))
+    return left * (left[train].var(0) > 1e-10 * centred[train].var(0))

@@ -23,5 +23,6 @@ def compare(
     ratios = [slow / fast for fast, slow in zip(*times, strict=True)]
     fast, slow = map(statistics.median, times)
     print(
-        f"{name}: {statistics.median(ratios):.1f}× ({min(ratios):.1f} to {max(ratios):.1f}); {fast:.2f} s against {slow:.2f} s; differ by {gap:.1g}"
+        f"{name}: {statistics.median(ratios):.1f}× ({min(ratios):.1f} to {max(ratios):.1f}); "
+        f"{fast:.2f} s against {slow:.2f} s; differ by {gap:.1g}"
     )

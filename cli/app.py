@@ -1,5 +1,6 @@
 """The list of commands, and how a user's mistake ends one."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -50,6 +51,8 @@ app.add_typer(study, name="study")
 
 
 def _run(program: typer.Typer, name: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a prompt's characters
     try:
         program(prog_name=name)
     except BrokenPipeError:

@@ -93,21 +93,21 @@ def extract(
     from .sources import open_sources
 
     options = Options(
-        frame,
-        sample,
-        seed,
-        bos,
-        layers,
-        at,
-        predict,
-        dtype,
-        device,
-        device_map,
-        random_init,
-        truncate,
-        skip_bad,
-        part_rows,
-        overwrite,
+        frame=frame,
+        sample=sample,
+        seed=seed,
+        bos=bos,
+        layers=layers,
+        at=at,
+        predict=predict,
+        dtype=dtype,
+        device=device,
+        device_map=device_map,
+        random_init=random_init,
+        truncate=truncate,
+        skip_bad=skip_bad,
+        part_rows=part_rows,
+        overwrite=overwrite,
     )
     sources = open_sources(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
     names = []

@@ -41,7 +41,7 @@ from .tokenising import Encoded, Encoder, encode_numbers
 LIBRARIES = ("midstream", "torch", "transformers", "tokenizers", "zarr", "numcodecs")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """The arguments of `extract` that apply to each of its runs."""
 

@@ -13,7 +13,10 @@ Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(gt=0)]
 _ARRAY = r"(activations|means)/resid_(pre|mid|post)_[0-9]+"
-_RUN_FILE = rf"^(((activations|means)/|{_ARRAY}/)?zarr\.json|tables/[a-z]+\.parquet|(shards|tokenizer)\.json|readout\.safetensors)$"
+_RUN_FILE = (
+    rf"^(((activations|means)/|{_ARRAY}/)?zarr\.json"
+    r"|tables/[a-z]+\.parquet|(shards|tokenizer)\.json|readout\.safetensors)$"
+)
 RunChecksums = dict[Annotated[str, Field(pattern=_RUN_FILE)], str]
 ShardChecksums = dict[Annotated[str, Field(pattern=rf"^{_ARRAY}/c\.[0-9]+\.0$")], str]
 ResultChecksums = dict[Annotated[str, Field(pattern=r"^([a-z_]+\.parquet|arrays\.safetensors)$")], str]

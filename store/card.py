@@ -50,7 +50,10 @@ def write_card(url: str, runs: Sequence[Run], tables: Iterable[str], license: st
     first, repo = runs[0], url.removeprefix("hf://datasets/")
     at = [name for name in first.manifest.settings.at if name != "all"] or ["last"]
     table = "\n".join("| " + " | ".join(map(_plain, line)) + " |" for line in lines)
-    with_datasets = f'\n```python\nfrom datasets import load_dataset\n\nload_dataset("{repo}", "{next(iter(paths))}", split="train")\n```\n'
+    with_datasets = (
+        f'\n```python\nfrom datasets import load_dataset\n\nload_dataset("{repo}", '
+        f'"{next(iter(paths))}", split="train")\n```\n'
+    )
     return f"""---
 {yaml.safe_dump(header, sort_keys=False)}---
 
@@ -79,7 +82,7 @@ Or copy it: `midstream pull {repo} --out store.zarr`
 
 | path | holds |
 |---|---|
-| `runs/<run>/<id>/activations/<site>_<layer>/` | a Zarr v3 array of float32, (rows, width): a row for each distinct token prefix |
+| `runs/<run>/<id>/activations/<site>_<layer>/` | a Zarr v3 array, with a row for each distinct token prefix |
 | `runs/<run>/<id>/tables/` | `examples`, `marks`, and `tokens`, which maps each position to its `row_id` |
 | `runs/<run>/<id>/manifest.json` | the model, the settings and the checksums |
 | `analyses/`, `catalog/` | saved results, and copies of the summary tables for the viewer |

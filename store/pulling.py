@@ -112,7 +112,8 @@ def _pull_run(remote: Remote, root: Folder, run: Run, layers: list[int]) -> None
         ensure_file(folder.path(MANIFEST), run.folder.path(MANIFEST).read_bytes())
         for other in set(run_ids(root, run.name)) - {run.id}:
             say(
-                f"The run {run.name!r} was replaced in the repo. Results of the earlier one stay in analyses/, outside the catalog."
+                f"The run {run.name!r} was replaced in the repo. Results of the earlier one stay in "
+                "analyses/, outside the catalog."
             )
             remove(run_folder(root, run.name, other).path())
         for scratch in list(folder.path().rglob(f"{SCRATCH}*")):

@@ -60,7 +60,8 @@ def push(
         last = _describe(store, records, Path(folder, "store"), remote.url, license)
         if len(files) + len(last) > MAX_FILES and remote.url.startswith("hf://"):
             raise StoreError(
-                f"The store has {len(files):,} files, and a Hub repo should hold under {MAX_FILES:,}. Push fewer runs to each."
+                f"The store has {len(files):,} files, and a Hub repo should hold under "
+                f"{MAX_FILES:,}. Push fewer runs to each."
             )
         wanted = files | last
         changed = {
@@ -77,7 +78,8 @@ def push(
         )
         size = sum(path.stat().st_size for path in changed.values())
         say(
-            f"{'Would send' if dry_run else 'Sending'} {len(changed):,} of {len(wanted):,} files ({format_bytes(size)}) to {remote.url}."
+            f"{'Would send' if dry_run else 'Sending'} {len(changed):,} of {len(wanted):,} files "
+            f"({format_bytes(size)}) to {remote.url}."
         )
         if not dry_run:
             with progress("Pushing", size) as advance:

@@ -127,11 +127,16 @@ class RunWriter:
             return False
         return self._whole(json.loads(self.folder.path(SHARDS).read_bytes()))
 
+    def identity(self, part: int) -> list[Any]:
+        """Which rows a part holds. If a manifest is lost, the run can come back cut in another way."""
+        layout = self.manifest.layout
+        return [self.manifest.id, part, layout.part_rows, layout.chunk_rows, layout.part_means]
+
     def receipt(self, part: int) -> dict[str, Any] | None:
         """A part's record of its shards and outputs, written once the shards were durable."""
         with suppress(DamageError):
             receipt = self.folder.sealed(f"parts/{part}.json")
-            if receipt.get("part") == [self.manifest.id, part]:
+            if receipt.get("part") == self.identity(part):
                 return receipt
         return None
 
@@ -218,7 +223,7 @@ class PartWriter:
             assert written == expected, f"part {self.part} of {group} has {written} rows, not {expected}"
             if written:
                 files |= zip(self._names(group), self.shards[group].finish(), strict=True)
-        receipt = {"part": [self.run.manifest.id, self.part], "files": files, "outputs": outputs}
+        receipt = {"part": self.run.identity(self.part), "files": files, "outputs": outputs}
         write_sealed(self.run.folder.path(f"parts/{self.part}.json"), receipt)
         self.close()
 

@@ -58,7 +58,8 @@ def _probe(result: Result) -> str:
         if best[column] is not None
     ]
     return (
-        f"{'A saved' if 'probe' in params else 'A'} {params['kind']} probe for {params['target']} at {params['at']}{scope(params)} peaks at "
+        f"{'A saved' if 'probe' in params else 'A'} {params['kind']} probe for {params['target']} at "
+        f"{params['at']}{scope(params)} peaks at "
         f"{METRICS.get(best['metric'], best['metric'])} {with_interval(best)}, at {place(best)}"
         f"{' for one value of ' + params['by'] if params['by'] else ''}; {', '.join(beside)}."
     )
@@ -74,7 +75,8 @@ def _lens(result: Result) -> str | None:
     decoy = f", decoy {figure(rows['decoy']['share'], '.0%')}" if "decoy" in rows else ""
     text = (
         f"The lens puts {result.params['target']} on top in some layer for {own['detected']:,} of {own['n']:,} "
-        f"samples{scope(result.params)}: {with_interval(own, 'share', '.0%')}; shuffled targets {rows['shuffled']['share']:.0%}{decoy}."
+        f"samples{scope(result.params)}: {with_interval(own, 'share', '.0%')}; shuffled targets "
+        f"{rows['shuffled']['share']:.0%}{decoy}."
     )
     if own["detected"] and own.get("mlp") is not None:
         text += f" An MLP brings it there in {own['mlp'] / own['detected']:.0%} of those."
@@ -105,7 +107,10 @@ def _swap(result: Result) -> str:
         )
         text = f"{outcome} {row['goal']} for “{row['prompt'].strip()[-60:]}” (unedited: {row['unedited']})"
     else:
-        text = f"reaches {result.params['target']} in {counts['influence']['reached']} of {counts['influence']['n']} prompts"
+        text = (
+            f"reaches {result.params['target']} in {counts['influence']['reached']} of "
+            f"{counts['influence']['n']} prompts"
+        )
     controls = "".join(
         f"; {name} reaches its goal in {row['reached']} of {row['n']}"
         for name, row in counts.items()
@@ -116,7 +121,10 @@ def _swap(result: Result) -> str:
 
 def _patch(result: Result) -> str:
     best = highest(result.table, "effect")
-    return f"Over {best['n']} pairs, patching does most at {place(best)}, position {best['place']}: {with_interval(best, 'effect')} of the way to the source."
+    return (
+        f"Over {best['n']} pairs, patching does most at {place(best)}, position {best['place']}: "
+        f"{with_interval(best, 'effect')} of the way to the source."
+    )
 
 
 def _steer(result: Result) -> str:
@@ -127,7 +135,10 @@ def _steer(result: Result) -> str:
         return f"Editing {place(result.params)}{strength} changes {figure(best.get('changed'), '.0%')} of answers."
     watched = "the right answer" if result.params["watch"] is None else f"“{result.params['watch']}”"
     what = "the squared error" if "mse_after" in best else f"the log-probability of {watched}"
-    return f"Editing {place(result.params)}{strength} changes {what} by {with_interval(best, 'effect', '.3g')}; a random direction by {figure(best['random'], '.3g')}."
+    return (
+        f"Editing {place(result.params)}{strength} changes {what} by "
+        f"{with_interval(best, 'effect', '.3g')}; a random direction by {figure(best['random'], '.3g')}."
+    )
 
 
 def _evidence(result: Result) -> str:
@@ -155,7 +166,10 @@ CAPTIONS = {
     "trust the silhouette, which is computed before embedding: 1 is perfect separation, and 0 none.",
     "swap": "Left: the answers as the k most influential dimensions are swapped. Middle: a search succeeds where its "
     "line touches 0. If decoys succeed as readily, reaching the target says nothing. Right: each dimension alone.",
-    "patch": "How far putting the source's activation at one site and position moves the target's output toward the source's.",
+    "patch": (
+        "How far putting the source's activation at one site and position moves the target's output "
+        "toward the source's."
+    ),
     "steer": "The edit's effect on the output. Only the gap from the random direction is due to the direction itself.",
     "evidence": RULE,
 }

@@ -56,7 +56,10 @@ class Inquiry:
         """A sweep within the choosing half; or at one site, a probe fitted there and scored on the other."""
         where = self.where
         if run is not self.run and where and OUTCOMES.search(where):  # the same examples, whatever it answers
-            where = f"example_id in (select example_id from examples where run = {quote_text(self.run.name)} and ({where}))"
+            where = (
+                "example_id in (select example_id from examples where run = "
+                f"{quote_text(self.run.name)} and ({where}))"
+            )
         if site is None:
             options |= {"where": self.half(False, where), "sites": self.sites, "layers": self.layers}
         else:

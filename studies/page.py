@@ -66,7 +66,8 @@ class Page:
         name = f"{len(self.charts) + 1:02}-{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:80]}"
         self.charts[name] = chart
         self.body.append(
-            f'<figure><div class="chart wide" data-chart="{name}"></div><figcaption>{escape(caption)}</figcaption></figure>'
+            '<figure><div class="chart wide" '
+            f'data-chart="{name}"></div><figcaption>{escape(caption)}</figcaption></figure>'
         )
 
     def explorer(self, grid: pl.DataFrame, labels: list[str]) -> None:

@@ -10,8 +10,14 @@ from ..schemas.sites import format_numbers
 from .findings import figure, highest, pooled, with_interval
 from .regression_result import CLASSES
 
-PRECEDENCE = "Yugeswardeenoo et al., Interpreting the Latent Structure of Operator Precedence in Language Models (Llama-3.2-3B-Instruct)"
-REGRESSION = "Kantamneni et al., How Do Transformers “Do” Math? A Study of Meaningful Intermediates for Linear Regression"
+PRECEDENCE = (
+    "Yugeswardeenoo et al., Interpreting the Latent Structure of Operator Precedence in Language "
+    "Models (Llama-3.2-3B-Instruct)"
+)
+REGRESSION = (
+    "Kantamneni et al., How Do Transformers “Do” Math? A Study of Meaningful Intermediates for "
+    "Linear Regression"
+)
 COLUMNS = ("The paper", "Here", "Control")
 Row = tuple[str, str, str, str]
 
@@ -49,7 +55,8 @@ def _lens_rows(result: Result) -> Iterator[Row]:
         yield (
             "It does so in",
             "layers 16–27 of 28, peak at 18–19",
-            f"layers {layers} of {result.summary['n_layers']} (at 1% or more), peak at {highest(by_site, 'share')['layer']}",
+            f"layers {layers} of {result.summary['n_layers']} (at 1% or more), peak at "
+            f"{highest(by_site, 'share')['layer']}",
             "",
         )
     if own["detected"] and own.get("mlp") is not None:
@@ -98,7 +105,10 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
         }
         if {"resid_pre", "resid_mid"} <= rows.keys():
             after = rows["resid_mid"]
-            control = f"ceiling {figure(after['ceiling'], '.1%')}, inputs alone {figure(after['baseline'], '.1%')}, shuffled {figure(after['control'], '.0%')}"
+            control = (
+                f"ceiling {figure(after['ceiling'], '.1%')}, inputs alone "
+                f"{figure(after['baseline'], '.1%')}, shuffled {figure(after['control'], '.0%')}"
+            )
             control += (
                 f"; {result.summary['twin_share']:.0%} of test samples have a twin in training"
                 if "twin_share" in result.summary
@@ -157,7 +167,8 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
     yield (
         "How well did they train?",
         "25 models, 1,260,000 steps",
-        f"{n} models ({models['seed'].n_unique()} seed of each shape), {steps} steps; {good.height} reach an MSE under 0.001",
+        f"{n} models ({models['seed'].n_unique()} seed of each shape), {steps} steps; {good.height} "
+        "reach an MSE under 0.001",
         "predicting zero scores 0.035",
     )
     if good.height:
@@ -200,7 +211,8 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
     yield (
         "Is the best site an attention output?",
         "often",
-        f"attn_out in {encoding['quadratic_site'].str.starts_with('attn').sum()} of the {encoding.height} models with R² of 0.5 or more",
+        f"attn_out in {encoding['quadratic_site'].str.starts_with('attn').sum()} of the "
+        f"{encoding.height} models with R² of 0.5 or more",
         "",
     )
     if good.height:
@@ -223,7 +235,8 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
     yield (
         "How much of a site's variance does w explain?",
         "much of it at some sites",
-        f"over half in {(models['variance'] > 0.5).sum()} of {n}; at most {top['variance']:z.2f}, in ({top['depth']}, {top['width']})",
+        f"over half in {(models['variance'] > 0.5).sum()} of {n}; at most {top['variance']:z.2f}, in "
+        f"({top['depth']}, {top['width']})",
         f"shuffled: at most {figure(models.select(pl.max('variance_control')).item())}",
     )
     for mode, claim, paper in (

@@ -111,11 +111,13 @@ def _run(page: Page, run: Run, results: Sequence[Result], store: str) -> None:
     if judged.height:
         page.finding(
             run.name,
-            f"The model answers {judged['correct'].sum():,} of {judged.height:,} prompts correctly ({judged['correct'].sum() / judged.height:.0%}).",
+            f"The model answers {judged['correct'].sum():,} of {judged.height:,} prompts correctly "
+            f"({judged['correct'].sum() / judged.height:.0%}).",
         )
     page.heading(run.name)
     page.text(
-        f"{manifest.model.name}: {manifest.model.n_layers} layers of width {run.width}, in {manifest.settings.dtype}, on {manifest.layout.n_examples:,} examples."
+        f"{manifest.model.name}: {manifest.model.n_layers} layers of width {run.width}, in "
+        f"{manifest.settings.dtype}, on {manifest.layout.n_examples:,} examples."
     )
     for note in manifest.task.notes:
         page.text(note, "note")
@@ -143,7 +145,8 @@ def _result(page: Page, run: Run, result: Result, store: str) -> None:
     if "lens_grid" in result.tables:
         page.heading("Lens explorer", 3)
         page.text(
-            "Choose a prompt to see the likeliest tokens at each site, last layer first. Darker is likelier; · is a space."
+            "Choose a prompt to see the likeliest tokens at each site, last layer first. Darker is "
+            "likelier; · is a space."
         )
         page.explorer(result.table, [label for label in (params["target"], params["against"]) if label])
     else:

@@ -1,13 +1,28 @@
 """Giving a type to a column of text, without guessing."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 
 import polars as pl
 
 from ..schemas.errors import InputError
 
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
+MISSING = {
+    "",
+    "na",
+    "n/a",
+    "#n/a",
+    "nan",
+    "null",
+    "none",
+    "-",
+    "#div/0!",
+    "#value!",
+    "#ref!",
+    "#num!",
+    "#name?",
+}
 INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})")
 
 
@@ -32,7 +47,11 @@ def typed(
     `decimal` is the user's word on the decimal sign, and `likely` the file format's.
     """
     cells = [(cell or "").strip() for cell in column]
-    values = {cell: cell.replace("\u2212", "-") for cell in set(cells) if cell.lower() not in MISSING}
+    values = {
+        cell: unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
+        for cell in set(cells)
+        if cell.lower() not in MISSING
+    }
 
     def convert(function: Callable[[str], object], dtype: type[pl.DataType]) -> pl.Series:
         converted = {cell: function(text) for cell, text in values.items()}
@@ -61,3 +80,19 @@ def typed(
     numbers = convert(lambda text: _number(text, signs[0]), pl.Float64)
     whole = not any(signs[0] in text or "e" in text.lower() for text in values.values())
     return numbers.cast(pl.Int64) if whole else numbers
+
+
+def why_text(column: pl.Series, place: Callable[[int], str]) -> list[str]:
+    """A note if a column of text is mostly numbers, since a probe would take them for classes."""
+    if column.dtype != pl.String:
+        return []
+    numeric = column.str.contains(r"^[-+]?(0|[1-9][0-9]*)([.,][0-9]+)?$")
+    if not numeric.sum() or numeric.sum() < column.count() / 2:
+        return []
+    others = (~numeric).arg_true()
+    cause = (
+        (f"at {place(others[0])} it is {column[others[0]][:40]!r}")
+        if len(others)
+        else "its numbers are written as text"
+    )
+    return [f"The column {column.name!r} is kept as text, since {cause}."]

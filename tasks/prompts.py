@@ -15,7 +15,7 @@ from ..schemas.examples import Example, Verdict, as_continuation, as_text
 from ..schemas.sites import Names, parse_names
 from ..schemas.tables import RESERVED
 from .base import Labels, Task
-from .cells import typed
+from .cells import typed, why_text
 from .marking import MarkRule, Template
 from .reading import read_dataset, read_prompts
 from .records import MAX_RECORD, TEXT_COLUMNS, parse_json
@@ -107,7 +107,7 @@ class Prompts(Task):
         records = (
             read_dataset(origin, split, config, sample, seed)
             if dataset
-            else read_prompts(prompts, is_header, split, sample, seed)
+            else read_prompts(prompts, is_header, split, decimal, sample, seed)
         )
         if records.frame.is_empty():
             raise InputError(f"There are no prompts in {origin or 'what was given'}.")
@@ -132,6 +132,7 @@ class Prompts(Task):
                 kept += "_"
             notes += [f"The column {name!r} is kept as {kept}."] * (kept != name)
             values = typed(column, decimal, records.decimal, records.place) if records.untyped else column
+            notes += why_text(values, records.place)
             labels[kept.lower()] = (self._answers(column, values) if name == self.answer else values).alias(
                 kept
             )

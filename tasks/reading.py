@@ -113,7 +113,7 @@ def _from_python(content: Any) -> Records:
     return from_objects(content if isinstance(content, list) else [content])
 
 
-def read_file(path: Path, is_header: IsHeader, sheet: str | None) -> Records:
+def read_file(path: Path, is_header: IsHeader, sheet: str | None, decimal: str | None) -> Records:
     suffix, notes = path.suffix.lower(), []
     if not path.is_file():
         raise InputError(
@@ -126,7 +126,7 @@ def read_file(path: Path, is_header: IsHeader, sheet: str | None) -> Records:
         )
     try:
         if suffix == ".xlsx":
-            return read_workbook(path, is_header, sheet)
+            return read_workbook(path, is_header, sheet, decimal)
         if suffix == ".parquet":
             return Records(
                 from_frame(pl.read_parquet(io.BytesIO(path.read_bytes())), notes), "row", notes=notes
@@ -148,11 +148,11 @@ def read_file(path: Path, is_header: IsHeader, sheet: str | None) -> Records:
 
 
 def read_prompts(
-    prompts: Any, is_header: IsHeader, sheet: str | None, sample: int | None, seed: int
+    prompts: Any, is_header: IsHeader, sheet: str | None, decimal: str | None, sample: int | None, seed: int
 ) -> Records:
     """From a file's path, a list, a polars or pandas frame, or a `datasets.Dataset`."""
     if isinstance(prompts, str | os.PathLike):
-        return read_file(Path(prompts).expanduser(), is_header, sheet)
+        return read_file(Path(prompts).expanduser(), is_header, sheet, decimal)
     library, notes = type(prompts).__module__.partition(".")[0], []
     if library == "datasets":
         return _stream(prompts, sample, seed)

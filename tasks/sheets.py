@@ -57,6 +57,12 @@ def _table(rows: Rows, start: int, header: list[str], unit: str) -> Records:
             problems[len(body)] = f"it is over the limit of {MAX_RECORD:,} characters"
         body.append((([] if len(body) in problems else cells) + [""] * len(names))[: len(names)])
         places.append(line)
+    if (
+        len(body) > 1
+        and len(names) > 1
+        and body[-1][0].strip().lower().rstrip(":") in ("total", "totals", "sum")
+    ):
+        problems[len(body) - 1] = "it looks like a row of totals"
     columns = {
         name or f"column_{place + 1}": [row[place] for row in body]
         for place, name in enumerate(names)
@@ -118,12 +124,18 @@ def read_delimited(text: str, is_header: IsHeader, usual: str) -> Records:
     return records
 
 
-def _cell_text(value: Any) -> str:
-    text = str(int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e15 else value)
-    return text.replace("\r\n", "\n")
+def _cell_text(value: Any, decimal: str | None) -> str:
+    """A cell that is a real number is written with the sign by which the sheet's text is then read."""
+    if isinstance(value, float):
+        return (
+            str(int(value))
+            if value.is_integer() and abs(value) < 1e15
+            else str(value).replace(".", decimal or ".")
+        )
+    return str(value).replace("\r\n", "\n")
 
 
-def read_workbook(path: Path, is_header: IsHeader, sheet: str | None) -> Records:
+def read_workbook(path: Path, is_header: IsHeader, sheet: str | None, decimal: str | None) -> Records:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -140,7 +152,7 @@ def read_workbook(path: Path, is_header: IsHeader, sheet: str | None) -> Records
     except (zipfile.BadZipFile, CalamineError) as error:
         raise InputError(f"It is not a readable Excel workbook: {first_line(error)}") from None
     sheets = {
-        name: [(line, list(map(_cell_text, row))) for line, row in enumerate(rows, 1)]
+        name: [(line, [_cell_text(cell, decimal) for cell in row]) for line, row in enumerate(rows, 1)]
         for name, rows in cells.items()
     }
     headers = {name: found for name, rows in sheets.items() if (found := _find_header(rows, is_header))}
@@ -150,5 +162,6 @@ def read_workbook(path: Path, is_header: IsHeader, sheet: str | None) -> Records
         raise no_header(next((row for rows in sheets.values() for _, row in rows if any(row)), []))
     ((name, header),) = headers.items()
     records = _table(sheets[name], *header, "row")
-    records.decimal = "."
+    texts = (cell for row in cells[name] for cell in row if isinstance(cell, str))
+    records.decimal = None if any(re.fullmatch(r"-?\d{1,3}\.\d{3}", text) for text in texts) else "."
     return records

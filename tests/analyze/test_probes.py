@@ -193,7 +193,10 @@ def test_the_precedence_ceiling_is_found_unasked(llama, tmp_path):
 def test_groups_stay_within_a_fold_and_the_task_names_one(store):
     run = open_store(store).run()
     result = probe(run, target="intermediate", layers=0)
-    query = "select max(n) from (select count(distinct fold) n from probe_predictions join examples using (example_id) group by subexpression)"
+    query = (
+        "select max(n) from (select count(distinct fold) n from probe_predictions join examples "
+        "using (example_id) group by subexpression)"
+    )
     assert run.store.sql(query).item() == 1 and result.summary["group"] == "subexpression"
     assert [str(site) for site in result.sites] == ["resid_pre_0", "resid_mid_0", "resid_post_0"]
     assert line(result)["score"] < 0.01 < 0.1 < line(result)["baseline"]

@@ -135,6 +135,13 @@ def test_any_other_damaged_file_is_found_and_repaired(file, how, llama, store, p
     assert not computed and contents(store) == contents(pristine)
 
 
+def test_parts_of_another_length_are_not_reused_after_a_manifest_is_lost(llama, store, pristine):
+    damage(next(store.glob("runs/*/*/manifest.json")), "delete")
+    repaired = extract(llama, out=store, sample=300, part_rows=1024).run()
+    expected = open_store(pristine).run().activations("resid_post", 2).values
+    assert models.error(repaired.activations("resid_post", 2).values, expected) < 1e-5
+
+
 def test_a_shard_in_anothers_place_is_noticed(store):
     arrays = next(store.glob("runs/*/*/activations"))
     shutil.copy(arrays / "resid_mid_1/c.0.0", arrays / "resid_mid_2/c.0.0")

@@ -177,7 +177,8 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
     folder, proof = models.save(tmp_path / "m"), tmp_path / "ran"
     (folder / "mine.py").write_text(
         f"from transformers import LlamaConfig, LlamaForCausalLM\nopen({str(proof)!r}, 'w').close()\n"
-        "class Config(LlamaConfig):\n    model_type = 'mine'\nclass Model(LlamaForCausalLM):\n    config_class = Config\n"
+        "class Config(LlamaConfig):\n    model_type = 'mine'\nclass Model(LlamaForCausalLM):\n    "
+        "config_class = Config\n"
     )
     config = json.loads((folder / "config.json").read_text())
     config |= {

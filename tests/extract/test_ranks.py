@@ -13,7 +13,10 @@ from support.files import contents
 
 
 def torchrun(ranks, *args, restarts=0):
-    launch = f"--nproc-per-node {ranks} --max-restarts {restarts} --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    launch = (
+        f"--nproc-per-node {ranks} --max-restarts {restarts} --rdzv-backend c10d --rdzv-endpoint "
+        "127.0.0.1:0 --local-addr 127.0.0.1"
+    )
     return subprocess.Popen(
         [
             sys.executable,

@@ -117,6 +117,7 @@ def test_a_name_that_clashes_is_kept_under_a_stated_one():
         ("a.csv", b"prompt,Text\na,b\n", "Both prompt and Text"),
         ("a.csv", b"prompt\ncaf\xc3\xa9\ncaf\xe9\n", "Line 3 is not valid UTF-8"),
         ("a.csv", b"prompt\n", "no prompts"),
+        ("a.csv", b"prompt,n\na,1\nb,2\nTotal,3\n", "row of totals"),
         ("a.json", b'[{"prompt": "a", "prompt": "b"}]', "given twice"),
         ("a.json", b'[\n{"prompt": "a"},\n]', "Line 3"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "\\ud800"}', "not valid Unicode"),
@@ -135,6 +136,15 @@ def test_an_unreadable_or_ambiguous_file_names_the_cause(name, content, words, t
 def test_the_user_settles_an_ambiguous_number(decimal, value, tmp_path):
     (tmp_path / "a.csv").write_text("prompt;n\na;1,234\n")
     assert read(prompts=tmp_path / "a.csv", decimal=decimal)[1]["n"][0] == value
+    pl.DataFrame({"prompt": "a", "n": "1,234", "real": 5.678}).write_excel(tmp_path / "a.xlsx")
+    assert read(prompts=tmp_path / "a.xlsx", decimal=decimal)[1].row(0) == (0, value, 5.678)
+
+
+def test_a_column_that_is_nearly_numbers_says_why_it_is_text(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,n,m\na,1,#DIV/0!\nb,(2),２\nc,3,3\n")
+    task = Prompts(prompts=tmp_path / "a.csv")
+    assert task.notes == ["The column 'n' is kept as text, since at line 3 it is '(2)'."]
+    assert task.table["m"].to_list() == [None, 2, 3]
 
 
 @pytest.mark.parametrize(
