@@ -26,6 +26,10 @@ def apply_probe(
 ) -> ProbeResult:
     """Predict with a saved probe, fitting nothing. Samples that have its target are also scored."""
     source = ProbeResult.find(require_run(run), probe)
+    if "probe" in source.params:
+        raise InputError(
+            f"{source.id} is itself an application of a probe. Give that one: {source.params['probe']}"
+        )
     params, by, classes = source.params, source.params["by"], source.summary["classes"]
     target, kind, at = params["target"], params["kind"], at or params["at"]
     if kind in ("taylor", "reverse"):

@@ -15,6 +15,7 @@ from .samples import codes
 MEMORY_BYTES = 2**30
 BLOCK_BYTES = 2**26
 WINDOW = 64
+MAX_INPUT_TOKENS = 2**24
 MAX_INPUT_FEATURES = 2048
 MAX_LEVELS = 256
 
@@ -82,7 +83,9 @@ def input_features(run: Run, index: pl.DataFrame, seed: int) -> list[Features]:
         positions = np.searchsorted(ids, wanted, "right") - starts - 1
     else:
         positions = index["position"].to_numpy()
-    back = np.arange(min(WINDOW, positions.max() + 1))
+    # Every earlier token counts, unless there are so many samples that only the nearest can.
+    reach = WINDOW if run.manifest.is_toy else max(WINDOW, MAX_INPUT_TOKENS // index.height)
+    back = np.arange(min(reach, positions.max() + 1))
     line, offset = np.nonzero(back <= positions[:, None])
     position = positions[line] - offset
     rng = np.random.default_rng([seed, 2])
@@ -91,8 +94,12 @@ def input_features(run: Run, index: pl.DataFrame, seed: int) -> list[Features]:
     else:
         # A token is named three ways: by its distance from the mark, by its position, and by itself alone.
         token = tokens["token_id"].to_numpy()[starts[line] + position] << 32
-        keys = np.concatenate([token + 2 * offset + 1, token + 2 * position + 2, token])
-        column, line = np.unique(keys, return_inverse=True)[1], np.tile(line, 3)
+        near, early = offset < WINDOW, position < WINDOW
+        keys = np.concatenate([(token + 2 * offset + 1)[near], (token + 2 * position + 2)[early], token])
+        column, line = (
+            np.unique(keys, return_inverse=True)[1],
+            np.concatenate([line[near], line[early], line]),
+        )
         if column.max() >= MAX_INPUT_FEATURES:
             column = rng.integers(MAX_INPUT_FEATURES, size=column.max() + 1)[column]
         value = np.ones(len(line))

@@ -59,8 +59,14 @@ def probe(
         [drop_missing(choose_samples(each, at, where, labels), labels, notes) for each in runs], notes
     )
     first = indexes[0]
+    if by and not all(index[by].equals(first[by]) for index in indexes):
+        raise InputError(f"The runs differ in {by}, so --by cannot split them alike. Probe each run alone.")
     kind, degree = _choose_kind(first[target], kind, degree)
     held_out = None if test_where is None else runs[0].store.matches(first, test_where).to_numpy()
+    if test_where and any(
+        (runs[0].store.matches(index, test_where).to_numpy() != held_out).any() for index in indexes[1:]
+    ):
+        raise InputError("--test-where holds out different samples in the runs. Probe each run alone.")
     keep_together = group or _default_group(runs[0], first, at, target, held_out, notes)
     rows = [row_keys(each, index) for each, index in zip(runs, indexes, strict=True)]
     keys = rows + ([codes(first[keep_together])] if keep_together else [])
@@ -226,6 +232,20 @@ def _cautions(sheets: Sheets, rows: np.ndarray, cv: str, summary: dict[str, Any]
         notes.append(
             f"{len(absent)} classes are absent from a fold's training samples, and count as errors there: {listed}."
         )
+    first = sheets[0][2]
+    for label in (name for name in first.question.given if not first.index[name].dtype.is_numeric()):
+        share = np.concatenate([sheet.unseen(label) for _, _, sheet in sheets]).mean()
+        if share > 0.5:
+            raise InputError(
+                f"--given {label} cannot be allowed for: {share:.0%} of test samples have a value of "
+                "it that training lacks. Choose another --group."
+            )
+        notes += [
+            (
+                f"For {share:.1%} of test samples, {label} has a value that training lacks, and is not "
+                "allowed for."
+            )
+        ] * bool(share)
     if unused := sum(int((sheet.folds.fold < 0).sum()) for _, _, sheet in sheets):
         notes.append(
             f"Left {unused:,} samples out of training, since they share a row or a group with held-out ones."

@@ -144,7 +144,9 @@ def fit_reverse(features: Features, problem: Problem) -> list[list[Fit]]:
 
     def solve(s: int, d: int) -> np.ndarray:
         design = designs[d][masks[:, s] > 0]
-        norms = np.linalg.norm(design, axis=0)[:, None] + 1e-300
+        norms = np.where(design.any(0), np.linalg.norm(design, axis=0), np.inf)[
+            :, None
+        ]  # a class can be absent
         gram = (design.T / norms) @ (design.T / norms).T
         return (
             np.linalg.pinv(gram, 1e-12, hermitian=True)

@@ -95,6 +95,16 @@ class Scoresheet:
         )
         return {self.question.classes[c] for c in absent}
 
+    def unseen(self, label: str) -> np.ndarray:
+        """For each tested sample, whether its value of a label is absent from its fold's training samples."""
+        values, folds = codes(self.index[label]), self.folds
+        return np.concatenate(
+            [
+                ~np.isin(values[folds.fold == test], values[folds.mask(folds.without(test))])
+                for test in folds.tested
+            ]
+        )
+
     def add_baseline(self, features: Features) -> None:
         kind = self.question.kind
         for fit in KINDS[kind](features, replace(self.problem, targets=self.problem.targets[:1]))[0]:

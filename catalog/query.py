@@ -5,6 +5,7 @@ from itertools import count
 
 import duckdb
 import polars as pl
+import pyarrow as pa
 
 from ..schemas.errors import InputError
 
@@ -49,6 +50,9 @@ def _fetch(connection: duckdb.DuckDBPyConnection, query: str) -> pl.DataFrame:
     if relation is None:  # a statement such as COPY
         return pl.DataFrame()
     table = relation.to_arrow_table()
+    for place, field in enumerate(table.schema):
+        if pa.types.is_interval(field.type) or pa.types.is_union(field.type):
+            raise InputError(f"A frame cannot hold column {place + 1}, {field.name}. Cast it: (…)::varchar")
     names: list[str] = []
     for name in table.column_names:  # a join can repeat a name, and a frame cannot
         names.append(next(new for i in count() if (new := f"{name}_{i}" if i else name) not in names))

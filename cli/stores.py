@@ -45,7 +45,9 @@ def push(
     with_readout: Annotated[
         bool, flag("Include the readout, which is part of the weights.", "--with-readout")
     ] = False,
-    license: Annotated[str, flag("The licence for the card, such as cc-by-4.0.")] = "other",
+    license: Annotated[
+        str | None, flag("The licence for the card, such as cc-by-4.0. Default: as it was.")
+    ] = None,
     dry_run: Annotated[bool, flag("List the files and their sizes, and send nothing.", "--dry-run")] = False,
     results: o.Results = None,
     format: o.Format = "table",

@@ -24,7 +24,7 @@ from .devices import is_out_of_memory, launch_rank
 from .hooks import visiting
 from .plan import Plan
 from .readouts import as_numpy
-from .scoring import Prompts, generate
+from .scoring import Prompts, best_choice, generate
 from .subject import Subject
 
 QUEUE_LENGTH = 2
@@ -189,7 +189,7 @@ class Computation:
         }
         for i in set(owned) - set(free):
             choices, answer = lines[i]["choices"], lines[i]["answer"]
-            best = choices[int(np.argmax(logprobs[i]))]
+            best = choices[best_choice(lines[i]["continuations"], logprobs[i])]
             judged = [None, None] if answer is None else [best == answer, logprobs[i][choices.index(answer)]]
             answers[i] = [best.strip(), *judged]
         return answers

@@ -86,3 +86,16 @@ def generate(
         if generated:
             logits = batch.extend(list(generated), [tokens[-1] for tokens in generated.values()])
     return results
+
+
+def best_choice(options: Continuations, logprobs: Sequence[float]) -> int:
+    """The likeliest answer. One that begins another, as 1 does 10, keeps only the chance that is its own."""
+    chances = np.exp(np.array(logprobs) - max(logprobs))
+    for short in sorted(range(len(options)), key=lambda i: -len(options[i])):
+        start = list(options[short])
+        chances[short] -= sum(
+            chances[i]
+            for i, tokens in enumerate(options)
+            if len(tokens) > len(start) and list(tokens[: len(start)]) == start
+        )
+    return int(chances.argmax())

@@ -1,6 +1,8 @@
 """What every experiment does around its own work: load the model, resume, save, and read answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..analyze.result import Findings, Result
@@ -78,13 +80,14 @@ def answers(
     variants: Sequence["Variant"],
     title: str,
     first: Sequence["Outcome"] = (),
-    expect: Sequence[Any] = (),
+    expect: Mapping[int, Sequence[Any]] = MappingProxyType({}),
 ) -> list[str]:
     """What the model says under each variant: its best choice if the run has choices, or else its greedy answer.
 
-    Generation goes on for long enough to tell whether it is the variant's value in `expect`, or else the right answer.
+    Generation goes on for long enough to tell whether it is the right answer, or one that `expect` has
+    for the example.
     """
-    from dataclasses import replace
+    from ..extract.scoring import best_choice
 
     run = editor.run
     task = task_class(run.manifest.task.name)
@@ -96,12 +99,24 @@ def answers(
             replace(each, continuations=spelled[case.id], read=())
             for case, each in zip(cases, variants, strict=True)
         ]
-        return [choices[each.logprobs.index(max(each.logprobs))] for each in editor.outcomes(asked, title)]
+        found = zip(asked, editor.outcomes(asked, title), strict=True)
+        return [choices[best_choice(variant.continuations, outcome.logprobs)] for variant, outcome in found]
 
     def read(i: int, tokens: list[int], ended: bool) -> Verdict | None:
-        wanted = expect[i] if expect else right_answer(cases[i])
-        text = None if wanted is None else as_text(wanted)
-        ended = ended or len(tokens) >= task.max_new_tokens + len((text or "").encode())
-        return task.judge(text, decode_after(run.tokenizer, [tokens])[0], ended)
+        wanted = [
+            as_text(each)
+            for each in (right_answer(cases[i]), *expect.get(cases[i].id, ()))
+            if each is not None
+        ]
+        ended = ended or len(tokens) >= task.max_new_tokens + max(
+            (len(each.encode()) for each in wanted), default=0
+        )
+        text = decode_after(run.tokenizer, [tokens])[0]
+        verdicts = [task.judge(each, text, ended) for each in wanted or [None]]
+        if None in verdicts:
+            return None
+        return max(
+            filter(None, verdicts), key=lambda verdict: (bool(verdict.correct), len(verdict.prediction))
+        )
 
     return [verdict.prediction for verdict in editor.generate(variants, read, title, first)]

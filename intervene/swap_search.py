@@ -120,7 +120,7 @@ class Search:
                     [variants[i] for i in some],
                     "Answering",
                     [found[i] for i in some],
-                    [goal] * len(some),
+                    {self.case.id: [goal]},
                 )
                 if hits := [
                     ks[i] for i, text in zip(some, said, strict=True) if says(self.case.run, text, goal)

@@ -1,6 +1,6 @@
 """Trying changes on examples, and tabulating what the model says before and after."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,11 @@ def with_control(change: Change, stored: np.ndarray, index: pl.DataFrame, seed: 
 
 
 def try_changes(
-    editor: Editor, index: pl.DataFrame, trials: Sequence[Trial], watch: str | None = None
+    editor: Editor,
+    index: pl.DataFrame,
+    trials: Sequence[Trial],
+    watch: str | None = None,
+    expect: Mapping[int, Sequence[Any]] | None = None,
 ) -> pl.DataFrame:
     """Apply each trial to all of each example's samples at once.
 
@@ -60,7 +64,9 @@ def try_changes(
         owners += [case] * (1 + len(own))
         variants += [Variant(case.tokens, each, spelled) for each in [[], *([edit] for edit in own)]]
     found = editor.outcomes(variants, "Editing")
-    said = answers(editor, owners, variants, "Answering", found)
+    said = answers(
+        editor, owners, variants, "Answering", found, expect or {case.id: [watch] for case in cases}
+    )
     lines: list[dict[str, Any]] = []
     for i, (case, outcome) in enumerate(zip(owners, found, strict=True)):
         if trial := i % (1 + len(trials)):

@@ -86,6 +86,7 @@ class Manifest(BaseModel):
     format: int = FORMAT
     name: Name
     id: Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{12}$")]
+    replaces: list[str] = []
     complete: bool = False
     settings: Settings
     model: ModelInfo

@@ -8,16 +8,27 @@ from ..schemas.sites import format_numbers
 from ..schemas.tables import RUN_TABLES
 from .runs import Run
 
+END = "<!-- midstream rewrites what is above this line, and keeps what is below. -->"
+
 
 def _plain(text: object) -> str:
     """Text that Markdown leaves as text."""
     return re.sub(r"[^\w .,/+=-]", lambda match: f"&#{ord(match[0])};", str(text))
 
 
-def write_card(url: str, runs: Sequence[Run], tables: Iterable[str], license: str) -> str:
-    """`tables` are those with a copy under `catalog/`. Runs have different labels, so each has its own configs."""
+def write_card(
+    url: str, runs: Sequence[Run], tables: Iterable[str], license: str | None, earlier: str
+) -> str:
+    """`tables` are those with a copy under `catalog/`. Runs have different labels, so each has its own configs.
+
+    The `earlier` card gives the default licence, and any text of the user's own.
+    """
     import yaml
 
+    front = re.match(r"---\n(.*?)\n---\n", earlier, re.DOTALL)
+    named = front and re.search(r"^license: *([\w.-]+)", front[1], re.MULTILINE)
+    license = license or (named[1] if named else "other")
+    own = earlier.partition(END)[2] if END in earlier else "\n\n" + earlier[front.end() if front else 0 :]
     paths = {
         table if len(runs) == 1 else f"{run.name}.{table}": f"{run.folder.prefix}tables/{table}.parquet"
         for run in runs
@@ -93,4 +104,5 @@ Or copy it: `midstream pull {repo} --out store.zarr`
 {_plain(license)}. The prompts and the model keep their own terms. A readout (`readout.safetensors`) is
 part of its model's weights, under that model's licence. Where it is left out, `midstream restore`
 rebuilds it from the model.
-"""
+
+{END}{own}"""

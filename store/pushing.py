@@ -12,7 +12,7 @@ from ..schemas.manifest import FORMAT
 from .card import write_card
 from .console import format_bytes, progress, say, track
 from .index import INDEX, Records, lay_out, read_index
-from .layout import MANIFEST, OMITTED, ensure_file, generation, group_json
+from .layout import MANIFEST, OMITTED, ensure_file, group_json
 from .remotes import open_remote
 from .results import RECORD
 from .runs import Run
@@ -30,7 +30,7 @@ def push(
     *,
     public: bool = False,
     with_readout: bool = False,
-    license: str = "other",
+    license: str | None = None,
     dry_run: bool = False,
 ) -> pl.DataFrame:
     """Publish the finished runs and their results, and return each file with whether it was sent.
@@ -56,8 +56,12 @@ def push(
             )
 
     with tempfile.TemporaryDirectory() as folder:
+        card = ""
+        if "README.md" in there:
+            remote.download("README.md", Path(folder, "README.md"))
+            card = Path(folder, "README.md").read_text("utf-8", "replace")
         records = _merge(published, records, runs, with_readout, Path(folder))
-        last = _describe(store, records, Path(folder, "store"), remote.url, license)
+        last = _describe(store, records, Path(folder, "store"), remote.url, license, card)
         if len(files) + len(last) > MAX_FILES and remote.url.startswith("hf://"):
             raise StoreError(
                 f"The store has {len(files):,} files, and a Hub repo should hold under "
@@ -135,11 +139,12 @@ def _merge(published: Records, own: Records, runs: list[Run], with_readout: bool
                     f"The repo has another copy of {run.name!r}, with more layers. Pull it, or push elsewhere."
                 )
             layers, readout = layers | set(old.layers), readout or old.has_readout
-        elif old and generation(old.id) >= generation(run.id):
+        elif old and old.id not in run.manifest.replaces:
             raise StoreError(
                 f"The repo already has another run named {run.name!r}. Push to another repo, or use another --run."
             )
         elif old:
+            say(f"Replacing the published {run.name!r} and its results.")
             gone = [old.folder.prefix] + [
                 saved.folder.prefix for saved in Store(root, root, "").analyses([old])
             ]
@@ -151,7 +156,9 @@ def _merge(published: Records, own: Records, runs: list[Run], with_readout: bool
     return dict(sorted(records.items()))
 
 
-def _describe(store: Store, records: Records, path: Path, url: str, license: str) -> dict[str, Path]:
+def _describe(
+    store: Store, records: Records, path: Path, url: str, license: str | None, card: str
+) -> dict[str, Path]:
     """The files that make the upload a store: the card, tables for the viewer, the records, and the index."""
     root = lay_out(records, path)
     merged = Store(root, root, "")
@@ -168,7 +175,7 @@ def _describe(store: Store, records: Records, path: Path, url: str, license: str
     groups = [f"runs/{name}/zarr.json" for name in merged.runs]
     for name in groups:
         ensure_file(root.path(name), group_json())
-    root.path("README.md").write_text(write_card(url, merged.all_runs(), tables, license), "utf-8")
+    root.path("README.md").write_text(write_card(url, merged.all_runs(), tables, license, card), "utf-8")
     write_sealed(root.path(INDEX), {"format": FORMAT, "records": records})
     names = [
         *(f"catalog/{name}.parquet" for name in tables),

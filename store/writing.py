@@ -104,9 +104,15 @@ class RunWriter:
             run_id = choose_id(root, name, manifest.settings, manifest.model.config, overwrite)
             folder = run_folder(root, name, run_id)
             ensure_file(root.path(f"runs/{name}/zarr.json"), group_json())
-            writer = cls(root, read_manifest(folder) or manifest.model_copy(update={"id": run_id}))
+            earlier = earlier_manifests(root, name)
+            replaces = [
+                each for old in earlier.values() if old and old.complete for each in (*old.replaces, old.id)
+            ]
+            writer = cls(
+                root, earlier.get(run_id) or manifest.model_copy(update={"id": run_id, "replaces": replaces})
+            )
             if not folder.path().exists():
-                for other, found in earlier_manifests(root, name).items():
+                for other, found in earlier.items():
                     if found and not found.complete:
                         remove(run_folder(root, name, other).path())
                 with replacing(folder.path()) as new:

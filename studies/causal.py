@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,13 +39,20 @@ class Cases:
 
 
 def find_cases(
-    inquiry: Inquiry, held_out: bool, count: int, donor: str | None, counterfactual: str | None
+    inquiry: Inquiry,
+    held_out: bool,
+    count: int,
+    donor: str | None,
+    counterfactual: str | None,
+    classes: Sequence[Any] = (),
 ) -> Cases | None:
     """Up to `count` examples with donors, such that no two of the outcomes coincide."""
     run, target = inquiry.run, inquiry.target
     task, rng = task_class(run.manifest.task.name), np.random.default_rng([inquiry.seed, held_out])
     index = inquiry.samples(held_out).drop_nulls(target)
     pool = run.samples(at=inquiry.at).drop_nulls(target) if donor else index
+    if classes:  # the reverse probe knows only those of the choosing half
+        index, pool = (each.filter(pl.col(target).is_in(list(classes))) for each in (index, pool))
     spans = dict(pool.with_row_index("_line").group_by("example_id", maintain_order=True).agg("_line").rows())
     firsts = {
         row["example_id"]: row for row in pool[[lines[-1] for lines in spans.values()]].iter_rows(named=True)
@@ -193,7 +201,8 @@ def causal(
             (site, change),
             (site, with_control(change, run.values(site, scoring.index), scoring.index, inquiry.seed)),
         ]
-    table = _count(run, try_changes(editor, scoring.index, trials), scoring.expected)
+    expect = {row[0]: row[1:] for row in scoring.expected.select("example_id", *OUTCOMES[:4]).rows()}
+    table = _count(run, try_changes(editor, scoring.index, trials, expect=expect), scoring.expected)
 
     def share(part: pl.DataFrame, outcome: str) -> dict[str, Any]:
         hits = (part["outcome"] == outcome).to_numpy()

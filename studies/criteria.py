@@ -55,7 +55,12 @@ def encoded(
         lines.append(_beats("beats an untrained model", site, scored, rival))
     else:
         lines.append(
-            line(1, "beats an untrained model", UNTESTED, detail="add a run with extract --random-init")
+            line(
+                1,
+                "beats an untrained model",
+                UNTESTED,
+                detail=("it needs an extract --random-init run with these examples, layers and marks"),
+            )
         )
 
     test = "adds to the inputs and the answer"

@@ -14,7 +14,7 @@ from ..store import Run
 from ..store.console import hushed
 from ..tasks.registry import task_class
 from .criteria import encoded, explains_variance, tracks_performance
-from .inquiry import DESCRIBES, FAILS, METHODS, NOT_SHOWN, PASSES, UNTESTED, Inquiry, line
+from .inquiry import DESCRIBES, FAILS, METHODS, NOT_SHOWN, OUTCOMES, PASSES, UNTESTED, Inquiry, line
 
 if TYPE_CHECKING:
     import altair as alt
@@ -91,7 +91,11 @@ def evidence(
         for name in dict.fromkeys(covariates)
         if name != target and index[name].null_count() < index.height
     ]
-    control = _untrained_run(run, untrained)
+    control = (
+        None
+        if OUTCOMES.fullmatch(target)
+        else _untrained_run(run, untrained, run.choose_layers(layers), marks)
+    )
     together = group or default_group(run, marks) or "prompt"
     chosen = ",".join(parse_names(sites)) or ("attn_out,resid_post" if toy else "resid_post")
     inquiry = Inquiry(
@@ -128,7 +132,7 @@ def evidence(
 
             choosing, scoring = (
                 (
-                    find_cases(inquiry, *half, donor, counterfactual)
+                    find_cases(inquiry, *half, donor, counterfactual, reverse.summary["classes"])
                     for half in ((False, CHOOSING_CASES), (True, sample))
                 )
                 if marks != "mean"
@@ -163,7 +167,7 @@ def _untested(reason: str) -> list[dict[str, Any]]:
     return [line(4, method, UNTESTED, detail=reason) for method in METHODS]
 
 
-def _untrained_run(run: Run, name: str | None) -> Run | None:
+def _untrained_run(run: Run, name: str | None, layers: list[int], marks: str) -> Run | None:
     """The named run, or else one of the same model and examples with untrained weights."""
 
     def same_examples(other: Run) -> bool:
@@ -178,6 +182,7 @@ def _untrained_run(run: Run, name: str | None) -> Run | None:
     others = [
         each for each in run.store.all_runs() if each.manifest.model.random_init and each.name != run.name
     ]
+    others = [each for each in others if set(layers) <= set(each.layers) and _stores(each, marks)]
     return next(
         (
             each
@@ -186,6 +191,11 @@ def _untrained_run(run: Run, name: str | None) -> Run | None:
         ),
         None,
     )
+
+
+def _stores(run: Run, marks: str) -> bool:
+    kept = run.manifest.settings.at
+    return all(mark in kept or ("all" in kept and mark != "mean") for mark in parse_names(marks))
 
 
 def _verdicts(table: pl.DataFrame) -> pl.DataFrame:

@@ -1,7 +1,6 @@
 """Giving a type to a column of text, without guessing."""
 
 import re
-import unicodedata
 from collections.abc import Callable
 
 import polars as pl
@@ -23,6 +22,7 @@ MISSING = {
     "#num!",
     "#name?",
 }
+TO_ASCII = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}
 INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})")
 
 
@@ -40,18 +40,14 @@ def _number(text: str, decimal: str) -> float:
 
 
 def typed(
-    column: pl.Series, decimal: str | None, likely: str | None, place: Callable[[int], str]
+    column: pl.Series, decimal: str | None, likely: str | None, place: Callable[[int], str], notes: list[str]
 ) -> pl.Series:
     """Booleans, integers or floats if every cell is one, or else text. `007` is text, since 7 would lose it.
 
     `decimal` is the user's word on the decimal sign, and `likely` the file format's.
     """
     cells = [(cell or "").strip() for cell in column]
-    values = {
-        cell: unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
-        for cell in set(cells)
-        if cell.lower() not in MISSING
-    }
+    values = {cell: cell.translate(TO_ASCII) for cell in set(cells) if cell.lower() not in MISSING}
 
     def convert(function: Callable[[str], object], dtype: type[pl.DataType]) -> pl.Series:
         converted = {cell: function(text) for cell, text in values.items()}
@@ -77,6 +73,10 @@ def typed(
         )
     if not signs:
         return pl.Series(column.name, [cell or None for cell in cells], pl.String)
+    if signs == [","] and likely == "." and not decimal:
+        notes.append(
+            f"The commas in {column.name!r} are read as decimal signs. To keep them as text, use --decimal ."
+        )
     numbers = convert(lambda text: _number(text, signs[0]), pl.Float64)
     whole = not any(signs[0] in text or "e" in text.lower() for text in values.values())
     return numbers.cast(pl.Int64) if whole else numbers

@@ -33,20 +33,26 @@ def _find(name: str, columns: Sequence[str]) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
+def _in_word(character: str) -> bool:
+    return character.isalnum() or unicodedata.category(character).startswith("M")
+
+
 def _word_end(text: str, start: int) -> int | None:
     """The first place from `start` where a word ends, or None if the text so far cannot tell."""
     for end in range(start, len(text) + 1):
         last, rest = text[end - 1], text[end:]
         if last == "\ufffd":  # some bytes of this character are still to come
             continue
-        if not last.isalnum() or unicodedata.east_asian_width(last) == "W":  # such scripts mark no word ends
+        if last in "-+" and end == 1 and (not rest or rest[0].isdigit()):  # a number's sign
+            continue
+        if not _in_word(last) or unicodedata.east_asian_width(last) == "W":  # such scripts mark no word ends
             return end
-        if rest in ("", "\ufffd") or (last.isdigit() and rest in (".", ",")):
+        if rest in ("", "\ufffd") or (last.isdigit() and rest in (".", ",", "/", ":")):
             return None
-        in_number = last.isdigit() and re.match(r"[.,]\d", rest)
+        in_number = last.isdigit() and re.match(r"[.,/:]\d", rest)
         if in_number:
             return _word_end(text, end + 2)
-        if not rest[0].isalnum():
+        if not _in_word(rest[0]):
             return end
     return None
 
@@ -131,7 +137,9 @@ class Prompts(Task):
             while kept.lower() in labels:
                 kept += "_"
             notes += [f"The column {name!r} is kept as {kept}."] * (kept != name)
-            values = typed(column, decimal, records.decimal, records.place) if records.untyped else column
+            values = (
+                typed(column, decimal, records.decimal, records.place, notes) if records.untyped else column
+            )
             notes += why_text(values, records.place)
             labels[kept.lower()] = (self._answers(column, values) if name == self.answer else values).alias(
                 kept
@@ -173,7 +181,7 @@ class Prompts(Task):
             if empty := [name for name in self.template.fields if not values[name].strip()]:
                 raise InputError(f"the template's {empty[0]} is empty")
             prompt, spans = self.template.fill(values)
-        elif str(self.text).lower() == "messages":
+        elif str(self.text).lower() == "messages" or self.text in self.records.nested:
             messages = _conversation(row[str(self.text)])
             prompt = [message["content"] for message in messages if message["role"] == "user"][-1]
         else:
@@ -209,7 +217,7 @@ class Prompts(Task):
         end = _word_end(text, agreed + (not whole))
         if end is None and not ended:
             return None
-        prediction = (text[:end] if end else re.sub(r"(?<=\d)[.,]$", "", text)).rstrip()
+        prediction = (text[:end] if end else re.sub(r"(?<=\d)[.,/:]$", "", text)).rstrip()
         return Verdict(prediction, prediction.casefold() == wanted if wanted else None)
 
     def _column(self, name: str) -> str:
@@ -257,5 +265,6 @@ def _conversation(text: str) -> list[dict[str, Any]]:
     except (ValueError, TypeError, KeyError):
         pass
     raise InputError(
-        "messages must be a list of objects with a text `role` and `content`, one of them the user's"
+        "text that is not plain must be a conversation: a list of objects with a text `role` and "
+        "`content`, one of them the user's"
     )

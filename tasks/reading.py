@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,19 @@ def _read_json(text: str, lines: bool) -> Records:
     return _from_python(content)
 
 
+def _from_polars(frame: pl.DataFrame) -> Records:
+    records = Records(frame, "row")
+    records.frame = from_frame(frame, records)
+    return records
+
+
 def _from_python(content: Any) -> Records:
+    if isinstance(content, dict) and content and all(isinstance(each, dict) for each in content.values()):
+        keys = list(next(iter(content.values())))
+        if keys and all(
+            list(each) == keys and str(keys[0]).isdecimal() for each in content.values()
+        ):  # as pandas writes
+            content = {name: list(column.values()) for name, column in content.items()}
     if isinstance(content, dict):
         lists = [value for key, value in content.items() if isinstance(value, list) and key != "messages"]
         if (
@@ -128,9 +141,7 @@ def read_file(path: Path, is_header: IsHeader, sheet: str | None, decimal: str |
         if suffix == ".xlsx":
             return read_workbook(path, is_header, sheet, decimal)
         if suffix == ".parquet":
-            return Records(
-                from_frame(pl.read_parquet(io.BytesIO(path.read_bytes())), notes), "row", notes=notes
-            )
+            return _from_polars(pl.read_parquet(io.BytesIO(path.read_bytes())))
         if not (text := decode(path.read_bytes(), notes)).strip():
             raise InputError("It is empty.")
         if suffix in (".csv", ".tsv"):
@@ -153,14 +164,18 @@ def read_prompts(
     """From a file's path, a list, a polars or pandas frame, or a `datasets.Dataset`."""
     if isinstance(prompts, str | os.PathLike):
         return read_file(Path(prompts).expanduser(), is_header, sheet, decimal)
-    library, notes = type(prompts).__module__.partition(".")[0], []
+    library = type(prompts).__module__.partition(".")[0]
     if library == "datasets":
         return _stream(prompts, sample, seed)
     if isinstance(prompts, pl.DataFrame):
-        return Records(from_frame(prompts, notes), "row", notes=notes)
+        return _from_polars(prompts)
     if library == "pandas" and prompts.ndim == 2:
+        cells = {
+            name: [None if gap else v for v, gap in zip(column.array, column.isna(), strict=True)]
+            for name, column in prompts.items()
+        }
         return from_objects(
-            prompts.astype(object).where(prompts.notna(), None).to_dict("records"), unit="row"
+            [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)], unit="row"
         )
     if not hasattr(prompts, "__iter__") or isinstance(prompts, bytes | set):
         raise InputError(
@@ -195,9 +210,9 @@ def _stream(dataset: Any, sample: int | None, seed: int) -> Records:
     """Read in batches, holding no more than the sample. It is the sample that `sample_table` would take."""
     if isinstance(dataset, dict):
         raise InputError(f"Choose one split of the dataset: {', '.join(dataset)}.")
-    draw, frames, notes, count = sample_keys(seed), [], [], 0
+    draw, frames, records, count = sample_keys(seed), [], Records(pl.DataFrame(), "row"), 0
     for batch in dataset.with_format("arrow").iter(STREAM_BATCH):
-        frame = from_frame(pl.DataFrame(batch), notes)
+        frame = from_frame(pl.DataFrame(batch), records)
         frames.append(
             frame.with_columns(
                 pl.Series("\0id", count + np.arange(frame.height)), pl.Series("\0key", draw(frame.height))
@@ -210,4 +225,10 @@ def _stream(dataset: Any, sample: int | None, seed: int) -> Records:
         raise InputError("The dataset is empty.")
     kept = pl.concat(frames, how="diagonal_relaxed").sort("\0id")
     ids = kept["\0id"].to_numpy()
-    return Records(kept.drop("\0id", "\0key"), "row", ids + 1, ids, notes=list(dict.fromkeys(notes)))
+    return replace(
+        records,
+        frame=kept.drop("\0id", "\0key"),
+        places=ids + 1,
+        ids=ids,
+        notes=list(dict.fromkeys(records.notes)),
+    )

@@ -1,6 +1,7 @@
 """A user's table, wherever it came from, and the limits on it."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,8 @@ class Records:
     problems: dict[int, str] = field(default_factory=dict)
     """Why a record cannot be used, by its line of `frame`."""
     notes: list[str] = field(default_factory=list)
+    nested: set[str] = field(default_factory=set)
+    """The columns that held lists or objects, and now hold their JSON."""
 
     def place(self, line: int) -> str:
         return f"{self.unit} {line + 1 if self.places is None else self.places[line]}"
@@ -71,6 +74,14 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.floating):
+        value = float(str(value))  # a float32 0.1 stays 0.1
+    elif isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
 def from_objects(objects: Sequence[Any], **fields: Any) -> Records:
     """Records from prompts, dictionaries or conversations. Nested values become JSON text."""
     records, rows = Records(pl.DataFrame(), **fields), []
@@ -92,12 +103,7 @@ def from_objects(objects: Sequence[Any], **fields: Any) -> Records:
                 line, "it is not valid Unicode" if isinstance(error, UnicodeError) else str(error)
             )
             row = {}
-        rows.append(
-            {
-                str(name): value.item() if isinstance(value, np.generic) else value
-                for name, value in row.items()
-            }
-        )
+        rows.append({str(name): _plain(value) for name, value in row.items()})
     columns = []
     for name in dict.fromkeys(name for row in rows for name in row):
         values = [row.get(name) for row in rows]
@@ -105,7 +111,9 @@ def from_objects(objects: Sequence[Any], **fields: Any) -> Records:
         exact = all(
             abs(value) < (2**63 if kinds == {int} else 2**53) for value in values if type(value) is int
         )
-        if kinds & {list, dict, tuple} or not exact or (len(kinds) > 1 and kinds != {int, float}):
+        if kinds & {list, dict, tuple}:
+            records.nested.add(name)
+        if name in records.nested or not exact or (len(kinds) > 1 and kinds != {int, float}):
             if len(kinds) > 1:
                 records.notes.append(f"The column {name!r} mixes types, so it is kept as text.")
             values = [
@@ -115,25 +123,31 @@ def from_objects(objects: Sequence[Any], **fields: Any) -> Records:
     if not columns and records.problems:
         line = min(records.problems)
         raise InputError(f"No record can be used. At {records.place(line)}, {records.problems[line]}.")
-    records.frame = from_frame(pl.DataFrame(columns), records.notes)
+    records.frame = from_frame(pl.DataFrame(columns), records)
     return records
 
 
-def from_frame(frame: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
-    """A frame with few types, so that the same labels have the same types from any source."""
+def from_frame(frame: pl.DataFrame, records: Records) -> pl.DataFrame:
+    """A frame with few types, so that the same labels have the same types from any source.
+
+    What it had to do is noted in `records`.
+    """
     columns = []
     for column in frame.get_columns():
         kind = column.dtype
         if kind in (pl.Binary, pl.Object) or "Binary" in str(kind):
-            notes.append(f"The column {column.name!r} holds bytes or objects, and is left out.")
+            records.notes.append(f"The column {column.name!r} holds bytes or objects, and is left out.")
+        elif kind == pl.Duration:
+            columns.append(column.dt.to_string())
         elif kind.is_nested():
+            records.nested.add(column.name)
             texts = [None if value is None else _as_json(value) for value in column.to_list()]
             columns.append(pl.Series(column.name, texts, pl.String))
         elif kind.is_integer():
             narrow = column.cast(pl.Int64, strict=False)
             columns.append(narrow if narrow.null_count() == column.null_count() else column.cast(pl.String))
         elif kind.is_numeric():
-            columns.append(column.cast(pl.Float64).fill_nan(None))
+            columns.append(column.cast(pl.String).cast(pl.Float64).fill_nan(None))
         else:
             columns.append(column if kind in (pl.Boolean, pl.Null) else column.cast(pl.String))
     return pl.DataFrame(columns)

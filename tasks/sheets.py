@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from ..schemas.errors import InputError, first_line, require_choice
-from .records import MAX_RECORD, IsHeader, Records
+from .records import MAX_RECORD, TEXT_COLUMNS, IsHeader, Records
 
 HEADER_WITHIN = 50
 MAX_UNPACKED_BYTES = 2**30
@@ -28,7 +28,8 @@ def _find_header(rows: Rows, is_header: IsHeader) -> tuple[int, list[str]] | Non
     try:
         for line, cells in itertools.islice(rows, HEADER_WITHIN):
             filled = sum(bool(cell.strip()) for cell in cells)
-            if is_header([cell.strip() for cell in cells]) and (found is None or filled > 1):
+            spaced = any(cell.startswith(" ") for cell in cells)  # as a prompt with commas in it is
+            if is_header([cell.strip() for cell in cells]) and (found is None or (filled > 1 and not spaced)):
                 found = line, cells
                 if filled > 1:
                     break
@@ -57,11 +58,8 @@ def _table(rows: Rows, start: int, header: list[str], unit: str) -> Records:
             problems[len(body)] = f"it is over the limit of {MAX_RECORD:,} characters"
         body.append((([] if len(body) in problems else cells) + [""] * len(names))[: len(names)])
         places.append(line)
-    if (
-        len(body) > 1
-        and len(names) > 1
-        and body[-1][0].strip().lower().rstrip(":") in ("total", "totals", "sum")
-    ):
+    text_first = len(names) > 1 and names[0].lower() in TEXT_COLUMNS
+    if text_first and len(body) > 1 and body[-1][0].strip().lower().rstrip(":") in ("total", "totals"):
         problems[len(body) - 1] = "it looks like a row of totals"
     columns = {
         name or f"column_{place + 1}": [row[place] for row in body]
@@ -73,9 +71,9 @@ def _table(rows: Rows, start: int, header: list[str], unit: str) -> Records:
     return Records(frame, unit, np.array(places), untyped=True, problems=problems, notes=notes)
 
 
-def _csv_rows(text: str, delimiter: str, padded: bool = False) -> Iterator[tuple[int, list[str]]]:
-    # In a TSV, a quotation mark that opens a cell without enclosing it is just text.
-    literal = delimiter == "\t" and re.search(r'(?:^|\t)"(?!(?:[^"]|"")*+"(?:\t|$))', text, re.MULTILINE)
+def _csv_rows(
+    text: str, delimiter: str, padded: bool = False, literal: bool = False
+) -> Iterator[tuple[int, list[str]]]:
     quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=padded, quoting=quoting
@@ -105,18 +103,26 @@ def no_header(first: Iterable[str]) -> InputError:
 
 def read_delimited(text: str, is_header: IsHeader, usual: str) -> Records:
     headers = {
-        (delimiter, padded): found
-        for delimiter, padded in itertools.product(dict.fromkeys(usual + ",;\t|"), (False, True))
-        if (found := _find_header(_csv_rows(text, delimiter, padded), is_header))
+        delimiter: found
+        for delimiter in dict.fromkeys(usual + ",;\t|")
+        if (
+            found := _find_header(
+                _csv_rows(text, delimiter), lambda cells: is_header([cell.strip('"') for cell in cells])
+            )
+        )
     }
     if not headers:
         raise no_header(text.strip().splitlines()[:1])
-    delimiter, padded = max(headers, key=lambda key: len(headers[key][1]))
-    start, header = headers[delimiter, padded]
-    padded = padded or (len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]))
-    if padded:
-        header = headers[delimiter, True][1]
-    records = _table(_csv_rows(text, delimiter, padded), start, header, "line")
+    delimiter = max(headers, key=lambda key: len(headers[key][1]))
+    start, header = headers[delimiter]
+    padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    try:
+        rows = list(_csv_rows(text, delimiter, padded))
+    except InputError as error:
+        if delimiter != "\t" or "quoted" not in str(error):
+            raise
+        rows = list(_csv_rows(text, delimiter, padded, literal=True))  # many a TSV has no quoting at all
+    records = _table(rows, start, dict(rows)[start], "line")
     records.decimal = None if delimiter == ";" else "."
     records.notes += [
         "The header has a space after each delimiter, so such spaces are not part of a cell."

@@ -257,6 +257,8 @@ def test_runs_are_compared_on_common_examples_with_the_same_folds(tmp_path):
     first, second = result["probe_predictions"].partition_by("run")
     assert first["fold"].equals(second["fold"]) and result.table["n"].to_list() == [300, 300]
     assert line(result, run="one")["score"] > 0.8 > 0.05 > line(result, run="two")["score"]
+    with pytest.raises(InputError, match="runs differ in token_id"):
+        probe([one, two], target="y", by="token_id", **SITE)
     with pytest.raises(InputError, match="not of the same examples"):
         probe([one, planted(tmp_path / "s", X, y=LABELS["noise"], run="three")], target="y", **SITE)
 
@@ -268,11 +270,37 @@ def test_a_saved_probe_applies_to_other_examples_and_runs(run, tmp_path):
         metrics.r2_score(LABELS["y"][held], fitted.fitted("resid_pre", 0)(X[held]))
     )
     assert "fitted on 50%" in " ".join(apply_probe(run, probe=fitted).notes)
+    with pytest.raises(InputError, match=f"Give that one: {fitted.id}"):
+        apply_probe(run, probe=applied.id)
     unlabelled = apply_probe(planted(tmp_path / "s", X[:9]), probe=probe(run, target="three", **SITE))
     assert (
         line(unlabelled)["score"] is None
         and unlabelled["probe_predictions"]["predicted_class"].is_in(list("abc")).all()
     )
+
+
+def test_a_rare_class_or_an_unseen_covariate_is_not_silently_mishandled(tmp_path):
+    rare = np.where(np.arange(N) == 7, "z", LABELS["three"])
+    run = planted(
+        tmp_path / "s", X, rare=rare, three=LABELS["three"], y=LABELS["y"], topic=LABELS["topic"].astype(str)
+    )
+    with_rare, without = (
+        line(probe(run, target=name, kind="reverse", **SITE))["score"] for name in ("rare", "three")
+    )
+    assert with_rare == pytest.approx(without, abs=0.01)
+    with pytest.raises(InputError, match="--given topic cannot be allowed for: 100%"):
+        probe(run, target="y", given="topic", group="topic", **SITE)
+
+
+def test_the_baseline_sees_a_word_far_before_the_mark(llama, tmp_path):
+    from midstream.extract import extract
+
+    rows = [
+        {"prompt": f"{i:02}{' two' if i % 2 else ' six'}{'1' * 90}", "odd": i % 2 + 0.0}
+        for i in range(0, 120, 3)
+    ]
+    run = extract(llama, out=tmp_path / "s", prompts=rows, at="last", predict=False).run()
+    assert line(probe(run, target="odd", **SITE))["baseline"] > 0.9
 
 
 def test_missing_labels_and_absent_classes_are_reported(run):

@@ -33,6 +33,7 @@ def test_a_sum_of_integers_is_an_integer(tmp_path):
     ("text", "words"),
     [
         ("selec 1", "syntax"),
+        ("select interval 1 day", "Cast it"),
         ("from other", "tables are: examples"),
         (" ", "empty"),
         ("delete from examples", "read-only"),

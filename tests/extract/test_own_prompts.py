@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 from midstream.extract import extract, job
+from midstream.extract.scoring import best_choice
 from midstream.intervene import run_edits
 from midstream.schemas import InputError, ModelError
 from support import models
@@ -105,6 +106,11 @@ def test_choices_are_scored_whole(llama, tmp_path):
             row["prediction"] == str(row["truth"])
         )
         assert row["answer_logprob"] == pytest.approx(scores[str(row["truth"])], abs=1e-4)
+
+
+def test_a_choice_that_extends_another_can_win():
+    assert best_choice([[1], [1, 0], [2]], np.log([0.7, 0.6, 0.2])) == 1
+    assert best_choice([[1], [1, 0], [1, 0, 0]], np.log([0.9, 0.4, 0.3])) == 0
 
 
 def test_a_real_model_is_judged_on_a_template(tmp_path):

@@ -192,6 +192,15 @@ def test_steer_equals_a_plain_hook(how, store, llama):
     )
 
 
+def test_a_watched_answer_of_several_words_is_read_whole(tmp_path):
+    rows = [{"prompt": "The capital of Japan is Tokyo. The capital of India is", "answer": "Mumbai"}]
+    run = extract(models.SMOL, out=tmp_path / "s", prompts=rows, answer_column="answer", layers=0).run()
+    outputs = steer(run, layer=0, direction=np.full(576, 1e-4), strengths="1", watch="New Delhi")[
+        "steer_outputs"
+    ]
+    assert (run.examples["prediction"][0], outputs["after"][0]) == ("New", "New Delhi")
+
+
 def test_commands(cli, store, tmp_path):
     run = open_store(store).run()
     saved = probe(run, target="form", layers=1, sites="resid_post").id

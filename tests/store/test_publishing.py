@@ -84,7 +84,10 @@ def test_a_private_push_to_a_public_repo_is_refused(hub, store):
 def test_the_card_loads_in_datasets(hub, store, tmp_path):
     probe(open_store(store).run(), **QUICK)
     push(store, "me/acts", license="cc-by-4.0")
+    hub.repos["me/acts"].files["README.md"] += b"My own words."
+    push(store, "me/acts")
     card = hub.repos["me/acts"].files["README.md"].decode()
+    assert card.endswith("My own words.") and card.count("## Layout") == 1
     assert "license: cc-by-4.0" in card and "| llama-arithmetic | llama |" in card
     code = "\n".join(block.partition("```")[0] for block in card.split("```python")[1:])
     code = f"import datasets; datasets.config.USE_PARQUET_EXPORT = False\n{code}\n"
@@ -198,7 +201,8 @@ def test_revisions_and_replaced_runs(hub, store, llama, tmp_path):
     assert open_store(f"{URL}@{first}").run().examples.height == 300
     for revision, count in ((None, 20), (first, 300)):
         assert pull("me/acts", out=tmp_path / "copy", revision=revision).run().examples.height == count
-    other = extract(llama, out=tmp_path / "other", sample=5)
+    for _ in range(3):  # a later generation, but of another run
+        other = extract(llama, out=tmp_path / "other", sample=5, overwrite=True)
     with pytest.raises(StoreError, match="another run named"):
         push(other, "me/acts")
     with pytest.raises(StoreError, match="run of its own"):

@@ -91,10 +91,15 @@ def test_arithmetic_cases_have_the_right_counterfactuals_and_distinct_outcomes(s
 
 def test_users_columns_name_the_donor_and_the_counterfactual(llama, tmp_path):
     rows = [
-        dict(prompt=f"the {i} is", kind=f"k{i % 3}", answer=i, donor=(i + 1) % 90, then=500 + i)
+        dict(
+            prompt=f"the {i} is", kind=f"k{i % 3 if i % 9 else i}", answer=i, donor=(i + 1) % 90, then=500 + i
+        )
         for i in range(90)
     ]
     run = extract(llama, out=tmp_path / "s", prompts=rows, answer_column="answer").run()
+    extract(
+        llama, out=tmp_path / "s", prompts=rows, answer_column="answer", random_init=True, layers=0
+    )  # too narrow
     assert "--donor" in evidence(run, target="kind", layers=1).table["detail"][-1]
     counts = evidence(run, target="kind", layers=1, donor="donor", counterfactual="then", sample=12)[
         "evidence_outcomes"

@@ -34,6 +34,7 @@ FILES = {
     "rows.json": FRAME.write_json().encode(),
     "wrapped.json": json.dumps({"title": "mine", "data": FRAME.to_dicts()}).encode("utf-8-sig"),
     "columns.json": json.dumps(FRAME.to_dict(as_series=False)).encode(),
+    "pandas.json": FRAME.to_pandas().to_json().encode(),
     "lines.jsonl": FRAME.write_ndjson().replace("\n", "\r\n\r\n").encode(),
 }
 
@@ -80,6 +81,31 @@ def test_a_text_file_is_a_prompt_a_line_with_its_spaces(tmp_path):
     assert read(prompts=tmp_path / "a.txt")[0] == [" one ", '"two,\u2028too', "007"]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("a.tsv", 'prompt\n"He said:\n""go"" now"\nb\n', ['He said:\n"go" now', "b"]),
+        ("a.tsv", 'prompt\tn\n"Go," he said\t1\n', ['"Go," he said']),
+        ("a.csv", 'n, "prompt"\n1, "a, b"\n', ["a, b"]),
+        ("a.csv", "op,prompt\nproduct,2*3=\ntotal,2+3=\n", ["2*3=", "2+3="]),
+    ],
+)
+def test_awkward_but_valid_files(name, text, prompts, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert read(prompts=tmp_path / name)[0] == prompts
+
+
+def test_values_keep_their_spelling(tmp_path):
+    frame = pl.DataFrame({"x": pl.Series([0.1], dtype=pl.Float32), "wait": pl.Series([5], dtype=pl.Duration)})
+    assert (
+        read(prompts=frame, template=("{x} is"))[0]
+        == read(prompts=frame.to_pandas(), template="{x} is")[0]
+        == ["0.1 is"]
+    )
+    (tmp_path / "a.csv").write_text("prompt,n\na,10²\n")
+    assert read(prompts=tmp_path / "a.csv")[1]["n"][0] == "10²"
+
+
 def test_a_streamed_sample_is_the_sample_of_the_whole(monkeypatch):
     monkeypatch.setattr(reading, "STREAM_BATCH", 16)
     frame = pl.DataFrame({"text": [f"p{i}" for i in range(100)]})
@@ -117,6 +143,9 @@ def test_a_name_that_clashes_is_kept_under_a_stated_one():
         ("a.csv", b"prompt,Text\na,b\n", "Both prompt and Text"),
         ("a.csv", b"prompt\ncaf\xc3\xa9\ncaf\xe9\n", "Line 3 is not valid UTF-8"),
         ("a.csv", b"prompt\n", "no prompts"),
+        ("a.csv", b"prompt\nfirst\ntext, email or call\n", "2 cells, and the header 1"),
+        ("a.jsonl", b'{"prompt": {"a": 1}}', "must be a conversation"),
+        ("a.jsonl", b'{"prompt": NaN}', "prompt is empty"),
         ("a.csv", b"prompt,n\na,1\nb,2\nTotal,3\n", "row of totals"),
         ("a.json", b'[{"prompt": "a", "prompt": "b"}]', "given twice"),
         ("a.json", b'[\n{"prompt": "a"},\n]', "Line 3"),
@@ -167,6 +196,9 @@ def test_a_record_past_the_limits_is_refused(name, words, tmp_path):
         (" 3.5 ", "3", ("3.5", False)),
         (" 3. So", "3", ("3", True)),
         ("東京です", "東京", ("東京", True)),
+        ("भारतीय ", "भारत", ("भारतीय", False)),
+        (" 1/2 ", "1", ("1/2", False)),
+        (" -5 ", "1", ("-5", False)),
         (" a word", None, ("a", None)),
         (" Paris", "Paris", None),
         (" New ", "New York", None),
