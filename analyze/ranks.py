@@ -46,7 +46,9 @@ def target_ranks(
         spellings = _best(logits, tokens[lines])
         ranks[lines] = 1 + _above(logits, spellings.max(2))
         if top_k is None:
-            logprobs[lines] = np.subtract(logsumexp(spellings[:, 0], axis=1), logsumexp(logits, axis=1))
+            logprobs[lines] = np.logaddexp.reduce(spellings[:, 0], axis=1) - np.asarray(
+                logsumexp(logits, axis=1)
+            )
         todo[lines] = False
         return logits
 

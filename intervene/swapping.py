@@ -199,8 +199,7 @@ def _summarise(
         set(part["dimension"]) for part in influence.filter(pl.col("rank") <= top).partition_by("example_id")
     ]
     overlaps = [len(one & other) / top for one, other in itertools.combinations(leaders, 2)]
-    types: dict[str, Any] = dict.fromkeys(
-        ("share", "ci_low", "ci_high", "median_k"), pl.Float64
-    ) | dict.fromkeys(("min_k", "max_k"), pl.Int64)
+    types: dict[str, Any] = dict.fromkeys(("share", "ci_low", "ci_high", "median_k"), pl.Float64)
+    types |= {"min_k": pl.Int64, "max_k": pl.Int64}
     summary = {"top": top, "recurrence": float(np.mean(overlaps)) if overlaps else None, "width": width}
     return pl.DataFrame(lines, schema_overrides=types), summary

@@ -80,9 +80,8 @@ def try_changes(
                     "logprob_after": next(iter(outcome.logprobs), None),
                 }
             )
-    types: dict[str, Any] = dict.fromkeys(("correct_before", "correct_after"), pl.Boolean) | dict.fromkeys(
-        ("logprob_before", "logprob_after"), pl.Float64
-    )
+    types: dict[str, Any] = dict.fromkeys(("correct_before", "correct_after"), pl.Boolean)
+    types |= {"logprob_before": pl.Float64, "logprob_after": pl.Float64}
     return pl.DataFrame(lines, schema_overrides=types)
 
 
