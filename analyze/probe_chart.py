@@ -98,7 +98,7 @@ def _lines(frame: pl.DataFrame, names: list[str], legend: str, metric: str, dept
         "series:N",
         title=None,
         scale=alt.Scale(domain=series, range=[dashes[name] for name in series]),
-        legend=alt.Legend() if several else None,
+        legend=alt.Legend(symbolType="stroke", symbolSize=500),
     )
     band = (
         chart_of(long.filter(series="probe"))

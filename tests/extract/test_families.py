@@ -43,7 +43,7 @@ def assert_answers_match_plain(run, model, tokenizer):
         expected = sum(logprobs[i - 1, whole[i]].item() for i in range(len(prompt), len(whole)))
         assert row["answer_logprob"] == pytest.approx(expected, abs=1e-3)
         ids = list(prompt)
-        for _ in range(4):
+        while len(ids) < len(prompt) + 12 and len(tokenizer.decode(ids[len(prompt) :])) < 5:
             ids.append(model(torch.tensor([ids])).logits[0, -1].argmax().item())
         text = tokenizer.decode(ids[len(prompt) :]).lstrip(" ")
         assert text.startswith(row["prediction"].split("\ufffd")[0][:2])
