@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
+from threadpoolctl import threadpool_limits
 
 from ..schemas.errors import require_at_least
 from ..schemas.sites import Names, Numbers, Site, format_numbers, parse_names, sweep
@@ -75,7 +76,8 @@ def embed(distinct: np.ndarray, neighbors: int, seed: int) -> tuple[np.ndarray, 
     if len(distinct) < MIN_POINTS:
         left, sizes, _ = np.linalg.svd(distinct - distinct.mean(0), full_matrices=False)
         return np.pad(left * sizes, ((0, 0), (0, 2)))[:, :2], "pca"
-    with warnings.catch_warnings():
+    # Starting, numba changes the number of OpenMP threads, and with it torch's rounding. This puts it back.
+    with warnings.catch_warnings(), threadpool_limits(limits=None):
         warnings.simplefilter("ignore")
         from umap import UMAP
 
