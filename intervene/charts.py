@@ -29,7 +29,7 @@ def patch_chart(table: pl.DataFrame, summary: dict[str, Any]) -> Any:
             alt.Color("effect:Q", title=["Normalised", "logit difference"], scale=scale),
             tooltip=tooltips(frame, "site", "layer", "place", "effect", "ci_low", "ci_high", "n"),
         )
-        .properties(width=min(40 * len(places), 700), height=min(16 * len(lines), 520))
+        .properties(width=min(max(40 * len(places), 160), 700), height=min(16 * len(lines), 520))
     )
     source, target = summary["prompts"]
     subject = (
@@ -64,6 +64,11 @@ def steer_chart(table: pl.DataFrame, params: dict[str, Any]) -> Any:
 def _steer_panel(part: pl.DataFrame, column: str, title: str) -> Any:
     frame = part.select("strength", "edit", "norm", "n", "ci_low", "ci_high", column)
     swept = frame["strength"].null_count() == 0
+    if swept:  # a strength of 0 does nothing, and the lines must show it
+        unedited = frame.unique("edit", maintain_order=True).select(
+            "edit", "n", pl.lit(0.0).alias(column), strength=0.0
+        )
+        frame = pl.concat([frame.filter(pl.col("strength") != 0), unedited], how="diagonal")
     x = (
         alt.X("strength:Q", title="Strength")
         if swept

@@ -22,6 +22,7 @@ def with_control(change: Change, stored: np.ndarray, index: pl.DataFrame, seed: 
     ids, examples = np.unique(index["example_id"].to_numpy(), return_inverse=True)
     directions = np.random.default_rng([seed, 4]).standard_normal((len(ids), stored.shape[1]))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    directions *= np.sign(change.strength or 1)
     return Change("add", directions[examples] * change.norms(stored)[:, None], change.strength)
 
 
