@@ -112,10 +112,6 @@ def patch(
     notes += [f"Left out {len(built) - len(usable)} pairs whose {label} is missing or the same."] * (
         len(usable) < len(built)
     )
-    if run.manifest.settings.dtype != "float32":
-        notes.append(
-            f"The run was computed in {run.manifest.settings.dtype}, so a full patch is near 1, not at it."
-        )
 
     def work(editor: "Editor") -> Findings:
         lines = [line for pair in usable for line in _sweep(editor, pair, sweep(sites, kept))]
@@ -126,6 +122,12 @@ def patch(
         table = pl.DataFrame(lines)
         if flat := len(usable) - table["example_id"].n_unique():
             notes.append(f"Left out {flat} pairs whose two examples give the same logit difference.")
+        if (rounding := table.select(pl.max("rounding")).item()) > 0.01:
+            notes.append(
+                f"Effects can be off by {rounding:.2f}: patching a source into itself moves it that much, since "
+                f"the run was computed in {run.manifest.settings.dtype}. Choose examples that the model tells "
+                "apart more clearly, or extract with --dtype float32."
+            )
         summary = {
             "pairs": table["example_id"].n_unique(),
             "prompts": [usable[0].source.labels["prompt"], usable[0].target.labels["prompt"]],
@@ -185,9 +187,11 @@ def _sweep(editor: "Editor", pair: Pair, sites: list[Site]) -> list[dict[str, An
 
     overlap = min(len(source.tokens), len(target.tokens))
     common = int(np.cumprod(source.tokens[:overlap] == target.tokens[:overlap]).sum())
-    variants = {}
+    variants, selves = {}, []
     for site in sites:
         values = run.values(site, stored[wanted])
+        itself = Edit(site=site.name, layer=site.layer, at=wanted, operation="set", values=values)
+        selves.append(variant(source, [source.place(itself)]))  # should do nothing, but for stored rounding
         for place, (own, other) in pair.places.items():
             if own != other or max(own) >= common:  # before the prompts part, the two are the same row
                 edit = Edit(
@@ -202,6 +206,9 @@ def _sweep(editor: "Editor", pair: Pair, sites: list[Site]) -> list[dict[str, An
     gap = difference(ends[0]) - difference(ends[1])
     if abs(gap) < MIN_GAP * editor.noise_floor:
         return []
+    rounding = max(
+        abs(difference(each) - difference(each.base)) for each in editor.outcomes(selves, "Control")
+    )
     found = editor.outcomes(list(variants.values()), f"Patching {target}")
     changes = {
         key: difference(each) - difference(each.base) for key, each in zip(variants, found, strict=True)
@@ -218,6 +225,7 @@ def _sweep(editor: "Editor", pair: Pair, sites: list[Site]) -> list[dict[str, An
             "position": other[0],
             "change": changes.get((site, place), 0.0),
             "gap": gap,
+            "rounding": rounding / abs(gap),
             "effect": changes.get((site, place), 0.0) / gap,
         }
         for site in sites

@@ -144,6 +144,16 @@ def test_patch_equals_a_plain_hook_and_all_positions_give_the_source(paired, lla
     assert "Normalised" in (tmp_path / "patch.svg").read_text()
 
 
+def test_patch_measures_the_rounding_of_a_bfloat16_run(paired, llama, tmp_path):
+    options = dict(
+        prompts=paired.examples.select("prompt", "answer"), answer_column="answer", dtype="bfloat16"
+    )
+    coarse = extract(llama, out=tmp_path / "s", **options).run()
+    exact, rough = (patch(run, source=1, target=0, at="all")["patch_pairs"] for run in (paired, coarse))
+    assert exact["rounding"][0] < 1e-4 < rough["rounding"][0]
+    assert rough["rounding"][0] == pytest.approx((rough["effect"] - 1).abs().max(), abs=1e-4)
+
+
 def test_patch_averages_over_pairs_aligned_by_marks(paired):
     result = patch(paired, pairs="other", at="last")
     assert result.table["n"].to_list() == [3] * 7 and "Left out 1 pairs" in " ".join(result.notes)
