@@ -1,28 +1,43 @@
-"""Timing two ways of doing the same work, within one run."""
+"""Timing ways of doing the same work, within one run."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def spread(values: Sequence[float], unit: str, digits: int = 1) -> str:
+    """The median, with the range."""
+    middle, low, high = (
+        f"{value:.{digits}f}" for value in (statistics.median(values), min(values), max(values))
+    )
+    return f"{middle}{unit} ({low} to {high})"
+
+
+def ratios(slow: Sequence[float], fast: Sequence[float]) -> str:
+    """Each round gives a ratio, so that a slow spell of the machine falls on both sides of it."""
+    found = np.divide(slow, fast).tolist()
+    return spread(found, "×", 2 if max(found) < 3 else 1)
 
 
 def compare(
     name: str, ours: Callable[[], object], other: Callable[[], object], repeats: int, within: float
 ) -> None:
     """Interleave the two, require that their numbers agree `within`, and print the ratio of their times."""
-    times: list[list[float]] = [[], []]
+    fast: list[float] = []
+    slow: list[float] = []
     for _ in range(repeats):
         results = []
-        for own, work in zip(times, (ours, other), strict=True):
+        for times, work in ((fast, ours), (slow, other)):
             start = time.perf_counter()
             results.append(np.asarray(work(), float))
-            own.append(time.perf_counter() - start)
-        if (gap := np.abs(results[0] - results[1]).max()) > within:
+            times.append(time.perf_counter() - start)
+        if not (gap := np.abs(results[0] - results[1]).max()) <= within:
             raise SystemExit(f"{name}: the two differ by {gap:.2g}")
-    ratios = [slow / fast for fast, slow in zip(*times, strict=True)]
-    fast, slow = map(statistics.median, times)
     print(
-        f"{name}: {statistics.median(ratios):.1f}× ({min(ratios):.1f} to {max(ratios):.1f}); "
-        f"{fast:.2f} s against {slow:.2f} s; differ by {gap:.1g}"
+        f"{name}: {ratios(slow, fast)}; {spread(fast, ' s')} against {spread(slow, ' s')}; differ by {gap:.1g}",
+        flush=True,
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .families import sliding_window
 from .hooks import Stop
+from .precision import quick_halves
 from .subject import Subject
 
 Fork = tuple[int, int]
@@ -39,11 +40,8 @@ class Batch(ABC):
             self.logits(np.zeros(1, int))
 
     def _call(self, tokens_bt: np.ndarray, slots: np.ndarray, **options: Any) -> Tensor:
-        def gather(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor]:
-            return (args[0].flatten(0, 1)[torch.from_numpy(slots)][None],)
-
-        with self.subject.head.register_forward_pre_hook(gather):
-            return self.subject(torch.from_numpy(tokens_bt), **options)[0]
+        with quick_halves(self.subject):
+            return self.subject(torch.from_numpy(tokens_bt), torch.from_numpy(slots), **options)
 
     def _append(self, indices: Sequence[int], tokens: Sequence[int]) -> None:
         for index, token in zip(indices, tokens, strict=True):
@@ -163,4 +161,4 @@ def token_budget(subject: Subject, shared: bool) -> int:
     """
     if not shared:
         return max(2048, 2**19 // max(subject.width, 16))
-    return min(max(subject.width // 2, 384), 1024) if subject.device.type == "cpu" else 4096
+    return min(max(subject.width // 2, 256), 1024) if subject.device.type == "cpu" else 4096

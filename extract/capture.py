@@ -1,6 +1,8 @@
 """Copying the stream out of a model as it runs."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -10,55 +12,46 @@ from ..schemas.sites import Site
 from .checks import require_finite
 from .devices import dtype_name
 from .hooks import Stop
-from .subject import Subject
+from .readouts import as_numpy
+
+Sink = Callable[[str, Site, np.ndarray], None]
+"""Takes the next lines of an array: its group (`activations` or `means`), its site, and the values."""
 
 
-class Capture:
-    """A visitor that fills `rows` (sites, slots, width) and `means` (sites, spans, width), on the host."""
+class Capture(threading.local):
+    """A visitor that hands on each site as soon as it exists, so that no batch is ever held whole.
 
-    def __init__(
-        self,
-        subject: Subject,
-        sites: Sequence[Site],
-        slots: np.ndarray,
-        spans: Sequence[np.ndarray],
-        stop: bool,
-    ) -> None:
-        self.subject, self.stop = subject, stop
-        self.arrays = {site: index for index, site in enumerate(sites)}
+    One serves all threads, since torch's hooks cannot safely come and go while a model runs.
+    """
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self.sites, self.last = set(sites), sites[-1]
         self.layers = sorted({site.layer for site in sites})
-        self.last = sites[-1]
-        self.slots = torch.from_numpy(slots).to(subject.device)
-        self.spans = [torch.from_numpy(span).to(subject.device) for span in spans]
-        self.pinned = subject.device.type == "cuda"
-        self.rows = torch.empty(
-            len(sites), len(slots), subject.width, dtype=subject.dtype, pin_memory=self.pinned
-        )
-        self.means = torch.empty(len(sites), len(spans), subject.width, pin_memory=self.pinned)
-        self.devices: set[torch.device] = set()
+        self.sink: Sink | None = None
+
+    @contextmanager
+    def taking(
+        self, slots: np.ndarray, spans: Sequence[np.ndarray], sink: Sink, *, stop: bool, where: str
+    ) -> Iterator[None]:
+        """For this thread's next batch, give `sink` the rows at `slots` and the mean over each of `spans`."""
+        self.slots, self.spans = torch.from_numpy(slots), [torch.from_numpy(span) for span in spans]
+        self.sink, self.stop, self.where = sink, stop, where
+        try:
+            yield
+        finally:
+            self.sink = None
 
     def __call__(self, site: Site, stream: Tensor, _: Tensor | None) -> None:
-        if (array := self.arrays.get(site)) is None:
+        if not self.sink or site not in self.sites:
             return
-        self.devices.add(stream.device)
-        if stream.is_cpu and stream.dtype == self.rows.dtype:
-            torch.index_select(stream, 0, self.slots.cpu(), out=self.rows[array])
-        else:
-            self.rows[array].copy_(stream[self.slots.to(stream.device)], non_blocking=self.pinned)
+        found = {}
+        if len(self.slots):
+            found["activations"] = stream.index_select(0, self.slots.to(stream.device))
         if self.spans:
-            means = [stream[span.to(stream.device)].mean(0, dtype=torch.float32) for span in self.spans]
-            self.means[array].copy_(torch.stack(means), non_blocking=self.pinned)
+            found["means"] = torch.stack([stream[span].mean(0, dtype=torch.float32) for span in self.spans])
+        for group, values in found.items():
+            if not values.sum(dtype=torch.float32).isfinite():  # far quicker than a test of each value
+                require_finite({site: values}, dtype_name(stream.dtype), self.where)
+            self.sink(group, site, as_numpy(values))
         if self.stop and site == self.last:
             raise Stop
-
-    def finish(self, where: str) -> None:
-        """Wait for the copies, and refuse values that are not finite."""
-        for device in self.devices:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-        for values in (self.rows, self.means):
-            # Blocks only add to the stream, so what is not finite in any layer is not finite in the last.
-            if not values[-1].isfinite().all():
-                require_finite(
-                    dict(zip(self.arrays, values, strict=True)), dtype_name(self.subject.dtype), where
-                )

@@ -1,10 +1,10 @@
-"""Computing the parts of a run, while another thread writes them."""
+"""Computing the parts of a run."""
 
-from collections import deque
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from threading import Event
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from ..schemas.errors import ModelError
 from ..schemas.examples import Verdict
+from ..schemas.sites import Site
 from ..store.console import progress, say
 from ..store.vocabulary import decode_after
 from ..store.writing import PartWriter, RunWriter
@@ -23,34 +24,11 @@ from .corpus import Corpus
 from .devices import is_out_of_memory, launch_rank
 from .hooks import visiting
 from .plan import Plan
-from .readouts import as_numpy
 from .scoring import Prompts, best_choice, generate
 from .subject import Subject
+from .workers import Cancelled, count_workers, share_out
 
-QUEUE_LENGTH = 2
-
-
-class WriteQueue:
-    """Runs calls in order on one thread. It holds few, so that memory stays flat; after a failure, none."""
-
-    def __init__(self) -> None:
-        self.pool = ThreadPoolExecutor(1)
-        self.waiting: deque[Future[None]] = deque()
-        self.failed = False
-
-    def put(self, function: Callable[..., None], *args: Any) -> None:
-        self.waiting.append(self.pool.submit(self._call, function, args))
-        self.drain(QUEUE_LENGTH)
-
-    def drain(self, length: int = 0) -> None:
-        while len(self.waiting) > length:
-            self.waiting.popleft().result()
-
-    def _call(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
-        if not self.failed:
-            self.failed = True
-            function(*args)
-            self.failed = False
+POLL_SECONDS = 0.2
 
 
 @dataclass
@@ -69,59 +47,79 @@ class Computation:
         self.manifest = self.writer.manifest
         self.owners = self.plan.owners(self.manifest.layout)
         self.budget = token_budget(self.subject, self.shared)
-        self.queue = WriteQueue()
+        self.capture, self.cancel = Capture(self.manifest.sites), Event()
+        self.finished: set[int] = set()
+        rows, part_rows, _ = self.manifest.layout.shape(self.manifest.groups[0])
+        n_long = int(rows / part_rows + 0.25)  # the last part can be short
+        self.workers = count_workers(self.subject, n_long)
+        # On a CPU, parts that would leave workers idle get all the threads. Bits can depend on their
+        # number, so this follows from the plan, and not from what is left to do.
+        on_cpu = self.subject.device.type == "cpu"
+        self.n_even = n_long - n_long % self.workers if on_cpu else self.manifest.layout.n_parts
 
     def run(self, todo: list[int]) -> None:
         """Compute this rank's share of the parts, then any that no one is writing, then wait for the rest."""
         rank, world = launch_rank()
-        total = self.manifest.layout.n_parts
-        share = len(todo[rank::world]) or 1
+        total, own = self.manifest.layout.n_parts, todo[rank::world]
+        left = list(dict.fromkeys(own + todo[::-1]))
         with (
             progress(f"Extracting {self.manifest.name}", total, done=total - len(todo)) as advance,
-            ExitStack() as stack,
+            visiting(self.subject, self.capture.layers, self.capture),
+            self.subject.gathering(),
         ):
-            open_parts = stack.enter_context(ExitStack())
-            stack.callback(self.queue.pool.shutdown)
-            written: set[int] = set()
-            for parts, wait in ((list(dict.fromkeys(todo[rank::world] + todo[::-1])), False), (todo, True)):
-                for part in self.writer.claim([each for each in parts if each not in written], wait):
-                    open_parts.callback(part.close)
-                    self._compute_part(part, lambda amount: advance(amount * len(todo) / share))
-                    written.add(part.part)
-                self.queue.drain()
+            work = partial(self._attempt, lambda amount: advance(amount * len(todo) / (len(own) or 1)))
+            while left:
+                for even, workers in ((True, self.workers), (False, 1)):
+                    parts = [part for part in left if (part < self.n_even) == even]
+                    share_out(partial(work, workers), parts, workers, self.cancel)
+                left = [part for part in left if part not in self.finished]
+                time.sleep(POLL_SECONDS if left else 0)
 
-    def _compute_part(self, part: PartWriter, advance: Callable[[float], None]) -> None:
+    def _attempt(self, advance: Callable[[float], None], workers: int, number: int) -> None:
+        """Finish a part, unless another process holds it, or it has to wait for the other workers' memory."""
+        with self.writer.claim(number) as part:
+            while part and workers <= self.workers:
+                if self.writer.is_done(number) or self._compute_part(part, advance, workers):
+                    return self.finished.add(number)
+
+    def _compute_part(self, part: PartWriter, advance: Callable[[float], None], workers: int) -> bool:
+        """False if memory ran out, after which the part starts again with less."""
         ranks = self.plan.ranks(self.manifest.layout, part.part)
         outputs: list[Any] = []
         done = 0
         while done < len(ranks):
             count = self.plan.batch_length(ranks[done : done + self.budget], self.budget, self.shared)
             try:
-                capture, new = self._compute_batch(part.part, ranks[done : done + count])
+                outputs += self._compute_batch(part, ranks[done : done + count])
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                self._halve(count, int(self.plan.lengths[ranks[done]]))
-                continue
-            for group, values in (("activations", capture.rows), ("means", capture.means)):
-                if values.shape[1]:
-                    self.queue.put(part.append, group, as_numpy(values))
-            outputs += new
+                part.discard()
+                advance(-done / len(ranks))
+                self._use_less(workers, count, int(self.plan.lengths[ranks[done]]))
+                return False
             done += count
             advance(count / len(ranks))
-        self.queue.put(part.finish, outputs)
+        part.finish(outputs)
+        return True
 
-    def _halve(self, count: int, length: int) -> None:
-        if count == 1:
+    def _use_less(self, workers: int, count: int, length: int) -> None:
+        if workers > 1:
+            if self.workers >= workers:
+                self.workers = max(each for each in range(1, workers) if workers % each == 0)
+                say(f"Out of memory: going from {workers} parts at a time to {self.workers}.")
+        elif count > 1:
+            self.budget = max(self.budget // 2, 1)
+            say(f"Out of memory: halving batches to {self.budget:,} tokens.")
+        else:
             raise ModelError(
-                f"Out of memory on one prompt of {length:,} tokens. Try fewer --layers, a smaller --dtype, "
-                "or --device-map auto; finished parts are kept."
+                f"Out of memory on one prompt of {length:,} tokens. Try a smaller --dtype, --no-predict or "
+                "--device-map auto; finished parts are kept."
             )
-        self.budget = max(self.budget // 2, 1)
-        say(f"Out of memory: halving batches to {self.budget:,} tokens.")
 
-    def _compute_batch(self, part: int, ranks: np.ndarray) -> tuple[Capture, list[Any]]:
-        corpus, plan, layout = self.corpus, self.plan, self.manifest.layout
+    def _compute_batch(self, writer: PartWriter, ranks: np.ndarray) -> list[Any]:
+        """Write the rows that these examples add to a part, and return their outputs."""
+        corpus, plan, layout, part = self.corpus, self.plan, self.manifest.layout, writer.part
         indices = plan.order[ranks]
         lines = corpus.prompts[indices].to_dicts()
         owned = [
@@ -141,26 +139,28 @@ class Computation:
             slots.append(path[(rows >= first) & (rows < (part + 1) * layout.part_rows)])
             if layout.part_means and rank // layout.part_means == part:
                 spans.append(path[slice(*line["content"])])
-        capture = Capture(self.subject, self.manifest.sites, np.concatenate(slots), spans, stop=not owned)
-        where = f", in the batch that starts with {self.task.source(corpus.labels['example_id'][int(indices[0])])}"
 
-        with visiting(self.subject, capture.layers, capture):
+        def write(group: str, site: Site, values: np.ndarray) -> None:
+            if self.cancel.is_set():
+                raise Cancelled
+            writer.append(group, site, values)
+
+        where = f", in the batch that starts with {self.task.source(corpus.labels['example_id'][int(indices[0])])}"
+        with self.capture.taking(np.concatenate(slots), spans, write, stop=not owned, where=where):
             if not owned:
                 prompts.batch.run()
-                capture.finish(where)
-                return capture, []
+                return []
             if self.subject.is_toy:
                 logits, logprobs = prompts.batch.logits(np.arange(prompts.batch.size)), []
             else:
                 logits, logprobs, _ = prompts.score(extendable=True)
-        capture.finish(where)
         if not logits.amax(-1).isfinite().all():
             raise ModelError(f"The model gives non-finite outputs{where}. Try --dtype float32.")
         if self.subject.is_toy:
             values = logits[:, 0].float().cpu().numpy()
-            return capture, [[int(indices[i]), values[prompts.batch.slots[i]].tolist()] for i in owned]
+            return [[int(indices[i]), values[prompts.batch.slots[i]].tolist()] for i in owned]
         answers = self._answer(prompts, lines, owned, logits, logprobs)
-        return capture, [[int(indices[i]), *answers[i]] for i in owned]
+        return [[int(indices[i]), *answers[i]] for i in owned]
 
     def _answer(
         self,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import xxhash
 
 from ..schemas.errors import InputError
@@ -16,14 +17,16 @@ from .tokenising import Encoded
 
 BLOCK = 1024
 SHOWN = 5
-PROMPT_SCHEMA = {
-    "prompt": pl.String,
-    "answer": pl.String,
-    "choices": pl.List(pl.String),
-    "continuations": pl.List(pl.List(pl.Int32)),
-    "content": pl.List(pl.Int32),
-    "expected": pl.List(pl.Float64),
-}
+PROMPT_SCHEMA = pa.schema(
+    {
+        "prompt": pa.large_string(),
+        "answer": pa.string(),
+        "choices": pa.list_(pa.string()),
+        "continuations": pa.list_(pa.list_(pa.int32())),
+        "content": pa.list_(pa.int32()),
+        "expected": pa.list_(pa.float64()),
+    }
+)
 
 
 @dataclass
@@ -86,7 +89,8 @@ def build_corpus(
             kept += encoded
             lengths += [len(item.tokens) for item in encoded.values()]
             tokens.append(np.concatenate([item.tokens for item in encoded.values()]))
-            prompts.append(pl.DataFrame(map(_prompt_line, encoded.values()), PROMPT_SCHEMA, orient="row"))
+            columns = zip(*map(_prompt_line, encoded.values()), strict=True)
+            prompts.append(pl.DataFrame(pa.table(list(map(list, columns)), schema=PROMPT_SCHEMA)))
             marks.append(pl.DataFrame(list(_mark_lines(encoded)), infer_schema_length=None))
 
     listed = "\n".join(

@@ -35,12 +35,12 @@ def choose_dtype(name: str | None, checkpoint: object, device: torch.device) -> 
         return DTYPES[name]
     if checkpoint == torch.float16 and device.type != "cpu":
         return torch.float16
-    if checkpoint == torch.bfloat16 and _has_bfloat16(device):
+    if checkpoint == torch.bfloat16 and has_bfloat16(device):
         return torch.bfloat16
     return torch.float32
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "cpu":

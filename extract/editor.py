@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from ..schemas.errors import MidstreamError, ModelError
+from ..schemas.examples import common_prefix
 from ..store.console import progress
 from ..store.journal import Journal
 from ..store.layout import LOCAL
@@ -171,8 +172,7 @@ class Editor:
         for variant in variants:
             length, extra = len(variant.tokens), [len(tokens) - 1 for tokens in variant.continuations]
             if self.shared:
-                overlap = min(length, len(previous))
-                common = int(np.cumprod(variant.tokens[:overlap] == previous[:overlap]).sum())
+                common = common_prefix(variant.tokens, previous)
                 cost = max(length - variant.first_edited, 1) + sum(extra) + length - common
             else:
                 common, cost = 0, length * (1 + np.count_nonzero(extra))

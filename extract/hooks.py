@@ -1,5 +1,6 @@
 """Watching and changing the stream as a model runs."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -32,12 +33,12 @@ def _flat(stream: Tensor) -> Tensor:
     return stream.view(-1, stream.shape[-1])
 
 
-class _Tap:
+class _Tap(threading.local):
     """One block's hooks. They take the stream itself, since a module's output is often not what is added.
 
     A block keeps the very tensor that it gives its MLP path as the residual, so that an edit in place
     reaches both. In a parallel block no such tensor exists: it is made here, and an edit to it is added
-    to the block's output.
+    to the block's output. Each thread that runs the model has `streams` of its own.
     """
 
     def __init__(self, subject: Subject, layer: int, visit: Visitor) -> None:

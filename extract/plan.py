@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from ..schemas.errors import require_choice
+from ..schemas.examples import common_prefix
 from ..schemas.manifest import Layout
 from .corpus import Corpus
 
@@ -59,7 +60,7 @@ class Plan:
         shared = np.where(np.diff(ranks, prepend=-2) == 1, self.shared[ranks], 0)
         # A preamble is computed once a batch, so a long one earns a larger batch. Repeats cost logits.
         fits = np.cumsum(np.maximum(lengths - shared, 1)) <= np.maximum(
-            budget, np.minimum(3 * shared, shared + 4 * budget)
+            budget, np.minimum(10 * shared, shared + 4 * budget)
         )
         return 1 + int(np.logical_and.accumulate(fits[1:]).sum())
 
@@ -75,9 +76,7 @@ def make_plan(corpus: Corpus, at: list[str]) -> Plan:
     before, before_nodes = corpus.tokens[:0], nodes[:0]
     for rank, index in enumerate(order):
         tokens, own = corpus.sequence(index), nodes[corpus.starts[index] : corpus.starts[index + 1]]
-        overlap = min(len(tokens), len(before))
-        differ = np.flatnonzero(tokens[:overlap] != before[:overlap])
-        same = shared[rank] = differ[0] if len(differ) else overlap
+        same = shared[rank] = common_prefix(tokens, before)
         node_bounds[rank + 1] = node_bounds[rank] + len(tokens) - same
         own[:same], own[same:] = before_nodes[:same], np.arange(node_bounds[rank], node_bounds[rank + 1])
         before, before_nodes = tokens, own
@@ -98,7 +97,9 @@ def choose_part_rows(n_rows: int, n_computed: int, mean_length: float, n_arrays:
     tokens = min(max(PART_BYTES / (4 * n_arrays * width), 2048), 65536)
     tokens = max(tokens, 16 * mean_length)  # the example at each end is run by two parts
     most_parts = min(MAX_SHARDS // n_arrays, MAX_PARTS)
-    return math.ceil(min(max(tokens * n_rows / n_computed, n_rows / most_parts), n_rows))
+    n_parts = math.ceil(n_computed / tokens)
+    step = min(2 ** math.ceil(math.log2(n_parts)), 8)  # so that 2, 4 or 8 workers get equal shares
+    return math.ceil(n_rows / max(min(math.ceil(n_parts / step) * step, most_parts), 1))
 
 
 def make_layout(plan: Plan, n_arrays: int, width: int, part_rows: int | None) -> Layout:

@@ -1,7 +1,10 @@
 """A loaded model, with the places where midstream attaches to it."""
 
 import inspect
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +27,8 @@ class Subject:
     head: Any
     candidates: list[Layout]
     """The self-checks keep the one that is right."""
+    _thread: threading.local = field(default_factory=threading.local)
+    _gathering: bool = False
 
     @classmethod
     def of(cls, model: Any) -> "Subject":
@@ -65,12 +70,31 @@ class Subject:
     def cache_argument(self) -> str:
         return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
 
-    def __call__(self, tokens_bt: Tensor, **options: Any) -> Tensor:
-        """The logits. A toy's tokens are the bits of float32 numbers, and its one logit is its output."""
-        tokens_bt = tokens_bt.to(self.device)
-        if self.is_toy:
-            return self.model(tokens_bt.view(torch.float32).to(self.dtype))[..., None]
-        return self.model(input_ids=tokens_bt.long(), **{"use_cache": False, **options}).logits
+    def __call__(self, tokens_bt: Tensor, slots: Tensor, **options: Any) -> Tensor:
+        """The logits at some slots of the flattened batch.
+
+        A toy's tokens are the bits of float32 numbers, and its one logit is its output.
+        """
+        tokens_bt, self._thread.slots = tokens_bt.to(self.device), slots
+        with self.gathering():
+            if self.is_toy:
+                return self.model(tokens_bt.view(torch.float32).to(self.dtype))[0, :, None]
+            return self.model(input_ids=tokens_bt.long(), **{"use_cache": False, **options}).logits[0]
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Give the head only the slots that are wanted. Hold this while several threads run the model."""
+        if self._gathering:
+            yield
+            return
+        with self.head.register_forward_pre_hook(
+            lambda _, args: args[0].flatten(0, 1)[self._thread.slots][None]
+        ):
+            self._gathering = True
+            try:
+                yield
+            finally:
+                self._gathering = False
 
     def digest(self) -> str:
         """A checksum of the weights as loaded. Names are left out, since versions rename them."""

@@ -1,5 +1,6 @@
 """From an example's text and spans to its tokens and positions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,16 +32,19 @@ def encode_numbers(example: Example, context: int | None) -> Encoded:
     return Encoded(example, tokens, [mark.span[1] - 1 for mark in example.marks], (0, len(tokens)))
 
 
-def last_token(offsets: np.ndarray, span: Span) -> int | None:
-    """The last token that holds any of a span's characters.
+def token_spans(offsets: Sequence[Span]) -> list[Span]:
+    """The characters of each token. One of spaces can have offsets of zero width, and gets the gap before it."""
+    spans, reached = [], 0
+    for start, end in offsets:
+        spans.append((min(start, reached) if start == end else start, end))
+        reached = max(reached, end)
+    return spans
 
-    Several tokens can share one character, and a token of spaces can have offsets of zero width.
-    """
-    starts, ends = offsets.T
-    previous_ends = np.maximum.accumulate(np.append(0, ends[:-1]))
-    starts = np.where(starts == ends, np.minimum(starts, previous_ends), starts)
-    found = np.flatnonzero((starts < span[1]) & (ends > span[0]))
-    return int(found[-1]) if len(found) else None
+
+def last_token(spans: Sequence[Span], span: Span) -> int | None:
+    """The last token that holds any of a span's characters. Several tokens can share one character."""
+    holding = (i for i in reversed(range(len(spans))) if spans[i][0] < span[1] and spans[i][1] > span[0])
+    return next(holding, None)
 
 
 class Encoder:
@@ -87,7 +91,7 @@ class Encoder:
         if kept < length and (not self.truncate or example.templated):
             cure = "a chat cannot be truncated" if example.templated else "--truncate keeps its start"
             raise InputError(f"the prompt has {length:,} tokens, and the model takes {kept:,} ({cure})")
-        offsets = np.array(encoding.offsets)
+        offsets = token_spans(encoding.offsets)
 
         def position(name: str, span: Span) -> int:
             found = last_token(offsets, span)
@@ -96,15 +100,15 @@ class Encoder:
             return found + len(added) - dropped
 
         start, end = example.content or (0, len(prompt))
-        inside = np.flatnonzero(offsets[:, 1] > start) + len(added) - dropped
+        inside = (i + len(added) - dropped for i, span in enumerate(offsets) if span[1] > start)
         content_end = (
             kept if end == len(prompt) or kept < length else position("content_end", (start, end)) + 1
         )
-        content = min(max(int(inside[0]), 0) if len(inside) else kept, content_end - 1), content_end
+        content = min(max(next(inside, kept), 0), content_end - 1), content_end
         marks = [position(mark.name, mark.span) for mark in example.marks]
         tokens = np.array([*added, *ids[dropped:]][:kept], np.int32)
         if kept < length:  # the answer belonged to the whole prompt
-            cut = int(offsets[kept - len(added) - 1, 1])
+            cut = offsets[kept - len(added) - 1][1]
             return Encoded(Example(prompt[:cut], marks=example.marks), tokens, marks, content, truncated=True)
 
         texts = example.choices or ([] if example.answer is None else [example.answer])

@@ -11,6 +11,7 @@ from ..analyze.result import Findings, Result
 from ..analyze.samples import find_examples, require_run
 from ..schemas.edits import Edit
 from ..schemas.errors import InputError, require_choice
+from ..schemas.examples import common_prefix
 from ..schemas.sites import Names, Numbers, Site, format_numbers, parse_names, sweep
 from ..store.runs import Run
 from .cases import Case, draw, load_cases, matching_ids, partners
@@ -185,8 +186,7 @@ def _sweep(editor: "Editor", pair: Pair, sites: list[Site]) -> list[dict[str, An
     def difference(outcome: "Outcome") -> float:
         return outcome.values[0] if run.manifest.is_toy else outcome.logprobs[0] - outcome.logprobs[1]
 
-    overlap = min(len(source.tokens), len(target.tokens))
-    common = int(np.cumprod(source.tokens[:overlap] == target.tokens[:overlap]).sum())
+    common = common_prefix(source.tokens, target.tokens)
     variants, selves = {}, []
     for site in sites:
         values = run.values(site, stored[wanted])

@@ -3,7 +3,10 @@
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Span = tuple[int, int]
 
@@ -44,6 +47,13 @@ class Verdict:
 
     prediction: str
     correct: bool | None
+
+
+def common_prefix(first: "np.ndarray", second: "np.ndarray") -> int:
+    """How many first tokens two sequences share."""
+    overlap = min(len(first), len(second))
+    differ = (first[:overlap] != second[:overlap]).nonzero()[0]
+    return int(differ[0]) if len(differ) else overlap
 
 
 def as_text(value: Any) -> str:

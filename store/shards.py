@@ -51,64 +51,69 @@ def _crc(data: bytes) -> bytes:
 
 
 class ShardWriter:
-    """One part of several arrays. No shard has its final name until `finish`."""
+    """One part of one array. It has its final name only after `finish_shards`."""
 
-    def __init__(self, paths: Sequence[Path], width: int, part_rows: int, chunk_rows: int) -> None:
-        self.paths = paths
-        self.scratch = [scratch_path(path) for path in paths]
-        self.hashes = [xxhash.xxh3_128() for _ in paths]
-        self.index = np.full((len(paths), part_rows // chunk_rows, 2), ABSENT, dtype="<u8")
-        self.sizes = [0] * len(paths)
-        self.pending = np.empty((len(paths), chunk_rows, width), np.float32)
-        self.rows = 0
+    def __init__(self, path: Path, width: int, part_rows: int, chunk_rows: int) -> None:
+        self.path, self.scratch = path, scratch_path(path)
+        self.hash = xxhash.xxh3_128()
+        self.index = np.full((part_rows // chunk_rows, 2), ABSENT, dtype="<u8")
+        self.pending = np.empty((chunk_rows, width), np.float32)
+        self.rows = self.size = 0
 
-    def append(self, values_and: np.ndarray) -> None:
-        """Add the next rows of every array: (arrays, rows, width)."""
-        count, chunk_rows = values_and.shape[1], self.pending.shape[1]
-        for array, (values, pending) in enumerate(zip(values_and, self.pending, strict=True)):
-            taken, full = 0, []
-            while taken < count:
-                filled = (self.rows + taken) % chunk_rows
-                step = min(chunk_rows - filled, count - taken)
-                widen(values[taken : taken + step], pending[filled : filled + step])
-                taken += step
-                if filled + step == chunk_rows:
-                    full.append(self._encode(array, (self.rows + taken) // chunk_rows - 1))
-            self._write(array, full)
-        self.rows += count
+    def append(self, values_nd: np.ndarray) -> None:
+        pieces = []
+        while len(values_nd):
+            room = self.pending[self.rows % len(self.pending) :]
+            taken, values_nd = values_nd[: len(room)], values_nd[len(room) :]
+            widen(taken, room[: len(taken)])
+            self.rows += len(taken)
+            if len(taken) == len(room):
+                pieces += self._encode()
+        self._write(pieces)
 
-    def finish(self) -> list[str]:
-        """Make the shards durable, and return their checksums."""
-        chunk, filled = divmod(self.rows, self.pending.shape[1])
-        self.pending[:, filled:] = np.nan
-        for array in range(len(self.paths)):
-            last = [self._encode(array, chunk)] if filled else []
-            index = self.index[array].tobytes()
-            self._write(array, [*last, index + _crc(index)])
-        for scratch, path in zip(self.scratch, self.paths, strict=True):
-            sync(scratch)
-            os.replace(scratch, path)
-        for path in self.paths:
-            sync(path.parent)
-        return [state.hexdigest() for state in self.hashes]
+    def seal(self) -> None:
+        """Write the last chunk and the index."""
+        filled = self.rows % len(self.pending)
+        self.pending[filled:] = np.nan
+        last = self._encode() if filled else []
+        index = self.index.tobytes()
+        self._write([*last, index, _crc(index)])
 
     def discard(self) -> None:
-        for scratch in self.scratch:
-            scratch.unlink(missing_ok=True)
+        self.scratch.unlink(missing_ok=True)
 
-    def _encode(self, array: int, chunk: int) -> bytes:
-        data = BLOSC.encode(self.pending[array])
-        data += _crc(data)
-        self.index[array, chunk] = self.sizes[array], len(data)
-        self.sizes[array] += len(data)
-        return data
+    def _encode(self) -> list[bytes]:
+        data = BLOSC.encode(self.pending)
+        self.index[(self.rows - 1) // len(self.pending)] = self.size, len(data) + 4
+        self.size += len(data) + 4
+        return [data, _crc(data)]
 
-    def _write(self, array: int, pieces: list[bytes]) -> None:
-        if pieces:
-            with self.scratch[array].open("ab") as file:
-                for piece in pieces:
-                    file.write(piece)
-                    self.hashes[array].update(piece)
+    def _write(self, pieces: list[bytes]) -> None:
+        if not pieces:
+            return
+        with self.scratch.open("ab") as file:
+            start = file.tell()
+            for piece in pieces:
+                file.write(piece)
+                self.hash.update(piece)
+            file.flush()
+            if hasattr(
+                os, "posix_fadvise"
+            ):  # Linux starts to write now, so that `sync` has little to wait for
+                os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+
+
+def finish_shards(shards: Sequence[ShardWriter]) -> list[str]:
+    """Make shards durable under their final names, and return their checksums."""
+    for shard in shards:
+        shard.seal()
+    for shard in shards:
+        sync(shard.scratch)
+    for shard in shards:
+        os.replace(shard.scratch, shard.path)
+    for shard in shards:
+        sync(shard.path.parent)
+    return [shard.hash.hexdigest() for shard in shards]
 
 
 def read_rows(shard: bytes, rows: np.ndarray, width: int, part_rows: int, chunk_rows: int) -> np.ndarray:

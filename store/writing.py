@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from filelock import Timeout
 from ..catalog.files import SCRATCH, digest_file, digest_json, remove, replacing, write_bytes, write_sealed
 from ..schemas.errors import DamageError, InputError, StoreError
 from ..schemas.manifest import NAME_PATTERN, Manifest, Settings
+from ..schemas.sites import Site
 from .folder import Folder
 from .layout import (
     MANIFEST,
@@ -28,7 +29,7 @@ from .layout import (
     run_ids,
     run_names,
 )
-from .shards import ShardWriter, describe_array, shard_name
+from .shards import ShardWriter, describe_array, finish_shards, shard_name
 
 DIFFERENCES = {
     "weights": "other weights",
@@ -150,18 +151,17 @@ class RunWriter:
         receipt = self.receipt(part)
         return receipt is not None and self._whole(receipt["files"])
 
-    def claim(self, parts: list[int], wait: bool) -> Iterator["PartWriter"]:
-        """Those of `parts` that are still to do, each locked. Without `wait`, skips those being written."""
-        for part in parts:
-            lock = make_lock(self.root, f"{self.manifest.name}.{part}")
+    @contextmanager
+    def claim(self, part: int) -> Iterator["PartWriter | None"]:
+        """The sole writer of a part, or None if it already has one."""
+        lock = make_lock(self.root, f"{self.manifest.name}.{part}")
+        with ExitStack() as stack:
             try:
-                lock.acquire(blocking=wait)
+                stack.enter_context(lock.acquire(blocking=False))
+                stack.callback((writer := PartWriter(self, part)).discard)
             except Timeout:
-                continue
-            if self.is_done(part):
-                lock.release()
-            else:
-                yield PartWriter(self, part, lock.release)
+                writer = None
+            yield writer
 
     def finish(self, contents: Mapping[str, Callable[[Path], object]]) -> None:
         """Write the run's other files, each through its function, then mark the run complete."""
@@ -207,36 +207,32 @@ class RunWriter:
 
 
 class PartWriter:
-    """The sole writer of a part, until `close`."""
+    """A part's shards, and then the receipt that marks it done."""
 
-    def __init__(self, run: RunWriter, part: int, release: Callable[[], None]) -> None:
-        self.run, self.part, self.release = run, part, release
+    def __init__(self, run: RunWriter, part: int) -> None:
+        self.run, self.part = run, part
         self.shards: dict[str, ShardWriter] = {}
 
-    def append(self, group: str, values_and: np.ndarray) -> None:
-        if group not in self.shards:
-            paths = [self.run.folder.path(name) for name in self._names(group)]
-            self.shards[group] = ShardWriter(
-                paths, self.run.manifest.model.width, *self.run.shapes[group][1:]
-            )
-        self.shards[group].append(values_and)
+    def append(self, group: str, site: Site, values_nd: np.ndarray) -> None:
+        if (name := shard_name(f"{group}/{site}", self.part)) not in self.shards:
+            width = self.run.manifest.model.width
+            self.shards[name] = ShardWriter(self.run.folder.path(name), width, *self.run.shapes[group][1:])
+        self.shards[name].append(values_nd)
 
     def finish(self, outputs: list[Any]) -> None:
-        files: dict[str, str] = {}
-        for group, (rows, part_rows, _) in self.run.shapes.items():
-            expected = min(max(rows - self.part * part_rows, 0), part_rows)
-            written = self.shards[group].rows if group in self.shards else 0
-            assert written == expected, f"part {self.part} of {group} has {written} rows, not {expected}"
-            if written:
-                files |= zip(self._names(group), self.shards[group].finish(), strict=True)
+        expected = {
+            shard_name(f"{group}/{site}", self.part): count
+            for group, (rows, part_rows, _) in self.run.shapes.items()
+            if (count := min(rows - self.part * part_rows, part_rows)) > 0
+            for site in self.run.manifest.sites
+        }
+        if {name: shard.rows for name, shard in self.shards.items()} != expected:
+            raise StoreError(f"Part {self.part} was given other rows than its plan has, and is not kept.")
+        files = dict(zip(expected, finish_shards([self.shards[name] for name in expected]), strict=True))
         receipt = {"part": self.run.identity(self.part), "files": files, "outputs": outputs}
         write_sealed(self.run.folder.path(f"parts/{self.part}.json"), receipt)
-        self.close()
 
-    def close(self) -> None:
+    def discard(self) -> None:
+        """Forget what is not finished."""
         while self.shards:
             self.shards.popitem()[1].discard()
-        self.release()
-
-    def _names(self, group: str) -> list[str]:
-        return [shard_name(f"{group}/{site}", self.part) for site in self.run.manifest.sites]

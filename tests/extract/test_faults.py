@@ -12,7 +12,7 @@ from huggingface_hub import errors
 
 from midstream.extract import computing, extract
 from midstream.schemas import DamageError, InputError, ModelError, StoreError
-from midstream.store import open_store, shards, verify
+from midstream.store import open_store, verify, writing
 from support import models
 from support.files import contents, damage
 
@@ -24,20 +24,20 @@ def computed(monkeypatch):
     """The parts that get computed."""
     parts, real = [], computing.Computation._compute_part
     monkeypatch.setattr(
-        computing.Computation, "_compute_part", lambda s, p, a: (parts.append(p.part), real(s, p, a))
+        computing.Computation, "_compute_part", lambda s, p, *rest: parts.append(p.part) or real(s, p, *rest)
     )
     return parts
 
 
 def fail_writing(monkeypatch, after):
-    real, calls = shards.ShardWriter.finish, iter(range(after))
+    real, calls = writing.finish_shards, iter(range(after))
 
-    def finish(self):
+    def finish(shards):
         if next(calls, None) is None:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return real(self)
+        return real(shards)
 
-    monkeypatch.setattr(shards.ShardWriter, "finish", finish)
+    monkeypatch.setattr(writing, "finish_shards", finish)
 
 
 def test_a_killed_run_resumes_to_the_same_bytes(llama, tmp_path, computed):
@@ -97,9 +97,10 @@ def test_the_old_run_stays_until_its_replacement_is_whole(llama, store, monkeypa
         fail_writing(patch, after=1)
         extract(llama, out=store, sample=200, part_rows=256, overwrite=True)
     assert np.array_equal(open_store(store).run().activations("resid_post", 1).values, values)
+    (kept,) = (int(path.stem) for path in store.glob("runs/*/2-*/parts/[0-9]*.json"))
     computed.clear()
     new = extract(llama, out=store, sample=200, part_rows=256, overwrite=True).run()
-    assert new.id != old.id and new.examples.height == 200 and 0 not in computed
+    assert new.id != old.id and new.examples.height == 200 and kept not in computed
     assert len(list(store.glob("runs/*/*/manifest.json"))) == 1 and not list(store.rglob(".partial*"))
     with pytest.raises(StoreError, match="was replaced"):
         old.activations("resid_post", 1)

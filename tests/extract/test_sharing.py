@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from midstream.extract import computing, extract, extraction
-from midstream.extract.tokenising import last_token
+from midstream.extract.tokenising import last_token, token_spans
 from midstream.schemas import InputError
 from midstream.schemas.examples import Example
 from midstream.store import open_store
@@ -77,9 +77,10 @@ def test_running_out_of_memory_halves_the_batch(llama, store, monkeypatch, capsy
     real = computing.Computation._compute_batch
 
     def short_of_memory(self, part, ranks):
+        outputs = real(self, part, ranks)  # so that rows are already written
         if len(ranks) > 10:
             raise torch.OutOfMemoryError("out of memory")
-        return real(self, part, ranks)
+        return outputs
 
     monkeypatch.setattr(computing.Computation, "_compute_batch", short_of_memory)
     both = extract(llama, out=store, run="halved", sample=300)
@@ -102,7 +103,7 @@ def test_bos_follows_the_tokenizer_unless_told(habit, bos, count, tmp_path):
 
 
 def test_a_span_maps_to_its_last_token_despite_odd_offsets():
-    offsets = np.array(
+    offsets = token_spans(
         [(0, 1), (2, 2), (2, 3), (2, 3), (4, 7), (8, 8)]
     )  # a, a space, 2 bytes, a word, a space
     assert [last_token(offsets, span) for span in [(0, 1), (0, 2), (2, 3), (5, 6), (4, 8)]] == [0, 1, 3, 4, 5]
