@@ -8,7 +8,7 @@ import polars as pl
 from threadpoolctl import threadpool_limits
 
 from ..schemas.errors import require_at_least
-from ..schemas.sites import Names, Numbers, Site, format_numbers, parse_names, sweep
+from ..schemas.sites import Names, Numbers, Site, parse_names, sweep, sweep_params
 from ..store.console import track
 from ..store.runs import Run
 from .classifiers import distinct_rows
@@ -55,7 +55,7 @@ def umap(
     chosen, notes = sweep(sites, kept), []
     index = drop_missing(choose_samples(run, at, where, [color]), [color], notes)
     params: dict[str, Any] = {"color": color, "at": ",".join(parse_names(at)), "where": where}
-    params |= {"sites": ",".join(parse_names(sites)) or None, "layers": format_numbers(kept)}
+    params |= sweep_params(sites, kept)
     params |= {"neighbors": neighbors, "seed": seed}
 
     def compute() -> Findings:

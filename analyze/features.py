@@ -16,6 +16,7 @@ MEMORY_BYTES = 2**30
 BLOCK_BYTES = 2**26
 WINDOW = 64
 MAX_INPUT_TOKENS = 2**24
+ENTRIES_AT_ONCE = 2**20
 MAX_INPUT_FEATURES = 2048
 MAX_LEVELS = 256
 
@@ -46,11 +47,14 @@ class Features:
 
         return Features(self.n, self.width + extra.shape[1], blocks)
 
+    def fit_in_memory(self, dtype: type) -> bool:
+        return np.dtype(dtype).itemsize * self.n * self.width <= MEMORY_BYTES
+
     def dense(self) -> np.ndarray:
         if 4 * self.n * self.width > 4 * MEMORY_BYTES:
             raise InputError(
                 f"{self.n:,} samples of width {self.width} are too many for this probe to hold in memory. "
-                "Narrow them with --where, or use --kind means."
+                "Narrow them with --where."
             )
         out = np.empty((self.n, self.width), np.float32)
         for lines, values in self.blocks():
@@ -85,34 +89,39 @@ def input_features(run: Run, index: pl.DataFrame, seed: int) -> list[Features]:
         positions = index["position"].to_numpy()
     # Every earlier token counts, unless there are so many samples that only the nearest can.
     reach = WINDOW if run.manifest.is_toy else max(WINDOW, MAX_INPUT_TOKENS // index.height)
-    back = np.arange(min(reach, positions.max() + 1))
-    line, offset = np.nonzero(back <= positions[:, None])
-    position = positions[line] - offset
-    rng = np.random.default_rng([seed, 2])
-    if run.manifest.is_toy:
-        column, value = offset, tokens["input"].to_numpy()[starts[line] + position]
-    else:
+    back, n = np.arange(min(reach, positions.max() + 1)), index.height
+    stream = tokens["input" if run.manifest.is_toy else "token_id"].to_numpy()
+
+    def entries(span: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For some samples, each entry's line, key and value."""
+        line, offset = np.nonzero(back <= positions[span, None])
+        position = positions[span][line] - offset
+        seen = stream[starts[span][line] + position]
+        if run.manifest.is_toy:
+            return line, offset, seen
         # A token is named three ways: by its distance from the mark, by its position, and by itself alone.
-        token = tokens["token_id"].to_numpy()[starts[line] + position] << 32
-        near, early = offset < WINDOW, position < WINDOW
+        token, near, early = seen << 32, offset < WINDOW, position < WINDOW
         keys = np.concatenate([(token + 2 * offset + 1)[near], (token + 2 * position + 2)[early], token])
-        column, line = (
-            np.unique(keys, return_inverse=True)[1],
-            np.concatenate([line[near], line[early], line]),
-        )
-        if column.max() >= MAX_INPUT_FEATURES:
-            column = rng.integers(MAX_INPUT_FEATURES, size=column.max() + 1)[column]
-        value = np.ones(len(line))
-    inputs = sparse.csr_array(
-        (value.astype(np.float32), (line, column)), shape=(index.height, column.max() + 1)
-    )
-    n, width = index.height, int(column.max()) + 1
-    n_random = int(np.clip(n // 4, 64, 1024))
+        return np.concatenate([line[near], line[early], line]), keys, np.ones(len(keys))
+
+    known = np.zeros(0, int)
+    for start in range(0, n, step := max(ENTRIES_AT_ONCE // len(back), 1)):
+        known = np.union1d(known, entries(slice(start, start + step))[1])
+    rng, columns = np.random.default_rng([seed, 2]), np.arange(len(known))
+    if len(known) > MAX_INPUT_FEATURES:
+        columns = rng.integers(MAX_INPUT_FEATURES, size=len(known))
+    width, n_random = int(columns.max()) + 1, int(np.clip(n // 4, 64, 1024))
     mixing = rng.standard_normal((width, n_random), np.float32) / np.float32(np.sqrt(len(back)))
     bias = rng.standard_normal(n_random, np.float32) / 4
+
+    def inputs(span: slice) -> sparse.csr_array:
+        line, keys, value = entries(span)
+        places = line, columns[np.searchsorted(known, keys)]
+        return sparse.csr_array((value.astype(np.float32), places), shape=(span.stop - span.start, width))
+
     return [
-        Features.computed(n, width, lambda span: inputs[span].toarray()),
-        Features.computed(n, n_random, lambda span: np.maximum(inputs[span] @ mixing + bias, 0)),
+        Features.computed(n, width, lambda span: inputs(span).toarray()),
+        Features.computed(n, n_random, lambda span: np.maximum(inputs(span) @ mixing + bias, 0)),
     ]
 
 

@@ -7,7 +7,7 @@ import polars as pl
 
 from ..schemas.errors import InputError, require_at_least, require_choice
 from ..schemas.examples import as_text
-from ..schemas.sites import Names, Numbers, Site, format_numbers, parse_names, sweep
+from ..schemas.sites import Names, Numbers, Site, format_numbers, parse_names, sweep, sweep_params
 from ..store.console import track
 from ..store.runs import Run
 from .folds import link
@@ -77,7 +77,7 @@ def lens(
         chosen = sorted(chosen + gaps, key=lambda site: site.order)
     index = choose_samples(run, at, where, [target, against, by])
     params: dict[str, Any] = {"target": target, "at": ",".join(parse_names(at)), "where": where}
-    params |= {"sites": ",".join(parse_names(sites)) or None, "layers": format_numbers(kept)}
+    params |= sweep_params(sites, kept)
     params |= {"top_k": top_k, "against": against, "match": match, "norm": norm}
     if example is not None or prompt is not None:
         ids = find_examples(run, example, prompt)

@@ -12,13 +12,14 @@ MAX_GROUPS = 2000
 
 
 class Bootstrap:
-    """Draws whole groups with replacement. Very many groups are first pooled at random."""
+    """Draws whole groups with replacement. Very many are first pooled at random, and a lone one is not drawn."""
 
     def __init__(self, group: np.ndarray, seed: int = 0, resamples: int = RESAMPLES) -> None:
         rng = np.random.default_rng([seed, 3])
         group = np.unique(group, return_inverse=True)[1]
         count = min(int(group.max()) + 1, MAX_GROUPS)
         self.group = (rng.permutation(group.max() + 1) % count)[group]
+        resamples = resamples if count > 1 else 0
         drawn = rng.integers(count, size=(resamples, count)) + count * np.arange(resamples)[:, None]
         counts = np.bincount(drawn.ravel(), minlength=resamples * count).reshape(resamples, count)
         self.weights = np.vstack([np.ones(count), counts])
@@ -41,7 +42,7 @@ def number(value: float) -> float | None:
 
 
 def interval(scores: np.ndarray) -> dict[str, float | None]:
-    """The 95% percentile interval. There is none if a single group is all that can be drawn."""
+    """The 95% percentile interval. There is none without resamples."""
     drawn = scores[1:][np.isfinite(scores[1:])]
     low, high = np.quantile(drawn, [0.025, 0.975]) if len(drawn) else (np.nan, np.nan)
     return {"ci_low": number(low), "ci_high": number(high)}

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from ..schemas.errors import InputError, require_at_least, require_choice
-from ..schemas.sites import Names, Numbers, Site, format_numbers, parse_names, sweep
+from ..schemas.sites import Names, Numbers, Site, parse_names, sweep, sweep_params
 from ..schemas.tables import TABLES
 from ..store.console import track
 from ..store.files import digest
@@ -99,7 +99,7 @@ def probe(
         for each, index, own_rows in zip(runs, indexes, rows, strict=True):
             kept = each.choose_layers(layers)
             params = {"target": target, "at": ",".join(parse_names(at)), "where": where, "kind": kind}
-            params |= {"sites": ",".join(parse_names(sites)) or None, "layers": format_numbers(kept)}
+            params |= sweep_params(sites, kept)
             params |= {"degree": degree if kind in ("taylor", "reverse") else None}
             params |= {"given": ",".join(parse_names(given)) or None, "by": by, "group": group, "cv": cv}
             params |= {"test_where": test_where, "seed": seed}

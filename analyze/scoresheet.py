@@ -9,10 +9,11 @@ import numpy as np
 import polars as pl
 
 from ..schemas.errors import InputError
-from .classifiers import fit_logistic, fit_means, log_softmax
+from .classifiers import fit_logistic, fit_means
 from .features import Features, covariates, unexplained
 from .fits import Fit, Problem
 from .folds import Folds, permutation
+from .logistic import log_softmax
 from .metrics import Bootstrap, ceilings, interval, number, score_fit
 from .regressions import fit_reverse, fit_ridge
 from .samples import codes
@@ -123,12 +124,11 @@ class Scoresheet:
     def lines(self, fit: Fit, control: Fit) -> list[dict[str, Any]]:
         kind = self.question.kind
         chance = score_fit(kind, self.once, control, self.tested)
-        several = self.boot.weights.shape[1] > 1
         return [
             {
                 "metric": metric,
                 "score": number(scores[0]),
-                **interval(scores if several else scores[:1]),
+                **interval(scores),
                 "control": number(chance[metric][0]),
                 "baseline": number(self.baselines.get((fit.degree, metric), np.nan)),
                 "ceiling": self.ceilings.get(fit.degree or 1, {}).get(metric),

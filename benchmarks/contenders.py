@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from timing import peak_bytes
 
 Job = dict[str, Any]
 Work = Callable[[list[str], int], Callable[[], Any]]
@@ -27,7 +28,7 @@ def load(job: Job) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=getattr(torch, job["dtype"]))
-    return model, AutoTokenizer.from_pretrained(job["model"], padding_side="right")
+    return model.to(job["device"]), AutoTokenizer.from_pretrained(job["model"], padding_side="right")
 
 
 def midstream(job: Job) -> Work:
@@ -39,7 +40,7 @@ def midstream(job: Job) -> Work:
     def work(prompts: list[str], _: int) -> Callable[[], Any]:
         task = {"prompts": prompts} if job["shots"] is None else {"shots": job["shots"]}
         out = Path(job["folder"], "store.zarr")
-        run = extract(model, tokenizer=tokenizer, out=out, predict=job["predict"], **task).run()
+        run = extract(model, tokenizer=tokenizer, out=out, **task, **job["options"]).run()
         example = run.examples.filter(prompt=prompts[0])["example_id"][0]
         return lambda: [
             run.activations(*site, where=f"example_id = {example}").values for site in run.manifest.sites
@@ -54,7 +55,10 @@ def bare(job: Job) -> Work:
 
     def work(prompts: list[str], size: int) -> Callable[[], Any]:
         for batch in batches(prompts, size):
-            model.model(**tokenizer(batch, padding=True, return_tensors="pt"), use_cache=False)
+            model.model(
+                **tokenizer(batch, padding=True, return_tensors="pt").to(model.device), use_cache=False
+            )
+        torch.zeros(1, device=model.device).item()  # waits for a GPU
         return list
 
     return work
@@ -132,14 +136,14 @@ def main(job: Job) -> None:
     work = {each.__name__: each for each in (midstream, bare, nnsight, transformer_lens, lmprobe)}[
         job["tool"]
     ](job)
-    seconds = {}
-    if len(job["sizes"]) > 1:
+    seconds, loaded = {}, time.time()
+    if job["tool"] != "midstream":
         work(job["prompts"][:2], 2)
     for size in job["sizes"]:
         start = time.perf_counter()
         fetch = work(job["prompts"], size)
         seconds[size] = time.perf_counter() - start
-    result = {"seconds": seconds, "ended": time.time()}
+    result = {"seconds": seconds, "startup_ended": loaded, "peak": peak_bytes()}
     np.save(Path(job["folder"], "first.npy"), np.array([np.asarray(site) for site in fetch()]))
     Path(job["folder"], "result.json").write_text(json.dumps(result))
 

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from timing import SMALL, ratios, spread
@@ -26,26 +26,34 @@ TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
 def unshared_text(tokenizer: Any, count: int, length: int) -> list[str]:
     """Prompts of exactly `length` tokens, no two of which start with the same one."""
     words = sorted(word[1:] for word in tokenizer.get_vocab() if re.fullmatch("Ġ[a-z]{3,}", word))
-    words = [f" {word}" for word in words if len(tokenizer.encode(f" {word}")) == 1]
+    words = np.array([f" {word}" for word in words if len(tokenizer.encode(f" {word}")) == 1])
     rng = np.random.default_rng(0)
     return [first + "".join(rng.choice(words, length - 1)) for first in rng.permutation(words)[:count]]
 
 
-def launch(job: dict[str, Any], python: str) -> tuple[dict[int, float], float, np.ndarray, int]:
-    """The seconds at each batch size, those of start-up, the first prompt's activations, and the arrays' bytes."""
+class Timed(NamedTuple):
+    seconds: dict[int, float]
+    """For each batch size."""
+    startup: float
+    first: np.ndarray
+    """The first prompt's activations."""
+    array_bytes: int
+    peak_bytes: int
+
+
+def launch(job: dict[str, Any], python: str = sys.executable) -> Timed:
     with tempfile.TemporaryDirectory() as folder:
         began = time.time()
         command, given = [python, str(HERE / "contenders.py")], json.dumps(job | {"folder": folder})
         if (ended := subprocess.run(command, input=given, text=True, capture_output=True)).returncode:
             raise SystemExit(f"{job['tool']} failed:\n{ended.stderr}")
         result = json.loads(Path(folder, "result.json").read_text())
-        seconds = {int(size): value for size, value in result["seconds"].items()}
-        size = sum(path.stat().st_size for path in Path(folder).glob("**/activations/*/*"))
-        return (
-            seconds,
-            result["ended"] - began - sum(seconds.values()),
+        return Timed(
+            {int(size): value for size, value in result["seconds"].items()},
+            result["startup_ended"] - began,
             np.load(Path(folder, "first.npy")),
-            size,
+            sum(path.stat().st_size for path in Path(folder).glob("**/activations/*/*")),
+            result["peak"],
         )
 
 
@@ -76,13 +84,13 @@ def main(args: argparse.Namespace) -> None:
         f"{args.model}, {args.dtype}: {len(prompts):,} prompts, {n_tokens:,} tokens; the others run {len(sample):,}"
     )
 
-    common = {"model": args.model, "dtype": args.dtype}
-    own = common | {"tool": "midstream", "sizes": [0], "predict": False}
+    common = {"model": args.model, "dtype": args.dtype, "device": args.device}
+    own = common | {"tool": "midstream", "sizes": [0], "options": {"predict": False}}
     own |= {"prompts": list(dict.fromkeys([sample[0], *prompts]))}
     own |= {"shots": None if args.text or args.first_operand else args.shots}
     jobs = {"midstream": (own, sys.executable)}
     if args.predict:
-        jobs["midstream, predicting"] = own | {"predict": True}, sys.executable
+        jobs["midstream, predicting"] = own | {"options": {}}, sys.executable
     for tool in args.against.split(","):
         sizes = (
             [args.batch]
@@ -92,14 +100,16 @@ def main(args: argparse.Namespace) -> None:
         job = common | {"tool": tool, "prompts": sample, "sizes": sorted(set(sizes))}
         python = sys.executable if tool == "bare" else args.python
         if len(job["sizes"]) > 1:
-            trial = launch(job | {"prompts": sample[:: max(len(sample) // (2 * max(sizes)), 1)]}, python)[0]
+            trial = launch(
+                job | {"prompts": sample[:: max(len(sample) // (2 * max(sizes)), 1)]}, python
+            ).seconds
             job["sizes"] = [min(trial, key=trial.__getitem__)]
         jobs[tool] = job, python
 
     work, whole, notes = defaultdict(list), defaultdict(list), {}
     for _ in range(args.repeats):
         for name, (job, python) in jobs.items():
-            seconds, startup, first, size = launch(job, python)
+            seconds, startup, first, size, _ = launch(job, python)
             work[name].append(seconds[job["sizes"][0]] * (1 if job["tool"] == "midstream" else scale))
             whole[name].append(work[name][-1] + startup)
             if job["tool"] == "midstream":
@@ -124,6 +134,7 @@ if __name__ == "__main__":
     parser.add_argument("--python", default=".venv-peers/bin/python", help="an environment with peers.txt")
     parser.add_argument("--model", default=SMALL, help="of the Llama family")
     parser.add_argument("--dtype", default="float32", choices=TOLERANCE)
+    parser.add_argument("--device", default="cpu", help="for midstream and `bare`; the peers stay on the CPU")
     parser.add_argument("--shots", type=int, default=0)
     parser.add_argument(
         "--first-operand", type=int, help="only this ninth of the set, which shares as the whole does"

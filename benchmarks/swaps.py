@@ -10,16 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from timing import compare
+from timing import SMALL, compare
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from midstream.extract import extract
 from midstream.intervene import run_edits
 from midstream.schemas import Edit
 
-NAME, PROMPT, TARGET, OPERATORS = "HuggingFaceTB/SmolLM2-135M-Instruct", "4 + 8 / 4 = ", "3", [1, 4]
-model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-tokenizer = AutoTokenizer.from_pretrained(NAME)
+PROMPT, TARGET, OPERATORS = "4 + 8 / 4 = ", "3", [1, 4]
+model = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+tokenizer = AutoTokenizer.from_pretrained(SMALL)
 ids, token = tokenizer(PROMPT, return_tensors="pt")["input_ids"], tokenizer.encode(TARGET)[0]
 dimensions = range(model.config.hidden_size)
 

@@ -1,12 +1,19 @@
 """Timing ways of doing the same work, within one run."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def peak_bytes() -> int:
+    """This process's own peak, on Linux. `getrusage` would count its parent's too."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def spread(values: Sequence[float], unit: str, digits: int = 1) -> str:

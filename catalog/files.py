@@ -60,17 +60,20 @@ def remove(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path, for a file or a folder, that becomes `path` if the block succeeds."""
-    scratch = scratch_path(path)
+    scratch, old = scratch_path(path), scratch_path(path)
     try:
         yield scratch
         for written in [*scratch.rglob("*"), scratch]:
             sync(written)
         if path.is_dir():
-            remove(path)
+            os.replace(path, old)
         os.replace(scratch, path)
         sync(path.parent)
     finally:
+        if old.exists() and not path.exists():
+            os.replace(old, path)
         remove(scratch)
+        remove(old)
 
 
 def write_bytes(path: Path, data: bytes) -> None:

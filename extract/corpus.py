@@ -12,11 +12,14 @@ import pyarrow as pa
 import xxhash
 
 from ..schemas.errors import InputError
+from ..schemas.examples import common_prefix
 from ..tasks.base import Labels, Task
 from .tokenising import Encoded
 
 BLOCK = 1024
 SHOWN = 5
+CHECKED_APART = 64
+"""How far the self-checks follow a prompt once it has parted from the longest."""
 PROMPT_SCHEMA = pa.schema(
     {
         "prompt": pa.large_string(),
@@ -51,7 +54,8 @@ class Corpus:
         """A few sequences for the self-checks: the longest, one that starts like it, and two far apart."""
         longest = int(np.diff(self.starts).argmax())
         chosen = dict.fromkeys([longest, min(longest + 1, len(self) - 1), len(self) // 2, len(self) - 1])
-        return [self.sequence(index) for index in chosen]
+        first, *others = map(self.sequence, chosen)
+        return [first, *(each[: common_prefix(first, each) + CHECKED_APART] for each in others)]
 
 
 def build_corpus(

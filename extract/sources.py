@@ -97,6 +97,7 @@ class Source:
                 revision=self.revision,
                 device_map=device_map or (None if device.type == "cpu" else {"": device}),
                 output_loading_info=True,
+                use_kernels=False,  # or transformers may fetch compiled code from the Hub, and run it
                 **options,
             )
         model, report = loaded

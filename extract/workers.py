@@ -46,8 +46,11 @@ def share_out(work: Callable[[int], None], parts: Sequence[int], workers: int, c
 
     pool = ThreadPoolExecutor(workers, initializer=start)
     try:
-        for future in wait([pool.submit(work, part) for part in parts], return_when=FIRST_EXCEPTION).done:
-            future.result()
+        waiting = {pool.submit(work, part) for part in parts}
+        while waiting:  # in short waits, since an interrupt may not end a long one
+            done, waiting = wait(waiting, timeout=0.2, return_when=FIRST_EXCEPTION)
+            for future in done:
+                future.result()
     except BaseException:
         cancel.set()
         raise

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..analyze.result import Findings, Result
 from ..schemas.examples import Verdict, as_text
@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 R = TypeVar("R", bound=Result)
 
 
+class Loading(NamedTuple):
+    """Where the run's model is, and how to load it."""
+
+    model: Any
+    device: str | None
+    trust_remote_code: bool
+
+
 def journal_for(result: type[Result], run: Run, params: dict[str, Any]) -> Journal:
     return Journal(
         run.store.results, f"{result.kind}-{digest_json([result.version, run.name, run.id, params])[:12]}"
@@ -33,10 +41,7 @@ def experiment(
     params: dict[str, Any],
     chosen: Any,
     work: Callable[["Editor"], Findings],
-    *,
-    model: Any,
-    device: str | None,
-    trust_remote_code: bool,
+    loading: Loading,
     recompute: bool,
 ) -> R:
     """The saved result, or else that of `work`. The model is loaded only if there is work to do."""
@@ -45,9 +50,7 @@ def experiment(
     def compute() -> Findings:
         from ..extract.editor import Editor
 
-        with Editor(
-            run, model=model, device=device, trust_remote_code=trust_remote_code, journal=journal
-        ) as editor:
+        with Editor(run, journal=journal, **loading._asdict()) as editor:
             found = work(editor)
         found.summary["noise_floor"] = editor.noise_floor
         found.notes.append(f"Computed in float32; the noise floor is {editor.noise_floor:.1g}.")

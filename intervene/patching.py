@@ -12,10 +12,10 @@ from ..analyze.samples import find_examples, require_run
 from ..schemas.edits import Edit
 from ..schemas.errors import InputError, require_choice
 from ..schemas.examples import common_prefix
-from ..schemas.sites import Names, Numbers, Site, format_numbers, parse_names, sweep
+from ..schemas.sites import Names, Numbers, Site, parse_names, sweep, sweep_params
 from ..store.runs import Run
 from .cases import Case, draw, load_cases, matching_ids, partners
-from .experiment import answer_label, experiment
+from .experiment import Loading, answer_label, experiment
 
 if TYPE_CHECKING:
     import altair as alt
@@ -73,7 +73,7 @@ def patch(
     """
     kept, notes = require_run(run).choose_layers(layers), []
     params: dict[str, Any] = {"at": ",".join(parse_names(at)) or None, "answer": answer}
-    params |= {"sites": ",".join(parse_names(sites)) or None, "layers": format_numbers(kept)}
+    params |= sweep_params(sites, kept)
     if pairs is not None and source is None and target is None:
         named, chosen = partners(run, pairs), matching_ids(run, where)
         if not (having := [each for each in chosen if each in named]):
@@ -135,8 +135,9 @@ def patch(
         }
         return Findings({"patch_results": _average(table, seed), "patch_pairs": table}, summary, notes)
 
-    options: dict[str, Any] = {"model": model, "device": device, "trust_remote_code": trust_remote_code}
-    return experiment(PatchResult, run, params, ids, work, recompute=recompute, **options)
+    return experiment(
+        PatchResult, run, params, ids, work, Loading(model, device, trust_remote_code), recompute
+    )
 
 
 def _find(run: Run, example: int | str) -> int:
@@ -236,9 +237,7 @@ def _sweep(editor: "Editor", pair: Pair, sites: list[Site]) -> list[dict[str, An
 def _average(table: pl.DataFrame, seed: int) -> pl.DataFrame:
     lines = []
     for (site, layer, place), cell in table.partition_by("site", "layer", "place", as_dict=True).items():
-        effects = Bootstrap(cell["example_id"].to_numpy(), seed, resamples=500 * (cell.height > 1)).mean(
-            cell["effect"].to_numpy()
-        )
+        effects = Bootstrap(cell["example_id"].to_numpy(), seed).mean(cell["effect"].to_numpy())
         lines.append(
             {
                 "site": site,

@@ -17,7 +17,7 @@ from ..store.files import digest
 from ..store.runs import Run
 from .cases import edited_samples
 from .changes import Change, find_direction, mean_values, parse_value, set_label
-from .experiment import experiment
+from .experiment import Loading, experiment
 
 if TYPE_CHECKING:
     import altair as alt
@@ -174,8 +174,9 @@ def steer(
         fingerprint(index, "example_id", "position"),
         [digest(np.float32(each.values).tobytes()) for each in changes],
     ]
-    options: dict[str, Any] = {"model": model, "device": device, "trust_remote_code": trust_remote_code}
-    return experiment(SteerResult, run, params, chosen, work, recompute=recompute, **options)
+    return experiment(
+        SteerResult, run, params, chosen, work, Loading(model, device, trust_remote_code), recompute
+    )
 
 
 def _parse_strengths(strengths: str | Sequence[float]) -> list[float]:
@@ -222,7 +223,7 @@ def _summarise(outputs: pl.DataFrame, by: str | None, seed: int) -> pl.DataFrame
     for value, rows in slices(outputs, by and "_by"):
         for part in outputs[rows].partition_by("trial"):
             ids, effects = part["example_id"], part.select(effect).to_series()
-            boot = Bootstrap(ids.to_numpy(), seed, resamples=500 * (ids.n_unique() > 1))
+            boot = Bootstrap(ids.to_numpy(), seed)
             scores = boot.mean(effects.fill_null(0).to_numpy(), effects.is_not_null().to_numpy())
             lines.append(
                 ({by_column(by): value} if by else {})

@@ -15,7 +15,7 @@ from ..schemas.examples import as_text
 from ..schemas.sites import Names, Numbers, format_numbers, parse_names
 from ..store.runs import Run
 from .cases import Case, draw, load_cases, matching_ids, named_cases
-from .experiment import answer_label, experiment
+from .experiment import Loading, answer_label, experiment
 
 if TYPE_CHECKING:
     import altair as alt
@@ -122,10 +122,8 @@ def swap(
             )
         return Findings(tables, summary, notes)
 
-    options: dict[str, Any] = {"model": model, "device": device, "trust_remote_code": trust_remote_code}
-    return experiment(
-        SwapResult, run, params, [case.id for case in cases], work, recompute=recompute, **options
-    )
+    loading = Loading(model, device, trust_remote_code)
+    return experiment(SwapResult, run, params, [case.id for case in cases], work, loading, recompute)
 
 
 def _unusable(labels: dict[str, Any], target: str, answer: str | None) -> str | None:

@@ -1,17 +1,18 @@
 """What a run and a saved analysis record about themselves. docs/format.md describes each field."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from .sites import MAX_NUMBER, Site, stored_sites
 
 FORMAT = 1
+MAX_CHUNK_VALUES = 2**22
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$"
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
-Count = Annotated[int, Field(ge=0)]
-Positive = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+Positive = Annotated[int, Field(gt=0, lt=2**53)]
 _ARRAY = r"(activations|means)/resid_(pre|mid|post)_[0-9]+"
 _RUN_FILE = (
     rf"^(((activations|means)/|{_ARRAY}/)?zarr\.json"
@@ -99,6 +100,18 @@ class Manifest(BaseModel):
     versions: dict[str, str]
     columns: dict[str, bool | int | float | str | None] = {}
     files: RunChecksums = {}
+
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> Self:
+        """Rows are found by this arithmetic, so it must hold before any is read."""
+        layout, layers = self.layout, self.settings.layers
+        if not layers or layers != sorted(set(layers)) or layers[-1] >= self.model.n_layers:
+            raise ValueError("its layers are not some of the model's, in order")
+        if layout.n_parts != -(-(layout.n_rows or layout.n_examples) // layout.part_rows):
+            raise ValueError("its parts do not add up to its rows")
+        if layout.part_rows % layout.chunk_rows or layout.chunk_rows * self.model.width > MAX_CHUNK_VALUES:
+            raise ValueError("its chunks do not fit its parts")
+        return self
 
     @property
     def sites(self) -> list[Site]:

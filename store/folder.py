@@ -89,7 +89,7 @@ class Folder:
             return model.model_validate(content)
         except ValidationError as error:
             first = error.errors()[0]
-            field = ".".join(map(str, first["loc"]))
+            field = ".".join(map(str, first["loc"])) or "as a whole"
             raise DamageError(
                 f"{self.path(name)} is not valid ({field}: {first['msg']}). {self.cure}"
             ) from None

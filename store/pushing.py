@@ -1,7 +1,8 @@
 """`push`: publish a store on the Hugging Face Hub or on S3."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -13,11 +14,12 @@ from .card import write_card
 from .console import format_bytes, progress, say, track
 from .index import INDEX, Records, lay_out, read_index
 from .layout import MANIFEST, OMITTED, ensure_file, group_json
-from .remotes import open_remote
+from .remotes import Absent, Overtaken, Remote, open_remote
 from .results import RECORD
 from .runs import Run
 from .stores import Store, StoreLike, open_store
 
+ATTEMPTS = 8
 FILES_AT_ONCE = 200
 BYTES_AT_ONCE = 5e9
 MAX_FILES = 100_000
@@ -45,63 +47,88 @@ def push(
     if not runs:
         raise StoreError(f"{store} has no runs to push.")
     files, records = _own_files(store, runs, with_readout)
-    there, published = {}, {}
-    if not dry_run:
-        remote.prepare(public)
-        there = remote.listing()
-        published = read_index(remote) if INDEX in there else {}
-        if not published and (foreign := [name for name in there if not _is_ours(name)]):
-            raise StoreError(
-                f"{remote.url} holds other things, such as {foreign[0]}. Choose a new or empty place."
-            )
+    sent: set[str] = set()
 
-    with tempfile.TemporaryDirectory() as folder:
-        card = ""
-        if "README.md" in there:
-            remote.download("README.md", Path(folder, "README.md"))
-            card = Path(folder, "README.md").read_text("utf-8", "replace")
-        records = _merge(published, records, runs, with_readout, Path(folder))
-        last = _describe(store, records, Path(folder, "store"), remote.url, license, card)
-        if len(files) + len(last) > MAX_FILES and remote.url.startswith("hf://"):
-            raise StoreError(
-                f"The store has {len(files):,} files, and a Hub repo should hold under "
-                f"{MAX_FILES:,}. Push fewer runs to each."
+    def attempt(remote: Remote) -> dict[str, int]:
+        there, published = ({}, {}) if dry_run else _survey(remote)
+        with tempfile.TemporaryDirectory() as folder:
+            card = ""
+            if "README.md" in there:
+                remote.download("README.md", Path(folder, "README.md"))
+                card = Path(folder, "README.md").read_text("utf-8", "replace")
+            merged = _merge(published, records, runs, with_readout, Path(folder))
+            last = _describe(store, merged, Path(folder, "store"), remote.url, license, card)
+            if len(files) + len(last) > MAX_FILES and remote.url.startswith("hf://"):
+                raise StoreError(
+                    f"The store has {len(files):,} files, and a Hub repo should hold under "
+                    f"{MAX_FILES:,}. Push fewer runs to each."
+                )
+            wanted = files | last
+            sizes = {name: path.stat().st_size for name, path in wanted.items()}
+            changed = [
+                name
+                for name in track(list(wanted), "Comparing")
+                if name not in there or not there[name](wanted[name])
+            ]
+            size = sum(sizes[name] for name in changed)
+            say(
+                f"{'Would send' if dry_run else 'Sending'} {len(changed):,} of {len(wanted):,} files "
+                f"({format_bytes(size)}) to {remote.url}."
             )
-        wanted = files | last
-        changed = {
-            name: path
-            for name, path in track(list(wanted.items()), "Comparing")
-            if name not in there or not there[name](path)
-        }
-        table = pl.DataFrame(
-            {
-                "path": list(wanted),
-                "bytes": [path.stat().st_size for path in wanted.values()],
-                "sent": [name in changed and not dry_run for name in wanted],
-            }
-        )
-        size = sum(path.stat().st_size for path in changed.values())
-        say(
-            f"{'Would send' if dry_run else 'Sending'} {len(changed):,} of {len(wanted):,} files "
-            f"({format_bytes(size)}) to {remote.url}."
-        )
-        if not dry_run:
+            if dry_run:
+                return sizes
             with progress("Pushing", size) as advance:
-                for batch in _batches({name: path for name, path in changed.items() if name in files}):
+                for batch in _batches({name: files[name] for name in changed if name in files}):
                     remote.send(batch)
-                    advance(sum(path.stat().st_size for path in batch.values()))
-            replaced = tuple(
-                {name.rpartition("/")[0] + "/" for name in published}
-                - {name.rpartition("/")[0] + "/" for name in records}
-            )
+                    advance(sum(sizes[name] for name in batch))
+            sent.update(changed)
+            replaced = tuple(_folders(published) - _folders(merged))
             stale = [
                 name
                 for name in there
-                if name.startswith(replaced) or (name in published and name not in records)
+                if name.startswith(replaced) or (name in published and name not in merged)
             ]
-            if (final := {name: path for name, path in changed.items() if name in last}) or stale:
-                remote.send(final, stale)
-    return table
+            if (final := [name for name in changed if name in last]) or stale:
+                _conclude(open_remote(repo), {name: last[name] for name in (*final, INDEX)}, stale, published)
+            return sizes
+
+    if not dry_run:
+        remote.prepare(public)
+    for _ in range(ATTEMPTS):
+        try:
+            sizes = attempt(open_remote(repo))
+        except Overtaken as error:
+            say(f"{error} Merging with what is there now.")
+            continue
+        return pl.DataFrame(
+            {"path": list(sizes), "bytes": list(sizes.values()), "sent": [name in sent for name in sizes]}
+        )
+    raise StoreError(f"Others keep pushing to {remote.url}. Run the same command again to resume.")
+
+
+def _survey(remote: Remote) -> tuple[dict[str, Callable[[Path], bool]], Records]:
+    """The place's files and records. A place that holds something else is refused."""
+    there = remote.listing()
+    published = read_index(remote) if INDEX in there else {}
+    if not published and (foreign := [name for name in there if not _is_ours(name)]):
+        raise StoreError(
+            f"{remote.url} holds other things, such as {foreign[0]}. Choose a new or empty place."
+        )
+    return there, published
+
+
+def _conclude(remote: Remote, files: dict[str, Path], stale: list[str], published: Records) -> None:
+    """Send the index, unless another push has changed the one that it was merged with."""
+    version, now = remote.version(INDEX), {}
+    with suppress(Absent):
+        now = read_index(remote)
+    if now != published:
+        raise Overtaken(f"{remote.url} changed during the push.")
+    remote.send(files, stale, over=version)
+
+
+def _folders(records: Records) -> set[str]:
+    return {name.rpartition("/")[0] + "/" for name in records}
 
 
 def _is_ours(name: str) -> bool:

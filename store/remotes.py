@@ -24,6 +24,10 @@ class Absent(StoreError):
     """The place has no such repo, revision or file."""
 
 
+class Overtaken(StoreError):
+    """Someone else has published there in the meantime."""
+
+
 def _hash(path: Path, algorithm: str, header: bytes = b"") -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(
@@ -47,8 +51,15 @@ class Remote(ABC):
         """Each file that is there, with a test of whether a local file equals it."""
 
     @abstractmethod
-    def send(self, files: Mapping[str, Path], deletions: Sequence[str] = ()) -> None:
-        """Upload files, the last of them last, and then delete others."""
+    def version(self, name: str) -> str:
+        """Something that changes whenever this file does."""
+
+    @abstractmethod
+    def send(self, files: Mapping[str, Path], deletions: Sequence[str] = (), over: str | None = None) -> None:
+        """Upload files, the last of them last, and then delete others.
+
+        Raises `Overtaken` if `over` is given and is no longer the version of the last file.
+        """
 
 
 class HubRemote(Remote):
@@ -105,7 +116,10 @@ class HubRemote(Remote):
         )
         return {entry.path: partial(same, entry) for entry in entries if hasattr(entry, "size")}
 
-    def send(self, files: Mapping[str, Path], deletions: Sequence[str] = ()) -> None:
+    def version(self, name: str) -> str:
+        return self.commit or ""
+
+    def send(self, files: Mapping[str, Path], deletions: Sequence[str] = (), over: str | None = None) -> None:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
         def commit(*args: Any, **kwargs: Any) -> None:  # an operation cannot be used twice
@@ -117,7 +131,7 @@ class HubRemote(Remote):
                 *args, operations=operations, commit_message="Publish a midstream store", **kwargs
             )
 
-        self._call(commit)
+        self._call(commit, parent_commit=over or None)
 
     def _call(self, function: Callable[..., T], **options: Any) -> T:
         """Call the Hub about this repo, waiting out what may pass and explaining what will not."""
@@ -139,6 +153,8 @@ class HubRemote(Remote):
                         f"The Hub refused access to {self.repo} ({status}). Check the name, and run `hf auth login` "
                         "with a token that may read it, or write to it for a push."
                     ) from None
+                if status == 412:
+                    raise Overtaken(f"{self.url} changed during the push.") from None
                 if status == 404:
                     raise Absent(
                         f"The Hub has no {options.get('filename') or 'such repo or revision'}: {self.url}."
@@ -193,14 +209,21 @@ class S3Remote(Remote):
             for entry in page.get("Contents", [])
         }
 
-    def send(self, files: Mapping[str, Path], deletions: Sequence[str] = ()) -> None:
-        def put(name: str) -> None:  # in one piece, so that its ETag is its MD5
+    def version(self, name: str) -> str:
+        try:
+            return self._call(self.client.head_object, Key=self.prefix + name)["ETag"]
+        except Absent:
+            return ""
+
+    def send(self, files: Mapping[str, Path], deletions: Sequence[str] = (), over: str | None = None) -> None:
+        def put(name: str, **condition: str) -> None:  # in one piece, so that its ETag is its MD5
             with files[name].open("rb") as body:
-                self._call(self.client.put_object, Key=self.prefix + name, Body=body)
+                self._call(self.client.put_object, Key=self.prefix + name, Body=body, **condition)
 
         with ThreadPoolExecutor(THREADS) as pool:
-            for names in (list(files)[:-1], list(files)[-1:]):
-                list(pool.map(put, names))
+            *others, last = files
+            list(pool.map(put, others))
+            put(last, **({} if over is None else {"IfMatch": over} if over else {"IfNoneMatch": "*"}))
             list(
                 pool.map(
                     lambda name: self._call(self.client.delete_object, Key=self.prefix + name), deletions
@@ -214,10 +237,12 @@ class S3Remote(Remote):
         try:
             return function(Bucket=self.bucket, **options)
         except (Boto3Error, BotoCoreError, ClientError) as error:
-            if (
-                isinstance(error, ClientError)
-                and error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") == 404
-            ):
+            status = (
+                (getattr(error, "response", None) or {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
+            )
+            if status in (409, 412):
+                raise Overtaken(f"{self.url} changed during the push.") from None
+            if status == 404:
                 raise Absent(f"S3 has no s3://{self.bucket}/{options.get('Key', '')}.") from None
             raise StoreError(
                 f"S3 failed at {self.url}: {first_line(error)}. Check the credentials, or run again to resume."

@@ -226,8 +226,11 @@ def causal(
             for outcome in OUTCOMES
         ]
         own, control = share(edited, OUTCOMES[0]), share(random, OUTCOMES[0])
-        shown = own["ci_low"] > control["ci_high"] and all(
-            own["share"] > share(edited, rival)["share"] for rival in OUTCOMES[1:3]
+        bounded = None not in (own["ci_low"], control["ci_high"])  # one example has no interval
+        shown = (
+            bounded
+            and own["ci_low"] > control["ci_high"]
+            and all(own["share"] > share(edited, rival)["share"] for rival in OUTCOMES[1:3])
         )
         figures = {
             "metric": "share counterfactual",

@@ -135,3 +135,10 @@ def test_one_examples_grid(store, live):
 def test_bad_input_is_explained(options, words, store):
     with pytest.raises(InputError, match=words):
         lens(open_store(store).run(), **options)
+
+
+def test_a_single_group_has_no_interval(store):
+    result = lens(open_store(store).run(), target="a", by="subexpression", layers=2)
+    pooled, alone = (result.table.filter(pooled=each) for each in (True, False))
+    assert pooled["ci_low"].null_count() == 0 and alone["ci_low"].null_count() == alone.height > 0
+    assert result.chart().to_dict()

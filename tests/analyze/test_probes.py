@@ -228,16 +228,22 @@ def test_the_control_permutes_within_groups_or_between_them():
     )
 
 
-@pytest.mark.parametrize("kind", ["linear", "reverse", "means"])
+@pytest.mark.parametrize("kind", ["linear", "reverse", "means", "logistic"])
 def test_a_site_larger_than_memory_is_streamed_to_the_same_scores(kind, store, monkeypatch):
     options = dict(
-        target="form" if kind == "means" else "answer", kind=kind, sites="mlp_out", layers=1, recompute=True
+        target="form" if kind in ("means", "logistic") else "answer",
+        kind=kind,
+        sites="mlp_out",
+        layers=1,
+        recompute=True,
     )
     whole = probe(open_store(store).run(), **options).table
     monkeypatch.setattr(features, "MEMORY_BYTES", 30_000)
     monkeypatch.setattr(features, "MAX_INPUT_FEATURES", 24)
     np.testing.assert_allclose(
-        probe(open_store(store).run(), **options).table["score"], whole["score"], atol=1e-8
+        probe(open_store(store).run(), **options).table["score"],
+        whole["score"],
+        atol=2e-3 if kind == "logistic" else 1e-8,
     )
 
 

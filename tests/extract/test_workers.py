@@ -88,14 +88,15 @@ def test_an_interrupt_stops_every_worker_and_the_run_resumes(batches, tmp_path):
     def interrupt(computation, part):
         if part == 5:
             os.kill(os.getpid(), signal.SIGINT)
-            assert computation.cancel.wait(60)
+            cancelled.append(computation.cancel.wait(20))
 
+    cancelled = []
     batches.append(interrupt)
     model, threads = models.build(), threading.active_count()
     with pytest.raises(KeyboardInterrupt):
         extract(model, out=tmp_path / "s", **OPTIONS)
     assert threading.active_count() <= threads and not list(tmp_path.rglob(".partial*"))
-    assert not list(tmp_path.glob("s/runs/*/*/parts/5.json"))
+    assert cancelled == [True] and not list(tmp_path.glob("s/runs/*/*/parts/5.json"))
     batches.clear()
     verify(extract(model, out=tmp_path / "s", **OPTIONS))
     extract(model, out=tmp_path / "unbroken", **OPTIONS)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+import uuid
 
 import boto3
 import huggingface_hub
@@ -15,7 +16,7 @@ from midstream.analyze import lens, probe
 from midstream.catalog.files import write_sealed
 from midstream.extract import extract
 from midstream.schemas import DamageError, InputError, MidstreamError, StoreError
-from midstream.store import open_store, pull, push, pushing, verify
+from midstream.store import open_store, pull, push, pushing, remotes, verify
 from support import models
 from support.files import contents, damage
 from support.hub import TOKEN, Hub
@@ -259,7 +260,8 @@ def test_a_snapshot_in_the_hub_clients_cache_opens(hub, store, tmp_path):
     assert np.array_equal(values(folder), values(store))
 
 
-def test_s3(store, tmp_path, monkeypatch):
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     settings = dict(
@@ -268,16 +270,33 @@ def test_s3(store, tmp_path, monkeypatch):
     settings |= dict(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
     for name, value in (settings | {"MIDSTREAM_CACHE": str(tmp_path / "cache")}).items():
         monkeypatch.setenv(name, value)
-    try:
-        client, url = boto3.client("s3"), "s3://bucket/some/store.zarr"
-        client.create_bucket(Bucket="bucket")
-        assert push(store, url)["sent"].all() and not push(store, url)["sent"].any()
-        assert np.array_equal(values(url), values(store)) and np.array_equal(
-            values(pull(url, out=tmp_path / "copy")), values(store)
-        )
-        with pytest.raises(StoreError, match="holds other things"):
-            push(store, "s3://bucket/some")
-        with pytest.raises(StoreError, match="S3 has no"):
-            open_store("s3://bucket/none")
-    finally:
-        server.stop()
+    boto3.client("s3").create_bucket(Bucket=(bucket := uuid.uuid4().hex))
+    yield f"s3://{bucket}"
+    server.stop()
+
+
+def test_s3(s3, store, tmp_path):
+    url = f"{s3}/some/store.zarr"
+    assert push(store, url)["sent"].all() and not push(store, url)["sent"].any()
+    assert np.array_equal(values(url), values(store))
+    assert np.array_equal(values(pull(url, out=tmp_path / "copy")), values(store))
+    with pytest.raises(StoreError, match="holds other things"):
+        push(store, f"{s3}/some")
+    with pytest.raises(StoreError, match="S3 has no"):
+        open_store(f"{s3}/none")
+
+
+@pytest.mark.parametrize(("place", "late"), [("hub", False), ("hub", True), ("s3", True)])
+def test_two_pushes_at_once_keep_each_others_runs(place, late, request, store, llama, tmp_path, monkeypatch):
+    server = request.getfixturevalue(place)
+    url, remote = (URL, remotes.HubRemote) if place == "hub" else (f"{server}/s", remotes.S3Remote)
+    others, real = [extract(llama, out=tmp_path / "other", run="other", sample=5)], remote.send
+
+    def send(self, files, *args, **kwargs):
+        if others and ("index.json" in files) == late:
+            push(others.pop(), url)
+        return real(self, files, *args, **kwargs)
+
+    monkeypatch.setattr(remote, "send", send)
+    push(store, url)
+    assert verify(pull(url, out=tmp_path / "copy"))["name"].to_list() == ["llama-arithmetic", "other"]

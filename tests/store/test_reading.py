@@ -92,3 +92,15 @@ def test_a_newer_format_is_refused(llama, store):
 def test_a_bad_request_lists_what_is_valid(arguments, words, pristine):
     with pytest.raises(InputError, match=words):
         open_store(pristine).run().activations(**dict(site="resid_mid", layer=0) | arguments)
+
+
+def test_a_query_starts_again_if_its_run_is_replaced_under_it(store, llama, monkeypatch):
+    real, pending = stores.connect, [lambda: extract(llama, out=store, sample=7, overwrite=True)]
+
+    def connect(tables):
+        while pending:
+            pending.pop()()
+        return real(tables)
+
+    monkeypatch.setattr(stores, "connect", connect)
+    assert open_store(store).sql("select count(*) from examples").item() == 7

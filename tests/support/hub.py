@@ -150,6 +150,8 @@ class Handler(BaseHTTPRequestHandler):
     def commit(self, name, repo, commit, file, body, query):
         files = dict(repo.files)
         for kind, value in ((line["key"], line["value"]) for line in map(json.loads, body.splitlines())):
+            if kind == "header" and value.get("parentCommit", repo.head) != repo.head:
+                return self.reply({"error": "A commit has happened since."}, 412)
             if kind == "deletedFile":
                 del files[value["path"]]
             elif kind != "header":

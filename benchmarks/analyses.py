@@ -1,0 +1,120 @@
+"""The lens and the probes, each through its public function, against the plain way to the same numbers."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import accuracy_score, log_loss, mean_squared_error, r2_score
+from sklearn.preprocessing import StandardScaler
+from timing import compare
+
+from midstream.analyze import classifiers, lens, probe, ridge
+from midstream.analyze.folds import make_folds, permutation
+from midstream.analyze.samples import codes
+from midstream.analyze.spellings import Spellings
+from midstream.store import Run, open_store
+from midstream.store.console import hushed
+
+
+def time_lens(run: Run, every: int, repeats: int, k: int = 10) -> None:
+    """Ours also ranks shuffled targets, attributes, bootstraps and saves."""
+    where = f"intermediate between 0 and 9 and example_id % {every} = 0"
+    index = run.samples(at="last", where=where)
+    known = Spellings(run.tokenizer, run.readout.n_tokens).of(map(str, range(10)), False)
+    spells = torch.zeros(10, run.readout.n_tokens, dtype=torch.bool)
+    for digit in range(10):
+        spells[digit, list(known[str(digit)])] = True
+    targets, unembedding = (
+        torch.tensor(index["intermediate"]),
+        torch.tensor(run.readout.tensors["unembedding"]),
+    )
+
+    def ours() -> np.ndarray:
+        table = lens(run, target="intermediate", where=where, top_k=k, recompute=True)["lens_results"]
+        ranks = table.partition_by("site", "layer", as_dict=True)
+        return np.array([ranks[site].sort("example_id")["rank"].fill_null(0) for site in run.manifest.sites])
+
+    def plain() -> np.ndarray:
+        ranks = []
+        for site in run.manifest.sites:
+            normalised = torch.from_numpy(run.readout.normalise(run.values(site, index)))
+            top = torch.cat([(block @ unembedding.T).topk(k).indices for block in normalised.split(256)])
+            hits = spells[targets[:, None], top]
+            ranks.append((hits.int().argmax(1) + 1) * hits.any(1))
+        return np.array(ranks)
+
+    compare(
+        f"lens, {index.height:,} samples at {len(run.manifest.sites)} sites", ours, plain, repeats, within=0
+    )
+
+
+def time_probe(run: Run, target: str, layers: list[int], repeats: int) -> None:
+    """Ours also fits the baselines and a final probe, bootstraps and saves."""
+    index = run.samples(at="last")
+    linear, group = index[target].dtype.is_numeric(), codes(index["subexpression"])
+    y = index[target].cast(pl.Float64).to_numpy() if linear else codes(index[target])
+    folds = make_folds([group], None if linear else y, "grouped", None, 0)
+    penalties, score = (ridge.PENALTIES, r2_score) if linear else (classifiers.PENALTIES, accuracy_score)
+
+    def fit(penalty: float, values: np.ndarray, labels: np.ndarray) -> Any:
+        alpha = penalty * len(labels)
+        return (Ridge(alpha) if linear else LogisticRegression(C=1 / alpha, max_iter=3000)).fit(
+            values, labels
+        )
+
+    def loss(model: Any, values: np.ndarray, labels: np.ndarray) -> float:
+        if linear:
+            return mean_squared_error(labels, model.predict(values))
+        return log_loss(labels, model.predict_proba(values), labels=model.classes_)
+
+    def at_site(layer: int) -> list[float]:
+        values = run.activations("resid_post", layer, at="last").values.astype(float)
+        targets, predicted = [y, y[permutation(y, group, group, 0)]], np.zeros((2, len(y)))
+        for test in folds.tested:
+            held, outer = folds.fold == folds.validation(test), folds.fold != test
+            inner = outer & ~held
+            trial, final = (StandardScaler().fit(values[train]).transform(values) for train in (inner, outer))
+            train, check = trial[inner], trial[held]
+            for labels, out in zip(targets, predicted, strict=True):
+                losses = [loss(fit(each, train, labels[inner]), check, labels[held]) for each in penalties]
+                out[~outer] = fit(penalties[np.argmin(losses)], final[outer], labels[outer]).predict(
+                    final[~outer]
+                )
+        return list(map(score, targets, predicted))
+
+    def ours() -> np.ndarray:
+        table = probe(run, target=target, sites="resid_post", layers=layers, recompute=True).table
+        return table.filter(pl.col("metric").is_in(["r2", "accuracy"])).select("score", "control").to_numpy()
+
+    name = (
+        f"{'linear' if linear else 'logistic'} probe of {target}, {len(y):,} samples at {len(layers)} sites"
+    )
+    compare(name, ours, lambda: list(map(at_site, layers)), repeats, within=1e-6 if linear else 5e-3)
+
+
+def spaced(run: Run, count: int) -> list[int]:
+    return [run.layers[len(run.layers) * (2 * i + 1) // (2 * count)] for i in range(count)]
+
+
+WORK: dict[str, Callable[[Run, argparse.Namespace], None]] = {
+    "lens": lambda run, args: time_lens(run, args.every, args.repeats),
+    "linear": lambda run, args: time_probe(run, "intermediate", spaced(run, args.sites), args.repeats),
+    "logistic": lambda run, args: time_probe(
+        run, "intermediate_overlaps", spaced(run, args.sites), args.repeats
+    ),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("store", help="with one run, of the arithmetic set")
+    parser.add_argument("work", choices=WORK)
+    parser.add_argument("--sites", type=int, default=6, help="how many a probe sweeps")
+    parser.add_argument("--every", type=int, default=1, help="the lens takes one example in so many")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    with hushed():
+        WORK[args.work](open_store(args.store).run(), args)

@@ -1,0 +1,109 @@
+"""Ten times the prompts, long prompts, a site larger than memory, and a catalog of ten million tokens."""
+
+import argparse
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+from typing import Any
+
+import torch
+from extraction import launch, unshared_text
+from timing import SMALL, ratios, spread
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from midstream.extract import extract
+from midstream.tasks.arithmetic import Arithmetic
+
+QUERY = "select token, count(*), avg(position), count(distinct example_id) from tokens group by all"
+PROBE = """
+import sys, time
+from timing import peak_bytes
+from midstream.analyze import probe
+from midstream.store import open_store
+start = time.perf_counter()
+run = open_store(sys.argv[1]).run()
+found = probe(run, target="token_id", at="all", sites="resid_pre", layers=0, group="example_id")
+print(f"R² {found.table['score'][0]:.4f} in {time.perf_counter() - start:.0f} s, peak {peak_bytes() / 1e9:.2f} GB")
+"""
+
+
+def extraction(args: argparse.Namespace, tokenizer: Any) -> None:
+    usual = [f"{expression} = " for expression in Arithmetic().table["expression"]]
+    cases = {
+        "usual": usual,
+        "ten times the prompts": [f"{digit}: {prompt}" for digit in range(10) for prompt in usual],
+        "prompts of 2,000 tokens": unshared_text(tokenizer, 32, 2000),
+    }
+    job = {
+        "tool": "midstream",
+        "model": SMALL,
+        "dtype": "float32",
+        "device": "cpu",
+        "shots": None,
+        "sizes": [0],
+    }
+    job["options"] = {"predict": False, "layers": args.layers}
+    rounds = [
+        {name: launch(job | {"prompts": prompts}) for name, prompts in cases.items()}
+        for _ in range(args.repeats)
+    ]
+    times, peaks = {}, {}
+    for name, prompts in cases.items():
+        sequences = sorted(tokenizer(prompts)["input_ids"])
+        shared = sum(len(os.path.commonprefix(pair)) for pair in itertools.pairwise(sequences))
+        rows = sum(map(len, sequences)) - shared
+        times[name] = [each[name].seconds[0] / rows * 1e3 for each in rounds]
+        peaks[name] = [each[name].peak_bytes / 1e9 for each in rounds]
+        print(
+            f"{name}, {rows:,} rows: {spread(times[name], ' ms a row', 2)}, {ratios(times[name], times['usual'])}; "
+            f"{spread(peaks[name], ' GB', 2)}, {ratios(peaks[name], peaks['usual'])}"
+        )
+
+
+def thin_model(tokenizer: Any, width: int) -> LlamaForCausalLM:
+    """One random layer with next to no arithmetic, for when only the size of its output matters."""
+    inner = {"intermediate_size": 8, "num_attention_heads": 1, "head_dim": 8, "tie_word_embeddings": True}
+    return LlamaForCausalLM(
+        LlamaConfig(vocab_size=len(tokenizer), hidden_size=width, num_hidden_layers=1, **inner)
+    )
+
+
+def site(_: argparse.Namespace, tokenizer: Any) -> None:
+    """Each token's id is planted in one dimension of its embedding, so R² should be 1."""
+    model, prompts = thin_model(tokenizer, 2048), unshared_text(tokenizer, 8000, 64)
+    with tempfile.TemporaryDirectory() as folder:
+        model.model.embed_tokens.weight.data[:, 0] = torch.arange(len(tokenizer)) / len(tokenizer)
+        run = extract(model, tokenizer=tokenizer, prompts=prompts, out=Path(folder, "s"), predict=False).run()
+        print(f"a site of {4 * run.manifest.layout.n_rows * run.width / 1e9:.1f} GB: ", end="", flush=True)
+        subprocess.run(
+            [sys.executable, "-c", PROBE, Path(folder, "s")], cwd=Path(__file__).parent, check=True
+        )
+
+
+def catalog(args: argparse.Namespace, tokenizer: Any) -> None:
+    prompts = [f"{digit}{text}" for text in unshared_text(tokenizer, 10_000, 249) for digit in range(4)]
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"prompts": prompts, "at": "last", "predict": False, "out": Path(folder, "s")}
+        store = extract(thin_model(tokenizer, 8), tokenizer=tokenizer, **options)
+        command = [sys.executable, "-m", "midstream.cli", "sql", str(store), QUERY, "--format", "csv"]
+        ways = {
+            "from Python": lambda: store.sql(QUERY),
+            "as a command": lambda: subprocess.check_output(command),
+        }
+        print(f"{store.sql(QUERY)['count_star()'].sum():,} tokens, grouped by token:")
+        for name, ask in ways.items():
+            print(f"  {name}: {spread(timeit.repeat(ask, number=1, repeat=args.repeats), ' s', 2)}")
+
+
+if __name__ == "__main__":
+    work = {each.__name__: each for each in (extraction, site, catalog)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=work)
+    parser.add_argument("--layers", help="extract only these, such as 0-5; the model stops after the last")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    work[args.work](args, AutoTokenizer.from_pretrained(SMALL))

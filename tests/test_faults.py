@@ -1,0 +1,28 @@
+"""A short, seeded run of benchmarks/faults.py."""
+
+import random
+
+import faults
+
+from midstream.store.folder import Folder
+
+
+def test_no_fault_gives_a_wrong_number_or_loses_work():
+    names = ["extract", "overwrite", "probe", "pull", "swap", "train"]
+    counts = faults.run(kills=6, fills=4, readers=2, damages=6, names=names)
+    assert [counts[name] for name in faults.FAILURES] == [0, 0, 0]
+    assert counts["kills"] == counts["damaged files"] == 6 and counts["clear refusals"] and counts["reads"]
+
+
+def test_the_script_sees_a_wrong_number_and_lost_work(tmp_path, monkeypatch):
+    trials = faults.Trials(tmp_path, random.Random(0))
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "read", lambda self, name, _: self.path(name).read_bytes())
+        trials.damage(next(trials.base.rglob("readout.safetensors")).relative_to(trials.base), "flip")
+    assert trials.counts["wrong numbers"] == 1 and not trials.counts["lost work"]
+
+    trials.interrupt(
+        "lens", lambda command: (command.wait(), faults.shutil.rmtree(trials.out / "analyses")), trials.out
+    )
+    assert trials.counts["lost work"]
+    trials.hub.shutdown()
