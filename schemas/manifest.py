@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from .sites import MAX_NUMBER, Site, stored_sites
 
@@ -12,6 +12,7 @@ NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$"
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
+Text = Annotated[str, Field(max_length=4096)]  # with any constraint, pydantic also refuses lone surrogates
 Positive = Annotated[int, Field(gt=0, lt=2**53)]
 _ARRAY = r"(activations|means)/resid_(pre|mid|post)_[0-9]+"
 _RUN_FILE = (
@@ -30,14 +31,14 @@ class Settings(BaseModel):
     examples: str
     dtype: Literal["float32", "bfloat16", "float16"]
     layers: list[Annotated[int, Field(ge=0, le=MAX_NUMBER)]]
-    at: list[str]
+    at: list[Text]
     predict: bool
 
 
 class ModelInfo(BaseModel):
-    name: str
+    name: Text
     origin: Literal["hub", "folder", "memory"]
-    revision: str | None = None
+    revision: Text | None = None
     family: str
     n_layers: Positive
     width: Positive
@@ -48,7 +49,7 @@ class ModelInfo(BaseModel):
 
 
 class TaskInfo(BaseModel):
-    name: str
+    name: Text
     options: dict[str, Any] = {}
     groups: dict[str, str] = {}
     """For a mark, the label whose values a probe keeps within one fold."""
@@ -78,9 +79,9 @@ class ReadoutInfo(BaseModel):
     """logits = cap(scale * (norm(stream) @ unembedding.T + bias))"""
 
     norm: Literal["rms", "layer", "none"]
-    eps: float = 0.0
-    scale: float = 1.0
-    soft_cap: float | None = None
+    eps: Annotated[FiniteFloat, Field(ge=0)] = 0.0
+    scale: FiniteFloat = 1.0
+    soft_cap: FiniteFloat | None = None
 
 
 class Manifest(BaseModel):
@@ -98,7 +99,7 @@ class Manifest(BaseModel):
     checks: dict[str, float | None]
     device: str
     versions: dict[str, str]
-    columns: dict[str, bool | int | float | str | None] = {}
+    columns: dict[Name, bool | Count | float | Text | None] = {}
     files: RunChecksums = {}
 
     @model_validator(mode="after")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -58,8 +59,9 @@ class Folder:
         return sorted(name for name in found if not name.startswith("."))
 
     def is_whole(self, name: str, checksum: str) -> bool:
-        path = self.path(name)
-        return path.is_file() and digest_file(path) == checksum
+        with suppress(FileNotFoundError):  # another process can remove it at any moment
+            return (path := self.path(name)).is_file() and digest_file(path) == checksum
+        return False
 
     def checked(self, name: str, checksum: str) -> Path:
         """The path of a file that has been found whole."""
@@ -71,9 +73,9 @@ class Folder:
         return self.path(name)
 
     def read(self, name: str, checksum: str) -> bytes:
-        path = self.path(name)
-        if path.is_file() and digest(data := path.read_bytes()) == checksum:
-            return data
+        with suppress(FileNotFoundError):
+            if (path := self.path(name)).is_file() and digest(data := path.read_bytes()) == checksum:
+                return data
         if not self.fetch:
             raise self._damage(name)
         self.fetch(self.prefix + name)

@@ -1,9 +1,10 @@
 """Opening a store, and querying its catalog."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import duckdb
 import polars as pl
@@ -18,10 +19,12 @@ from .console import say
 from .contents import Contents
 from .folder import Folder
 from .index import open_mirror
-from .layout import current_run, locked, require_store, run_names
+from .layout import current_run, locked, require_store, run_ids, run_names
 from .results import Saved
 from .runs import Run
 
+T = TypeVar("T")
+RETRIES = 3
 CATALOG, CATALOG_RECORD = "catalog.duckdb", "catalog.json"
 
 
@@ -61,12 +64,15 @@ class Store:
             raise InputError(f"{self} has {len(names)} runs. {cure}")
         name = names[0] if name is None else name
         require_choice("run", name, names)
-        run = Run(self, *current_run(self.root, name))
+        run = self._steadily(lambda: Run(self, *current_run(self.root, name)))
         run.require_complete()
         return run
 
     def sql(self, query: str) -> pl.DataFrame:
         """Run a query in DuckDB's SQL on the catalog."""
+        return self._steadily(lambda: self._query(query))
+
+    def _query(self, query: str) -> pl.DataFrame:
         contents = self.contents()
         needed = mentioned(query, contents.names)
         for line in contents.lines["runs"]:
@@ -77,16 +83,37 @@ class Store:
 
     def matches(self, frame: pl.DataFrame, condition: str) -> pl.Series:
         """For each line of `frame`, whether a condition holds. Its subqueries see the catalog."""
-        tables = {}
-        if mentioned(condition, ["from"]):
-            contents = self.contents()
-            tables = contents.tables(mentioned(condition, contents.names))
-        with connect(tables) as connection:
-            return keep_where(connection, frame, condition)
+
+        def read() -> pl.Series:
+            tables = {}
+            if mentioned(condition, ["from"]):
+                contents = self.contents()
+                tables = contents.tables(mentioned(condition, contents.names))
+            with connect(tables) as connection:
+                return keep_where(connection, frame, condition)
+
+        return self._steadily(read)
+
+    def _steadily(self, read: Callable[[], T]) -> T:
+        """Readers lock nothing. If a read fails because a writer has replaced something, it starts again."""
+
+        def folders() -> list[Any]:
+            results = (root.path("analyses") for root in (self.root, self.results))
+            changed = [path.stat().st_mtime_ns for path in results if path.is_dir()]
+            return [changed, [run_ids(self.root, name) for name in self.runs]]
+
+        for _ in range(RETRIES):
+            before = folders()
+            try:
+                return read()
+            except Exception:
+                if folders() == before:
+                    raise
+        return read()
 
     def all_runs(self) -> list[Run]:
         """Every run, finished or not."""
-        return [Run(self, *current_run(self.root, name)) for name in self.runs]
+        return self._steadily(lambda: [Run(self, *current_run(self.root, name)) for name in self.runs])
 
     def analysis_folders(self) -> dict[str, Folder]:
         """For each saved analysis, the root that holds it. The results folder wins over the store."""

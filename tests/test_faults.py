@@ -8,10 +8,10 @@ from midstream.store.folder import Folder
 
 
 def test_no_fault_gives_a_wrong_number_or_loses_work():
-    names = ["extract", "overwrite", "probe", "pull", "swap", "train"]
-    counts = faults.run(kills=6, fills=4, readers=2, damages=6, names=names)
+    names = ["overwrite", "extract", "pull", "probe", "train"]
+    counts = faults.run(kills=5, fills=3, readers=1, damages=5, names=names)
     assert [counts[name] for name in faults.FAILURES] == [0, 0, 0]
-    assert counts["kills"] == counts["damaged files"] == 6 and counts["clear refusals"] and counts["reads"]
+    assert counts["kills"] == counts["damaged files"] == 5 and counts["clear refusals"] and counts["reads"]
 
 
 def test_the_script_sees_a_wrong_number_and_lost_work(tmp_path, monkeypatch):

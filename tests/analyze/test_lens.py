@@ -142,3 +142,26 @@ def test_a_single_group_has_no_interval(store):
     pooled, alone = (result.table.filter(pooled=each) for each in (True, False))
     assert pooled["ci_low"].null_count() == 0 and alone["ci_low"].null_count() == alone.height > 0
     assert result.chart().to_dict()
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.3, 3])
+@pytest.mark.parametrize("info", [dict(), dict(scale=0.25, soft_cap=6.0)])
+def test_ceilings_rule_out_tokens_and_change_no_rank(noise, info, monkeypatch):
+    rng, width, n_tokens, n = np.random.default_rng(0), 256, 6000, 700
+    unembedding = rng.standard_normal((n_tokens, width)) * rng.uniform(0.02, 0.1, (n_tokens, 1)) + 0.05
+    tensors = dict(unembedding=np.float32(unembedding), bias=rng.standard_normal(n_tokens, np.float32))
+    readout = Readout(ReadoutInfo(norm="none", **info), tensors)
+    rows = np.float32(
+        rng.standard_normal((n, 12)) @ rng.standard_normal((12, width))
+        + noise * rng.standard_normal((n, width))
+    )
+    order = np.argsort(-(rows.astype(float) @ tensors["unembedding"].T + tensors["bias"]), axis=1)
+    places = rng.integers(14, size=(n, 2))
+    tokens = np.stack([np.take_along_axis(order, places, 1), np.full((n, 2), -1)], axis=2)
+    in_full, real = [], Readout.logits
+    monkeypatch.setattr(
+        Readout, "logits", lambda s, x, *t: in_full.append(len(x) * (not t)) or real(s, x, *t)
+    )
+    found = ranks.target_ranks(readout, rows, tokens, 10)[0]
+    assert np.array_equal(found, np.where(places < 10, places + 1, 0))
+    assert (sum(in_full) == ranks.SEED_ROWS) == (noise < 0.1) or noise == 0.3

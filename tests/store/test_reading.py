@@ -10,7 +10,7 @@ import zarr
 
 from midstream.extract import extract
 from midstream.schemas import InputError, StoreError
-from midstream.store import open_store, sql, verify
+from midstream.store import open_store, sql, stores, verify
 from support import models
 
 
