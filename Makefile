@@ -18,6 +18,14 @@ test: setup
 	$(BIN)/pyright
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
+.venv-peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement benchmarks/peers.txt
+	touch $@
+
+bench: setup .venv-peers/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/run $(ONLY)
+
 demo: setup
 	$(BIN)/extract --model $(MODEL) --sample 1000 --out demo/store.zarr
 	$(BIN)/midstream sql demo/store.zarr "select form, count(*) as prompts, avg(correct::int) as accuracy from examples group by all order by all"
