@@ -92,7 +92,7 @@ class Model:
         chances = np.exp(logprobs[-self.free :])
         expected = chances * self.share[lines]
         curvature = (expected * (1 - chances)).sum(1, keepdims=True)
-        return -np.vdot(observed, logprobs), expected - observed[-self.free :], curvature
+        return -float(np.vdot(observed, logprobs)), expected - observed[-self.free :], curvature
 
 
 def together(models: Sequence[Model]) -> Iterator[Sequence[Model]]:

@@ -98,7 +98,7 @@ def named_cases(run: Run, example: Numbers | None, prompt: str | None) -> list[C
 
 def _like(model: Case, labels: dict[str, Any]) -> Case:
     """An expression with the preamble, template and BOS of a stored one."""
-    from ..extract.tokenising import last_token
+    from ..extract.tokenising import last_token, token_spans
 
     tokenizer, stored = model.run.tokenizer, model.labels["prompt"]
     before, _, after = stored.rpartition(model.labels["expression"])
@@ -106,7 +106,7 @@ def _like(model: Case, labels: dict[str, Any]) -> Case:
     encoding = tokenizer.encode(prompt, add_special_tokens=False)
     shift = len(model.tokens) - len(tokenizer.encode(stored, add_special_tokens=False).ids)
     tokens = np.array([*model.tokens[: max(shift, 0)], *encoding.ids[max(-shift, 0) :]], np.int32)
-    offsets = np.array(encoding.offsets)
+    offsets = token_spans(encoding.offsets)
     marks = {
         mark.name: [(last_token(offsets, mark.span) or 0) + shift]
         for mark in expression_marks(labels, len(before))
