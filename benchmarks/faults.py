@@ -93,8 +93,8 @@ class Trials:
 
     def read(self, out: Path) -> Readings:
         found = read_everything(out)
-        self.counts["reads"] += len(found.answers)
-        self.counts["clear refusals"] += len(found.refused)
+        self.counts["answers compared"] += len(found.answers)
+        self.counts["clear refusals"] += len(found.refused) * out.exists()
         for trace in found.tracebacks:
             self.note("tracebacks", trace)
         return found
@@ -173,9 +173,9 @@ class Trials:
         command = self.start(SCENARIOS[name][0], self.out)
         while True:
             self.judge(name, self.read(self.out), settled=False)
-            self.counts["readers during a write"] += 1
             if not command.running():
                 break
+        self.counts["commands with a reader"] += 1
         if command.wait() or self.read(self.out) != self.references[name].after:
             self.note("lost work", f"a reader disturbed {name}: {command.errors}")
 

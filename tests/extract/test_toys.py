@@ -59,7 +59,7 @@ def test_a_resumed_training_equals_an_unbroken_one(tmp_path, monkeypatch):
 
 def test_one_model_diverging_does_not_stop_the_others(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(training.PRESETS, "quick", fitting.Recipe(steps=3, rate=100.0))
-    grid = train(out=tmp_path, depths="1,12", widths=4)
+    grid = train(out=tmp_path, depths="1,12", widths=4, device="cpu")
     assert grid["diverged"].to_list() == [False, True] and "L12-H4-seed0 diverged" in capsys.readouterr().err
 
 
