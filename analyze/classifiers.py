@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from .features import Features, unexplained
+from ..store.files import digest
+from .features import MEMORY_BYTES, Features, unexplained
 from .fits import Fit, Problem, middle
 from .folds import Subset
 from .logistic import NEVER, Axes, Model, log_softmax, refit, together
@@ -19,8 +20,8 @@ Key = tuple[Subset, int]
 
 def distinct_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first line of each distinct row, and each line's place among those."""
-    places: dict[bytes, int] = {}
-    rows = np.array([places.setdefault(row.tobytes(), len(places)) for row in values])
+    places: dict[str, int] = {}
+    rows = np.array([places.setdefault(digest(row.tobytes()), len(places)) for row in values])
     return np.unique(rows, return_index=True)[1], rows
 
 
@@ -34,10 +35,11 @@ def _seen_from(features: Features, problem: Problem) -> Callable[[Subset], Featu
 
 def _without_twins(features: Features) -> tuple[Features, np.ndarray]:
     """If they fit in memory, the distinct rows, held there. With them, each sample's line."""
-    if not features.fit_in_memory(float):
+    if not features.can_be_dense:
         return features, np.arange(features.n)
     first, rows = distinct_rows(values := features.dense())
-    return Features.of(values[first].astype(float)), rows
+    values = values if len(first) == len(values) else values[first]
+    return Features.of(values.astype(float) if 2 * values.nbytes <= MEMORY_BYTES else values), rows
 
 
 def _paths(

@@ -26,6 +26,7 @@ SCORED_SAMPLES = 2000
 
 class UmapResult(Result):
     kind = "umap"
+    version = 2
     shown = ("umap_results",)
 
     def chart(self) -> "alt.TopLevelMixin":

@@ -47,11 +47,12 @@ class Features:
 
         return Features(self.n, self.width + extra.shape[1], blocks)
 
-    def fit_in_memory(self, dtype: type) -> bool:
-        return np.dtype(dtype).itemsize * self.n * self.width <= MEMORY_BYTES
+    @property
+    def can_be_dense(self) -> bool:
+        return 4 * self.n * self.width <= 4 * MEMORY_BYTES
 
     def dense(self) -> np.ndarray:
-        if 4 * self.n * self.width > 4 * MEMORY_BYTES:
+        if not self.can_be_dense:
             raise InputError(
                 f"{self.n:,} samples of width {self.width} are too many for this probe to hold in memory. "
                 "Narrow them with --where."

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 class LensResult(Result):
     kind = "lens"
+    version = 2
     shown = ("lens_detection", "lens_summary", "lens_grid")
 
     def displays(self) -> list[pl.DataFrame]:

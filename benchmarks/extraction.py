@@ -79,7 +79,15 @@ def main(args: argparse.Namespace) -> None:
     sample = np.random.default_rng(0).permutation(prompts)[: args.sample].tolist()
     sample.sort(key=lambda prompt: -lengths[prompt])
     n_tokens = sum(lengths.values())
-    scale = n_tokens / sum(map(lengths.get, sample))
+
+    def scale(size: int) -> float:
+        """From the sample to the whole set, by the slots that their padded batches have."""
+        whole, part = (
+            sum(each[start] * len(each[start : start + size]) for start in range(0, len(each), size))
+            for each in (sorted(map(lengths.get, chosen), reverse=True) for chosen in (prompts, sample))
+        )
+        return whole / part
+
     print(
         f"{args.model}, {args.dtype}: {len(prompts):,} prompts, {n_tokens:,} tokens; the others run {len(sample):,}"
     )
@@ -110,7 +118,8 @@ def main(args: argparse.Namespace) -> None:
     for _ in range(args.repeats):
         for name, (job, python) in jobs.items():
             seconds, startup, first, size, _ = launch(job, python)
-            work[name].append(seconds[job["sizes"][0]] * (1 if job["tool"] == "midstream" else scale))
+            ((batch, taken),) = seconds.items()
+            work[name].append(taken * (1 if job["tool"] == "midstream" else scale(batch)))
             whole[name].append(work[name][-1] + startup)
             if job["tool"] == "midstream":
                 ours, plain = first, 2 * n_tokens * first.shape[0] * first.shape[2]

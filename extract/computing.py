@@ -51,7 +51,7 @@ class Computation:
         self.finished: set[int] = set()
         rows, part_rows, _ = self.manifest.layout.shape(self.manifest.groups[0])
         n_long = int(rows / part_rows + 0.25)  # the last part can be short
-        self.workers = count_workers(self.subject, n_long)
+        self.workers = count_workers(self.subject, n_long, int(self.plan.lengths.max()))
         # On a CPU, parts that would leave workers idle get all the threads. Bits can depend on their
         # number, so this follows from the plan, and not from what is left to do.
         on_cpu = self.subject.device.type == "cpu"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from threading import Event
 
+import psutil
 import torch
 
 from .families import FAMILIES
@@ -21,7 +22,7 @@ class Cancelled(Exception):
     """Ends a worker, after another has failed or the user has interrupted."""
 
 
-def count_workers(subject: Subject, n_parts: int) -> int:
+def count_workers(subject: Subject, n_parts: int, longest: int = 1) -> int:
     """A divisor of torch's number of threads. An unknown model or a user's hook may keep state, so gets one."""
     hooked = any(module._forward_hooks or module._forward_pre_hooks for module in subject.model.modules())
     if (
@@ -31,8 +32,11 @@ def count_workers(subject: Subject, n_parts: int) -> int:
         or subject.device.type not in ("cpu", "cuda")
     ):
         return 1
-    threads = torch.get_num_threads()
-    return max(count for count in range(1, min(MAX_WORKERS, max(n_parts, 1)) + 1) if threads % count == 0)
+    most = min(MAX_WORKERS, n_parts)
+    if subject.device.type == "cpu":  # where running out of memory kills the process, and raises nothing
+        cache_and_block, mask = 4 * longest * subject.width * (2 * len(subject.blocks) + 32), 6 * longest**2
+        most = min(most, psutil.virtual_memory().total // 4 // (cache_and_block + mask))
+    return max(count for count in range(1, max(most, 1) + 1) if torch.get_num_threads() % count == 0)
 
 
 def share_out(work: Callable[[int], None], parts: Sequence[int], workers: int, cancel: Event) -> None:

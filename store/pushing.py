@@ -1,6 +1,8 @@
 """`push`: publish a store on the Hugging Face Hub or on S3."""
 
+import random
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -99,6 +101,7 @@ def push(
             sizes = attempt(open_remote(repo))
         except Overtaken as error:
             say(f"{error} Merging with what is there now.")
+            time.sleep(random.random())
             continue
         return pl.DataFrame(
             {"path": list(sizes), "bytes": list(sizes.values()), "sent": [name in sent for name in sizes]}

@@ -28,6 +28,10 @@ class Overtaken(StoreError):
     """Someone else has published there in the meantime."""
 
 
+class Unsupported(StoreError):
+    """The service lacks a feature of S3."""
+
+
 def _hash(path: Path, algorithm: str, header: bytes = b"") -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(
@@ -165,7 +169,9 @@ class HubRemote(Remote):
                     and not isinstance(cause, ConnectionError | TimeoutError)
                 ):
                     raise  # the local disk
-                if wait is None or (status or 500) in range(400, 429):
+                if wait is None or (
+                    status != 409 and (status or 500) in range(400, 429)
+                ):  # 409: a commit is under way
                     raise StoreError(
                         f"The Hub failed ({status or first_line(cause)}). Run the same command again to resume."
                     ) from None
@@ -223,7 +229,10 @@ class S3Remote(Remote):
         with ThreadPoolExecutor(THREADS) as pool:
             *others, last = files
             list(pool.map(put, others))
-            put(last, **({} if over is None else {"IfMatch": over} if over else {"IfNoneMatch": "*"}))
+            try:
+                put(last, **({} if over is None else {"IfMatch": over} if over else {"IfNoneMatch": "*"}))
+            except Unsupported:
+                put(last)
             list(
                 pool.map(
                     lambda name: self._call(self.client.delete_object, Key=self.prefix + name), deletions
@@ -240,6 +249,8 @@ class S3Remote(Remote):
             status = (
                 (getattr(error, "response", None) or {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
             )
+            if status == 501:
+                raise Unsupported(f"S3 failed at {self.url}: {first_line(error)}.") from None
             if status in (409, 412):
                 raise Overtaken(f"{self.url} changed during the push.") from None
             if status == 404:

@@ -43,6 +43,7 @@ SCHEMA: dict[str, Any] = {
 
 class EvidenceResult(Result):
     kind = "evidence"
+    version = 2
     shown = ("evidence_results", "evidence_outcomes", "evidence_verdicts")
 
     def chart(self) -> "alt.TopLevelMixin":

@@ -11,7 +11,11 @@ def test_no_fault_gives_a_wrong_number_or_loses_work():
     names = ["overwrite", "extract", "pull", "probe", "train"]
     counts = faults.run(kills=5, fills=3, readers=1, damages=5, names=names)
     assert [counts[name] for name in faults.FAILURES] == [0, 0, 0]
-    assert counts["kills"] == counts["damaged files"] == 5 and counts["clear refusals"] and counts["answers compared"]
+    assert (
+        counts["kills"] == counts["damaged files"] == 5
+        and counts["clear refusals"]
+        and counts["answers compared"]
+    )
 
 
 def test_the_script_sees_a_wrong_number_and_lost_work(tmp_path, monkeypatch):

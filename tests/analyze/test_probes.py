@@ -238,7 +238,7 @@ def test_a_site_larger_than_memory_is_streamed_to_the_same_scores(kind, store, m
         recompute=True,
     )
     whole = probe(open_store(store).run(), **options).table
-    monkeypatch.setattr(features, "MEMORY_BYTES", 30_000)
+    monkeypatch.setattr(features, "MEMORY_BYTES", 5_000 if kind == "logistic" else 30_000)
     monkeypatch.setattr(features, "MAX_INPUT_FEATURES", 24)
     np.testing.assert_allclose(
         probe(open_store(store).run(), **options).table["score"],

@@ -63,9 +63,10 @@ def test_workers_that_run_at_once_give_what_one_gives(family, batches, tmp_path,
     assert models.error(*(run.activations("mlp_out", 2, at="mean").values for run in (many, one))) < 1e-5
 
 
-def test_a_model_that_may_keep_state_has_one_worker():
+def test_a_model_that_may_keep_state_or_fill_memory_has_one_worker():
     model = models.build()
     assert [count_workers(Subject.of(model), parts) for parts in (0, 1, 3, 4, 99)] == [1, 1, 2, 4, 4]
+    assert count_workers(Subject.of(model), 99, longest=10**6) == 1
     model.model.norm.register_forward_hook(lambda *_: None)
     assert (
         count_workers(Subject.of(model), 99) == count_workers(Subject.of(models.build("stablelm")), 99) == 1

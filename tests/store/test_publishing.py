@@ -10,6 +10,7 @@ import boto3
 import huggingface_hub
 import numpy as np
 import pytest
+from botocore.exceptions import ClientError
 from moto.server import ThreadedMotoServer
 
 from midstream.analyze import lens, probe
@@ -300,3 +301,19 @@ def test_two_pushes_at_once_keep_each_others_runs(place, late, request, store, l
     monkeypatch.setattr(remote, "send", send)
     push(store, url)
     assert verify(pull(url, out=tmp_path / "copy"))["name"].to_list() == ["llama-arithmetic", "other"]
+
+
+def test_a_service_without_conditional_writes_takes_a_push(s3, store, monkeypatch):
+    real = remotes.S3Remote.__init__
+
+    def refuse(params, **_):
+        if {"IfMatch", "IfNoneMatch"} & set(params):
+            raise ClientError({"ResponseMetadata": {"HTTPStatusCode": 501}}, "PutObject")
+
+    def start(self, *args):
+        real(self, *args)
+        self.client.meta.events.register("provide-client-params.s3.PutObject", refuse)
+
+    monkeypatch.setattr(remotes.S3Remote, "__init__", start)
+    push(store, f"{s3}/s")
+    assert np.array_equal(values(f"{s3}/s"), values(store))
