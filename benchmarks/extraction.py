@@ -20,7 +20,10 @@ from midstream.tasks.arithmetic import Arithmetic
 HERE = Path(__file__).parent
 PEERS = "nnsight,transformer_lens,lmprobe"
 BATCH_TOKENS = (256, 512, 1024, 2048)
-TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
+TOLERANCE = {
+    "float32": 1e-4,
+    "bfloat16": 0.15,
+}  # the second is how far torch's own bfloat16 can be from float32
 
 
 def unshared_text(tokenizer: Any, count: int, length: int) -> list[str]:

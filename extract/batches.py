@@ -154,16 +154,11 @@ def make_batch(
     return TreeBatch(subject, sequences, forks) if shared else PlainBatch(subject, sequences)
 
 
-def token_budget(subject: Subject, shared: bool, generating: bool = False) -> int:
+def token_budget(subject: Subject, shared: bool) -> int:
     """How many slots a batch should have.
 
     Attention over a packed tree is dense, and costs about slots / (6 * width) of the linear layers.
-    Each generated token reads all the weights, however few prompts are left, which favours larger batches.
     """
     if not shared:
         return max(2048, 2**19 // max(subject.width, 16))
-    return (
-        min(max(subject.width // 2, 512 if generating else 256), 1024)
-        if subject.device.type == "cpu"
-        else 4096
-    )
+    return min(max(subject.width // 2, 256), 1024) if subject.device.type == "cpu" else 4096

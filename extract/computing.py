@@ -46,7 +46,7 @@ class Computation:
     def __post_init__(self) -> None:
         self.manifest = self.writer.manifest
         self.owners = self.plan.owners(self.manifest.layout)
-        self.budget = token_budget(self.subject, self.shared, self.manifest.settings.predict)
+        self.budget = token_budget(self.subject, self.shared)
         self.capture, self.cancel = Capture(self.manifest.sites), Event()
         self.finished: set[int] = set()
         rows, part_rows, _ = self.manifest.layout.shape(self.manifest.groups[0])
