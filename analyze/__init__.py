@@ -2,25 +2,25 @@
 
 from typing import TYPE_CHECKING
 
-from ..schemas.lazy import exports
+from ..system.lazy import exports
 
 if TYPE_CHECKING:
-    from .applying import apply_probe
-    from .embedding import umap
-    from .lensing import lens
-    from .probe_result import FittedProbe, ProbeResult
-    from .probing import probe
-    from .result import Result
+    from .common.result import Result
+    from .lenses.logit_lens import lens
+    from .probes.application import apply_probe
+    from .probes.result import FittedProbe, ProbeResult
+    from .probes.sweep import probe
+    from .projections.umap import umap
 
 __all__ = ["FittedProbe", "ProbeResult", "Result", "apply_probe", "lens", "probe", "umap"]
 __getattr__ = exports(
     __name__,
     {
-        "applying": ["apply_probe"],
-        "embedding": ["umap"],
-        "lensing": ["lens"],
-        "probe_result": ["FittedProbe", "ProbeResult"],
-        "probing": ["probe"],
-        "result": ["Result"],
+        "probes.application": ["apply_probe"],
+        "projections.umap": ["umap"],
+        "lenses.logit_lens": ["lens"],
+        "probes.result": ["FittedProbe", "ProbeResult"],
+        "probes.sweep": ["probe"],
+        "common.result": ["Result"],
     },
 )

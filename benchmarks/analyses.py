@@ -12,12 +12,13 @@ from sklearn.metrics import accuracy_score, log_loss, mean_squared_error, r2_sco
 from sklearn.preprocessing import StandardScaler
 from timing import compare
 
-from midstream.analyze import classifiers, lens, probe, ridge
-from midstream.analyze.folds import make_folds, permutation
-from midstream.analyze.samples import codes
-from midstream.analyze.spellings import Spellings
+from midstream.analyze import lens, probe
+from midstream.analyze.common.samples import codes
+from midstream.analyze.lenses.spellings import Spellings
+from midstream.analyze.probes.folds import make_folds, permutation
+from midstream.analyze.probes.solvers import classifiers, ridge
 from midstream.store import Run, open_store
-from midstream.store.console import hushed
+from midstream.system.terminal import hushed
 
 
 def time_lens(run: Run, every: int, repeats: int, k: int = 10) -> None:

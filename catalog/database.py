@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..schemas.tables import TABLES
-from .files import replacing
+from ..system.atomic import replacing
 
 Piece = Path | pa.Table
 Tables = Mapping[str, Sequence[Piece]]

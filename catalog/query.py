@@ -7,7 +7,7 @@ import duckdb
 import polars as pl
 import pyarrow as pa
 
-from ..schemas.errors import InputError
+from ..system.errors import InputError
 
 WRITES = {"INSERT", "UPDATE", "DELETE", "DROP", "ALTER", "CREATE", "MERGE_INTO"}
 

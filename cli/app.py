@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from ..schemas.errors import MidstreamError
+from ..system.errors import MidstreamError
 from . import analysing, extracting, intervening, stores, studying
 
 SETTINGS: dict[str, Any] = {

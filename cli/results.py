@@ -11,7 +11,7 @@ from .output import print_table
 
 def analyse(function: Callable[..., Any], flags: dict[str, Any], several_runs: bool = False) -> None:
     if flags["chart"]:  # a bad name should not wait for the long work
-        from ..analyze.drawing import chart_format
+        from ..analyze.common.drawing import chart_format
 
         chart_format(flags["chart"])
     store = stores.open_store(flags["store"], results=flags["results"])

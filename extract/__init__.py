@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from ..schemas.lazy import exports
+from ..system.lazy import exports
 
 if TYPE_CHECKING:
-    from .extraction import extract
-    from .restoring import restore
-    from .training import train
+    from .api import extract
+    from .restore_readout import restore
+    from .toys.grid import train
 
 __all__ = ["extract", "restore", "train"]
-__getattr__ = exports(__name__, {"extraction": ["extract"], "restoring": ["restore"], "training": ["train"]})
+__getattr__ = exports(__name__, {"api": ["extract"], "restore_readout": ["restore"], "toys.grid": ["train"]})

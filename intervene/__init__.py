@@ -2,21 +2,21 @@
 
 from typing import TYPE_CHECKING
 
-from ..schemas.lazy import exports
+from ..system.lazy import exports
 
 if TYPE_CHECKING:
-    from .editing import EditedOutputs, run_edits
-    from .patching import patch
-    from .steering import steer
-    from .swapping import swap
+    from .own_edits import EditedOutputs, run_edits
+    from .patching.patch import patch
+    from .steering.steer import steer
+    from .swaps.swap import swap
 
 __all__ = ["EditedOutputs", "patch", "run_edits", "steer", "swap"]
 __getattr__ = exports(
     __name__,
     {
-        "editing": ["EditedOutputs", "run_edits"],
-        "patching": ["patch"],
-        "steering": ["steer"],
-        "swapping": ["swap"],
+        "own_edits": ["EditedOutputs", "run_edits"],
+        "patching.patch": ["patch"],
+        "steering.steer": ["steer"],
+        "swaps.swap": ["swap"],
     },
 )

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ..analyze.samples import choose_samples, find_examples, require_run
+from ..analyze.common.samples import choose_samples, find_examples, require_run
 from ..schemas.edits import Edit
-from ..schemas.errors import InputError, require_at_least, require_choice
 from ..schemas.examples import as_continuation
 from ..schemas.sites import Names, Numbers
 from ..store.runs import Run
 from ..store.vocabulary import encode_after
+from ..system.errors import InputError, require_at_least, require_choice
 from ..tasks.arithmetic import Arithmetic, expression_marks
 
 
@@ -98,7 +98,7 @@ def named_cases(run: Run, example: Numbers | None, prompt: str | None) -> list[C
 
 def _like(model: Case, labels: dict[str, Any]) -> Case:
     """An expression with the preamble, template and BOS of a stored one."""
-    from ..extract.tokenising import last_token, token_spans
+    from ..extract.pipeline.encoder import last_token, token_spans
 
     tokenizer, stored = model.run.tokenizer, model.labels["prompt"]
     before, _, after = stored.rpartition(model.labels["expression"])

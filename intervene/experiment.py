@@ -5,18 +5,18 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from ..analyze.result import Findings, Result
+from ..analyze.common.result import Findings, Result
 from ..schemas.examples import Verdict, as_text
-from ..store.files import digest_json
-from ..store.journal import Journal
+from ..store.disk.journal import Journal
 from ..store.runs import Run
 from ..store.vocabulary import decode_after
+from ..system.atomic import digest_json
 from ..tasks.registry import task_class
 from .cases import Case
 
 if TYPE_CHECKING:
-    from ..extract.editor import Editor, Outcome
-    from ..extract.variants import Variant
+    from ..extract.engine.editor import Editor, Outcome
+    from ..extract.engine.variants import Variant
 
 R = TypeVar("R", bound=Result)
 
@@ -48,7 +48,7 @@ def experiment(
     journal = journal_for(result, run, params)
 
     def compute() -> Findings:
-        from ..extract.editor import Editor
+        from ..extract.engine.editor import Editor
 
         with Editor(run, journal=journal, **loading._asdict()) as editor:
             found = work(editor)
@@ -90,7 +90,7 @@ def answers(
     Generation goes on for long enough to tell whether it is the right answer, or one that `expect` has
     for the example.
     """
-    from ..extract.scoring import best_choice
+    from ..extract.engine.decoding import best_choice
 
     run = editor.run
     task = task_class(run.manifest.task.name)

@@ -1,7 +1,7 @@
 """The vocabulary that every other folder shares. Nothing here reads or writes a file."""
 
+from ..system.errors import DamageError, InputError, MidstreamError, ModelError, StoreError
 from .edits import Edit
-from .errors import DamageError, InputError, MidstreamError, ModelError, StoreError
 from .sites import SITES
 
 __all__ = ["SITES", "DamageError", "Edit", "InputError", "MidstreamError", "ModelError", "StoreError"]

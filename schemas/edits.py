@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from .errors import InputError, require_choice
+from ..system.errors import InputError, require_choice
 from .sites import SITES
 
 OPERATIONS = ("set", "add", "swap", "project")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
-from .errors import InputError, require_choice
+from ..system.errors import InputError, require_choice
 
 SITES = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")  # in the order of a block
 MAX_NUMBER = 100_000

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from ..schemas.lazy import exports
+from ..system.lazy import exports
 
 if TYPE_CHECKING:
-    from .exporting import export
-    from .loader import ActivationDataset
-    from .pulling import pull
-    from .pushing import push
+    from .dataset import ActivationDataset
+    from .exporter import export
+    from .remote.pull import pull
+    from .remote.push import push
     from .runs import Activations, Run
     from .stores import Store, info, open_store, sql
     from .verification import verify
@@ -29,10 +29,10 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     {
-        "exporting": ["export"],
-        "loader": ["ActivationDataset"],
-        "pulling": ["pull"],
-        "pushing": ["push"],
+        "exporter": ["export"],
+        "dataset": ["ActivationDataset"],
+        "remote.pull": ["pull"],
+        "remote.push": ["push"],
         "runs": ["Activations", "Run"],
         "stores": ["Store", "info", "open_store", "sql"],
         "verification": ["verify"],

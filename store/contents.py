@@ -10,8 +10,8 @@ import pyarrow as pa
 from ..catalog.database import Piece
 from ..schemas.sites import stored_sites
 from ..schemas.tables import RUN_TABLES, TABLES
-from .folder import Folder
-from .results import Saved
+from .disk.folder import Folder
+from .disk.results import Saved
 from .runs import Run
 
 

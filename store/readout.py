@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from safetensors.numpy import load
 
-from ..schemas.errors import InputError
 from ..schemas.manifest import ReadoutInfo
-from .floats import as_float32
+from ..system.errors import InputError
+from .disk.floats import as_float32
 
 READOUT = "readout.safetensors"
 

@@ -9,13 +9,13 @@ import numpy as np
 import polars as pl
 from pydantic import TypeAdapter, ValidationError
 
-from ..schemas.errors import DamageError, InputError, StoreError, require_choice
 from ..schemas.manifest import Manifest, ShardChecksums
 from ..schemas.sites import Names, Numbers, Site, choose_layers, format_numbers, parse_names, stored_sites
-from .folder import Folder
-from .layout import OMITTED, SHARDS, TOKENIZER
+from ..system.errors import DamageError, InputError, StoreError, require_choice
+from .disk.folder import Folder
+from .disk.layout import OMITTED, SHARDS, TOKENIZER
+from .disk.shards import read_rows, shard_name
 from .readout import READOUT, Readout
-from .shards import read_rows, shard_name
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -10,17 +10,17 @@ import duckdb
 import polars as pl
 
 from ..catalog.database import connect, mentioned, write_database
-from ..catalog.files import digest_file, digest_json, write_sealed
 from ..catalog.query import keep_where, run_query
-from ..schemas.errors import DamageError, InputError, StoreError, first_line, require_choice
 from ..schemas.sites import format_numbers
 from ..schemas.tables import RUN_TABLES
-from .console import say
+from ..system.atomic import digest_file, digest_json, write_sealed
+from ..system.errors import DamageError, InputError, StoreError, first_line, require_choice
+from ..system.terminal import say
 from .contents import Contents
-from .folder import Folder
-from .index import open_mirror
-from .layout import current_run, locked, require_store, run_ids, run_names
-from .results import Saved
+from .disk.folder import Folder
+from .disk.layout import current_run, locked, require_store, run_ids, run_names
+from .disk.results import Saved
+from .remote.index import open_mirror
 from .runs import Run
 
 T = TypeVar("T")

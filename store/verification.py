@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import polars as pl
 
-from ..schemas.errors import DamageError, StoreError
-from .console import track
-from .layout import current_run, run_ids
-from .results import Saved
+from ..system.errors import DamageError, StoreError
+from ..system.terminal import track
+from .disk.layout import current_run, run_ids
+from .disk.results import Saved
 from .runs import Run
 from .stores import StoreLike, open_store
 

@@ -2,21 +2,21 @@
 
 from typing import TYPE_CHECKING
 
-from ..schemas.lazy import exports
+from ..system.lazy import exports
 
 if TYPE_CHECKING:
-    from .precedence import study_precedence
-    from .regression import study_regression
-    from .reporting import report
-    from .weighing import evidence
+    from .evidence_test.verdicts import evidence
+    from .papers.precedence import study_precedence
+    from .papers.regression import study_regression
+    from .reports.report import report
 
 __all__ = ["evidence", "report", "study_precedence", "study_regression"]
 __getattr__ = exports(
     __name__,
     {
-        "precedence": ["study_precedence"],
-        "regression": ["study_regression"],
-        "reporting": ["report"],
-        "weighing": ["evidence"],
+        "papers.precedence": ["study_precedence"],
+        "papers.regression": ["study_regression"],
+        "reports.report": ["report"],
+        "evidence_test.verdicts": ["evidence"],
     },
 )

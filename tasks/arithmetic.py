@@ -10,8 +10,8 @@ from typing import Any
 
 import polars as pl
 
-from ..schemas.errors import require_at_least
 from ..schemas.examples import Example, Mark, Verdict
+from ..system.errors import require_at_least
 from .base import Labels, Task
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}

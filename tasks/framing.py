@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
-from ..schemas.errors import InputError, ModelError, first_line
 from ..schemas.examples import Example, Mark, Span, as_continuation
-from .records import parse_json
+from ..system.errors import InputError, ModelError, first_line
+from .readers.records import parse_json
 
 PLACEHOLDER = "\ue000midstream\ue001"
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")

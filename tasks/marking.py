@@ -7,8 +7,8 @@ from typing import Any
 
 import regex
 
-from ..schemas.errors import InputError, MidstreamError
 from ..schemas.examples import Mark, Span
+from ..system.errors import InputError, MidstreamError
 
 OURS = ("last", "content_end", "mean", "all")
 PATTERN_SECONDS = 2

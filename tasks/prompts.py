@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ..schemas.errors import InputError, require_choice, unknown
 from ..schemas.examples import Example, Verdict, as_continuation, as_text
 from ..schemas.sites import Names, parse_names
 from ..schemas.tables import RESERVED
+from ..system.errors import InputError, require_choice, unknown
 from .base import Labels, Task
-from .cells import typed, why_text
 from .marking import MarkRule, Template
-from .reading import read_dataset, read_prompts
-from .records import MAX_RECORD, TEXT_COLUMNS, parse_json
+from .readers.cells import typed, why_text
+from .readers.files import read_dataset, read_prompts
+from .readers.records import MAX_RECORD, TEXT_COLUMNS, parse_json
 
 
 def label_name(column: str) -> str:

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from ..schemas.errors import InputError, require_choice
+from ..system.errors import InputError, require_choice
 from .arithmetic import Arithmetic
 from .base import Task
 from .prompts import Prompts

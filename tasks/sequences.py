@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..schemas.errors import require_choice
+from ..system.errors import require_choice
 
 PAIRS = 65
 SPLITS = {"train": range(4000), "test": range(4000, 5000), "ood": range(5000, 6000)}

@@ -11,7 +11,7 @@ import xxhash
 
 from midstream.analyze import lens, probe
 from midstream.extract import extract
-from midstream.extract.plan import choose_part_rows
+from midstream.extract.pipeline.plan import choose_part_rows
 from midstream.schemas.manifest import FORMAT, Manifest
 from midstream.schemas.tables import TABLES
 from midstream.store import open_store

@@ -4,7 +4,7 @@ import random
 
 import faults
 
-from midstream.store.folder import Folder
+from midstream.store.disk.folder import Folder
 
 
 def test_no_fault_gives_a_wrong_number_or_loses_work():

@@ -4,8 +4,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from midstream.analyze import lens, ranks
-from midstream.analyze.spellings import Spellings
+from midstream.analyze import lens
+from midstream.analyze.lenses import ranks
+from midstream.analyze.lenses.spellings import Spellings
 from midstream.schemas import InputError
 from midstream.schemas.manifest import ReadoutInfo
 from midstream.store import open_store

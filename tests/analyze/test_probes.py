@@ -8,8 +8,10 @@ from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from midstream.analyze import apply_probe, classifiers, features, probe, ridge
-from midstream.analyze.folds import permutation
+from midstream.analyze import apply_probe, probe
+from midstream.analyze.probes import features
+from midstream.analyze.probes.folds import permutation
+from midstream.analyze.probes.solvers import classifiers, ridge
 from midstream.schemas import InputError
 from midstream.store import open_store
 from support.planted import SITE, planted

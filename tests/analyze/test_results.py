@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import silhouette_score
 
-from midstream.analyze import lens, probe, probing, umap
+from midstream.analyze import lens, probe, umap
+from midstream.analyze.probes import sweep as probing
 from midstream.extract import extract
 from midstream.schemas import DamageError, StoreError
 from midstream.store import open_store, verify

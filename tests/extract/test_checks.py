@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from midstream.extract import batches, checks, extract, families, hooks, readouts
+from midstream.extract import extract
+from midstream.extract.engine import batches, hooks
+from midstream.extract.model import families, readouts
+from midstream.extract.model import self_checks as checks
 from midstream.schemas import ModelError
 from support import models
 

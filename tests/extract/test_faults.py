@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from huggingface_hub import errors
 
-from midstream.extract import computing, extract
+from midstream.extract import extract
+from midstream.extract.pipeline import parts as computing
 from midstream.schemas import DamageError, InputError, ModelError, StoreError
-from midstream.store import open_store, verify, writing
+from midstream.store import open_store, verify
+from midstream.store.disk import writers as writing
 from support import models
 from support.files import contents, damage
 

@@ -7,8 +7,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
-from midstream.extract import extract, job
-from midstream.extract.scoring import best_choice
+from midstream.extract import extract
+from midstream.extract.engine.decoding import best_choice
+from midstream.extract.pipeline import job
 from midstream.intervene import run_edits
 from midstream.schemas import InputError, ModelError
 from support import models

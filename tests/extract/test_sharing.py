@@ -9,8 +9,10 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from midstream.extract import computing, extract, extraction
-from midstream.extract.tokenising import last_token, token_spans
+from midstream.extract import api as extraction
+from midstream.extract import extract
+from midstream.extract.pipeline import parts as computing
+from midstream.extract.pipeline.encoder import last_token, token_spans
 from midstream.schemas import InputError
 from midstream.schemas.examples import Example
 from midstream.store import open_store

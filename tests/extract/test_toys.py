@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from midstream.analyze import lens
-from midstream.extract import extract, fitting, train, training
-from midstream.extract.toy import ToyTransformer, load_toy
+from midstream.extract import extract, train
+from midstream.extract.toys import grid as training
+from midstream.extract.toys import trainer as fitting
+from midstream.extract.toys.model import ToyTransformer, load_toy
 from midstream.intervene import patch
 from midstream.schemas import InputError, ModelError
 from midstream.tasks.sequences import sequences

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from midstream.extract import computing, extract, precision
-from midstream.extract.subject import Subject
-from midstream.extract.workers import count_workers
+from midstream.extract import extract
+from midstream.extract.model import precision
+from midstream.extract.model.adapters import Subject
+from midstream.extract.model.cpu import count_workers
+from midstream.extract.pipeline import parts as computing
 from midstream.store import verify
 from support import models
 from support.files import contents

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from midstream.extract import editor, extract
+from midstream.extract import extract
+from midstream.extract.engine import editor
 from midstream.intervene import run_edits
 from midstream.schemas import SITES, Edit, InputError, ModelError
 from midstream.store import open_store
@@ -141,7 +142,7 @@ def test_after_an_error_the_model_is_unedited(tmp_path, monkeypatch):
     run = extract(model, tokenizer=models.tokenizer(), out=tmp_path / "s.zarr", sample=2).run()
     example, ids = next(iter(models.token_ids(run).items()))
     before = models.plain_sites(model, ids, [])[1]
-    monkeypatch.setattr("midstream.extract.variants.edited", lambda *_: 1 / 0)
+    monkeypatch.setattr("midstream.extract.engine.variants.edited", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run_edits(
             run,

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from midstream.analyze import probe
-from midstream.extract import editor, extract
+from midstream.extract import extract
+from midstream.extract.engine import editor
 from midstream.intervene import patch, steer, swap
-from midstream.intervene.swap_search import k_grid
+from midstream.intervene.swaps.search import k_grid
 from midstream.schemas import InputError
 from midstream.store import open_store
 from support import models

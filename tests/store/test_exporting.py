@@ -5,11 +5,11 @@ from safetensors.numpy import load_file
 from torch.utils.data import DataLoader
 
 from midstream.schemas import InputError
-from midstream.store import ActivationDataset, export, exporting, open_store
+from midstream.store import ActivationDataset, export, exporter, open_store
 
 
 def test_each_format_holds_the_activations_beside_their_labels(pristine, tmp_path, monkeypatch, cli):
-    monkeypatch.setattr(exporting, "GROUP_BYTES", 5000)
+    monkeypatch.setattr(exporter, "GROUP_BYTES", 5000)
     run, chosen = open_store(pristine).run(), dict(at="op1,last", where="a > 5")
     expected, options = (
         run.activations("attn_out", 1, **chosen),

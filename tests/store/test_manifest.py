@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from midstream.catalog.files import write_sealed
 from midstream.schemas import MidstreamError
 from midstream.store import info, open_store, verify
+from midstream.system.atomic import write_sealed
 
 ODD = [
     None,

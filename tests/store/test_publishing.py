@@ -14,10 +14,13 @@ from botocore.exceptions import ClientError
 from moto.server import ThreadedMotoServer
 
 from midstream.analyze import lens, probe
-from midstream.catalog.files import write_sealed
 from midstream.extract import extract
 from midstream.schemas import DamageError, InputError, MidstreamError, StoreError
-from midstream.store import open_store, pull, push, pushing, remotes, verify
+from midstream.store import open_store, pull, push, verify
+from midstream.store.remote import push as pushing
+from midstream.store.remote.hub import HubRemote
+from midstream.store.remote.s3 import S3Remote
+from midstream.system.atomic import write_sealed
 from support import models
 from support.files import contents, damage
 from support.hub import TOKEN, Hub
@@ -290,7 +293,7 @@ def test_s3(s3, store, tmp_path):
 @pytest.mark.parametrize(("place", "late"), [("hub", False), ("hub", True), ("s3", True)])
 def test_two_pushes_at_once_keep_each_others_runs(place, late, request, store, llama, tmp_path, monkeypatch):
     server = request.getfixturevalue(place)
-    url, remote = (URL, remotes.HubRemote) if place == "hub" else (f"{server}/s", remotes.S3Remote)
+    url, remote = (URL, HubRemote) if place == "hub" else (f"{server}/s", S3Remote)
     others, real = [extract(llama, out=tmp_path / "other", run="other", sample=5)], remote.send
 
     def send(self, files, *args, **kwargs):
@@ -304,7 +307,7 @@ def test_two_pushes_at_once_keep_each_others_runs(place, late, request, store, l
 
 
 def test_a_service_without_conditional_writes_takes_a_push(s3, store, monkeypatch):
-    real = remotes.S3Remote.__init__
+    real = S3Remote.__init__
 
     def refuse(params, **_):
         if {"IfMatch", "IfNoneMatch"} & set(params):
@@ -314,6 +317,6 @@ def test_a_service_without_conditional_writes_takes_a_push(s3, store, monkeypatc
         real(self, *args)
         self.client.meta.events.register("provide-client-params.s3.PutObject", refuse)
 
-    monkeypatch.setattr(remotes.S3Remote, "__init__", start)
+    monkeypatch.setattr(S3Remote, "__init__", start)
     push(store, f"{s3}/s")
     assert np.array_equal(values(f"{s3}/s"), values(store))

@@ -6,8 +6,8 @@ from midstream.extract import extract
 from midstream.intervene import steer
 from midstream.store import open_store
 from midstream.studies import evidence
-from midstream.studies.causal import OUTCOMES, find_cases
-from midstream.studies.inquiry import Inquiry
+from midstream.studies.evidence_test.causal import OUTCOMES, find_cases
+from midstream.studies.evidence_test.inquiry import Inquiry
 from support.toys import hand_built
 
 

@@ -16,8 +16,9 @@ from midstream.extract import extract
 from midstream.intervene import patch, steer
 from midstream.schemas.examples import Verdict
 from midstream.store import open_store
-from midstream.studies import precedence, regression, report, study_precedence, study_regression
-from midstream.studies.regression_result import classify
+from midstream.studies import report, study_precedence, study_regression
+from midstream.studies.papers import precedence, regression
+from midstream.studies.papers.regression_result import classify
 from support import models
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>\x16"

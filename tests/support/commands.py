@@ -11,8 +11,14 @@ from .hub import TOKEN
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        *(f"midstream.{name}" for name in ("cli.app", "analyze.probing", "analyze.lensing", "store.pulling")),
-        *(f"midstream.{name}" for name in ("extract.job", "extract.editor", "intervene.swapping")),
+        *(
+            f"midstream.{name}"
+            for name in ("cli.app", "analyze.probes.sweep", "analyze.lenses.logit_lens", "store.remote.pull")
+        ),
+        *(
+            f"midstream.{name}"
+            for name in ("extract.pipeline.job", "extract.engine.editor", "intervene.swaps.swap")
+        ),
         *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
         *("transformers.models.auto.modeling_auto", "huggingface_hub.hf_api", "zarr"),
     ]

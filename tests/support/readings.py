@@ -7,7 +7,7 @@ from contextlib import redirect_stderr
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from midstream.extract.toy import find_toys, load_toy
+from midstream.extract.toys.model import find_toys, load_toy
 from midstream.schemas import MidstreamError
 from midstream.store import open_store
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from midstream.extract.toy import ToyTransformer
+from midstream.extract.toys.model import ToyTransformer
 
 
 class Writes(nn.Module):

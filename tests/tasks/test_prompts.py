@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from midstream.schemas import InputError
-from midstream.tasks import reading, records
 from midstream.tasks.marking import MarkRule, Template
 from midstream.tasks.prompts import Prompts
+from midstream.tasks.readers import files as reading
+from midstream.tasks.readers import records
 
 FRAME = pl.DataFrame(
     {

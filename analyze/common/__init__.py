@@ -1,0 +1,1 @@
+"""What every analysis shares: samples, intervals, saved results and charts."""

@@ -1,0 +1,109 @@
+"""What all charts share: colours, the depth axis, and saving."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import altair as alt
+import polars as pl
+import vl_convert
+
+from ...system.atomic import write_bytes
+from ...system.errors import InputError, require_choice
+
+PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+"""Okabe and Ito's colours, which stay apart under colour blindness, and a grey."""
+BLUE, ORANGE, GREEN, PINK, GREY = *PALETTE[:4], PALETTE[-1]
+NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+FORMATS = ("html", "svg", "png", "pdf")
+DEPTH_TITLE = "Depth (layer n runs from n to n + 1, with attention done at n + 0.5)"
+STEPS = {"resid_pre": 0.0, "attn_out": 0.5, "resid_mid": 0.5, "mlp_out": 1.0, "resid_post": 1.0}
+
+
+def chart_of(frame: pl.DataFrame) -> alt.Chart:
+    """A chart that holds its data. Fields have our own names only, since Vega reads dots in a name as a path."""
+    return alt.Chart(alt.InlineData(values=frame.fill_nan(None).to_dicts()))
+
+
+def with_depth(frame: pl.DataFrame) -> pl.DataFrame:
+    depth = pl.col("layer") + pl.col("site").replace_strict(STEPS, return_dtype=pl.Float64)
+    return frame.with_columns(depth=depth, place=pl.format("{} {}", "layer", "site"))
+
+
+def colours(names: list[Any], palette: list[str] = PALETTE) -> alt.Scale:
+    return (
+        alt.Scale(domain=names, range=palette)
+        if len(names) <= len(palette)
+        else alt.Scale(domain=names, scheme="viridis")
+    )
+
+
+def tooltips(frame: pl.DataFrame, *names: str) -> list[alt.Tooltip]:
+    return [
+        alt.Tooltip(f"{name}:Q", format=".4~g") if frame[name].dtype.is_float() else alt.Tooltip(f"{name}:N")
+        for name in names
+        if name in frame.columns
+    ]
+
+
+def titled(chart: Any, title: str, subtitle: str | list[str] = "") -> Any:
+    return chart.properties(title=alt.Title(title, subtitle=subtitle, anchor="start", offset=10))
+
+
+def script_json(value: Any) -> str:
+    """JSON that is safe inside a script element, whatever text it holds."""
+    return json.dumps(value, separators=(",", ":"), default=str).replace("<", "\\u003c")
+
+
+def specification(chart: Any) -> dict[str, Any]:
+    """The chart as Vega-Lite, with symbols for control characters, which SVG cannot hold."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clean(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(clean, value))
+        return (
+            NOT_XML.sub(lambda match: chr(min(0x2400 + ord(match[0]), 0xFFFD)), value)
+            if isinstance(value, str)
+            else value
+        )
+
+    spec = clean(chart.to_dict(validate=False))
+    # Vega-Lite would paste titles, which hold users' text, into the expressions for its ARIA labels.
+    return spec | {"config": spec.get("config", {}) | {"aria": False}}
+
+
+def vega_script() -> str:
+    """Vega, Vega-Lite and `vegaEmbed`, to put in a page so that it needs no network."""
+    return vl_convert.javascript_bundle().replace("</script", "<\\/script").replace("<!--", "\\x3C!--")  # type: ignore[call-arg]
+
+
+def render(chart: Any, format: str) -> bytes:
+    spec = specification(chart)
+    if format == "html":
+        return (
+            '<!doctype html><meta charset="utf-8"><title>midstream</title><link rel="icon" href="data:,">'
+            f'<div id="chart"></div><script>{vega_script()}</script>'
+            f'<script>vegaEmbed("#chart", {script_json(spec)}, {{actions: false, renderer: "svg"}})</script>'
+        ).encode()
+    if format == "svg":
+        return vl_convert.vegalite_to_svg(spec).encode()
+    return vl_convert.vegalite_to_png(spec, scale=2) if format == "png" else vl_convert.vegalite_to_pdf(spec)
+
+
+def chart_format(path: str | os.PathLike[str]) -> str:
+    """The format that a path asks for, if a chart can be written there."""
+    path = Path(path)
+    require_choice("chart format", path.suffix[1:].lower(), FORMATS)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder.")
+    return path.suffix[1:].lower()
+
+
+def save_chart(chart: Any, path: str | os.PathLike[str]) -> None:
+    content = render(chart, chart_format(path))
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    write_bytes(Path(path), content)

@@ -1,0 +1,148 @@
+"""A saved analysis as users see it, and the rule that asking again returns it."""
+
+import html
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import polars as pl
+
+from ...schemas.manifest import Analysis
+from ...store.disk.results import Saved, analysis_id, save_analysis, writing_results
+from ...store.runs import Run
+from ...system.atomic import digest
+from ...system.errors import DamageError, InputError, require_choice
+from ...system.terminal import caution
+
+if TYPE_CHECKING:
+    import altair as alt
+
+
+@dataclass
+class Findings:
+    """What an analysis computes. Each table's name starts with the analysis's kind."""
+
+    tables: dict[str, pl.DataFrame]
+    summary: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def fingerprint(frame: pl.DataFrame, *columns: str) -> str:
+    """What a filter chose. A condition with a subquery can choose differently from one day to the next."""
+    return digest(frame.select(columns).write_ndjson().encode())
+
+
+class Result:
+    """One analysis, of one run or of several compared. All of it comes from what was saved."""
+
+    kind: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raised whenever the method changes, so that an older result is not served for the new."""
+    shown: ClassVar[tuple[str, ...]]
+    """The tables to show, of those that exist. The first is `table`."""
+
+    telling: ClassVar[tuple[str, ...]] = ()
+    """Columns that are shown even when they are all null."""
+
+    def __init__(self, saved: Sequence[Saved]) -> None:
+        self.saved = list(saved)
+        record = self.saved[0].record
+        self.id, self.params, self.summary = record.id, record.params, record.summary
+        self.notes = list(dict.fromkeys(note for each in self.saved for note in each.record.notes))
+
+    @classmethod
+    def obtain(
+        cls, run: Run, params: dict[str, Any], chosen: Any, compute: Callable[[], Findings], recompute: bool
+    ) -> Self:
+        """The saved result for these parameters and `chosen` samples, computed first if need be."""
+        store = run.store
+        name = analysis_id(cls.kind, cls.version, run.name, run.id, [params, chosen])
+        if not recompute and (root := store.analysis_folders().get(name)):
+            with suppress(DamageError):
+                saved = Saved.open(root, name)
+                saved.check()
+                if not saved.record.summary.get("provisional"):  # something was missing, and may be back
+                    return cls([saved])
+        with writing_results(store.results):  # find out now, and not after the long work
+            if not os.access(store.results.path("analyses"), os.W_OK):
+                raise PermissionError(13, "Permission denied")
+        found = compute()
+        record = Analysis(
+            id=name,
+            kind=cls.kind,
+            version=cls.version,
+            run=run.name,
+            run_id=run.id,
+            params=params,
+            summary=found.summary,
+            notes=found.notes,
+        )
+        saved = save_analysis(store.results, record, found.tables, found.arrays)
+        store.refresh_catalog()
+        return cls([saved])
+
+    @classmethod
+    def find(cls, run: Run, wanted: "Result | str") -> Self:
+        """A result of this kind, given itself or its `analysis_id` in the run's store."""
+        if isinstance(wanted, Result):
+            if not isinstance(wanted, cls) or len(wanted.saved) > 1:
+                raise InputError(f"This needs the result of {cls.kind} on one run.")
+            return wanted
+        saved = {each.record.id: each for each in run.store.analyses() if each.record.kind == cls.kind}
+        require_choice(cls.kind, wanted, saved)
+        return cls([saved[wanted]])
+
+    @property
+    def tables(self) -> list[str]:
+        """The names of the catalog's tables that this result has lines in."""
+        return self.saved[0].table_names
+
+    def __getitem__(self, table: str) -> pl.DataFrame:
+        require_choice("table", table, self.tables)
+        return pl.concat([each.table(table) for each in self.saved], how="diagonal_relaxed")
+
+    @cached_property
+    def table(self) -> pl.DataFrame:
+        return self[next(name for name in self.shown if name in self.tables)]
+
+    def chart(self) -> "alt.TopLevelMixin":
+        raise NotImplementedError
+
+    def save_chart(self, path: str | os.PathLike[str]) -> None:
+        """Write the chart as .html (which works offline), .svg, .png or .pdf."""
+        from .drawing import save_chart
+
+        save_chart(self.chart(), path)
+
+    def displays(self) -> list[pl.DataFrame]:
+        """The tables for a person to read: without keys that every line shares, or empty columns."""
+        frames = [self[name].drop("analysis_id") for name in self.shown if name in self.tables]
+        return [
+            frame.select(
+                column
+                for column in frame.get_columns()
+                if (column.null_count() < len(column) or column.name in self.telling)
+                and (column.name != "run" or len(self.saved) > 1)
+            )
+            for frame in frames
+        ]
+
+    def announce(self) -> Self:
+        """A result's cautions reach the user whether or not it was computed just now."""
+        for note in self.notes:
+            caution(note)
+        return self
+
+    def __repr__(self) -> str:
+        return "\n".join([f"<{type(self).__name__} {self.id}>", *map(repr, self.displays()), *self.notes])
+
+    def _repr_html_(self) -> str:
+        from .drawing import render
+
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        return render(self.chart(), "svg").decode() + self.displays()[0]._repr_html_() + notes

@@ -1,0 +1,145 @@
+"""Choosing the samples of an analysis, with clear errors."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from ...schemas.sites import Names, Numbers, format_numbers, parse_names, parse_numbers
+from ...store.runs import Run
+from ...system.atomic import digest
+from ...system.errors import InputError, require_choice
+
+RESULT_COLUMNS = {
+    *("run", "analysis_id", "target", "site", "layer", "metric", "score", "ci_low", "ci_high", "control"),
+    *("baseline", "ceiling", "n", "degree", "polynomial", "penalty", "within", "detected", "share", "pooled"),
+    *("strength", "edit", "norm", "effect", "changed", "correct_before", "correct_after"),
+    *(
+        "shuffled",
+        "decoy",
+        "n_decoy",
+        "targets",
+        "first_layer",
+        "attention",
+        "mlp",
+        "attention_alone",
+        "mlp_alone",
+    ),
+}
+
+
+def require_run(run: Any) -> Run:
+    if not isinstance(run, Run):
+        raise InputError(f"This takes a run, not {type(run).__name__}: open_store(path).run()")
+    return run
+
+
+def choose_samples(
+    run: Run, at: Names | None, where: str | None, labels: Sequence[str | None]
+) -> pl.DataFrame:
+    """The index at some marks, which must have each of `labels` and at least one line."""
+    index = require_run(run).samples(at=at, where=where)
+    for label in filter(None, labels):
+        require_choice("label", label, index.columns)
+        if index[label].dtype.is_nested():
+            raise InputError(f"The label {label!r} holds lists or records. An analysis needs plain values.")
+    if index.is_empty():
+        raise InputError(f"No example of {run.name!r} is left at {', '.join(parse_names(at))} where {where}.")
+    return index
+
+
+def drop_missing(index: pl.DataFrame, labels: Sequence[str | None], notes: list[str]) -> pl.DataFrame:
+    for label in filter(None, labels):
+        column = index[label]
+        present = column.is_finite().fill_null(False) if column.dtype.is_float() else column.is_not_null()
+        if not present.any():
+            raise InputError(f"The label {label!r} is missing from all {index.height:,} chosen samples.")
+        if missing := (~present).sum():
+            notes.append(f"Left out {missing:,} of {index.height:,} samples that have no {label}.")
+        index = index.filter(present)
+    return index
+
+
+def codes(column: pl.Series) -> np.ndarray:
+    """Equal values as equal integers from 0, in sorted order. Null is a value too."""
+    if column.dtype in (pl.Boolean, pl.Null):
+        column = column.cast(pl.Int8)
+    return np.unique(column.rank("dense").fill_null(0).to_numpy(), return_inverse=True)[1]
+
+
+def row_keys(run: Run, index: pl.DataFrame) -> np.ndarray:
+    """Equal where two samples are the same vector at every site."""
+    if not index["row_id"].null_count():
+        return codes(index["row_id"])
+    ends = run.tokens.group_by("example_id").agg(_key=pl.col("input" if run.manifest.is_toy else "token_id"))
+    sequences = index.select("example_id").join(ends, on="example_id", how="left", maintain_order="left")[
+        "_key"
+    ]
+    return codes(sequences.cast(pl.List(pl.String)).list.join(" "))
+
+
+def link(keys: list[np.ndarray]) -> np.ndarray:
+    """Number the sets of samples that are joined, however indirectly, by an equal value of any key."""
+    n = len(keys[0])
+    firsts = [first[inverse] for _, first, inverse in (np.unique(key, True, True) for key in keys)]
+    edges = np.tile(np.arange(n), len(keys)), np.concatenate(firsts)
+    return connected_components(
+        coo_array((np.ones(n * len(keys), bool), edges), shape=(n, n)), directed=False
+    )[1]
+
+
+def distinct_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first line of each distinct row, and each line's place among those."""
+    places: dict[str, int] = {}
+    rows = np.array([places.setdefault(digest(row.tobytes()), len(places)) for row in values])
+    return np.unique(rows, return_index=True)[1], rows
+
+
+def default_group(run: Run, at: Names | None) -> str | None:
+    """The label that the run's task keeps together at all of these marks."""
+    groups = run.manifest.task.groups
+    named = {groups.get(mark, groups.get("*")) for mark in parse_names(at) or ["*"]}
+    return named.pop() if len(named) == 1 else None
+
+
+def slices(index: pl.DataFrame, by: str | None) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each value of a label with its lines, in order."""
+    if by is None:
+        yield None, np.arange(index.height)
+        return
+    numbered = codes(index[by])
+    order = np.argsort(numbered, kind="stable")
+    for lines in np.split(order, np.flatnonzero(np.diff(numbered[order])) + 1):
+        yield index[by][int(lines[0])], lines
+
+
+def by_column(by: str) -> str:
+    """The name under which a result's tables hold the label that splits it."""
+    return f"by_{by}" if by.lower() in RESULT_COLUMNS else by
+
+
+def find_examples(run: Run, example: Numbers | None, prompt: str | None) -> list[int]:
+    """The ids of stored examples, given by id or by text. A final space or a preamble may be left out."""
+    examples = run.examples
+    if example is not None:
+        if prompt is not None:
+            raise InputError("Give --example or --prompt, not both.")
+        ids = parse_numbers(example, "example")
+        if missing := set(ids) - set(examples["example_id"]):
+            some = ", ".join(map(str, examples["example_id"][:5]))
+            raise InputError(
+                f"The run {run.name!r} has no example {format_numbers(missing)}. It has {some}, …"
+            )
+        return ids
+    text, stored = str(prompt), pl.col("prompt")
+    loose = stored.str.strip_chars_end()
+    for condition in (stored == text, loose == text.rstrip(), loose.str.ends_with(f"\n{text.rstrip()}")):
+        if len(ids := examples.filter(condition)["example_id"]):
+            return [ids[0]]
+    raise InputError(
+        f"The run {run.name!r} has no prompt {prompt!r}. Its prompts are such as {examples['prompt'][0]!r}; "
+        "extract others with --prompts."
+    )

@@ -1,0 +1,1 @@
+"""Probes: reading a label from a site."""

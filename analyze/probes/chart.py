@@ -1,0 +1,139 @@
+"""A probe's scores by depth, with what stands beside them."""
+
+from typing import Any
+
+import altair as alt
+import polars as pl
+
+from ..common.drawing import (
+    BLUE,
+    DEPTH_TITLE,
+    GREEN,
+    GREY,
+    ORANGE,
+    chart_of,
+    colours,
+    titled,
+    tooltips,
+    with_depth,
+)
+from ..common.samples import by_column
+
+METRICS = {
+    "r2": "Held-out R²",
+    "accuracy": "Held-out accuracy",
+    "variance_explained": "Share of variance explained",
+}
+SERIES = {"score": "probe", "baseline": "inputs alone", "control": "shuffled labels", "ceiling": "ceiling"}
+FLOOR = -0.25
+MAX_LINES = 8
+TIPS = ("line", "site", "layer", "score", "ci_low", "ci_high", "control", "baseline", "ceiling", "n")
+
+
+def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str, int]) -> Any:
+    """Lines by depth, one for each run, degree or value of `by`; a heat map when there would be too many."""
+    metric, by = table["metric"][0], params["by"]
+    frame = with_depth(table.filter(metric=metric))
+    axes = {"run": "run", "degree": "degree", **({by_column(by): by} if by else {})}
+    varying = {column: title for column, title in axes.items() if frame[column].n_unique() > 1}
+    if len(varying) > 1 and "degree" in varying:
+        frame = frame.filter(pl.col("degree") == pl.col("degree").max())
+        del varying["degree"]
+    line = pl.concat_str(
+        [pl.col(column).cast(pl.String) for column in varying] or [pl.lit("probe")], separator=", "
+    )
+    frame = frame.with_columns(line=line).select(*TIPS, "depth", "place", "run")
+    names, legend = frame["line"].unique(maintain_order=True).to_list(), ", ".join(varying.values())
+    depth_title = DEPTH_TITLE
+    if len(set(n_layers.values())) > 1:
+        frame = frame.with_columns(pl.col("depth") / pl.col("run").replace_strict(n_layers))
+        depth_title = "Relative depth (1 is the end of the last layer)"
+    if len(names) > MAX_LINES:
+        chart = _heat_map(frame, names, legend, METRICS[metric])
+    else:
+        family = pl.when(pl.col("site").str.starts_with("resid")).then(pl.lit("stream")).otherwise("site")
+        panels = frame.with_columns(family=family).partition_by("family", as_dict=True)
+        charts = [_lines(part, names, legend, METRICS[metric], depth_title) for part in panels.values()]
+        if list(panels) != [("stream",)]:
+            charts = [each.properties(title=name) for each, (name,) in zip(charts, panels, strict=True)]
+        chart = alt.vconcat(*charts)
+    split = (
+        "held-out slice"
+        if params.get("test_where")
+        else "random 80/20 split"
+        if params.get("cv") == "random"
+        else "grouped folds"
+    )
+    details = [f"applied from {params['probe']}" if "probe" in params else split, "bands are 95% intervals"]
+    details += [f"{name} {params[name]}" for name in ("where", "given") if params.get(name)]
+    details += [f"scores under {FLOOR} are drawn at {FLOOR}"] * bool((frame["score"] < FLOOR).any())
+    return titled(
+        chart,
+        f"{params['kind'].capitalize()} probe for {params['target']} at {params['at']}",
+        "; ".join(details),
+    )
+
+
+def _lines(frame: pl.DataFrame, names: list[str], legend: str, metric: str, depth_title: str) -> Any:
+    low = frame.select(pl.min_horizontal(pl.col("score", "ci_low", "control", "baseline").min(), 0)).item()
+    scale = alt.Scale(domain=[max(low, FLOOR), 1], clamp=True)
+    x = alt.X("depth:Q", title=depth_title, scale=alt.Scale(zero=False, nice=False, padding=10))
+    long = frame.with_columns(
+        **{name: pl.col(column) for column, name in SERIES.items() if column != "ceiling"}, top="ceiling"
+    )
+    long = long.unpivot(
+        [*list(SERIES.values())[:3], "top"],
+        index=[*TIPS, "depth"],
+        variable_name="series",
+        value_name="value",
+    )
+    long = long.drop_nulls("value").with_columns(pl.col("series").replace("top", "ceiling"))
+    series = [name for name in SERIES.values() if name in long["series"]]
+    several = len(names) > 1
+    own = dict(zip(SERIES.values(), (BLUE, ORANGE, GREY, GREEN), strict=True))
+    dashes = dict(zip(SERIES.values(), ([1, 0], [6, 3], [2, 2], [10, 3, 2, 3]), strict=True))
+    colour = (
+        alt.Color(
+            "line:N", title=legend, scale=colours(names), legend=alt.Legend(labelLimit=320, symbolOpacity=1)
+        )
+        if several
+        else alt.Color(
+            "series:N",
+            title=None,
+            scale=colours(series, [own[name] for name in series]),
+            legend=alt.Legend(symbolOpacity=1, symbolType="stroke", symbolSize=500),
+        )
+    )
+    y = alt.Y("value:Q", title=metric, scale=scale)
+    dash = alt.StrokeDash(
+        "series:N",
+        title=None,
+        scale=alt.Scale(domain=series, range=[dashes[name] for name in series]),
+        legend=alt.Legend(symbolType="stroke", symbolSize=500),
+    )
+    band = (
+        chart_of(long.filter(series="probe"))
+        .mark_area(opacity=0.15)
+        .encode(x, alt.Y("ci_low:Q", title=metric, scale=scale), alt.Y2("ci_high:Q"), colour)
+    )
+    lines = chart_of(long).mark_line().encode(x, y, colour, dash, detail="line:N")
+    dotted = long if frame["depth"].n_unique() == 1 else long.filter(series="probe")
+    points = (
+        chart_of(dotted).mark_circle(size=28, opacity=1).encode(x, y, colour, tooltip=tooltips(frame, *TIPS))
+    )
+    return alt.layer(band, lines, points).properties(width=560, height=280)
+
+
+def _heat_map(frame: pl.DataFrame, names: list[str], legend: str, metric: str) -> Any:
+    places = frame["place"].unique(maintain_order=True).to_list()
+    return (
+        chart_of(frame)
+        .mark_rect()
+        .encode(
+            alt.X("line:O", title=legend, sort=names, axis=alt.Axis(labelOverlap=True)),
+            alt.Y("place:O", title="Layer and site", sort=places[::-1]),
+            alt.Color("score:Q", title=metric, scale=alt.Scale(scheme="viridis", domain=[0, 1], clamp=True)),
+            tooltip=tooltips(frame, *TIPS),
+        )
+        .properties(width=560, height=alt.Step(14))
+    )

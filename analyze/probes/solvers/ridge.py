@@ -1,0 +1,91 @@
+"""Ridge regression on standardised features, for many training sets, penalties and targets at once."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+
+from ..features import Features
+from ..folds import N_FOLDS, Folds, Subset
+
+PENALTIES = (1e-5, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 1e3)
+"""Per training sample: scikit-learn's `alpha` is this times their number."""
+
+Solve = Callable[[float, slice], tuple[np.ndarray, np.ndarray]]
+"""From a penalty and some of the target columns, to the weights and intercepts on the raw features."""
+
+
+def safe_scale(variance: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
+    """Standard deviations, with infinity for a feature that is constant up to rounding, so that it drops out."""
+    return np.where(variance > 1e-12 * mean_square, np.sqrt(np.abs(variance)), np.inf)
+
+
+def _solve(gram: np.ndarray, penalty: float, right: np.ndarray) -> np.ndarray:
+    shifted = gram.copy().T  # symmetric, and LAPACK works in place on this order
+    shifted.flat[:: len(shifted) + 1] += penalty
+    return cho_solve(
+        cho_factor(shifted, lower=True, overwrite_a=True, check_finite=False), right, check_finite=False
+    )
+
+
+class Ridge:
+    """One pass over the features gives each fold's moments; a training set is then a sum of them.
+
+    `targets` holds, for each training set, its target columns (n, k), centred on that set.
+    """
+
+    def __init__(self, features: Features, folds: Folds, targets: dict[Subset, np.ndarray]) -> None:
+        self.folds, self.targets = folds, targets
+        self.wide = features.dense() if features.width > features.n else None
+        if self.wide is not None:
+            return
+        width = features.width
+        self.sums, self.grams = np.zeros((N_FOLDS, width)), np.zeros((N_FOLDS, width, width))
+        stacked = np.hstack([columns * folds.mask(subset)[:, None] for subset, columns in targets.items()])
+        cross, shift = np.zeros((width, stacked.shape[1])), None
+        for lines, values in features.blocks():
+            # Any shift cancels when a training set is centred. One near the data keeps the sums accurate.
+            shift = values[0].astype(float) if shift is None else shift
+            for fold in range(N_FOLDS):
+                here = folds.fold[lines] == fold
+                shifted = values[here] - shift
+                self.sums[fold] += shifted.sum(0)
+                self.grams[fold] += shifted.T @ shifted
+                cross += shifted.T @ stacked[lines[here]]
+        self.shift = shift
+        self.cross = dict(zip(targets, np.split(cross, len(targets), axis=1), strict=True))
+
+    def solver(self, subset: Subset) -> Solve:
+        train = self.folds.mask(subset)
+        n = int(train.sum())
+        if self.wide is not None:
+            return self._dual(self.wide[train].astype(float), self.targets[subset][train])
+        mean = self.sums[list(subset)].sum(0) / n
+        gram = -n * np.outer(mean, mean)
+        for fold in subset:
+            gram += self.grams[fold]
+        scale = safe_scale(np.diag(gram) / n, np.diag(gram) / n + mean**2)
+        gram /= scale
+        gram /= scale[:, None]
+
+        def solve(penalty: float, columns: slice) -> tuple[np.ndarray, np.ndarray]:
+            weights = (
+                _solve(gram, penalty * n, self.cross[subset][:, columns] / scale[:, None]) / scale[:, None]
+            )
+            return weights, -(mean + self.shift) @ weights
+
+        return solve
+
+    @staticmethod
+    def _dual(values: np.ndarray, targets: np.ndarray) -> Solve:
+        """With fewer samples than features, the kernel is the smaller matrix."""
+        mean = values.mean(0)
+        scale = safe_scale(values.var(0), ((values - values[0]) ** 2).mean(0) + 1e-12 * mean**2)
+        z = (values - mean) / scale
+        kernel = z @ z.T
+
+        def solve(penalty: float, columns: slice) -> tuple[np.ndarray, np.ndarray]:
+            weights = z.T @ _solve(kernel, penalty * len(z), targets[:, columns]) / scale[:, None]
+            return weights, -mean @ weights
+
+        return solve

@@ -1,0 +1,270 @@
+"""`probe`: how well a label can be read from each site, and how far to trust that."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ...schemas.sites import Names, Numbers, Site, parse_names, sweep, sweep_params
+from ...schemas.tables import TABLES
+from ...store.runs import Run
+from ...system.atomic import digest
+from ...system.errors import InputError, require_at_least, require_choice
+from ...system.terminal import track
+from ..common.result import Findings, fingerprint
+from ..common.samples import by_column, choose_samples, codes, default_group, drop_missing, row_keys, slices
+from .features import input_features, site_features
+from .folds import make_folds
+from .result import SCHEMA, ProbeResult, array_name
+from .scoresheet import KINDS, Question, Scoresheet
+
+MAX_CLASSES = 256
+MAX_DEGREE = 8
+
+
+def probe(
+    run: Run | Sequence[Run],
+    *,
+    target: str,
+    at: Names = "last",
+    where: str | None = None,
+    sites: Names | None = None,
+    layers: Numbers | None = None,
+    kind: str | None = None,
+    degree: int | None = None,
+    given: Names | None = None,
+    by: str | None = None,
+    group: str | None = None,
+    cv: str = "grouped",
+    test_where: str | None = None,
+    seed: int = 0,
+    recompute: bool = False,
+) -> ProbeResult:
+    """Fit a probe at each site and score it on samples that it has not seen.
+
+    Each score comes with an interval, a control, a baseline and a ceiling. Several runs are compared on
+    their common examples, with the same folds. docs/probes.md describes each option.
+    """
+    runs: list[Any] = list(run) if isinstance(run, Sequence) and not isinstance(run, str) and run else [run]
+    require_choice("cv", cv, ("grouped", "random"))
+    require_at_least(0, seed=seed)
+    if test_where is not None and cv == "random":
+        raise InputError("--test-where and --cv random each choose the test samples. Give one.")
+    notes: list[str] = []
+    labels = [target, *parse_names(given), by, group]
+    indexes = _common(
+        [drop_missing(choose_samples(each, at, where, labels), labels, notes) for each in runs], notes
+    )
+    first = indexes[0]
+    if by and not all(index[by].equals(first[by]) for index in indexes):
+        raise InputError(f"The runs differ in {by}, so --by cannot split them alike. Probe each run alone.")
+    kind, degree = _choose_kind(first[target], kind, degree)
+    held_out = None if test_where is None else runs[0].store.matches(first, test_where).to_numpy()
+    if test_where and any(
+        (runs[0].store.matches(index, test_where).to_numpy() != held_out).any() for index in indexes[1:]
+    ):
+        raise InputError("--test-where holds out different samples in the runs. Probe each run alone.")
+    keep_together = group or _default_group(runs[0], first, at, target, held_out, notes)
+    rows = [row_keys(each, index) for each, index in zip(runs, indexes, strict=True)]
+    keys = rows + ([codes(first[keep_together])] if keep_together else [])
+    strata = codes(first[target]) if kind in ("logistic", "means") else None
+
+    def compute(run: Run, index: pl.DataFrame, rows: np.ndarray, chosen: list[Site]) -> Findings:
+        classes = _classes(index[target], kind)
+        question = Question(target, kind, classes, degree, parse_names(given), keep_together, seed)
+        sheets = []
+        for value, lines in slices(first, by):
+            try:
+                parts = [None if each is None else each[lines] for each in (strata, held_out)]
+                folds = make_folds([key[lines] for key in keys], parts[0], cv, parts[1], seed)
+                sheets.append(
+                    (
+                        value,
+                        lines,
+                        Scoresheet(question, index[lines], rows[lines], folds, held_out is not None),
+                    )
+                )
+            except InputError as error:
+                raise InputError(f"Where {by} is {value}: {error}" if by else str(error)) from None
+        found = _sweep(run, index, chosen, sheets, by)
+        found.summary |= {"group": keep_together, "n_layers": run.manifest.model.n_layers}
+        found.notes += notes + _cautions(sheets, rows, cv, found.summary)
+        return found
+
+    results = []
+    with runs[0].store.one_refresh():
+        for each, index, own_rows in zip(runs, indexes, rows, strict=True):
+            kept = each.choose_layers(layers)
+            params = {"target": target, "at": ",".join(parse_names(at)), "where": where, "kind": kind}
+            params |= sweep_params(sites, kept)
+            params |= {"degree": degree if kind in ("taylor", "reverse") else None}
+            params |= {"given": ",".join(parse_names(given)) or None, "by": by, "group": group, "cv": cv}
+            params |= {"test_where": test_where, "seed": seed}
+            if len(runs) > 1:
+                params["run"] = ",".join(other.name for other in runs)
+            chosen = [fingerprint(index, "example_id", "position"), [other.id for other in runs]]
+            chosen.append(digest(b"" if held_out is None else held_out.tobytes()))
+            work = partial(compute, each, index, own_rows, sweep(sites, kept))
+            results += ProbeResult.obtain(each, params, chosen, work, recompute).saved
+    return ProbeResult(results).announce()
+
+
+def _common(indexes: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]:
+    """The samples that all runs have, lined up. A mark's positions can differ between tokenizers."""
+    if len(indexes) == 1:
+        return indexes
+    key = ["example_id", *(["mark"] if "mark" in indexes[0].columns else []), "_nth"]
+    numbered = [index.with_columns(_nth=pl.int_range(pl.len()).over(key[:-1])) for index in indexes]
+    shared = numbered[0].select(key)
+    for index in numbered[1:]:
+        shared = shared.join(index, on=key, how="semi", maintain_order="left")
+    if shared.is_empty():
+        raise InputError("The runs have no example in common.")
+    aligned = [
+        shared.join(index, on=key, how="left", maintain_order="left").drop("_nth") for index in numbered
+    ]
+    own = {*TABLES["examples"], *TABLES["tokens"], "mark", "mean_row", "output", "error"}
+    labels = [
+        name for name in aligned[0].columns if name not in own and all(name in each for each in aligned)
+    ]
+    for name in labels or ["prompt"]:
+        if not all(each[name].equals(aligned[0][name]) for each in aligned):
+            raise InputError(
+                f"The runs are not of the same examples: one example_id has different values of {name}."
+            )
+    notes.append(f"The runs are compared on the {shared.height:,} samples that they have in common.")
+    return aligned
+
+
+def _choose_kind(target: pl.Series, kind: str | None, degree: int | None) -> tuple[str, int]:
+    kind = kind or ("linear" if target.dtype.is_numeric() else "logistic")
+    require_choice("kind", kind, KINDS)
+    if kind in ("linear", "taylor") and not (target.dtype.is_numeric() or target.dtype == pl.Boolean):
+        raise InputError(
+            f"A {kind} probe needs numbers, and {target.name!r} holds {target.dtype}. Use --kind logistic."
+        )
+    if degree is not None and (kind not in ("taylor", "reverse") or not 1 <= degree <= MAX_DEGREE):
+        raise InputError(f"--degree is for taylor and reverse probes, and runs from 1 to {MAX_DEGREE}.")
+    return kind, degree or {"taylor": 5, "reverse": 2}.get(kind, 1)
+
+
+def _classes(target: pl.Series, kind: str) -> list[Any]:
+    if kind in ("linear", "taylor") or (kind == "reverse" and target.dtype.is_numeric()):
+        return []
+    classes = target.unique().sort().to_list()
+    if len(classes) > MAX_CLASSES:
+        raise InputError(
+            f"{target.name!r} has {len(classes):,} different values; a probe takes up to {MAX_CLASSES} classes."
+        )
+    return classes
+
+
+def _default_group(
+    run: Run, index: pl.DataFrame, at: Names, target: str, held_out: np.ndarray | None, notes: list[str]
+) -> str | None:
+    group = default_group(run, at)
+    if group and group != "example_id" and held_out is not None:
+        values = codes(index[group])
+        share = np.isin(values[held_out], values[~held_out]).sum() / max(held_out.sum(), 1)
+        notes.append(
+            f"{share:.0%} of the held-out samples have a {group} that is also in training; --group {group} bars that."
+        )
+        return None
+    if group:
+        return group
+    examples = index["example_id"].n_unique()
+    if examples < index.height and index.n_unique(["example_id", target]) == examples:
+        notes.append(
+            "Samples of one example share their label, so folds keep examples together. See --group."
+        )
+        return "example_id"
+    notes.append(
+        "No group is known for these samples, so folds keep only identical rows together. If examples are "
+        "related (paraphrases, a shared topic), name that column with --group, or scores may be too high."
+    )
+    return None
+
+
+Sheets = list[tuple[Any, np.ndarray, Scoresheet]]
+
+
+def _sweep(run: Run, index: pl.DataFrame, sites: list[Site], sheets: Sheets, by: str | None) -> Findings:
+    question = sheets[0][2].question
+    for _, _, sheet in track(sheets, "Fitting baselines"):
+        for features in input_features(run, sheet.index, question.seed):
+            sheet.add_baseline(features)
+    lines, predictions, arrays = [], [], {}
+    for site in track(sites, f"Probing {run.name}"):
+        place = {"site": site.name, "layer": site.layer}
+        for part, features in enumerate(site_features(run, site, index, [each for _, each, _ in sheets])):
+            value, _, sheet = sheets[part]
+            scores, fit = sheet.probe(features)
+            lines += [
+                {"target": question.target, **({by_column(by): value} if by else {}), **place, **line}
+                for line in scores
+            ]
+            predictions.append(
+                sheet.predictions(fit).with_columns(
+                    site=pl.lit(site.name), layer=pl.lit(site.layer, pl.Int64)
+                )
+            )
+            arrays |= {array_name(site, part, name): values for name, values in fit.arrays.items()}
+    summary = {"classes": question.classes, "by_values": [value for value, _, _ in sheets]}
+    trained = [
+        sheet.index.filter(sheet.folds.mask(sheet.folds.final))["example_id"] for _, _, sheet in sheets
+    ]
+    arrays["trained_on"] = pl.concat(trained).unique().sort().to_numpy()
+    tables = {
+        "probe_results": pl.DataFrame(lines, schema_overrides=SCHEMA, infer_schema_length=None),
+        "probe_predictions": pl.concat(predictions),
+    }
+    return Findings(tables, json.loads(json.dumps(summary, default=str)), arrays=arrays)
+
+
+def _cautions(sheets: Sheets, rows: np.ndarray, cv: str, summary: dict[str, Any]) -> list[str]:
+    """What could mislead in these folds. The figures also go into `summary`."""
+    notes = []
+    if absent := sorted({str(value) for _, _, sheet in sheets for value in sheet.absent_classes()}):
+        listed = ", ".join(absent[:10]) + ", …" * (len(absent) > 10)
+        notes.append(
+            f"{len(absent)} classes are absent from a fold's training samples, and count as errors there: {listed}."
+        )
+    first = sheets[0][2]
+    for label in (name for name in first.question.given if not first.index[name].dtype.is_numeric()):
+        share = np.concatenate([sheet.unseen(label) for _, _, sheet in sheets]).mean()
+        if share > 0.5:
+            raise InputError(
+                f"--given {label} cannot be allowed for: {share:.0%} of test samples have a value of "
+                "it that training lacks. Choose another --group."
+            )
+        notes += [
+            (
+                f"For {share:.1%} of test samples, {label} has a value that training lacks, and is not "
+                "allowed for."
+            )
+        ] * bool(share)
+    if unused := sum(int((sheet.folds.fold < 0).sum()) for _, _, sheet in sheets):
+        notes.append(
+            f"Left {unused:,} samples out of training, since they share a row or a group with held-out ones."
+        )
+    if cv == "random":
+        twins, related = (
+            float(
+                np.concatenate(
+                    [np.isin(key[sheet.tested], key[~sheet.tested]) for key, sheet in pairs]
+                ).mean()
+            )
+            for pairs in (
+                [(rows[lines], s) for _, lines, s in sheets],
+                [(s.folds.group, s) for _, _, s in sheets],
+            )
+        )
+        summary |= {"twin_share": twins, "group_share": related}
+        also = f", and {related:.0%} share a {summary['group']} with it" if summary["group"] else ""
+        notes.append(
+            f"Under this random split, {twins:.0%} of the test samples have an identical twin in training{also}."
+        )
+    return notes

@@ -1,0 +1,1 @@
+"""Sites drawn in two dimensions."""

@@ -1,0 +1,146 @@
+"""`umap`: a picture of some sites, with a cluster score from the space that they really live in."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+from threadpoolctl import threadpool_limits
+
+from ...schemas.sites import Names, Numbers, Site, parse_names, sweep, sweep_params
+from ...store.runs import Run
+from ...system.errors import require_at_least
+from ...system.terminal import track
+from ..common.intervals import Bootstrap, interval, number
+from ..common.result import Findings, Result, fingerprint
+from ..common.samples import choose_samples, codes, distinct_rows, drop_missing, require_run
+
+if TYPE_CHECKING:
+    import altair as alt
+
+MIN_POINTS = 16
+MAX_CATEGORIES = 20
+SCORED_SAMPLES = 2000
+
+
+class UmapResult(Result):
+    kind = "umap"
+    version = 2
+    shown = ("umap_results",)
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from .chart import umap_chart
+
+        return umap_chart(self["umap_points"], self.table, self.params)
+
+
+def umap(
+    run: Run,
+    *,
+    color: str | None = None,
+    at: Names = "last",
+    where: str | None = None,
+    sites: Names | None = None,
+    layers: Numbers | None = None,
+    neighbors: int = 15,
+    seed: int = 0,
+    recompute: bool = False,
+) -> UmapResult:
+    """Embed sites in two dimensions, side by side; by default those of the first, middle and last layers."""
+    require_at_least(2, neighbors=neighbors)
+    require_at_least(0, seed=seed)
+    kept = require_run(run).choose_layers(layers)
+    if layers is None:
+        kept = sorted({kept[0], kept[len(kept) // 2], kept[-1]})
+    chosen, notes = sweep(sites, kept), []
+    index = drop_missing(choose_samples(run, at, where, [color]), [color], notes)
+    params: dict[str, Any] = {"color": color, "at": ",".join(parse_names(at)), "where": where}
+    params |= sweep_params(sites, kept)
+    params |= {"neighbors": neighbors, "seed": seed}
+
+    def compute() -> Findings:
+        done = [_embed_site(run, site, index, params, notes) for site in track(chosen, f"UMAP of {run.name}")]
+        floats: dict[str, Any] = dict.fromkeys(("silhouette", "ci_low", "ci_high", "control"), pl.Float64)
+        results = pl.DataFrame([line for line, _ in done], schema_overrides=floats)
+        return Findings(
+            {"umap_results": results, "umap_points": pl.concat(points for _, points in done)}, notes=notes
+        )
+
+    return UmapResult.obtain(
+        run, params, fingerprint(index, "example_id", "position"), compute, recompute
+    ).announce()
+
+
+def embed(distinct: np.ndarray, neighbors: int, seed: int) -> tuple[np.ndarray, str]:
+    """(n, 2) for vectors that all differ, and the method that gave it."""
+    if len(distinct) < MIN_POINTS:
+        left, sizes, _ = np.linalg.svd(distinct - distinct.mean(0), full_matrices=False)
+        return np.pad(left * sizes, ((0, 0), (0, 2)))[:, :2], "pca"
+    # Starting, numba changes the number of OpenMP threads, and with it torch's rounding. This puts it back.
+    with warnings.catch_warnings(), threadpool_limits(limits=None):
+        warnings.simplefilter("ignore")
+        from umap import UMAP
+
+        # The spectral start fails on a graph in pieces, which tight clusters give.
+        model = UMAP(
+            n_neighbors=min(neighbors, len(distinct) - 1),
+            init="pca" if distinct.shape[1] > 2 else "random",
+            random_state=seed,
+        )
+        return np.asarray(model.fit_transform(distinct)), "umap"
+
+
+def cluster_score(
+    distinct: np.ndarray, rows: np.ndarray, classes: np.ndarray, seed: int
+) -> dict[str, float | None]:
+    """The silhouette of the classes, with an interval over distinct vectors and a shuffled control."""
+    from sklearn.metrics import pairwise_distances, silhouette_samples
+
+    rng = np.random.default_rng(seed)
+    lines = rng.permutation(len(rows))[:SCORED_SAMPLES]
+    if not 1 < len(np.unique(classes[lines])) < len(lines):
+        return {}
+    used, places = np.unique(rows[lines], return_inverse=True)
+    distances = pairwise_distances(distinct[used].astype(float))[np.ix_(places, places)]
+    real, shuffled = (
+        np.asarray(silhouette_samples(distances, labels, metric="precomputed"))
+        for labels in (classes[lines], rng.permutation(classes[lines]))
+    )
+    scores = Bootstrap(places, seed).mean(real)
+    return {"silhouette": number(scores[0]), **interval(scores), "control": number(shuffled.mean())}
+
+
+def _embed_site(
+    run: Run, site: Site, index: pl.DataFrame, params: dict[str, Any], notes: list[str]
+) -> tuple[dict[str, Any], pl.DataFrame]:
+    values = run.values(site, index)
+    first, rows = distinct_rows(values)
+    places, method = embed(values[first], params["neighbors"], params["seed"])
+    if method == "pca":
+        notes.append(
+            f"{site.name} of layer {site.layer} has only {len(first)} distinct vectors, so it is shown by PCA."
+        )
+    line = {
+        "site": site.name,
+        "layer": site.layer,
+        "method": method,
+        "n": index.height,
+        "n_distinct": len(first),
+    }
+    line |= dict.fromkeys(("silhouette", "ci_low", "ci_high", "control"))
+    label, amount = pl.lit(None, pl.String), pl.lit(None, pl.Float64)
+    if params["color"]:
+        column = index[params["color"]]
+        label, classes = column.cast(pl.String), codes(column)
+        if (
+            column.dtype.is_numeric() and classes.max() >= MAX_CATEGORIES
+        ):  # a quantity is scored by its quartiles
+            amount = column.cast(pl.Float64)
+            classes = np.searchsorted(np.quantile(amount.to_numpy(), [0.25, 0.5, 0.75]), amount.to_numpy())
+        line |= cluster_score(values[first], rows, classes, params["seed"])
+    samples = index.select("example_id", "position", "prompt", label=label, amount=amount, point=rows)
+    points = samples.group_by("point", "label", maintain_order=True).agg(
+        pl.all().first(), count=pl.len().cast(pl.Int64)
+    )
+    x, y = places[points["point"].to_numpy()].astype(float).T
+    return line, points.with_columns(site=pl.lit(site.name), layer=pl.lit(site.layer, pl.Int64), x=x, y=y)

@@ -1,0 +1,1 @@
+"""The one way in which a model is run: batches, reads, edits, gradients and decoding."""

@@ -1,0 +1,63 @@
+"""Where a model runs, and in which precision."""
+
+import os
+
+import psutil
+import torch
+
+from ...system.errors import InputError, first_line, require_choice
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def launch_rank() -> tuple[int, int]:
+    """This process's rank and the number of ranks, as torchrun sets them."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else CUDA, then MPS, then the CPU. Under torchrun each rank has its own GPU."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if name == "cuda" and torch.cuda.is_available():
+        name = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    try:
+        torch.zeros(1, device=name).cpu()
+    except Exception as error:
+        raise InputError(f"Cannot use the device {name!r} ({first_line(error)}). Try --device cpu.") from None
+    return torch.device(name)
+
+
+def choose_dtype(name: str | None, checkpoint: object, device: torch.device) -> torch.dtype:
+    """The named dtype, or else the checkpoint's if the device has hardware for it, or else float32."""
+    if name is not None:
+        require_choice("dtype", name, DTYPES)
+        return DTYPES[name]
+    if checkpoint == torch.float16 and device.type != "cpu":
+        return torch.float16
+    if checkpoint == torch.bfloat16 and has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float32
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return True
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )

@@ -1,0 +1,223 @@
+"""Finding and loading a model: from the Hub, a folder, or memory."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from ...system.errors import InputError, MidstreamError, ModelError, first_line
+from ..toys.model import ToyTransformer, find_toys, load_toy
+from .adapters import Subject
+from .families import context_length, needs_eager_attention, require_supported
+
+HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
+VOLATILE = {"transformers_version", "dtype", "torch_dtype", "use_cache", "architectures", "auto_map"}
+
+
+@dataclass
+class Source:
+    """All that is known of a model before its weights are loaded."""
+
+    name: str
+    origin: Literal["hub", "folder", "memory"]
+    config: Any = None
+    tokenizer: Any = None
+    model: Any = None
+    path: Path | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_toy(self) -> bool:
+        return self.config is None
+
+    @property
+    def shape(self) -> tuple[int, int, int | None]:
+        """The number of layers, the width, and the most tokens that a prompt can have."""
+        if self.is_toy:
+            return self.model.shape["depth"], self.model.shape["width"], self.model.shape["context"]
+        text = self.config.get_text_config()
+        return text.num_hidden_layers, text.hidden_size, context_length(text)
+
+    @property
+    def dtype(self) -> object:
+        return torch.float32 if self.is_toy else self.config.dtype or self.config.get_text_config().dtype
+
+    def end_tokens(self, subject: Subject) -> set[int]:
+        ends = getattr(getattr(subject.model, "generation_config", None), "eos_token_id", None)
+        own = getattr(self.tokenizer, "eos_token_id", None)
+        return {token for token in [*(ends if isinstance(ends, list) else [ends]), own] if token is not None}
+
+    def settings(self) -> dict[str, Any]:
+        """The config, without what changes no number or could name a local path."""
+        if self.is_toy:
+            return dict(self.model.shape)
+        config = json.loads(self.config.get_text_config().to_json_string(use_diff=False))
+        if (
+            layer := next((each for each in self.model.modules() if hasattr(each, "merged_adapters")), None)
+            if self.model
+            else None
+        ):
+            config["set of adapters"] = [] if layer.disable_adapters else list(layer.active_adapters)
+        return {k: v for k, v in config.items() if k not in VOLATILE and not re.search(r"^_|path", k)}
+
+    def load(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        device_map: Any = None,
+        random_seed: int | None = None,
+    ) -> Subject:
+        """The model with its weights, or with untrained ones drawn from `random_seed`."""
+        if self.is_toy and (self.origin != "memory" or random_seed is not None):
+            model = self.model if random_seed is None else ToyTransformer(**self.model.shape)
+            return Subject.of(model.to(device, dtype))
+        if self.model is not None and random_seed is None:
+            return Subject.of(self.model)
+
+        from transformers import AutoModelForCausalLM
+
+        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
+        if needs_eager_attention(self.config.get_text_config()):
+            options["attn_implementation"] = "eager"
+        with _explaining(self.name):
+            if random_seed is not None:
+                with torch.random.fork_rng(devices=[]):
+                    torch.manual_seed(random_seed)
+                    return Subject.of(AutoModelForCausalLM.from_config(self.config, **options).to(device))
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                self.path or self.name,
+                revision=self.revision,
+                device_map=device_map or (None if device.type == "cpu" else {"": device}),
+                output_loading_info=True,
+                use_kernels=False,  # or transformers may fetch compiled code from the Hub, and run it
+                **options,
+            )
+        model, report = loaded
+        if missing := sorted(report["missing_keys"]):
+            raise ModelError(
+                f"{self.name} lacks {len(missing)} weights that its config needs, such as {missing[0]}."
+            )
+        return Subject.of(model)
+
+
+def open_sources(
+    model: Any, *, tokenizer: Any = None, revision: str | None = None, trust_remote_code: bool = False
+) -> list[Source]:
+    """The model, or each model of a folder of toy checkpoints."""
+    if isinstance(model, list | tuple) and model:
+        return [
+            source
+            for each in model
+            for source in open_sources(
+                each, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code
+            )
+        ]
+    if isinstance(model, torch.nn.Module):
+        return [_in_memory(model, tokenizer)]
+    if not isinstance(model, str | Path) or not str(model):
+        raise InputError(f"The model must be a name on the Hub, a folder or a loaded model, not {model!r}.")
+    path = Path(model).expanduser()
+    if path.is_dir() and not (path / "config.json").exists():
+        if not (toys := find_toys(path)):
+            raise ModelError(
+                f"{model} holds no model: it has no config.json, and no finished checkpoint of `midstream train`."
+            )
+        return [_toy(folder.resolve()) for folder in toys]
+    if not path.is_dir() and (isinstance(model, Path) or not re.fullmatch(HUB_NAME, model)):
+        raise ModelError(f"There is no model folder at {model}.")
+
+    from transformers import AutoConfig, AutoTokenizer
+
+    source = Source(str(model), "hub", trust_remote_code=trust_remote_code)
+    if path.is_dir():
+        source.path = path.resolve()
+        source.name, source.origin = source.path.name, "folder"
+    with _explaining(str(model)):
+        location = source.path or source.name
+        source.config = AutoConfig.from_pretrained(
+            location, revision=revision, trust_remote_code=trust_remote_code
+        )
+        require_supported(source.name, source.config)
+        if not source.path:
+            source.revision = _commit(source.name, revision)
+        source.tokenizer = tokenizer or AutoTokenizer.from_pretrained(
+            location, revision=source.revision, trust_remote_code=trust_remote_code
+        )
+    return [source]
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """The commit that the config has just been fetched from, so that every other file comes from it too."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(cached).parent.name if isinstance(cached, str) else revision
+
+
+def _toy(folder: Path) -> Source:
+    model, record = load_toy(folder)
+    columns = {
+        "depth": model.shape["depth"],
+        "seed": model.shape["seed"],
+        "steps": record.get("recipe", {}).get("steps"),
+    }
+    return Source(folder.name, "folder", model=model, path=folder, columns=columns)
+
+
+def _in_memory(model: Any, tokenizer: Any) -> Source:
+    if isinstance(model, ToyTransformer):
+        return Source("toy", "memory", model=model, columns={"depth": model.shape["depth"]})
+    if hasattr(model, "get_base_model"):  # PEFT puts an adapter's layers inside the base model
+        if model.active_peft_config.is_prompt_learning:
+            raise ModelError(
+                "Adapters that learn a prompt add positions of their own, and are not supported."
+            )
+        model = model.get_base_model()
+    if not hasattr(model, "config"):
+        raise ModelError(f"{type(model).__name__} is not a transformers model.")
+    name = Path(model.name_or_path).name or model.config.model_type
+    require_supported(name, model.config)
+    return Source(name, "memory", model.config, tokenizer, model)
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    """Turn the many ways in which loading fails into a line that names the cause and the cure."""
+    from huggingface_hub import errors
+    from transformers.utils import logging
+
+    bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except MidstreamError:
+        raise
+    except Exception as error:
+        causes: list[BaseException] = [error]
+        while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+            causes.append(cause)
+        reasons = {
+            errors.GatedRepoError: "it is gated. Accept its terms on huggingface.co, then run `hf auth login`",
+            errors.RevisionNotFoundError: "it has no such --revision",
+            errors.RepositoryNotFoundError: "it is neither a folder nor a model on the Hub. Check the name, "
+            "or run `hf auth login` if it is private",
+            errors.LocalEntryNotFoundError: "it is not a folder, and the Hub did not provide it. Check the "
+            "name, your access to it, and the connection",
+        }
+        found = [text for kind, text in reasons.items() if any(isinstance(each, kind) for each in causes)]
+        if "trust_remote_code" in str(error):
+            found = ["it needs to run its own code. If you trust that code, pass --trust-remote-code"]
+        raise ModelError(
+            f"Cannot load {name}: {found[0] if found else first_line(error).rstrip('.')}."
+        ) from error
+    finally:
+        if bars:
+            logging.enable_progress_bar()

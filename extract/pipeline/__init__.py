@@ -1,0 +1,1 @@
+"""From a task's examples to a run on disk."""

@@ -1,0 +1,143 @@
+"""All of a run's examples, tokenised and held compactly."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import xxhash
+
+from ...schemas.examples import common_prefix
+from ...system.errors import InputError
+from ...tasks.base import Labels, Task
+from .encoder import Encoded
+
+BLOCK = 1024
+SHOWN = 5
+CHECKED_APART = 64
+"""How far the self-checks follow a prompt once it has parted from the longest."""
+PROMPT_SCHEMA = pa.schema(
+    {
+        "prompt": pa.large_string(),
+        "answer": pa.string(),
+        "choices": pa.list_(pa.string()),
+        "continuations": pa.list_(pa.list_(pa.int32())),
+        "content": pa.list_(pa.int32()),
+        "expected": pa.list_(pa.float64()),
+    }
+)
+
+
+@dataclass
+class Corpus:
+    labels: pl.DataFrame
+    prompts: pl.DataFrame
+    """A line for each of `labels`, with the columns of `PROMPT_SCHEMA`."""
+    marks: pl.DataFrame
+    tokens: np.ndarray
+    """Every example's tokens, end to end."""
+    starts: np.ndarray
+    digest: str
+    notes: list[str]
+
+    def __len__(self) -> int:
+        return self.labels.height
+
+    def sequence(self, index: int) -> np.ndarray:
+        return self.tokens[self.starts[index] : self.starts[index + 1]]
+
+    def check_sequences(self) -> list[np.ndarray]:
+        """A few sequences for the self-checks: the longest, one that starts like it, and two far apart."""
+        longest = int(np.diff(self.starts).argmax())
+        chosen = dict.fromkeys([longest, min(longest + 1, len(self) - 1), len(self) // 2, len(self) - 1])
+        first, *others = map(self.sequence, chosen)
+        return [first, *(each[: common_prefix(first, each) + CHECKED_APART] for each in others)]
+
+
+def build_corpus(
+    task: Task, table: pl.DataFrame, encode: Callable[[Labels], Encoded], skip_bad: bool
+) -> Corpus:
+    """Encode each line of `table`. Every bad one is found before anything is computed."""
+    problems: list[str] = []
+    counts: Counter[str] = Counter()
+    state = xxhash.xxh3_128(json.dumps([task.name, table.columns]).encode())
+    kept, lengths, prompts, marks, tokens = [], [0], [], [], []
+    for block in table.iter_slices(BLOCK):
+        encoded: dict[int, Encoded] = {}
+        for labels in block.iter_rows(named=True):
+            try:
+                item = encoded[labels["example_id"]] = encode(labels)
+            except InputError as error:
+                problems.append(f"{task.source(labels['example_id'])}: {error}")
+                continue
+            state.update(item.tokens.tobytes())
+            marked = [
+                (mark.name, position) for mark, position in zip(item.example.marks, item.marks, strict=True)
+            ]
+            facts = [
+                labels,
+                len(item.tokens),
+                marked,
+                item.content,
+                item.example.answer,
+                item.example.choices,
+            ]
+            state.update(json.dumps(facts, default=str).encode())
+            counts["truncated"] += item.truncated
+            counts["merged"] += item.example.answer is not None and not item.continuations
+        if encoded:
+            kept += encoded
+            lengths += [len(item.tokens) for item in encoded.values()]
+            tokens.append(np.concatenate([item.tokens for item in encoded.values()]))
+            columns = zip(*map(_prompt_line, encoded.values()), strict=True)
+            prompts.append(pl.DataFrame(pa.table(list(map(list, columns)), schema=PROMPT_SCHEMA)))
+            marks.append(pl.DataFrame(list(_mark_lines(encoded)), infer_schema_length=None))
+
+    listed = "\n".join(
+        [*problems[:SHOWN], *[f"… and {len(problems) - SHOWN:,} more"] * (len(problems) > SHOWN)]
+    )
+    if problems and not (skip_bad and kept):
+        cure = "Mend them, or leave them out with --skip-bad." if kept else "No example is left."
+        raise InputError(f"{len(problems):,} of {table.height:,} examples cannot be used. {cure}\n{listed}")
+    notes = [
+        f"Skipped {len(problems):,} bad examples:\n{listed}" * bool(problems),
+        f"Truncated {counts['truncated']:,} prompts to the model's context; their answers are not judged."
+        * bool(counts["truncated"]),
+        f"In {counts['merged']:,} examples the answer merges with the prompt's last token (often a final "
+        "space) or passes the context, so answer_logprob is null." * bool(counts["merged"]),
+    ]
+    return Corpus(
+        labels=table.filter(pl.col("example_id").is_in(kept)),
+        prompts=pl.concat(prompts),
+        marks=pl.concat(marks, how="diagonal_relaxed"),
+        tokens=np.concatenate(tokens),
+        starts=np.cumsum(lengths),
+        digest=state.hexdigest(),
+        notes=[*task.notes, *filter(None, notes)],
+    )
+
+
+def _prompt_line(item: Encoded) -> list[Any]:
+    example = item.example
+    return [
+        example.prompt,
+        example.answer,
+        list(example.choices),
+        item.continuations,
+        list(item.content),
+        example.expected,
+    ]
+
+
+def _mark_lines(encoded: dict[int, Encoded]) -> Iterator[dict[str, Any]]:
+    for example_id, item in encoded.items():
+        yield {"example_id": example_id, "mark": "last", "position": len(item.tokens) - 1}
+        seen = set()
+        for mark, position in zip(item.example.marks, item.marks, strict=True):
+            if (mark.name, position) not in seen:
+                seen.add((mark.name, position))
+                yield {"example_id": example_id, "mark": mark.name, "position": position, **mark.labels}

@@ -1,0 +1,119 @@
+"""From an example's text and spans to its tokens and positions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from ...schemas.examples import Example, Span
+from ...store.vocabulary import encode_after
+from ...system.errors import InputError, ModelError
+
+
+@dataclass
+class Encoded:
+    example: Example
+    tokens: np.ndarray
+    marks: list[int]
+    """The position of each of the example's marks."""
+    content: Span
+    continuations: list[list[int]] = field(default_factory=list)
+    """The tokens of each choice, or else of the answer. Empty if a token would span prompt and answer."""
+    truncated: bool = False
+
+
+def encode_numbers(example: Example, context: int | None) -> Encoded:
+    """A number's token is its float32 bits, so that sequences of numbers are planned like text."""
+    tokens = np.asarray(example.inputs, np.float32).view(np.int32)
+    if context and len(tokens) > context:
+        raise InputError(f"it has {len(tokens):,} inputs, and the model takes {context:,}")
+    return Encoded(example, tokens, [mark.span[1] - 1 for mark in example.marks], (0, len(tokens)))
+
+
+def token_spans(offsets: Sequence[Span]) -> list[Span]:
+    """The characters of each token. One of spaces can have offsets of zero width, and gets the gap before it."""
+    spans, reached = [], 0
+    for start, end in offsets:
+        spans.append((min(start, reached) if start == end else start, end))
+        reached = max(reached, end)
+    return spans
+
+
+def last_token(spans: Sequence[Span], span: Span) -> int | None:
+    """The last token that holds any of a span's characters. Several tokens can share one character."""
+    holding = (i for i in reversed(range(len(spans))) if spans[i][0] < span[1] and spans[i][1] > span[0])
+    return next(holding, None)
+
+
+class Encoder:
+    """Tokenises each prompt once, with a private copy of the tokenizer, and knows what it added."""
+
+    def __init__(self, tokenizer: Any, bos: bool | None, context: int | None, truncate: bool = False) -> None:
+        if tokenizer is None:
+            raise InputError("A model in memory needs its tokenizer: extract(model, tokenizer=tokenizer, …)")
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ModelError("The model needs a tokenizer.json (a fast tokenizer), to map marks to tokens.")
+        self.tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self.bos, self.context, self.truncate = bos, context, truncate
+        self.bos_id = tokenizer.bos_token_id
+        marked = self.tokenizer.encode("a")
+        if not any(sequence is not None for sequence in marked.sequence_ids):
+            raise ModelError("The model's tokenizer is empty. Its folder needs the tokenizer's files too.")
+        self.habit = marked.ids[: marked.sequence_ids.index(0)]
+        """What the tokenizer puts before a text when left to itself."""
+        if bos and self.bos_id is None and not self.habit:
+            raise InputError("--bos needs a beginning-of-sequence token, and this tokenizer has none.")
+
+    def opening(self, ids: list[int], templated: bool) -> tuple[list[int], int]:
+        """The tokens to put first, and how many of the prompt's own to drop. BOS is never doubled."""
+        start = self.habit or [self.bos_id]
+        if ids[: len(start)] == start:
+            return [], len(start) if self.bos is False and templated else 0
+        wanted = bool(self.habit) and not templated if self.bos is None else self.bos
+        return start if wanted else [], 0
+
+    def encode(self, example: Example) -> Encoded:
+        prompt = example.prompt or ""
+        try:
+            encoding = self.tokenizer.encode(prompt, add_special_tokens=False)
+        except TypeError:
+            raise InputError("the prompt is not valid Unicode") from None
+        ids = encoding.ids
+        added, dropped = self.opening(ids, example.templated)
+        if len(ids) <= dropped:
+            raise InputError("the prompt is empty")
+        length = len(added) + len(ids) - dropped
+        kept = min(length, self.context or length)
+        if kept < length and (not self.truncate or example.templated):
+            cure = "a chat cannot be truncated" if example.templated else "--truncate keeps its start"
+            raise InputError(f"the prompt has {length:,} tokens, and the model takes {kept:,} ({cure})")
+        offsets = token_spans(encoding.offsets)
+
+        def position(name: str, span: Span) -> int:
+            found = last_token(offsets, span)
+            if found is None or not 0 <= found + len(added) - dropped < kept:
+                raise InputError(f"the mark {name!r} is {'on no token' if found is None else 'cut off'}")
+            return found + len(added) - dropped
+
+        start, end = example.content or (0, len(prompt))
+        inside = (i + len(added) - dropped for i, span in enumerate(offsets) if span[1] > start)
+        content_end = (
+            kept if end == len(prompt) or kept < length else position("content_end", (start, end)) + 1
+        )
+        content = min(max(next(inside, kept), 0), content_end - 1), content_end
+        marks = [position(mark.name, mark.span) for mark in example.marks]
+        tokens = np.array([*added, *ids[dropped:]][:kept], np.int32)
+        if kept < length:  # the answer belonged to the whole prompt
+            cut = offsets[kept - len(added) - 1][1]
+            return Encoded(Example(prompt[:cut], marks=example.marks), tokens, marks, content, truncated=True)
+
+        texts = example.choices or ([] if example.answer is None else [example.answer])
+        options = [encode_after(self.tokenizer, prompt, ids, text) for text in texts]
+        usable = [each for each in options if each and kept + len(each) - 1 <= (self.context or np.inf)]
+        if example.choices and len(usable) < len(options):
+            raise InputError("a choice merges with the prompt's last token, or does not fit in the context")
+        return Encoded(example, tokens, marks, content, usable)

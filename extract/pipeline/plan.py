@@ -1,0 +1,131 @@
+"""The plan: examples ordered so that shared prefixes meet, rows numbered, and cut into parts."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from ...schemas.examples import common_prefix
+from ...schemas.manifest import Layout
+from ...system.errors import require_choice
+from .corpus import Corpus
+
+PART_BYTES = 256 * 2**20
+CHUNK_BYTES = 256 * 2**10
+MAX_SHARDS = 50_000  # half of what a Hub repo should hold
+MAX_PARTS = 5_000  # half of what one of its folders should
+BYTES_PER_VALUE = {"bfloat16": 1.7, "float16": 2.1, "float32": 3.8}
+
+
+@dataclass
+class Plan:
+    """Arrays are by rank: an example's place in the sorted order."""
+
+    order: np.ndarray
+    """The example at each rank."""
+    shared: np.ndarray
+    """How many first tokens an example has in common with the one before."""
+    lengths: np.ndarray
+    row_bounds: np.ndarray
+    """The example at rank i is the first to hold the rows from `row_bounds[i]` up to `row_bounds[i + 1]`."""
+    token_rows: np.ndarray
+    """The row of each token of the corpus, or -1."""
+    means: bool
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.row_bounds[-1])
+
+    def owners(self, layout: Layout) -> np.ndarray:
+        """The part that predicts for each rank: the one with its last row."""
+        if not self.n_rows:
+            return np.arange(len(self.order)) // layout.part_means
+        return np.maximum(self.row_bounds[1:] - 1, 0) // layout.part_rows
+
+    def ranks(self, layout: Layout, part: int) -> np.ndarray:
+        """The examples that a part has to run, for its rows, its means and its predictions."""
+        low, high = part * layout.part_rows, (part + 1) * layout.part_rows
+        needed = (self.row_bounds[1:] > low) & (self.row_bounds[:-1] < high) & (np.diff(self.row_bounds) > 0)
+        needed[part * layout.part_means : (part + 1) * layout.part_means] = True
+        return np.flatnonzero(needed | (self.owners(layout) == part))
+
+    def batch_length(self, ranks: np.ndarray, budget: int, packed: bool) -> int:
+        """How many of `ranks`, from the first, make a batch of about `budget` slots."""
+        lengths = self.lengths[ranks]
+        if not packed:
+            return max(
+                1, int((np.maximum.accumulate(lengths) * np.arange(1, len(ranks) + 1) <= budget).sum())
+            )
+        shared = np.where(np.diff(ranks, prepend=-2) == 1, self.shared[ranks], 0)
+        # A preamble is computed once a batch, so a long one earns a larger batch. Repeats cost logits.
+        fits = np.cumsum(np.maximum(lengths - shared, 1)) <= np.maximum(
+            budget, np.minimum(10 * shared, shared + 4 * budget)
+        )
+        return 1 + int(np.logical_and.accumulate(fits[1:]).sum())
+
+
+def make_plan(corpus: Corpus, at: list[str]) -> Plan:
+    """Give each distinct prefix that is to be stored one row, in depth-first order of the prefix tree."""
+    marks = corpus.marks["mark"].unique(maintain_order=True).to_list()
+    for name in at:
+        require_choice("mark", name, [*marks, "mean", "all"])
+    order = np.array(sorted(range(len(corpus)), key=lambda i: corpus.sequence(i).astype(">u4").tobytes()))
+    nodes = np.empty(len(corpus.tokens), np.int64)
+    shared, node_bounds = np.zeros(len(order), np.int64), np.zeros(len(order) + 1, np.int64)
+    before, before_nodes = corpus.tokens[:0], nodes[:0]
+    for rank, index in enumerate(order):
+        tokens, own = corpus.sequence(index), nodes[corpus.starts[index] : corpus.starts[index + 1]]
+        same = shared[rank] = common_prefix(tokens, before)
+        node_bounds[rank + 1] = node_bounds[rank] + len(tokens) - same
+        own[:same], own[same:] = before_nodes[:same], np.arange(node_bounds[rank], node_bounds[rank + 1])
+        before, before_nodes = tokens, own
+
+    stored = np.full(node_bounds[-1], "all" in at)
+    chosen = corpus.marks.filter(pl.col("mark").is_in(at))
+    indices = np.searchsorted(corpus.labels["example_id"].to_numpy(), chosen["example_id"].to_numpy())
+    stored[nodes[corpus.starts[indices] + chosen["position"].to_numpy()]] = True
+    rows_before = np.append(0, np.cumsum(stored))
+    token_rows = np.where(stored[nodes], rows_before[nodes], -1)
+    return Plan(
+        order, shared, np.diff(corpus.starts)[order], rows_before[node_bounds], token_rows, "mean" in at
+    )
+
+
+def choose_part_rows(n_rows: int, n_computed: int, mean_length: float, n_arrays: int, width: int) -> int:
+    """A part is what a kill can cost, so it is short; but not so short as to repeat work or flood a folder."""
+    tokens = min(max(PART_BYTES / (4 * n_arrays * width), 2048), 65536)
+    tokens = max(tokens, 16 * mean_length)  # the example at each end is run by two parts
+    most_parts = min(MAX_SHARDS // n_arrays, MAX_PARTS)
+    n_parts = math.ceil(n_computed / tokens)
+    step = min(2 ** math.ceil(math.log2(n_parts)), 8)  # so that 2, 4 or 8 workers get equal shares
+    return math.ceil(n_rows / max(min(math.ceil(n_parts / step) * step, most_parts), 1))
+
+
+def make_layout(plan: Plan, n_arrays: int, width: int, part_rows: int | None) -> Layout:
+    n_examples, lines = len(plan.order), plan.n_rows or len(plan.order)
+    new = plan.lengths - plan.shared
+    part_rows = min(part_rows or choose_part_rows(lines, new.sum(), new.mean(), n_arrays, width), lines)
+    chunk_rows = min(2 ** max(3, int(math.log2(CHUNK_BYTES / 4 / width))), part_rows)
+
+    def whole_chunks(rows: int) -> int:
+        return rows if rows <= chunk_rows else math.ceil(rows / chunk_rows) * chunk_rows
+
+    part_rows = whole_chunks(part_rows)
+    n_parts = math.ceil(lines / part_rows)
+    return Layout(
+        n_examples=n_examples,
+        n_tokens=int(plan.lengths.sum()),
+        n_rows=plan.n_rows,
+        n_parts=n_parts,
+        part_rows=part_rows,
+        chunk_rows=chunk_rows,
+        part_means=whole_chunks(math.ceil(n_examples / n_parts)) if plan.means else 0,
+    )
+
+
+def estimate_bytes(layout: Layout, n_arrays: int, width: int, dtype: str, vocabulary: int) -> int:
+    """A little over what a run takes: its arrays, readout, and tables with their copy in the catalog."""
+    means = layout.n_examples * BYTES_PER_VALUE["float32"] if layout.part_means else 0
+    arrays = (layout.n_rows * BYTES_PER_VALUE[dtype] + means) * n_arrays * width
+    return int(arrays + vocabulary * (width * (4 if dtype == "float32" else 2) + 80) + 40 * layout.n_tokens)

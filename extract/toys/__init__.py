@@ -1,0 +1,1 @@
+"""The toy transformers, and their training."""

@@ -1,0 +1,251 @@
+"""`patch`: put one example's stored activations into another's pass, a site and a position at a time."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from ...analyze.common.intervals import Bootstrap, interval
+from ...analyze.common.result import Findings, Result
+from ...analyze.common.samples import find_examples, require_run
+from ...schemas.edits import Edit
+from ...schemas.examples import common_prefix
+from ...schemas.sites import Names, Numbers, Site, parse_names, sweep, sweep_params
+from ...store.runs import Run
+from ...system.errors import InputError, require_choice
+from ..cases import Case, draw, load_cases, matching_ids, partners
+from ..experiment import Loading, answer_label, experiment
+
+if TYPE_CHECKING:
+    import altair as alt
+
+    from ...extract.engine.editor import Editor, Outcome
+
+MIN_GAP = 100
+"""A pair's difference must be this many noise floors, or dividing by it would magnify rounding."""
+
+
+class PatchResult(Result):
+    kind = "patch"
+    shown = ("patch_results",)
+
+    def displays(self) -> list[pl.DataFrame]:
+        return [self.table.pivot("place", index=["site", "layer"], values="effect")]
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from .chart import patch_chart
+
+        return patch_chart(self.table, self.summary)
+
+
+@dataclass(frozen=True)
+class Pair:
+    source: Case
+    target: Case
+    places: dict[str, tuple[list[int], list[int]]]
+    """For each column of the heat map, the source's positions and the target's."""
+    answers: list[Any]
+
+
+def patch(
+    run: Run,
+    *,
+    source: int | str | None = None,
+    target: int | str | None = None,
+    pairs: str | None = None,
+    where: str | None = None,
+    sample: int = 20,
+    at: Names | None = None,
+    sites: Names | None = None,
+    layers: Numbers | None = None,
+    answer: str | None = None,
+    seed: int = 0,
+    model: Any = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    recompute: bool = False,
+) -> PatchResult:
+    """Patch from `source` into `target` (each an id or a prompt), or over the `pairs` that a label names.
+
+    The effect is the normalised logit difference between the two answers: 0 as in the target, 1 as in the
+    source. docs/interventions.md describes each option.
+    """
+    kept, notes = require_run(run).choose_layers(layers), []
+    params: dict[str, Any] = {"at": ",".join(parse_names(at)) or None, "answer": answer}
+    params |= sweep_params(sites, kept)
+    if pairs is not None and source is None and target is None:
+        named, chosen = partners(run, pairs), matching_ids(run, where)
+        if not (having := [each for each in chosen if each in named]):
+            raise InputError(f"No chosen example has a partner in {pairs}.")
+        notes += [f"{len(chosen) - len(having):,} examples have no partner in the run."] * (
+            len(having) < len(chosen)
+        )
+        ids = [(named[each], each) for each in draw(having, sample, seed)]
+        params |= {"pairs": pairs, "where": where, "sample": sample, "seed": seed}
+    elif pairs is None and source is not None and target is not None:
+        ids = [(_find(run, source), _find(run, target))]
+        params |= {"source": ids[0][0], "target": ids[0][1]}
+    else:
+        raise InputError("Give a --source and a --target, or a label of --pairs.")
+    label = answer or answer_label(run) or "prediction"
+    require_choice("label", label, run.examples.columns)
+    cases = list(zip(*(load_cases(run, side) for side in zip(*ids, strict=True)), strict=True))
+    by_position = at is None and len({len(case.tokens) for pair in cases for case in pair}) == 1
+    built = [
+        Pair(
+            one,
+            other,
+            _align(one, other, parse_names(at), by_position, len(cases) == 1),
+            [one.labels[label], other.labels[label]],
+        )
+        for one, other in cases
+    ]
+    usable = [
+        each
+        for each in built
+        if run.manifest.is_toy or (None not in each.answers and len(set(each.answers)) == 2)
+    ]
+    if not usable:
+        raise InputError(
+            f"The source and the target need different values of {label!r}. Choose others, or see --answer."
+        )
+    notes += [f"Left out {len(built) - len(usable)} pairs whose {label} is missing or the same."] * (
+        len(usable) < len(built)
+    )
+
+    def work(editor: "Editor") -> Findings:
+        lines = [line for pair in usable for line in _sweep(editor, pair, sweep(sites, kept))]
+        if not lines:
+            raise InputError(
+                "The source and the target give the same logit difference, so there is no effect to measure."
+            )
+        table = pl.DataFrame(lines)
+        if flat := len(usable) - table["example_id"].n_unique():
+            notes.append(f"Left out {flat} pairs whose two examples give the same logit difference.")
+        if (rounding := table.select(pl.max("rounding")).item()) > 0.01:
+            notes.append(
+                f"Effects can be off by {rounding:.2f}: patching a source into itself moves it that much, since "
+                f"the run was computed in {run.manifest.settings.dtype}. Choose examples that the model tells "
+                "apart more clearly, or extract with --dtype float32."
+            )
+        summary = {
+            "pairs": table["example_id"].n_unique(),
+            "prompts": [usable[0].source.labels["prompt"], usable[0].target.labels["prompt"]],
+        }
+        return Findings({"patch_results": _average(table, seed), "patch_pairs": table}, summary, notes)
+
+    return experiment(
+        PatchResult, run, params, ids, work, Loading(model, device, trust_remote_code), recompute
+    )
+
+
+def _find(run: Run, example: int | str) -> int:
+    text = isinstance(example, str) and not example.isdecimal()
+    return find_examples(run, None if text else int(example), str(example) if text else None)[0]
+
+
+def _align(
+    source: Case, target: Case, marks: list[str], by_position: bool, alone: bool
+) -> dict[str, tuple[list[int], list[int]]]:
+    run, lengths = source.run, (len(source.tokens), len(target.tokens))
+    if by_position:
+        texts = run.tokens.filter(example_id=target.id)["token"]
+        return {f"{p} {texts[p]!r}" if alone and texts[p] else str(p): ([p], [p]) for p in range(lengths[0])}
+    if marks == ["all"] and lengths[0] == lengths[1]:
+        return {"all": (list(range(lengths[0])),) * 2}  # type: ignore[dict-item]
+    shared = sorted((mark for mark in target.marks if mark in source.marks), key=target.marks.__getitem__)
+    if marks == ["all"] or (not marks and shared == ["last"]):
+        raise InputError(
+            f"The examples differ in length ({source} has {lengths[0]} tokens, {target} {lengths[1]}), and have "
+            "no marks to align them. Extract with --mark, or patch --at last."
+        )
+    for mark in marks:
+        require_choice(f"mark of both {source} and {target}", mark, shared)
+    for mark in marks or shared:
+        if len(source.marks[mark]) != len(target.marks[mark]):
+            raise InputError(f"The mark {mark!r} does not occur equally often in {source} and {target}.")
+    return {mark: (source.marks[mark], target.marks[mark]) for mark in marks or shared}
+
+
+def _sweep(editor: "Editor", pair: Pair, sites: list[Site]) -> list[dict[str, Any]]:
+    from ...extract.engine.variants import Variant
+
+    run, source, target = editor.run, pair.source, pair.target
+    stored = run.tokens.filter(example_id=source.id)
+    wanted = sorted({position for own, _ in pair.places.values() for position in own})
+    if stored[wanted]["row_id"].null_count():
+        raise InputError(
+            f"The run stores only the marks {', '.join(run.manifest.settings.at)}. Choose among them with --at."
+        )
+
+    def variant(case: Case, edits: list[Edit]) -> Variant:
+        if run.manifest.is_toy:  # its last prediction stands for the logit difference
+            return Variant(case.tokens, edits, read=[stored.drop_nulls("expected")["position"][-1]])
+        return Variant(case.tokens, edits, [case.spell(each) for each in pair.answers])
+
+    def difference(outcome: "Outcome") -> float:
+        return outcome.values[0] if run.manifest.is_toy else outcome.logprobs[0] - outcome.logprobs[1]
+
+    common = common_prefix(source.tokens, target.tokens)
+    variants, selves = {}, []
+    for site in sites:
+        values = run.values(site, stored[wanted])
+        itself = Edit(site=site.name, layer=site.layer, at=wanted, operation="set", values=values)
+        selves.append(variant(source, [source.place(itself)]))  # should do nothing, but for stored rounding
+        for place, (own, other) in pair.places.items():
+            if own != other or max(own) >= common:  # before the prompts part, the two are the same row
+                edit = Edit(
+                    site=site.name,
+                    layer=site.layer,
+                    at=other,
+                    operation="set",
+                    values=values[np.searchsorted(wanted, own)],
+                )
+                variants[site, place] = variant(target, [target.place(edit)])
+    ends = editor.outcomes([variant(source, []), variant(target, [])], "Baselines")
+    gap = difference(ends[0]) - difference(ends[1])
+    if abs(gap) < MIN_GAP * editor.noise_floor:
+        return []
+    rounding = max(
+        abs(difference(each) - difference(each.base)) for each in editor.outcomes(selves, "Control")
+    )
+    found = editor.outcomes(list(variants.values()), f"Patching {target}")
+    changes = {
+        key: difference(each) - difference(each.base) for key, each in zip(variants, found, strict=True)
+    }
+    return [
+        {
+            "example_id": target.id,
+            "source_id": source.id,
+            "site": site.name,
+            "layer": site.layer,
+            "place": place,
+        }
+        | {
+            "position": other[0],
+            "change": changes.get((site, place), 0.0),
+            "gap": gap,
+            "rounding": rounding / abs(gap),
+            "effect": changes.get((site, place), 0.0) / gap,
+        }
+        for site in sites
+        for place, (_, other) in pair.places.items()
+    ]
+
+
+def _average(table: pl.DataFrame, seed: int) -> pl.DataFrame:
+    lines = []
+    for (site, layer, place), cell in table.partition_by("site", "layer", "place", as_dict=True).items():
+        effects = Bootstrap(cell["example_id"].to_numpy(), seed).mean(cell["effect"].to_numpy())
+        lines.append(
+            {
+                "site": site,
+                "layer": layer,
+                "place": place,
+                "effect": effects[0],
+                **interval(effects),
+                "n": cell.height,
+            }
+        )
+    return pl.DataFrame(lines, schema_overrides=dict.fromkeys(("ci_low", "ci_high"), pl.Float64))

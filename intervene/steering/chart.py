@@ -1,0 +1,59 @@
+"""The chart of `steer`."""
+
+from typing import Any
+
+import altair as alt
+import polars as pl
+
+from ...analyze.common.drawing import BLUE, GREY, chart_of, colours, titled, tooltips
+from ...analyze.common.samples import by_column
+
+MAX_PANELS = 6
+
+
+def steer_chart(table: pl.DataFrame, params: dict[str, Any]) -> Any:
+    by = params["by"]
+    parts = table.partition_by(by_column(by))[:MAX_PANELS] if by else [table]
+    watched = "the right answer" if params["watch"] is None else repr(params["watch"])
+    effect = (
+        "Change in squared error"
+        if "mse_after" in table.columns
+        else f"Change in log-probability of {watched}"
+    )
+    rows = []
+    for part in parts:
+        panels = [_steer_panel(part, "effect", effect)] if part["effect"].null_count() < part.height else []
+        panels += (
+            [_steer_panel(part, "changed", "Share of answers changed")] if "changed" in part.columns else []
+        )
+        rows.append(titled(alt.hconcat(*panels), f"{by} is {part[by_column(by)][0]}" if by else ""))
+    how = f"{params['ablate']} ablation" if params["ablate"] else params.get("direction") or params["probe"]
+    subtitle = f"{params['site']} of layer {params['layer']} at {params['at']}; {how}; bars are 95% intervals"
+    return titled(alt.vconcat(*rows), "Steering, beside a random direction of the same norm", subtitle)
+
+
+def _steer_panel(part: pl.DataFrame, column: str, title: str) -> Any:
+    frame = part.select("strength", "edit", "norm", "n", "ci_low", "ci_high", column)
+    swept = frame["strength"].null_count() == 0
+    if swept:  # a strength of 0 does nothing, and the lines must show it
+        unedited = frame.unique("edit", maintain_order=True).select(
+            "edit", "n", pl.lit(0.0).alias(column), strength=0.0
+        )
+        frame = pl.concat([frame.filter(pl.col("strength") != 0), unedited], how="diagonal")
+    x = (
+        alt.X("strength:Q", title="Strength")
+        if swept
+        else alt.X("edit:N", title="Edit", axis=alt.Axis(labelAngle=0))
+    )
+    base = chart_of(frame).encode(
+        x, alt.Color("edit:N", title=None, scale=colours(["steered", "random"], [BLUE, GREY]))
+    )
+    y = alt.Y(f"{column}:Q", title=title)
+    layers = [base.mark_circle(size=60, opacity=1).encode(y, tooltip=tooltips(frame, *frame.columns))]
+    layers += [base.mark_line().encode(y)] if swept else []
+    layers += (
+        [base.mark_rule().encode(alt.Y("ci_low:Q", title=title), alt.Y2("ci_high:Q"))]
+        if column == "effect"
+        else []
+    )
+    return alt.layer(*layers).properties(width=280, height=240)

@@ -1,0 +1,111 @@
+"""Trying changes on examples, and tabulating what the model says before and after."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ...extract.engine.editor import Editor
+from ...extract.engine.variants import Variant
+from ...schemas.edits import Edit
+from ...schemas.sites import Site
+from ..cases import Case, load_cases
+from ..experiment import answers, right_answer, says
+from .changes import Change
+
+Trial = tuple[Site, Change]
+
+
+def with_control(change: Change, stored: np.ndarray, index: pl.DataFrame, seed: int) -> Change:
+    """A random direction for each example, added with the norm that `change` has at each position."""
+    ids, examples = np.unique(index["example_id"].to_numpy(), return_inverse=True)
+    directions = np.random.default_rng([seed, 4]).standard_normal((len(ids), stored.shape[1]))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    directions *= np.sign(change.strength or 1)
+    return Change("add", directions[examples] * change.norms(stored)[:, None], change.strength)
+
+
+def try_changes(
+    editor: Editor,
+    index: pl.DataFrame,
+    trials: Sequence[Trial],
+    watch: str | None = None,
+    expect: Mapping[int, Sequence[Any]] | None = None,
+) -> pl.DataFrame:
+    """Apply each trial to all of each example's samples at once.
+
+    Gives a line for each `trial` and example; for a toy model, for each of its predictions from the first
+    edited position on. `index` is sorted by example.
+    """
+    run = editor.run
+    ids, starts = np.unique(index["example_id"].to_numpy(), return_index=True)
+    cases, positions = load_cases(run, ids.tolist()), index["position"].to_numpy()
+    edits = [
+        [
+            case.place(
+                Edit(
+                    site=site.name,
+                    layer=site.layer,
+                    at=positions[lines].tolist(),
+                    operation=change.operation,
+                    values=change.values[lines],
+                )
+            )
+            for site, change in trials
+        ]
+        for case, lines in zip(cases, np.split(np.arange(index.height), starts[1:]), strict=True)
+    ]
+    if run.manifest.is_toy:
+        return _try_toy(editor, cases, edits)
+    owners, variants = [], []
+    for case, own in zip(cases, edits, strict=True):
+        watched = right_answer(case) if watch is None else watch
+        spelled = [] if watched is None else [case.spell(watched)]
+        owners += [case] * (1 + len(own))
+        variants += [Variant(case.tokens, each, spelled) for each in [[], *([edit] for edit in own)]]
+    found = editor.outcomes(variants, "Editing")
+    said = answers(
+        editor, owners, variants, "Answering", found, expect or {case.id: [watch] for case in cases}
+    )
+    lines: list[dict[str, Any]] = []
+    for i, (case, outcome) in enumerate(zip(owners, found, strict=True)):
+        if trial := i % (1 + len(trials)):
+            answer, before = right_answer(case), said[i - trial]
+            lines.append(
+                {"trial": trial - 1, "example_id": case.id, "before": before, "after": said[i]}
+                | {"correct_before": None if answer is None else says(run, before, answer)}
+                | {"correct_after": None if answer is None else says(run, said[i], answer)}
+                | {
+                    "logprob_before": next(iter(outcome.base.logprobs), None),
+                    "logprob_after": next(iter(outcome.logprobs), None),
+                }
+            )
+    types: dict[str, Any] = dict.fromkeys(("correct_before", "correct_after"), pl.Boolean)
+    types |= {"logprob_before": pl.Float64, "logprob_after": pl.Float64}
+    return pl.DataFrame(lines, schema_overrides=types)
+
+
+def _try_toy(editor: Editor, cases: list[Case], edits: list[list[Edit]]) -> pl.DataFrame:
+    firsts = pl.DataFrame(
+        {"example_id": [case.id for case in cases], "_first": [min(own[0].positions) for own in edits]}
+    )
+    asked = editor.run.tokens.drop_nulls("expected").join(firsts, on="example_id", maintain_order="left")
+    asked = asked.filter(pl.col("position") >= pl.col("_first")).select(
+        "example_id", "position", "input", "expected"
+    )
+    reads = dict(asked.group_by("example_id").agg("position").rows())
+    variants = [
+        Variant(case.tokens, [edit], read=reads.get(case.id, []))
+        for case, own in zip(cases, edits, strict=True)
+        for edit in own
+    ]
+    found, count = editor.outcomes(variants, "Editing"), len(edits[0])
+    return pl.concat(
+        asked.with_columns(
+            trial=pl.lit(trial, pl.Int64),
+            output_before=np.concatenate([each.base.values for each in found[trial::count]]),
+            output_after=np.concatenate([each.values for each in found[trial::count]]),
+        )
+        for trial in range(count)
+    )

@@ -1,0 +1,140 @@
+"""The partial embedding swap on one prompt: each dimension's influence, then the top k together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...extract.engine.editor import Editor, Outcome
+from ...extract.engine.variants import Variant
+from ...schemas.edits import Edit
+from ...schemas.examples import as_text
+from ...store.vocabulary import token_texts
+from ...system.errors import InputError
+from ..cases import Case
+from ..experiment import answers, right_answer, says
+
+MAX_CANDIDATES = 100
+MAX_REFINED = 128
+
+
+def k_grid(width: int, points: int) -> list[int]:
+    """Every k, or else about `points` of them: every small k, and large ones thinned out."""
+    if width <= points:
+        return list(range(1, width + 1))
+    count = points
+    while len(grid := np.unique(np.geomspace(1, width, count).round().astype(int))) < points:
+        count += 1
+    return grid.tolist()
+
+
+class Search:
+    """`edit` is the placed swap of all dimensions."""
+
+    def __init__(self, editor: Editor, case: Case, edit: Edit, target: str) -> None:
+        self.editor, self.case, self.edit, self.label = editor, case, edit, target
+        self.width, self.target = case.run.width, as_text(case.labels[target])
+        exchanged = case.tokens.copy()
+        exchanged[edit.positions] = exchanged[edit.positions][::-1]
+        self.before, self.exchanged = answers(
+            editor, [case] * 2, [Variant(case.tokens), Variant(exchanged)], "Answering"
+        )
+        answer = right_answer(case)
+        self.answer = self.before if answer is None else as_text(answer)
+        self.watched = {"target": self.target, "answer": self.answer, "exchanged": self.exchanged}
+        self.watched = {
+            name: text for name, text in self.watched.items() if name == "target" or self._can_spell(text)
+        }
+        self.by_logit = all(len(case.spell(text)) == 1 for text in self.watched.values())
+
+    def variants(self, subsets: Sequence[Sequence[int]], texts: Sequence[str]) -> list[Variant]:
+        spelled = [self.case.spell(text) for text in texts]
+        blank = Variant(self.case.tokens, (), spelled, [tokens[0] for tokens in spelled])
+        return [
+            replace(blank, edits=[replace(self.edit, dimensions=subset)] if len(subset) else [])
+            for subset in subsets
+        ]
+
+    def measure(self, outcome: Outcome) -> np.ndarray:
+        """Logits, as in the paper; where an answer takes several tokens, whole log-probabilities."""
+        return np.array(outcome.values if self.by_logit else outcome.logprobs)
+
+    def decoys(self, count: int) -> list[str]:
+        """Unrelated answers that start about as likely as the target."""
+        labels, examples = self.case.labels, self.case.run.examples
+        if self.target.isdecimal():
+            middle, digits = int(self.target), len(self.target)
+            near = range(max(middle - MAX_CANDIDATES // 2, 0), middle + MAX_CANDIDATES // 2)
+            pool = [str(number) for number in near if len(str(number)) == digits]
+        else:
+            pool = [
+                as_text(value) for value in examples[self.label].drop_nulls().unique().sort()[:MAX_CANDIDATES]
+            ]
+        related = {as_text(value) for name, value in labels.items() if name != "example_id"} | {
+            self.before,
+            self.exchanged,
+        }
+        pool = [text for text in pool if text not in related and self._can_spell(text)]
+        pool = [text for text in pool if not self.by_logit or len(self.case.spell(text)) == 1]
+        if not pool or not count:
+            return []
+        start = self.measure(
+            self.editor.outcomes(self.variants([[]], [self.target, *pool]), "Choosing decoys")[0]
+        )
+        return [pool[i] for i in np.argsort(np.abs(start[1:] - start[0]), kind="stable")[:count]]
+
+    def influence(self, goals: list[str]) -> np.ndarray:
+        """(width, goals): the change in each goal's measure when one dimension is swapped alone."""
+        singles = self.variants([[dimension] for dimension in range(self.width)], goals)
+        found = self.editor.outcomes(singles, f"Influence on {self.case}")
+        return np.array([self.measure(each) - self.measure(each.base) for each in found])
+
+    def curve(self, order: np.ndarray, goal: str, grid: list[int]) -> tuple[list[dict[str, Any]], int | None]:
+        """The measures as the first k of `order` are swapped, and the least k at which the model says `goal`."""
+        watched = self.watched | {"target": goal}
+        lines: dict[int, dict[str, Any]] = {}
+
+        def least(ks: list[int]) -> int | None:
+            variants = self.variants([order[:k].tolist() for k in ks], list(watched.values()))
+            found = self.editor.outcomes(variants, f"Top k for {goal}")
+            tops = token_texts(self.case.run.tokenizer, [each.top_token for each in found])
+            for k, each, top in zip(ks, found, tops, strict=True):
+                values = dict.fromkeys(("target", "answer", "exchanged")) | dict(
+                    zip(watched, self.measure(each).tolist(), strict=True)
+                )
+                lines[k] = {
+                    "k": k,
+                    **values,
+                    "top": each.top_logit if self.by_logit else each.top_logprob,
+                    "top_token": top,
+                }
+            # Leading tokens are not enough, since the answer must also end there.
+            choices = self.case.run.manifest.task.options.get("choices")
+            hopeful = [i for i, each in enumerate(found) if each.greedy[0] or choices]
+            for start in range(0, len(hopeful), 8):
+                some = hopeful[start : start + 8]
+                said = answers(
+                    self.editor,
+                    [self.case] * len(some),
+                    [variants[i] for i in some],
+                    "Answering",
+                    [found[i] for i in some],
+                    {self.case.id: [goal]},
+                )
+                if hits := [
+                    ks[i] for i, text in zip(some, said, strict=True) if says(self.case.run, text, goal)
+                ]:
+                    return hits[0]
+            return None
+
+        k = least([0, *grid])
+        if k and (skipped := list(range(max(each for each in lines if each < k) + 1, k))):
+            k = least(skipped[:: 1 + len(skipped) // MAX_REFINED]) or k
+        return [lines[each] for each in sorted(lines)], k
+
+    def _can_spell(self, text: str) -> bool:
+        try:
+            return bool(text.strip() and self.case.spell(text))
+        except InputError:
+            return False

@@ -1,0 +1,203 @@
+"""`swap`: exchange dimensions of the stream between two marks, and see how few change the answer."""
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from ...analyze.common.intervals import wilson
+from ...analyze.common.result import Findings, Result
+from ...analyze.common.samples import require_run
+from ...schemas.edits import Edit
+from ...schemas.examples import as_text
+from ...schemas.sites import Names, Numbers, format_numbers, parse_names
+from ...store.runs import Run
+from ...system.errors import InputError, require_at_least, require_choice
+from ..cases import Case, draw, load_cases, matching_ids, named_cases
+from ..experiment import Loading, answer_label, experiment
+
+if TYPE_CHECKING:
+    import altair as alt
+
+    from ...extract.engine.editor import Editor
+
+TOP_SHARE = 0.02
+
+
+class SwapResult(Result):
+    kind = "swap"
+    shown = ("swap_results", "swap_summary")
+    telling = ("least_k",)
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from .chart import swap_chart
+
+        return swap_chart(self.table, self["swap_curves"], self["swap_influence"], self.params)
+
+
+def swap(
+    run: Run,
+    *,
+    prompt: str | None = None,
+    example: Numbers | None = None,
+    where: str | None = None,
+    sample: int = 3,
+    site: str = "resid_pre",
+    layer: int = 0,
+    at: Names = "op1,op2",
+    target: str = "swapped_answer",
+    points: int = 64,
+    controls: int = 3,
+    seed: int = 0,
+    model: Any = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    recompute: bool = False,
+) -> SwapResult:
+    """Rank dimensions by how swapping each moves the model toward `target`, then swap the top k together.
+
+    Both controls run `controls` times: dimensions in random order, and the same search aimed at an
+    unrelated answer. docs/interventions.md describes each option.
+    """
+    require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
+    require_choice("label", target, run.examples.columns)
+    require_at_least(2, points=points)
+    require_at_least(0, controls=controls, seed=seed)
+    marks, notes = parse_names(at), []
+    params: dict[str, Any] = {"site": site, "layer": layer, "at": ",".join(marks), "target": target}
+    params |= {"points": points, "controls": controls, "seed": seed}
+    if prompt is not None or example is not None:
+        cases = named_cases(run, example, prompt)
+        for case in cases:
+            if problem := _unusable(case.labels, target, answer_label(run)):
+                raise InputError(f"The {target} of {case} {problem}, so there is nothing to aim at.")
+        stored = set(run.examples["example_id"]) >= {case.id for case in cases}
+        params |= (
+            {"example": format_numbers(case.id for case in cases)}
+            if stored
+            else {"prompt": cases[0].labels["expression"]}
+        )
+    else:
+        chosen, answer = (
+            run.examples.filter(pl.col("example_id").is_in(matching_ids(run, where))),
+            answer_label(run),
+        )
+        usable = [
+            row["example_id"] for row in chosen.iter_rows(named=True) if not _unusable(row, target, answer)
+        ]
+        if not usable:
+            raise InputError(f"In every chosen example, {target} is missing or equals the true answer.")
+        if left_out := chosen.height - len(usable):
+            notes.append(
+                f"Left out {left_out:,} examples whose {target} is missing or equals the true answer."
+            )
+        cases = load_cases(run, draw(usable, sample, seed))
+        params |= {"where": where, "sample": sample}
+    edits = [case.place(Edit(site=site, layer=layer, at=marks, operation="swap")) for case in cases]
+    for case in cases:
+        case.spell(case.labels[target])
+
+    def work(editor: "Editor") -> Findings:
+        found = [_search(editor, case, edit, params) for case, edit in zip(cases, edits, strict=True)]
+        tables = {
+            name: pl.concat([each[name] for each in found], how="diagonal_relaxed") for name in found[0]
+        }
+        tables["swap_summary"], summary = _summarise(
+            tables["swap_results"], tables["swap_influence"], run.width
+        )
+        if run.width > points:
+            notes.append(
+                f"k is thinned to {points} of {run.width:,} values, filled in just below the first success, "
+                "so a success between two larger values of k can be missed."
+            )
+        if already := tables["swap_results"].filter(search="influence", least_k=0).height:
+            notes.append(
+                f"In {already} prompts the model gives the target with no swap. They are not counted in the summary."
+            )
+        if summary["recurrence"] is not None:
+            notes.append(
+                f"Two prompts share {summary['recurrence']:.0%} of their {summary['top']} most influential "
+                f"dimensions, on average; chance is {summary['top'] / run.width:.0%}."
+            )
+        return Findings(tables, summary, notes)
+
+    loading = Loading(model, device, trust_remote_code)
+    return experiment(SwapResult, run, params, [case.id for case in cases], work, loading, recompute)
+
+
+def _unusable(labels: dict[str, Any], target: str, answer: str | None) -> str | None:
+    if labels.get(target) is None:
+        return "is missing"
+    return "equals the true answer" if answer and as_text(labels[target]) == as_text(labels[answer]) else None
+
+
+def _search(editor: "Editor", case: Case, edit: Edit, params: dict[str, Any]) -> dict[str, pl.DataFrame]:
+    from .search import Search, k_grid
+
+    search, width = Search(editor, case, edit, params["target"]), case.run.width
+    goals = [search.target, *search.decoys(params["controls"])]
+    influence = search.influence(goals)
+    orders = np.argsort(-influence, axis=0, kind="stable").T
+    rng = np.random.default_rng([params["seed"], case.id])
+    searches = [("influence", 0, goals[0], orders[0])]
+    searches += [("random order", i, goals[0], rng.permutation(width)) for i in range(params["controls"])]
+    searches += [
+        ("decoy", i, goal, order) for i, (goal, order) in enumerate(zip(goals[1:], orders[1:], strict=True))
+    ]
+    results, curves = [], []
+    for name, repeat, goal, order in searches:
+        lines, k = search.curve(order, goal, k_grid(width, params["points"]))
+        key = {"example_id": case.id, "search": name, "repeat": repeat, "goal": goal}
+        curves += [key | line for line in lines]
+        results.append(
+            key
+            | {"least_k": k, "share_of_width": None if k is None else k / width}
+            | {
+                "measure": "logit" if search.by_logit else "logprob",
+                "start": lines[0]["target"],
+                "peak": max(line["target"] for line in lines),
+            }
+            | {
+                "prompt": case.labels["prompt"],
+                "answer": search.answer,
+                "unedited": search.before,
+                "exchanged": search.exchanged,
+            }
+        )
+    return {
+        "swap_results": pl.DataFrame(
+            results, schema_overrides={"least_k": pl.Int64, "share_of_width": pl.Float64}
+        ),
+        "swap_curves": pl.DataFrame(
+            curves, schema_overrides=dict.fromkeys(("answer", "exchanged"), pl.Float64)
+        ),
+        "swap_influence": pl.DataFrame(
+            {
+                "example_id": [case.id] * width,
+                "dimension": range(width),
+                "influence": influence[:, 0],
+                "rank": np.argsort(orders[0]) + 1,
+            }
+        ),
+    }
+
+
+def _summarise(
+    results: pl.DataFrame, influence: pl.DataFrame, width: int
+) -> tuple[pl.DataFrame, dict[str, Any]]:
+    lines = []
+    for (name,), part in results.partition_by("search", as_dict=True).items():
+        tried = part.filter(pl.col("least_k").ne_missing(0))
+        ks = tried["least_k"].drop_nulls()
+        line = {"search": name, "n": tried.height, "reached": len(ks), **wilson(len(ks), tried.height)}
+        lines.append(line | {"min_k": ks.min(), "median_k": ks.median(), "max_k": ks.max()})
+    top = max(1, round(TOP_SHARE * width))
+    leaders = [
+        set(part["dimension"]) for part in influence.filter(pl.col("rank") <= top).partition_by("example_id")
+    ]
+    overlaps = [len(one & other) / top for one, other in itertools.combinations(leaders, 2)]
+    types: dict[str, Any] = dict.fromkeys(("share", "ci_low", "ci_high", "median_k"), pl.Float64)
+    types |= {"min_k": pl.Int64, "max_k": pl.Int64}
+    summary = {"top": top, "recurrence": float(np.mean(overlaps)) if overlaps else None, "width": width}
+    return pl.DataFrame(lines, schema_overrides=types), summary

@@ -1,0 +1,1 @@
+"""A store's files on a local disk."""

@@ -1,0 +1,113 @@
+"""Where things are in a store, and which folder of a run is the current one."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from ...schemas.manifest import FORMAT, Manifest
+from ...system.atomic import SCRATCH, write_bytes
+from ...system.errors import DamageError, StoreError
+from .folder import Folder, require_format
+
+MANIFEST, SHARDS, OMITTED, LOCAL = "manifest.json", "shards.json", "omitted.json", "local.json"
+TOKENIZER = "tokenizer.json"
+REPAIR = "Run the same `extract` again to repair it (or `midstream pull`, for a downloaded store)."
+
+
+def group_json(attributes: dict[str, object] | None = None) -> bytes:
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}).encode()
+
+
+ROOT_JSON = group_json({"midstream": {"format": FORMAT}})
+
+
+def require_store(path: Path) -> None:
+    """Refuse anything but a store that this version can read."""
+    if not path.exists():
+        raise StoreError(f"There is no store at {path}. Make one with: extract --model MODEL --out {path}")
+    try:
+        version = json.loads((path / "zarr.json").read_bytes())["attributes"]["midstream"]["format"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        if any(path.glob(f"runs/*/*/{MANIFEST}")):
+            raise DamageError(f"{path / 'zarr.json'} is missing or altered. {REPAIR}") from None
+        raise StoreError(f"{path} is not a midstream store.") from None
+    require_format(version, path)
+
+
+def require_destination(path: Path) -> None:
+    """Refuse to write anywhere but into a store, an empty folder or a new one."""
+    if not path.exists() or (path.is_dir() and all(p.name.startswith(SCRATCH) for p in path.iterdir())):
+        return
+    try:
+        require_store(path)
+    except DamageError:
+        pass  # writing mends it
+    except StoreError as error:
+        cure = (
+            " Nothing was written: give --out a new or empty folder."
+            if "not a midstream" in str(error)
+            else ""
+        )
+        raise StoreError(f"{error}{cure}") from None
+
+
+def ensure_file(path: Path, content: bytes) -> None:
+    if not path.is_file() or path.read_bytes() != content:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(path, content)
+
+
+def create_store(path: Path) -> Folder:
+    require_destination(path)
+    root = Folder(path.resolve())
+    ensure_file(root.path("zarr.json"), ROOT_JSON)
+    ensure_file(root.path("runs/zarr.json"), group_json())
+    return root
+
+
+def make_lock(root: Folder, name: str) -> FileLock:
+    """A lock that the system releases when its holder dies."""
+    root.path(".locks").mkdir(exist_ok=True)
+    return FileLock(root.path(f".locks/{name}"), thread_local=False)
+
+
+@contextmanager
+def locked(root: Folder, name: str) -> Iterator[None]:
+    with make_lock(root, name):
+        yield
+
+
+def generation(run_id: str) -> int:
+    return int(run_id.partition("-")[0])
+
+
+def run_folder(root: Folder, name: str, run_id: str) -> Folder:
+    return root.child(f"runs/{name}/{run_id}", REPAIR)
+
+
+def run_ids(root: Folder, name: str) -> list[str]:
+    """The folders of a run, oldest first. There are two while it is being replaced."""
+    found = root.child(f"runs/{name}", REPAIR).folders()
+    return sorted((run_id for run_id in found if re.fullmatch(r"\d+-[0-9a-f]+", run_id)), key=generation)
+
+
+def run_names(root: Folder) -> list[str]:
+    return [name for name in root.child("runs", REPAIR).folders() if run_ids(root, name)]
+
+
+def current_run(root: Folder, name: str) -> tuple[Folder, Manifest]:
+    """The newest complete folder of a run, or else the newest."""
+    found: list[tuple[Folder, Manifest]] = []
+    for run_id in reversed(run_ids(root, name)):
+        folder = run_folder(root, name, run_id)
+        manifest = folder.record(MANIFEST, Manifest)
+        if (manifest.name, manifest.id) != (name, run_id):
+            raise DamageError(f"{folder.path()} holds the run {manifest.name}/{manifest.id}. Rename it back.")
+        if manifest.complete:
+            return folder, manifest
+        found.append((folder, manifest))
+    return found[0]

@@ -1,0 +1,87 @@
+"""Saved analyses: a folder each, renamed into place."""
+
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from safetensors.numpy import load, save
+
+from ...schemas.manifest import Analysis
+from ...system.atomic import digest_file, digest_json, replacing, write_sealed
+from ...system.errors import DamageError, StoreError
+from .folder import Folder
+from .layout import locked
+
+RECORD, ARRAYS = "analysis.json", "arrays.safetensors"
+RECOMPUTE = "Run that analysis again to replace it, or delete its folder."
+
+
+def analysis_id(kind: str, version: int, run: str, run_id: str, key: Any) -> str:
+    return f"{kind}-{digest_json([version, run, run_id, key])[:12]}"
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Folder
+    record: Analysis
+
+    @classmethod
+    def open(cls, root: Folder, name: str) -> "Saved":
+        folder = root.child(f"analyses/{name}", RECOMPUTE)
+        if (record := folder.record(RECORD, Analysis)).id != name:
+            raise DamageError(
+                f"{folder.path()} holds the analysis {record.id}. Rename it back, or delete it."
+            )
+        return cls(folder, record)
+
+    @property
+    def table_names(self) -> list[str]:
+        return [name.removesuffix(".parquet") for name in self.record.files if name.endswith(".parquet")]
+
+    def table(self, name: str) -> pl.DataFrame:
+        return pl.read_parquet(self._read(f"{name}.parquet"))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return load(self._read(ARRAYS))
+
+    def check(self) -> None:
+        for name, checksum in self.record.files.items():
+            self.folder.checked(name, checksum)
+
+    def _read(self, name: str) -> bytes:
+        return self.folder.read(name, self.record.files[name])
+
+
+@contextmanager
+def writing_results(root: Folder) -> Iterator[None]:
+    """Make the folder for results, and explain any failure to write there."""
+    try:
+        root.path("analyses").mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"Cannot save results in {root.root}: {error.strerror}. Save them elsewhere with --results DIR."
+        ) from None
+
+
+def save_analysis(
+    root: Folder, record: Analysis, tables: Mapping[str, pl.DataFrame], arrays: Mapping[str, np.ndarray]
+) -> Saved:
+    keys = [pl.lit(record.run).alias("run"), pl.lit(record.id).alias("analysis_id")]
+    with writing_results(root), locked(root, record.id), replacing(root.path(f"analyses/{record.id}")) as new:
+        new.mkdir()
+        for name, table in tables.items():
+            table.with_columns(keys).select("run", "analysis_id", *table.columns).write_parquet(
+                buffer := io.BytesIO()
+            )
+            (new / f"{name}.parquet").write_bytes(buffer.getvalue())
+        if arrays:
+            (new / ARRAYS).write_bytes(save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
+        names = [f"{name}.parquet" for name in tables] + [ARRAYS] * bool(arrays)
+        files = {name: digest_file(new / name) for name in names}
+        write_sealed(new / RECORD, record.model_dump(mode="json") | {"files": files})
+    return Saved.open(root, record.id)

@@ -1,0 +1,102 @@
+"""`export`: some sites with their labels, in a format that other tools read."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..schemas.sites import Names, Numbers, sweep
+from ..system.atomic import replacing
+from ..system.errors import InputError, require_choice
+from ..system.terminal import track
+from .runs import Run
+
+FORMATS = ("parquet", "safetensors", "dataset")
+GROUP_BYTES = 2**27
+
+
+def export(
+    run: Run,
+    *,
+    out: str | os.PathLike[str],
+    sites: Names | None = None,
+    layers: Numbers | None = None,
+    at: Names | None = "last",
+    where: str | None = None,
+    to: str | None = None,
+    overwrite: bool = False,
+) -> Any:
+    """Write a line for each sample, in the order of `Run.activations`, with a column for each site.
+
+    `to` follows from the suffix of `out`. Returns the path, or for `dataset` the `datasets.Dataset`.
+    Beside a safetensors file go its labels, as `NAME.labels.parquet`.
+    """
+    path = Path(out).expanduser()
+    to = to or path.suffix[1:] or "dataset"
+    require_choice("export format", to, FORMATS)
+    labels = path.with_suffix(".labels.parquet")
+    for existing in [path, labels] if to == "safetensors" else [path]:
+        if existing.exists() and not overwrite:
+            raise InputError(f"{existing} exists. Choose another --out, or pass --overwrite.")
+        if existing.is_dir() and not (to == "dataset" and (existing / "dataset_info.json").exists()):
+            raise InputError(f"{existing} is a folder that no export wrote, so it is not overwritten.")
+    chosen, index = sweep(sites, run.choose_layers(layers)), run.samples(at=at, where=where)
+    if index.is_empty():
+        raise InputError(f"No sample of {run.name!r} is left where {where}.")
+    index = index.rename({str(site): f"label_{site}" for site in chosen}, strict=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder,
+        replacing(path) as scratch,
+    ):
+        arrays = {}
+        for site in track(chosen, "Exporting"):  # through the disk, since rows are stored in another order
+            array = arrays[str(site)] = np.memmap(
+                Path(folder, str(site)), np.float32, "w+", shape=(index.height, run.width)
+            )
+            for lines, values in run.stream(site, index):
+                array[lines] = values
+        if to == "safetensors":
+            from safetensors.numpy import save_file
+
+            save_file(
+                {**arrays, "example_id": index["example_id"].to_numpy()},
+                scratch,
+                {"run": run.name, "labels": labels.name},
+            )
+            with replacing(labels) as beside:
+                pq.write_table(index.to_arrow(), beside)
+        elif to == "parquet":
+            _write_parquet(scratch, index, arrays)
+        else:
+            import datasets
+
+            _write_parquet(Path(folder, "all.parquet"), index, arrays)
+            loaded: Any = datasets.Dataset.from_parquet(str(Path(folder, "all.parquet")), cache_dir=folder)
+            loaded.save_to_disk(scratch)
+    if to == "dataset":
+        import datasets
+
+        return datasets.load_from_disk(str(path))
+    return path
+
+
+def _write_parquet(path: Path, index: pl.DataFrame, arrays: dict[str, np.ndarray]) -> None:
+    step = max(1, GROUP_BYTES // sum(array[0].nbytes for array in arrays.values()))
+
+    def group(start: int) -> pa.Table:
+        table = index.slice(start, step).to_arrow()
+        for name, array in arrays.items():
+            table = table.append_column(
+                name, pa.FixedSizeListArray.from_arrays(array[start : start + step].ravel(), array.shape[1])
+            )
+        return table
+
+    with pq.ParquetWriter(path, group(0).schema, compression="zstd") as writer:
+        for start in range(0, index.height, step):
+            writer.write_table(group(start))

@@ -1,0 +1,52 @@
+"""What a place where stores are published has to do."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from ...system.errors import StoreError
+
+THREADS = 8
+
+
+class Absent(StoreError):
+    """The place has no such repo, revision or file."""
+
+
+class Overtaken(StoreError):
+    """Someone else has published there in the meantime."""
+
+
+def hash_file(path: Path, algorithm: str, header: bytes = b"") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(
+            file, lambda: hashlib.new(algorithm, header, usedforsecurity=False)
+        ).hexdigest()
+
+
+class Remote(ABC):
+    url: str
+
+    @abstractmethod
+    def download(self, name: str, path: Path) -> None:
+        """Fetch a file into `path`, whole or not at all."""
+
+    @abstractmethod
+    def prepare(self, public: bool) -> None:
+        """Make the place ready for a push, or refuse."""
+
+    @abstractmethod
+    def listing(self) -> dict[str, Callable[[Path], bool]]:
+        """Each file that is there, with a test of whether a local file equals it."""
+
+    @abstractmethod
+    def version(self, name: str) -> str:
+        """Something that changes whenever this file does."""
+
+    @abstractmethod
+    def send(self, files: Mapping[str, Path], deletions: Sequence[str] = (), over: str | None = None) -> None:
+        """Upload files, the last of them last, and then delete others.
+
+        Raises `Overtaken` if `over` is given and is no longer the version of the last file.
+        """

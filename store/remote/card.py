@@ -1,0 +1,108 @@
+"""A published store's README: what it holds, and how to load it."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+
+from ...schemas.sites import format_numbers
+from ...schemas.tables import RUN_TABLES
+from ..runs import Run
+
+END = "<!-- midstream rewrites what is above this line, and keeps what is below. -->"
+
+
+def _plain(text: object) -> str:
+    """Text that Markdown leaves as text."""
+    return re.sub(r"[^\w .,/+=-]", lambda match: f"&#{ord(match[0])};", str(text))
+
+
+def write_card(
+    url: str, runs: Sequence[Run], tables: Iterable[str], license: str | None, earlier: str
+) -> str:
+    """`tables` are those with a copy under `catalog/`. Runs have different labels, so each has its own configs.
+
+    The `earlier` card gives the default licence, and any text of the user's own.
+    """
+    import yaml
+
+    front = re.match(r"---\n(.*?)\n---\n", earlier, re.DOTALL)
+    named = front and re.search(r"^license: *([\w.-]+)", front[1], re.MULTILINE)
+    license = license or (named[1] if named else "other")
+    own = earlier.partition(END)[2] if END in earlier else "\n\n" + earlier[front.end() if front else 0 :]
+    paths = {
+        table if len(runs) == 1 else f"{run.name}.{table}": f"{run.folder.prefix}tables/{table}.parquet"
+        for run in runs
+        for table in RUN_TABLES
+    } | {table: f"catalog/{table}.parquet" for table in tables}
+    configs = [
+        {"config_name": name, "data_files": [{"split": "train", "path": path}]}
+        for name, path in paths.items()
+    ]
+    header = {
+        "license": license,
+        "tags": ["midstream", "interpretability", "activations"],
+        "configs": [configs[0] | {"default": True}, *configs[1:]],
+    }
+    lines = [
+        (
+            run.name,
+            m.model.name,
+            m.model.revision or "",
+            m.task.name,
+            m.layout.n_examples,
+            format_numbers(run.layers),
+            run.width,
+            m.settings.dtype,
+            "yes" if run.has_readout else "no",
+        )
+        for run in runs
+        for m in [run.manifest]
+    ]
+    first, repo = runs[0], url.removeprefix("hf://datasets/")
+    at = [name for name in first.manifest.settings.at if name != "all"] or ["last"]
+    table = "\n".join("| " + " | ".join(map(_plain, line)) + " |" for line in lines)
+    with_datasets = (
+        f'\n```python\nfrom datasets import load_dataset\n\nload_dataset("{repo}", '
+        f'"{next(iter(paths))}", split="train")\n```\n'
+    )
+    return f"""---
+{yaml.safe_dump(header, sort_keys=False)}---
+
+# Activations from {_plain(", ".join(dict.fromkeys(run.manifest.model.name for run in runs[:3])))}
+
+A midstream store: the residual stream of each layer, before and after attention, with tables that say
+which token each row belongs to.
+
+| run | model | revision | task | examples | layers | width | computed in | readout |
+|---|---|---|---|---|---|---|---|---|
+{table}
+
+## Load it
+
+```python
+from midstream.store import open_store
+
+store = open_store({json.dumps(url)})  # fetches only what is read
+store.sql("select * from examples limit 5")
+store.run({json.dumps(first.name)}).activations("resid_post", {first.layers[-1]}, at={json.dumps(at[0])})
+```
+
+Or copy it: `midstream pull {repo} --out store.zarr`
+{with_datasets if url.startswith("hf://") else ""}
+## Layout
+
+| path | holds |
+|---|---|
+| `runs/<run>/<id>/activations/<site>_<layer>/` | a Zarr v3 array, with a row for each distinct token prefix |
+| `runs/<run>/<id>/tables/` | `examples`, `marks`, and `tokens`, which maps each position to its `row_id` |
+| `runs/<run>/<id>/manifest.json` | the model, the settings and the checksums |
+| `analyses/`, `catalog/` | saved results, and copies of the summary tables for the viewer |
+| `index.json` | every record. Without it, the upload is unfinished. |
+
+## Licence
+
+{_plain(license)}. The prompts and the model keep their own terms. A readout (`readout.safetensors`) is
+part of its model's weights, under that model's licence. Where it is left out, `midstream restore`
+rebuilds it from the model.
+
+{END}{own}"""

@@ -1,0 +1,133 @@
+"""`pull`: copy a published store, or some runs and layers of it."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ...schemas.sites import Names, Numbers, parse_names
+from ...system.atomic import SCRATCH, remove, replacing, write_bytes, write_sealed
+from ...system.errors import DamageError, StoreError
+from ...system.terminal import progress, say
+from ..disk.folder import Folder
+from ..disk.layout import (
+    LOCAL,
+    MANIFEST,
+    OMITTED,
+    create_store,
+    ensure_file,
+    group_json,
+    locked,
+    require_destination,
+    run_folder,
+    run_ids,
+)
+from ..disk.results import RECORD, Saved
+from ..disk.writers import read_manifest
+from ..readout import READOUT
+from ..runs import Run
+from ..stores import Store, open_store
+from .base import THREADS, Remote
+from .index import PUSH_AGAIN, fetch_into, lay_out, read_index
+from .places import open_remote
+
+
+def pull(
+    repo: str,
+    *,
+    out: str | os.PathLike[str],
+    run: Names | None = None,
+    layers: Numbers | None = None,
+    revision: str | None = None,
+) -> Store:
+    """Download into the store `out`, checking every file. Doing so again resumes, adds layers, or repairs.
+
+    Nothing that was made locally is replaced or removed.
+    """
+    path = Path(out).expanduser()
+    require_destination(path)
+    remote = open_remote(repo, revision)
+    records = read_index(remote)
+    with tempfile.TemporaryDirectory() as folder:
+        mirror = lay_out(records, Path(folder))
+        mirror = replace(mirror, fetch=partial(fetch_into, remote, mirror))
+        source = Store(mirror, mirror, remote.url)
+        chosen = {
+            each: each.choose_layers(layers) for each in map(source.run, parse_names(run) or source.runs)
+        }
+        root = create_store(path)
+        with locked(root, "pull"):
+            for each in chosen:
+                _require_free_name(root, each)
+            for each, kept in chosen.items():
+                _pull_run(remote, root, each, kept)
+            for saved in source.analyses(list(chosen)):
+                _pull_analysis(root, saved)
+    store = open_store(path)
+    store.refresh_catalog()
+    return store
+
+
+def _require_free_name(root: Folder, run: Run) -> None:
+    for other in set(run_ids(root, run.name)) - {run.id}:
+        with suppress(DamageError):
+            if run_folder(root, run.name, other).sealed(LOCAL).get("pulled"):
+                continue
+        raise StoreError(f"{root.root} has a run of its own named {run.name!r}. Pull into another --out.")
+
+
+def _pull_run(remote: Remote, root: Folder, run: Run, layers: list[int]) -> None:
+    folder, manifest = run_folder(root, run.name, run.id), run.manifest
+    held, readout = set(layers), run.has_readout
+    with locked(root, "runs"):
+        ensure_file(root.path(f"runs/{run.name}/zarr.json"), group_json())
+        if not folder.path().exists():  # until its files are there, it is an unfinished run
+            with replacing(folder.path()) as new:
+                new.mkdir()
+                write_sealed(new / LOCAL, {"pulled": True})
+                write_sealed(new / MANIFEST, manifest.model_dump(mode="json") | {"complete": False})
+        elif (local := read_manifest(folder)) and local.complete:
+            if local.files != manifest.files and not (
+                folder.path(LOCAL).exists() and folder.sealed(LOCAL).get("pulled")
+            ):
+                raise StoreError(
+                    f"{root.root} has its own copy of {run.name!r}, with other bytes. Pull into another --out."
+                )
+            with suppress(DamageError):
+                held |= set(Run(run.store, folder, local).layers)
+    readout = readout or folder.is_whole(READOUT, manifest.files.get(READOUT, ""))
+    files = run.files(sorted(held), readout)
+    fetching = replace(folder, fetch=partial(fetch_into, remote, root), cure=PUSH_AGAIN)
+    with progress(f"Pulling {run.name}", len(files)) as advance, ThreadPoolExecutor(THREADS) as pool:
+        for _ in pool.map(fetching.checked, files, files.values()):
+            advance(1)
+    with locked(root, "runs"):
+        lacking = sorted(set(manifest.settings.layers) - held)
+        if lacking or not readout:
+            write_sealed(folder.path(OMITTED), {"layers": lacking, "readout": not readout})
+        else:
+            remove(folder.path(OMITTED))
+        ensure_file(folder.path(MANIFEST), run.folder.path(MANIFEST).read_bytes())
+        for other in set(run_ids(root, run.name)) - {run.id}:
+            say(
+                f"The run {run.name!r} was replaced in the repo. Results of the earlier one stay in "
+                "analyses/, outside the catalog."
+            )
+            remove(run_folder(root, run.name, other).path())
+        for scratch in list(folder.path().rglob(f"{SCRATCH}*")):
+            remove(scratch)
+
+
+def _pull_analysis(root: Folder, saved: Saved) -> None:
+    name = saved.record.id
+    with suppress(DamageError):
+        return Saved.open(root, name).check()
+    root.path("analyses").mkdir(exist_ok=True)
+    with locked(root, name), replacing(root.path(f"analyses/{name}")) as new:
+        new.mkdir()
+        for file, checksum in saved.record.files.items():
+            write_bytes(new / file, saved.folder.read(file, checksum))
+        write_bytes(new / RECORD, saved.folder.path(RECORD).read_bytes())

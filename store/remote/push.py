@@ -1,0 +1,231 @@
+"""`push`: publish a store on the Hugging Face Hub or on S3."""
+
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import polars as pl
+
+from ...schemas.manifest import FORMAT
+from ...system.atomic import write_sealed
+from ...system.errors import InputError, StoreError
+from ...system.terminal import format_bytes, progress, say, track
+from ..disk.layout import MANIFEST, OMITTED, ensure_file, group_json
+from ..disk.results import RECORD
+from ..runs import Run
+from ..stores import Store, StoreLike, open_store
+from .base import Absent, Overtaken, Remote
+from .card import write_card
+from .index import INDEX, Records, lay_out, read_index
+from .places import open_remote
+
+ATTEMPTS = 8
+FILES_AT_ONCE = 200
+BYTES_AT_ONCE = 5e9
+MAX_FILES = 100_000
+OURS = ("runs/", "analyses/", "catalog/")
+
+
+def push(
+    store: StoreLike,
+    repo: str,
+    *,
+    public: bool = False,
+    with_readout: bool = False,
+    license: str | None = None,
+    dry_run: bool = False,
+) -> pl.DataFrame:
+    """Publish the finished runs and their results, and return each file with whether it was sent.
+
+    Only what differs is sent, and the index goes last. What the repo holds and this store lacks is kept.
+    `dry_run` lists the files without contacting anyone.
+    """
+    store, remote = open_store(store), open_remote(repo)
+    if "@" in remote.url and remote.url.startswith("hf://"):
+        raise InputError("A push goes to the repo's main branch. Leave out the @revision.")
+    runs = [store.run(name) for name in store.runs]
+    if not runs:
+        raise StoreError(f"{store} has no runs to push.")
+    files, records = _own_files(store, runs, with_readout)
+    sent: set[str] = set()
+
+    def attempt(remote: Remote) -> dict[str, int]:
+        there, published = ({}, {}) if dry_run else _survey(remote)
+        with tempfile.TemporaryDirectory() as folder:
+            card = ""
+            if "README.md" in there:
+                remote.download("README.md", Path(folder, "README.md"))
+                card = Path(folder, "README.md").read_text("utf-8", "replace")
+            merged = _merge(published, records, runs, with_readout, Path(folder))
+            last = _describe(store, merged, Path(folder, "store"), remote.url, license, card)
+            if len(files) + len(last) > MAX_FILES and remote.url.startswith("hf://"):
+                raise StoreError(
+                    f"The store has {len(files):,} files, and a Hub repo should hold under "
+                    f"{MAX_FILES:,}. Push fewer runs to each."
+                )
+            wanted = files | last
+            sizes = {name: path.stat().st_size for name, path in wanted.items()}
+            changed = [
+                name
+                for name in track(list(wanted), "Comparing")
+                if name not in there or not there[name](wanted[name])
+            ]
+            size = sum(sizes[name] for name in changed)
+            say(
+                f"{'Would send' if dry_run else 'Sending'} {len(changed):,} of {len(wanted):,} files "
+                f"({format_bytes(size)}) to {remote.url}."
+            )
+            if dry_run:
+                return sizes
+            with progress("Pushing", size) as advance:
+                for batch in _batches({name: files[name] for name in changed if name in files}):
+                    remote.send(batch)
+                    advance(sum(sizes[name] for name in batch))
+            sent.update(changed)
+            replaced = tuple(_folders(published) - _folders(merged))
+            stale = [
+                name
+                for name in there
+                if name.startswith(replaced) or (name in published and name not in merged)
+            ]
+            if (final := [name for name in changed if name in last]) or stale:
+                _conclude(open_remote(repo), {name: last[name] for name in (*final, INDEX)}, stale, published)
+            return sizes
+
+    if not dry_run:
+        remote.prepare(public)
+    for _ in range(ATTEMPTS):
+        try:
+            sizes = attempt(open_remote(repo))
+        except Overtaken as error:
+            say(f"{error} Merging with what is there now.")
+            time.sleep(random.random())
+            continue
+        return pl.DataFrame(
+            {"path": list(sizes), "bytes": list(sizes.values()), "sent": [name in sent for name in sizes]}
+        )
+    raise StoreError(f"Others keep pushing to {remote.url}. Run the same command again to resume.")
+
+
+def _survey(remote: Remote) -> tuple[dict[str, Callable[[Path], bool]], Records]:
+    """The place's files and records. A place that holds something else is refused."""
+    there = remote.listing()
+    published = read_index(remote) if INDEX in there else {}
+    if not published and (foreign := [name for name in there if not _is_ours(name)]):
+        raise StoreError(
+            f"{remote.url} holds other things, such as {foreign[0]}. Choose a new or empty place."
+        )
+    return there, published
+
+
+def _conclude(remote: Remote, files: dict[str, Path], stale: list[str], published: Records) -> None:
+    """Send the index, unless another push has changed the one that it was merged with."""
+    version, now = remote.version(INDEX), {}
+    with suppress(Absent):
+        now = read_index(remote)
+    if now != published:
+        raise Overtaken(f"{remote.url} changed during the push.")
+    remote.send(files, stale, over=version)
+
+
+def _folders(records: Records) -> set[str]:
+    return {name.rpartition("/")[0] + "/" for name in records}
+
+
+def _is_ours(name: str) -> bool:
+    return name.startswith(OURS) or name in (".gitattributes", "README.md", "zarr.json")
+
+
+def _own_files(store: Store, runs: list[Run], with_readout: bool) -> tuple[dict[str, Path], Records]:
+    """Only what a record lists goes up, and only once it has been found whole."""
+    listed, records = [], {}
+    for run in runs:
+        if with_readout:
+            run.require_readout()
+        listed += [(run.folder, *item) for item in run.files(readout=with_readout).items()]
+        records[run.folder.prefix + MANIFEST] = run.folder.path(MANIFEST).read_text()
+    for saved in store.analyses(runs):
+        if not saved.record.summary.get("provisional"):
+            listed += [(saved.folder, *item) for item in saved.record.files.items()]
+            records[saved.folder.prefix + RECORD] = saved.folder.path(RECORD).read_text()
+    return {
+        folder.prefix + name: folder.checked(name, checksum)
+        for folder, name, checksum in track(listed, "Checking")
+    }, records
+
+
+def _merge(published: Records, own: Records, runs: list[Run], with_readout: bool, scratch: Path) -> Records:
+    """The records after the push. A run gives way only to its own replacement, and loses no layer."""
+    root = lay_out(published, scratch / "published")
+    before = {run.name: run for run in Store(root, root, "").all_runs()}
+    records = published | own
+    for run in runs:
+        layers, readout, old = set(run.layers), with_readout, before.get(run.name)
+        if old and old.id == run.id:
+            if old.manifest.files != run.manifest.files and not set(old.layers) <= layers:
+                raise StoreError(
+                    f"The repo has another copy of {run.name!r}, with more layers. Pull it, or push elsewhere."
+                )
+            layers, readout = layers | set(old.layers), readout or old.has_readout
+        elif old and old.id not in run.manifest.replaces:
+            raise StoreError(
+                f"The repo already has another run named {run.name!r}. Push to another repo, or use another --run."
+            )
+        elif old:
+            say(f"Replacing the published {run.name!r} and its results.")
+            gone = [old.folder.prefix] + [
+                saved.folder.prefix for saved in Store(root, root, "").analyses([old])
+            ]
+            records = {name: text for name, text in records.items() if not name.startswith(tuple(gone))}
+        records.pop(run.folder.prefix + OMITTED, None)
+        if (lacking := sorted(set(run.manifest.settings.layers) - layers)) or not readout:
+            write_sealed(scratch / OMITTED, {"layers": lacking, "readout": not readout})
+            records[run.folder.prefix + OMITTED] = (scratch / OMITTED).read_text()
+    return dict(sorted(records.items()))
+
+
+def _describe(
+    store: Store, records: Records, path: Path, url: str, license: str | None, card: str
+) -> dict[str, Path]:
+    """The files that make the upload a store: the card, tables for the viewer, the records, and the index."""
+    root = lay_out(records, path)
+    merged = Store(root, root, "")
+    tables = {name: merged.sql(f"from {name}") for name in ("runs", "sites", "analyses")}
+    tables |= {
+        name: store.sql(f"from {name}")
+        for name in store.contents().names
+        if name.isidentifier() and name.endswith(("_results", "_models"))
+    }
+    tables = {name: table for name, table in tables.items() if table.height}
+    root.path("catalog").mkdir()
+    for name, table in tables.items():
+        table.write_parquet(root.path(f"catalog/{name}.parquet"))
+    groups = [f"runs/{name}/zarr.json" for name in merged.runs]
+    for name in groups:
+        ensure_file(root.path(name), group_json())
+    root.path("README.md").write_text(write_card(url, merged.all_runs(), tables, license, card), "utf-8")
+    write_sealed(root.path(INDEX), {"format": FORMAT, "records": records})
+    names = [
+        *(f"catalog/{name}.parquet" for name in tables),
+        "README.md",
+        *groups,
+        "runs/zarr.json",
+        *records,
+        "zarr.json",
+        INDEX,
+    ]
+    return {name: root.path(name) for name in names}
+
+
+def _batches(files: dict[str, Path]) -> Iterator[dict[str, Path]]:
+    batch, size = {}, 0
+    for name, path in files.items():
+        batch[name], size = path, size + path.stat().st_size
+        if len(batch) == FILES_AT_ONCE or size > BYTES_AT_ONCE:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch

@@ -1,0 +1,1 @@
+"""The evidence test: does a model use a quantity?"""

@@ -1,0 +1,85 @@
+"""What the four criteria share: the question, and the split between choosing sites and scoring them."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from ...analyze import ProbeResult, probe
+from ...catalog.database import quote_name, quote_text
+from ...schemas.sites import Site
+from ...store import Run
+
+PASSES, FAILS, UNTESTED, DESCRIBES = "passes", "fails", "not tested", "describes"
+NOT_SHOWN = "not shown at these sites"
+METHODS = ("reverse-probe edit", "patch from a donor")
+OUTCOMES = re.compile(r"\b(correct|prediction|answer_logprob)\b", re.IGNORECASE)
+
+
+def line(criterion: int, test: str, verdict: str, site: Site | None = None, **figures: Any) -> dict[str, Any]:
+    """A line of `evidence_results`."""
+    return {
+        "criterion": criterion,
+        "test": test,
+        "verdict": verdict,
+        "site": site and site.name,
+        "layer": site and site.layer,
+    } | figures
+
+
+@dataclass
+class Inquiry:
+    run: Run
+    target: str
+    at: str
+    where: str | None
+    sites: str
+    layers: str
+    group: str
+    seed: int
+    parts: list[str] = field(default_factory=list)
+    """The ids of the probes that it has saved."""
+
+    @property
+    def held_out(self) -> str:
+        """The half of the groups on which sites are scored. They are chosen on the other half."""
+        return f"md5({quote_name(self.group)}::varchar || '{self.seed}') >= '8'"
+
+    def half(self, held_out: bool, where: str | None) -> str:
+        return f"({where or 'true'}) and {'' if held_out else 'not '}{self.held_out}"
+
+    def samples(self, held_out: bool) -> pl.DataFrame:
+        return self.run.samples(at=self.at, where=self.half(held_out, self.where))
+
+    def probe(self, run: Run, site: Site | None = None, **options: Any) -> ProbeResult:
+        """A sweep within the choosing half; or at one site, a probe fitted there and scored on the other."""
+        where = self.where
+        if run is not self.run and where and OUTCOMES.search(where):  # the same examples, whatever it answers
+            where = (
+                "example_id in (select example_id from examples where run = "
+                f"{quote_text(self.run.name)} and ({where}))"
+            )
+        if site is None:
+            options |= {"where": self.half(False, where), "sites": self.sites, "layers": self.layers}
+        else:
+            options |= {"where": where, "test_where": self.held_out, "sites": site.name, "layers": site.layer}
+        result = probe(run, target=self.target, at=self.at, group=self.group, seed=self.seed, **options)
+        self.parts.append(result.id)
+        return result
+
+    def choose_and_score(self, run: Run, **options: Any) -> tuple[Site, ProbeResult, ProbeResult]:
+        """The best site on the choosing half, that sweep, and the probe scored there."""
+        swept = self.probe(run, **options)
+        best = (
+            headline(swept)
+            .sort("score", descending=True, nulls_last=True, maintain_order=True)
+            .row(0, named=True)
+        )
+        site = Site(best["site"], best["layer"])
+        return site, swept, self.probe(run, site, **options)
+
+
+def headline(result: ProbeResult) -> pl.DataFrame:
+    """A probe's lines for the metric that a verdict rests on. Plain accuracy would reward unbalanced classes."""
+    return result.table.filter(pl.col("metric").is_in(["r2", "balanced_accuracy", "variance_explained"]))

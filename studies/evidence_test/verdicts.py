@@ -1,0 +1,216 @@
+"""`evidence`: is a quantity encoded, does it track performance, explain variance, and cause the output?"""
+
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from ...analyze.common.result import Findings, Result, fingerprint
+from ...analyze.common.samples import choose_samples, default_group, require_run
+from ...intervene.experiment import answer_label, journal_for
+from ...schemas import InputError, ModelError
+from ...schemas.sites import Names, Numbers, format_numbers, parse_names
+from ...store import Run
+from ...system.errors import require_at_least, require_choice
+from ...system.terminal import hushed
+from ...tasks.registry import task_class
+from .criteria import encoded, explains_variance, tracks_performance
+from .inquiry import DESCRIBES, FAILS, METHODS, NOT_SHOWN, OUTCOMES, PASSES, UNTESTED, Inquiry, line
+
+if TYPE_CHECKING:
+    import altair as alt
+
+    from ...extract.engine.editor import Editor
+
+CHOOSING_CASES = 30
+CRITERIA = {1: "encoded", 2: "tracks performance", 3: "explains variance", 4: "causal"}
+RULE = (
+    "Sites are chosen on half the groups and scored on the other half. Criterion 1 passes if, in all three tests, "
+    "the interval lies at least 0.01 above the control. Criterion 2 passes if the interval lies above 0. Criterion 3 "
+    "describes, and has no veto. Criterion 4 passes if, for either edit, the counterfactual answer's interval lies "
+    "above that of a random edit, and it is given more often than the donor's answer or the new value itself. The "
+    "whole test passes if 1 and 4 pass and 2 does not fail."
+)
+SCHEMA: dict[str, Any] = {
+    "criterion": pl.Int64,
+    **dict.fromkeys(("test", "verdict", "site"), pl.String),
+    "layer": pl.Int64,
+    "metric": pl.String,
+    **dict.fromkeys(("score", "ci_low", "ci_high", "control"), pl.Float64),
+    "n": pl.Int64,
+    "detail": pl.String,
+}
+
+
+class EvidenceResult(Result):
+    kind = "evidence"
+    version = 2
+    shown = ("evidence_results", "evidence_outcomes", "evidence_verdicts")
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from .chart import evidence_chart
+
+        outcomes = self["evidence_outcomes"] if "evidence_outcomes" in self.tables else None
+        return evidence_chart(self.table, outcomes, self.params["target"])
+
+
+def evidence(
+    run: Run,
+    *,
+    target: str,
+    at: Names | None = None,
+    where: str | None = None,
+    sites: Names | None = None,
+    layers: Numbers | None = None,
+    given: Names | None = None,
+    group: str | None = None,
+    untrained: str | None = None,
+    donor: str | None = None,
+    counterfactual: str | None = None,
+    sample: int = 150,
+    seed: int = 0,
+    model: Any = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    recompute: bool = False,
+) -> EvidenceResult:
+    """Weigh whether the model uses a label, by four criteria. docs/evidence.md gives the rules."""
+    toy, task = require_run(run).manifest.is_toy, task_class(run.manifest.task.name)
+    require_at_least(10, sample=sample)
+    require_at_least(0, seed=seed)
+    marks = ",".join(parse_names(at)) or task.answer_mark
+    index = choose_samples(run, marks, where, [target, group, counterfactual, *parse_names(given)])
+    if counterfactual is not None and donor is None:
+        raise InputError(
+            "--counterfactual goes with --donor, which names the example to take the new value from."
+        )
+    if donor is not None:
+        require_choice("label", donor.partition("=")[0], run.examples.columns)
+    answer = "expected" if toy else answer_label(run)
+    covariates = [*(parse_names(given) or task.inputs), *([answer] if answer else [])]
+    covariates = [
+        name
+        for name in dict.fromkeys(covariates)
+        if name != target and index[name].null_count() < index.height
+    ]
+    control = (
+        None
+        if OUTCOMES.fullmatch(target)
+        else _untrained_run(run, untrained, run.choose_layers(layers), marks)
+    )
+    together = group or default_group(run, marks) or "prompt"
+    chosen = ",".join(parse_names(sites)) or ("attn_out,resid_post" if toy else "resid_post")
+    inquiry = Inquiry(
+        run, target, marks, where, chosen, format_numbers(run.choose_layers(layers)), together, seed
+    )
+    params: dict[str, Any] = {
+        "target": target,
+        "at": marks,
+        "where": where,
+        "sites": chosen,
+        "layers": inquiry.layers,
+    }
+    params |= {
+        "given": ",".join(parse_names(given)) or None,
+        "group": group,
+        "untrained": control and control.name,
+    }
+    params |= {"donor": donor, "counterfactual": counterfactual, "sample": sample, "seed": seed}
+    journal = journal_for(EvidenceResult, run, params)
+
+    def open_editor() -> "Editor":
+        from ...extract.engine.editor import Editor
+
+        return Editor(run, model=model, device=device, trust_remote_code=trust_remote_code, journal=journal)
+
+    def compute() -> Findings:
+        with run.store.one_refresh(), hushed():
+            lines, site, scored = encoded(inquiry, control, covariates)
+            lines.append(tracks_performance(inquiry, site, scored, list(task.strata)))
+            described, reverse = explains_variance(inquiry)
+        tables, without_model = {}, False
+        try:
+            from .causal import causal, find_cases
+
+            choosing, scoring = (
+                (
+                    find_cases(inquiry, *half, donor, counterfactual, reverse.summary["classes"])
+                    for half in ((False, CHOOSING_CASES), (True, sample))
+                )
+                if marks != "mean"
+                else (None, None)
+            )
+            if choosing and scoring:
+                with open_editor() as editor:
+                    fourth, tables["evidence_outcomes"] = causal(editor, inquiry, reverse, choosing, scoring)
+            elif donor is None:
+                fourth = _untested("no counterfactual answer is known here: see --donor and --counterfactual")
+            else:
+                fourth = _untested("too few examples have a donor, and five outcomes that all differ")
+        except (ModelError, ImportError) as error:
+            if model is not None:
+                raise
+            fourth, without_model = _untested(str(error)), True
+        table = pl.DataFrame([*lines, *described, *fourth], SCHEMA)
+        verdicts = _verdicts(table)
+        summary = {"verdict": verdicts["verdict"][-1], "parts": inquiry.parts, "provisional": without_model}
+        notes = [
+            f"Covariates: {', '.join(covariates) or 'none'}. Halves and folds keep each {together} together."
+        ]
+        return Findings({"evidence_results": table, "evidence_verdicts": verdicts, **tables}, summary, notes)
+
+    key = [fingerprint(index, "example_id", "position"), control and control.id]
+    result = EvidenceResult.obtain(run, params, key, compute, recompute)
+    journal.clear()
+    return result.announce()
+
+
+def _untested(reason: str) -> list[dict[str, Any]]:
+    return [line(4, method, UNTESTED, detail=reason) for method in METHODS]
+
+
+def _untrained_run(run: Run, name: str | None, layers: list[int], marks: str) -> Run | None:
+    """The named run, or else one of the same model and examples with untrained weights."""
+
+    def same_examples(other: Run) -> bool:
+        return other.manifest.complete and other.manifest.settings.examples == run.manifest.settings.examples
+
+    if name is not None:
+        if not same_examples(named := run.store.run(name)):
+            raise InputError(
+                f"The run {name!r} has other examples than {run.name!r}, so it is no fair control."
+            )
+        return named
+    others = [
+        each for each in run.store.all_runs() if each.manifest.model.random_init and each.name != run.name
+    ]
+    others = [each for each in others if set(layers) <= set(each.layers) and _stores(each, marks)]
+    return next(
+        (
+            each
+            for each in others
+            if same_examples(each) and each.manifest.model.config == run.manifest.model.config
+        ),
+        None,
+    )
+
+
+def _stores(run: Run, marks: str) -> bool:
+    kept = run.manifest.settings.at
+    return all(mark in kept or ("all" in kept and mark != "mean") for mark in parse_names(marks))
+
+
+def _verdicts(table: pl.DataFrame) -> pl.DataFrame:
+    found = {number: set(table.filter(criterion=number)["verdict"]) for number in CRITERIA}
+    first = FAILS if FAILS in found[1] else PASSES if found[1] == {PASSES} else "passes as far as tested"
+    second, fourth = found[2].pop(), next(each for each in (PASSES, NOT_SHOWN, UNTESTED) if each in found[4])
+    if FAILS in (first, second) or fourth == NOT_SHOWN:
+        whole = "use is not shown"
+    else:
+        whole = "passes in full" if first == fourth == PASSES else "not fully tested"
+    return pl.DataFrame(
+        {
+            "criterion": [*CRITERIA, None],
+            "name": [*CRITERIA.values(), "the whole test"],
+            "verdict": [first, second, DESCRIBES, fourth, whole],
+        }
+    )

@@ -1,0 +1,93 @@
+"""The operator-precedence study (Yugeswardeenoo et al.). It uses public names only: copy it for your own."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from ...analyze import lens, probe, umap
+from ...extract import extract
+from ...intervene import swap
+from ...schemas import InputError
+from .. import report as write_report
+
+ENOUGH_CORRECT = 300
+PAPER_PROMPTS = ("3 + 4 * 5 = ", "2 + 3 * 3 = ", "4 + 8 / 4 = ")
+EXPLORED = 40
+
+
+def study_precedence(
+    model: Any,
+    *,
+    out: str | os.PathLike[str],
+    run: str | None = None,
+    sample: int | None = None,
+    shots: int | None = None,
+    bos: bool | None = None,
+    revision: str | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    report: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Run every analysis of the paper, reusing what the store has, and return the report's path."""
+    if sample is not None and sample < 50:
+        raise InputError("The study needs a --sample of at least 50 prompts.")
+    loading: dict[str, Any] = {"device": device, "trust_remote_code": trust_remote_code}
+    store = extract(
+        model,
+        out=out,
+        run=run,
+        sample=sample,
+        shots=shots,
+        bos=bos,
+        revision=revision,
+        dtype=dtype,
+        **loading,
+    )
+    subject = store.run()
+
+    # The paper studies the prompts that the model answers correctly.
+    n_correct = subject.examples["correct"].sum()
+    where = "correct" if n_correct >= min(ENOUGH_CORRECT, subject.examples.height / 2) else None
+    if where is None:
+        logging.getLogger("midstream").warning(
+            f"Only {n_correct:,} of {subject.examples.height:,} answers are correct, too few to study alone. "
+            "Using all prompts, and leaving out the swaps. Worked examples often help: try --shots 3."
+        )
+
+    lens(
+        subject,
+        target="intermediate",
+        where=where,
+        against="swapped_intermediate",
+        by="intermediate_overlaps",
+    )
+    ids = subject.samples(at="last", where=where)["example_id"]
+    lens(
+        subject,
+        example=ids.sample(min(EXPLORED, len(ids)), seed=0),
+        target="intermediate",
+        against="answer",
+        top_k=5,
+    )
+
+    # Each probe runs with the paper's random split, and with folds that keep twins together.
+    for cv in ("random", "grouped"):
+        probe(subject, target="intermediate", where=where, cv=cv)
+        probe(subject, target="evaluated", at="op1,op2", layers=0, where=where, cv=cv)
+    # Without parentheses, the first operator cannot know its order. With them it can.
+    probe(
+        subject,
+        target="evaluated",
+        at="op1,op2",
+        layers=0,
+        where=f"{where or 'true'} and form <> 'a o b o c'",
+    )
+    umap(subject, color="operator_label", at="op1,op2", layers=0, sites="resid_pre,resid_mid", where=where)
+
+    if where is not None:
+        for prompt in PAPER_PROMPTS:
+            swap(subject, prompt=prompt, **loading)
+        swap(subject, prompt=PAPER_PROMPTS[0], site="resid_mid", **loading)
+    return write_report(store, out=report or Path(out).with_name(f"{Path(out).stem}.html"))

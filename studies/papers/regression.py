@@ -1,0 +1,188 @@
+"""The linear-regression study (Kantamneni et al.): train the grid, then ask whether each model uses w."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ...analyze import ProbeResult, apply_probe, probe
+from ...analyze.common.result import Findings
+from ...intervene import steer
+from ...schemas import InputError, ModelError
+from ...schemas.sites import Numbers
+from ...store import Run
+from ...system.terminal import hushed, say
+from ..reports.report import report as write_report
+from .regression_result import NEW_W, RegressionResult, classify
+
+CHOOSING, SCORING = "example_id % 2 = 0", "example_id % 2 = 1"
+EVEN_CONTEXTS = "context > 0 and context % 8 = 0"
+CURVE_CONTEXTS = f"(context in (1, 2, 4) or {EVEN_CONTEXTS})"
+SITES = "attn_out,resid_mid,mlp_out,resid_post"
+STEERED = 200
+MIN_SAMPLE = 40
+
+by_context = partial(probe, target="w", at="x", by="context")
+
+
+def study_regression(
+    *,
+    out: str | os.PathLike[str],
+    models: str | os.PathLike[str] | None = None,
+    preset: str = "quick",
+    depths: Numbers = "1-5",
+    widths: Numbers = "2,4,8,16,32",
+    seeds: Numbers = "0",
+    steps: int | None = None,
+    sample: int | None = None,
+    device: str | None = None,
+    report: str | os.PathLike[str] | None = None,
+) -> RegressionResult:
+    """Train, extract, probe and intervene, resuming wherever it stopped, then write the report.
+
+    For `out="toys.zarr"`, the models are in `toys/` and the report is `toys.html`, unless told otherwise.
+    """
+    from ...extract import extract, train
+    from ...store.disk.layout import require_destination
+
+    out = Path(out)
+    require_destination(out)
+    if sample is not None and sample < MIN_SAMPLE:
+        raise InputError(f"The study needs a --sample of at least {MIN_SAMPLE} sequences.")
+    folder = Path(models or (out.with_suffix("") if out.suffix else f"{out}-models"))
+    grid = train(
+        out=folder, preset=preset, depths=depths, widths=widths, seeds=seeds, steps=steps, device=device
+    )
+    if not (toys := [folder / name for name in grid.filter(~pl.col("diverged"))["model"]]):
+        raise ModelError("Every model of the grid diverged, so there is nothing to study.")
+    run_all = partial(extract, toys, out=out, task="regression", sample=sample, device=device)
+    trained = run_all()
+    controls = run_all(random_init=True, at="x").extracted, run_all(split="ood", at="x").extracted
+    saved = []
+    with trained.one_refresh(), hushed():
+        for count, names in enumerate(zip(trained.extracted, *controls, strict=True), 1):
+            say(f"Studying {names[0]} ({count} of {len(toys)})")
+            runs = [trained.run(name) for name in names]
+            params = {"preset": preset, "steps": steps, "sample": sample}
+            work = partial(_study_model, *runs, device=device)
+            saved += RegressionResult.obtain(runs[0], params, [run.id for run in runs], work, False).saved
+    write_report(trained, out=report or out.with_name(f"{out.stem}.html"))
+    return RegressionResult(saved)
+
+
+def _means(result: ProbeResult, **only: Any) -> pl.DataFrame:
+    """Each site's mean scores over evenly spaced contexts, best first."""
+    table = result.table.filter(pl.col("context") % 8 == 0, **only)
+    means = table.group_by("site", "layer", maintain_order=True).agg(
+        pl.col("score", "control", "baseline").mean()
+    )
+    return means.sort("score", descending=True, nulls_last=True, maintain_order=True)
+
+
+def _best(result: ProbeResult, **only: Any) -> dict[str, Any]:
+    site, layer = _means(result, **only).select("site", "layer").row(0)
+    return {"sites": site, "layers": layer}
+
+
+def _study_model(run: Run, untrained: Run, ood: Run, device: str | None) -> Findings:
+    """Every site is chosen on the even sequences, and scored on the odd ones."""
+    parts: list[str] = []
+
+    def kept(result: Any) -> Any:
+        parts.append(result.id)
+        return result
+
+    choosing, scoring = f"{CHOOSING} and {EVEN_CONTEXTS}", f"{SCORING} and {EVEN_CONTEXTS}"
+    line: dict[str, Any] = {
+        **run.manifest.columns,
+        "width": run.width,
+        "ood_mse": ood.manifest.columns["mse"],
+    }
+    options = {
+        each: kept(by_context(each, kind="taylor", degree=2, sites=SITES, where=choosing))
+        for each in (run, untrained)
+    }
+    curves = pl.DataFrame()
+    for degree, name in ((1, "linear"), (2, "quadratic")):
+        site = _best(options[run], degree=degree)
+        scored = kept(
+            by_context(run, kind="taylor", degree=5, where=f"{SCORING} and {CURVE_CONTEXTS}", **site)
+        )
+        control = kept(
+            by_context(
+                untrained, kind="taylor", degree=2, where=scoring, **_best(options[untrained], degree=degree)
+            )
+        )
+        best = _means(scored, degree=degree).row(0, named=True)
+        line |= {f"{name}_r2": best["score"], f"{name}_site": f"{best['site']} {best['layer']}"}
+        line |= {
+            f"{name}_baseline": best["baseline"],
+            f"{name}_untrained": _means(control, degree=degree)["score"][0],
+        }
+        line["degree5_r2"] = _means(scored, degree=5)["score"][0]
+        curves = scored.table.select("context", "degree", "ci_low", "ci_high", "baseline", r2="score")
+
+    linear = kept(by_context(run, kind="linear", where=scoring, **_best(options[run], degree=1)))
+    line["ood_r2"] = _means(kept(apply_probe(ood, probe=linear, where=EVEN_CONTEXTS)))["score"][0]
+
+    errors = run.samples(at="x", where=SCORING).group_by("context").agg(mse=(pl.col("error") ** 2).mean())
+    curves = curves.join(errors, on="context", maintain_order="left")
+    together = curves.filter(degree=2).select(pl.corr("r2", "mse")).item()
+    line["tracking_r"] = -together if together is not None and np.isfinite(together) else None
+
+    reverse = kept(by_context(run, kind="reverse", sites=SITES, where=choosing))
+    best = _means(
+        kept(by_context(run, kind="reverse", where=scoring, **_best(reverse, metric="variance_explained"))),
+        metric="variance_explained",
+    ).row(0, named=True)
+    line |= {
+        "variance": best["score"],
+        "variance_control": best["control"],
+        "variance_site": f"{best['site']} {best['layer']}",
+    }
+
+    # Overwriting the stream itself would erase x too, so the edit goes to what attention adds.
+    site = _best(reverse, metric="variance_explained", site="attn_out")
+    encoder = kept(by_context(run, kind="reverse", where=f"{CHOOSING} and context > 0", **site))
+    edit = partial(
+        steer,
+        run,
+        probe=encoder,
+        site="attn_out",
+        layer=site["layers"],
+        at="x",
+        sample=STEERED,
+        device=device,
+    )
+    edit = partial(edit, where=f"{SCORING} and context > 0")
+    intact = kept(edit(mode="overwrite")).table.filter(edit="steered")["mse_after"][0]
+    outputs = {
+        mode: kept(edit(mode=mode, value=NEW_W))["steer_outputs"] for mode in ("overwrite", "difference")
+    }
+    slopes = pl.concat(_slopes(run, each, mode) for mode, each in outputs.items())
+    line |= {"edit_site": f"attn_out {site['layers']}", "true_w_mse": intact}
+    for mode in outputs:
+        own = slopes.filter(mode=mode, edit="steered")
+        line |= {
+            f"{mode}_w": own["w_after"].median(),
+            f"{mode}_class": classify(own, line["mse"], intact if mode == "overwrite" else None),
+        }
+    table = pl.DataFrame([line], schema_overrides={"tracking_r": pl.Float64, "steps": pl.Int64})
+    return Findings(
+        {"regression_models": table, "regression_curves": curves, "regression_slopes": slopes},
+        {"parts": parts},
+    )
+
+
+def _slopes(run: Run, outputs: pl.DataFrame, mode: str) -> pl.DataFrame:
+    """The slope that the model acts on in each sequence, by least squares: ŷ / x is wild where x is small."""
+    x = pl.col("input")
+    slopes = outputs.group_by("edit", "example_id", maintain_order=True).agg(
+        **{f"w_{when}": (x * pl.col(f"output_{when}")).sum() / (x * x).sum() for when in ("before", "after")}
+    )
+    return slopes.join(
+        run.examples.select("example_id", "w"), on="example_id", maintain_order="left"
+    ).with_columns(mode=pl.lit(mode))

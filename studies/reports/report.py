@@ -1,0 +1,211 @@
+"""`report`: one file that shows every analysis of a store, built from its tables alone."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import altair as alt
+import polars as pl
+
+from ...analyze.common.drawing import chart_of, colours, save_chart, titled, tooltips, with_depth
+from ...analyze.common.result import Result
+from ...analyze.lenses.logit_lens import LensResult
+from ...analyze.probes.result import ProbeResult
+from ...analyze.projections.umap import UmapResult
+from ...intervene.patching.patch import PatchResult
+from ...intervene.steering.steer import SteerResult
+from ...intervene.swaps.swap import SwapResult
+from ...schemas import InputError
+from ...schemas.sites import format_numbers
+from ...store import Run, open_store
+from ...store.stores import StoreLike
+from ...system.atomic import write_bytes
+from ...system.terminal import format_bytes, say
+from ..evidence_test.verdicts import EvidenceResult
+from ..papers.claims import COLUMNS, PRECEDENCE, REGRESSION, precedence_rows, regression_rows
+from ..papers.regression_result import RegressionResult
+from .commands import command, extract_command, result_command
+from .findings import CAPTIONS, FINDINGS, pooled, scope
+from .page import Page
+
+RESULTS = {
+    each.kind: each
+    for each in (EvidenceResult, LensResult, ProbeResult, UmapResult, SwapResult, PatchResult, SteerResult)
+}
+TITLES = {
+    "evidence": "Evidence",
+    "lens": "Logit lens",
+    "probe": "Probe",
+    "umap": "UMAP",
+    "swap": "Partial swap",
+    "patch": "Patching",
+    "steer": "Steering",
+}
+
+
+def report(
+    store: StoreLike,
+    *,
+    out: str | os.PathLike[str] = "report.html",
+    figures: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Write a page that opens offline. With `figures`, also save each chart there as SVG, PNG and PDF."""
+    store, out = open_store(store), Path(out)
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise InputError(f"The report is a web page, so --out must be a file that ends in .html, not {out}.")
+    name = store.location if "://" in store.location else store.root.root.name
+    runs = {run.name: run for run in store.all_runs() if run.manifest.complete}
+    saved = store.analyses(list(runs.values()))
+    inner = {part for each in saved for part in each.record.summary.get("parts", ())}
+    results = [
+        RESULTS[kind]([each])
+        for kind in RESULTS
+        for each in sorted(saved, key=lambda each: json.dumps(list(each.record.params.values())))
+        if each.record.kind == kind and each.record.id not in inner
+    ]
+    page = Page(f"midstream report: {name}")
+    if studied := [each for each in saved if each.record.kind == RegressionResult.kind]:
+        _regression(page, RegressionResult(studied), name)
+    for run in runs.values():
+        own = [each for each in results if each.saved[0].record.run == run.name]
+        if own or not (run.manifest.is_toy or run.manifest.model.random_init):
+            _run(page, run, own, name)
+    _comparisons(page, results)
+    page.heading("Runs")
+    page.table(
+        store.sql(
+            "select run, model, task, dtype, n_layers, width, n_examples, n_rows, complete from runs order by run"
+        ),
+        folded=len(runs) > 6,
+    )
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_bytes(out, page.html().encode())
+    for title, chart in page.charts.items() if figures else ():
+        for format in ("svg", "png", "pdf"):
+            save_chart(chart, Path(figures or "", f"{title}.{format}"))
+    say(f"Wrote {out} ({format_bytes(out.stat().st_size)}).")
+    return out
+
+
+def _regression(page: Page, result: RegressionResult, store: str) -> None:
+    models = result.table.sort("depth", "width", "seed")
+    rows = list(regression_rows(models, result["regression_curves"]))
+    for question, _, here, _ in rows:
+        page.finding("Linear regression in toy transformers", f"{question} {here[0].upper()}{here[1:]}.")
+    page.heading("The linear-regression study")
+    page.text(f"Beside {REGRESSION}. Models are named (layers, width).")
+    page.rows(("Question", *COLUMNS), rows)
+    for name, (chart, caption) in result.figures().items():
+        page.figure(f"regression-{name}", chart, caption)
+    page.table(models.drop("run", "analysis_id"), folded=True)
+    grid = {f"{axis}s": format_numbers(models[axis].unique()) for axis in ("depth", "width", "seed")}
+    page.command(command(["midstream", "study", "regression"], {"out": store} | result.params | grid))
+
+
+def _run(page: Page, run: Run, results: Sequence[Result], store: str) -> None:
+    manifest, judged = run.manifest, run.examples.drop_nulls("correct")
+    if judged.height:
+        page.finding(
+            run.name,
+            f"The model answers {judged['correct'].sum():,} of {judged.height:,} prompts correctly "
+            f"({judged['correct'].sum() / judged.height:.0%}).",
+        )
+    page.heading(run.name)
+    page.text(
+        f"{manifest.model.name}: {manifest.model.n_layers} layers of width {run.width}, in "
+        f"{manifest.settings.dtype}, on {manifest.layout.n_examples:,} examples."
+    )
+    for note in manifest.task.notes:
+        page.text(note, "note")
+    page.command(extract_command(run, store))
+    if manifest.task.name == "arithmetic":
+        first = (
+            pl.when(pl.col("operator1").is_in(["+", "-"])).then(pl.lit("+ or -")).otherwise(pl.lit("* or /"))
+        )
+        accuracy = judged.group_by("form", first.alias("first operator")).agg(
+            prompts=pl.len(), correct=pl.sum("correct"), accuracy=pl.mean("correct")
+        )
+        page.heading("Beside the paper", 3)
+        page.text(PRECEDENCE)
+        page.rows(("Claim", *COLUMNS), precedence_rows(accuracy, results))
+        page.heading("Accuracy by form", 3)
+        page.table(accuracy.sort("form", "first operator"))
+    for result in results:
+        _result(page, run, result, store)
+
+
+def _result(page: Page, run: Run, result: Result, store: str) -> None:
+    params = result.params
+    if finding := FINDINGS[result.kind](result):
+        page.finding(run.name, finding)
+    if "lens_grid" in result.tables:
+        page.heading("Lens explorer", 3)
+        page.text(
+            "Choose a prompt to see the likeliest tokens at each site, last layer first. Darker is "
+            "likelier; · is a space."
+        )
+        page.explorer(result.table, [label for label in (params["target"], params["against"]) if label])
+    else:
+        subject = params.get("color") or (params.get("target") if result.kind != "patch" else None)
+        page.heading(TITLES[result.kind] + f": {subject}" * bool(subject) + scope(params), 3)
+        page.text(finding or "")
+        page.figure(f"{result.kind}-{subject or 'result'}-{run.name}", result.chart(), CAPTIONS[result.kind])
+        for frame in result.displays():
+            page.table(frame, folded=result.kind != "evidence")
+    for note in result.notes:
+        page.text(note, "note")
+    page.command(result_command(result, store, run))
+
+
+def _comparisons(page: Page, results: Sequence[Result]) -> None:
+    """Where several runs have had the same question, their answers on one axis."""
+    alike: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        if (result.kind == "probe" and not result.params["by"]) or "lens_detection" in result.tables:
+            alike[
+                json.dumps([result.kind, {k: v for k, v in result.params.items() if k != "layers"}])
+            ].append(result)
+    groups = [group for group in alike.values() if len({each.saved[0].record.run for each in group}) > 1]
+    if groups:
+        page.heading("Runs compared")
+    for group in groups:
+        first = group[0]
+        frame = pl.concat(map(_by_relative_depth, group))
+        chart = (
+            chart_of(frame)
+            .mark_line(point=True)
+            .encode(
+                alt.X("depth:Q", title="Relative depth (1 is the end of the last layer)"),
+                alt.Y(
+                    "value:Q",
+                    title=first.table["metric"][0]
+                    if first.kind == "probe"
+                    else "Share with the target on top",
+                ),
+                alt.Color(
+                    "run:N",
+                    title="Run",
+                    scale=colours(frame["run"].unique(maintain_order=True).to_list()),
+                    legend=alt.Legend(labelLimit=320),
+                ),
+                tooltip=tooltips(frame, *frame.columns),
+            )
+        )
+        title = f"{TITLES[first.kind]}: {first.params['target']}{scope(first.params)}"
+        caption = "Each run is scored on its own samples; its controls are in its own section."
+        page.figure(f"compared-{first.kind}", titled(chart.properties(width=560, height=280), title), caption)
+
+
+def _by_relative_depth(result: Any) -> pl.DataFrame:
+    table = result.table
+    if result.kind == "probe":
+        table = table.filter(pl.col("degree").eq_missing(pl.col("degree").max()), metric=table["metric"][0])
+    else:
+        table = pooled(table).filter(within=1).rename({"share": "score"})
+    return with_depth(table).select(
+        "run", "site", "layer", pl.col("depth") / result.summary["n_layers"], value="score"
+    )

@@ -1,0 +1,153 @@
+"""A user's table, wherever it came from, and the limits on it."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ...system.errors import InputError
+
+MAX_RECORD = 4_000_000
+"""Characters in a record: about a million tokens."""
+MAX_NESTING = 32
+TEXT_COLUMNS = ("prompt", "text", "messages")
+
+IsHeader = Callable[[Sequence[str]], bool]
+
+
+@dataclass
+class Records:
+    frame: pl.DataFrame
+    unit: str = "record"
+    places: np.ndarray | None = None
+    """Each record's line (or other `unit`) in its file. By default they count from 1."""
+    ids: np.ndarray | None = None
+    """Each record's place in the whole input, if only some were kept."""
+    untyped: bool = False
+    """Whether every cell is text as it was typed, and columns still need their types."""
+    decimal: str | None = None
+    """The decimal sign that the file's format suggests."""
+    problems: dict[int, str] = field(default_factory=dict)
+    """Why a record cannot be used, by its line of `frame`."""
+    notes: list[str] = field(default_factory=list)
+    nested: set[str] = field(default_factory=set)
+    """The columns that held lists or objects, and now hold their JSON."""
+
+    def place(self, line: int) -> str:
+        return f"{self.unit} {line + 1 if self.places is None else self.places[line]}"
+
+
+def sample_keys(seed: int) -> Callable[[int], np.ndarray]:
+    """Draws the next examples' keys. A sample is the examples with the smallest, so a stream can be sampled."""
+    return np.random.default_rng(seed).random
+
+
+def sample_table(table: pl.DataFrame, sample: int | None, seed: int) -> pl.DataFrame:
+    """A seeded sample, in the table's order. A smaller sample is part of a larger one."""
+    if sample is None or sample >= table.height:
+        return table
+    return table[np.sort(np.argsort(sample_keys(seed)(table.height))[:sample])]
+
+
+def parse_json(text: str) -> Any:
+    """JSON, refusing deep nesting before it is parsed, and a key that is given twice."""
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        brackets = np.frombuffer(re.sub(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++', "", text).encode(), np.uint8)
+        if np.cumsum(np.where(np.isin(brackets, list(b"[{")), 1, -1)).max(initial=0) > MAX_NESTING:
+            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+
+    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            keys = [key for key, _ in pairs]
+            raise ValueError(f"the key {next(key for key in found if keys.count(key) > 1)!r} is given twice")
+        return found
+
+    return json.loads(text, object_pairs_hook=distinct)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.floating):
+        value = float(str(value))  # a float32 0.1 stays 0.1
+    elif isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def from_objects(objects: Sequence[Any], **fields: Any) -> Records:
+    """Records from prompts, dictionaries or conversations. Nested values become JSON text."""
+    records, rows = Records(pl.DataFrame(), **fields), []
+    for line, item in enumerate(objects):
+        row = (
+            {"prompt": item}
+            if isinstance(item, str)
+            else {"messages": item}
+            if isinstance(item, list)
+            else item
+        )
+        try:
+            if not isinstance(row, dict):
+                raise ValueError(f"it is {_as_json(row)[:40]}, and not a prompt or an object")
+            if len(_as_json(row).encode()) > MAX_RECORD:
+                raise ValueError(f"it is over the limit of {MAX_RECORD:,} characters")
+        except (ValueError, RecursionError) as error:
+            records.problems.setdefault(
+                line, "it is not valid Unicode" if isinstance(error, UnicodeError) else str(error)
+            )
+            row = {}
+        rows.append({str(name): _plain(value) for name, value in row.items()})
+    columns = []
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        kinds = {type(value) for value in values} - {type(None)}
+        exact = all(
+            abs(value) < (2**63 if kinds == {int} else 2**53) for value in values if type(value) is int
+        )
+        if kinds & {list, dict, tuple}:
+            records.nested.add(name)
+        if name in records.nested or not exact or (len(kinds) > 1 and kinds != {int, float}):
+            if len(kinds) > 1:
+                records.notes.append(f"The column {name!r} mixes types, so it is kept as text.")
+            values = [
+                value if value is None or isinstance(value, str) else _as_json(value) for value in values
+            ]
+        columns.append(pl.Series(name, values, pl.Float64 if kinds == {int, float} and exact else None))
+    if not columns and records.problems:
+        line = min(records.problems)
+        raise InputError(f"No record can be used. At {records.place(line)}, {records.problems[line]}.")
+    records.frame = from_frame(pl.DataFrame(columns), records)
+    return records
+
+
+def from_frame(frame: pl.DataFrame, records: Records) -> pl.DataFrame:
+    """A frame with few types, so that the same labels have the same types from any source.
+
+    What it had to do is noted in `records`.
+    """
+    columns = []
+    for column in frame.get_columns():
+        kind = column.dtype
+        if kind in (pl.Binary, pl.Object) or "Binary" in str(kind):
+            records.notes.append(f"The column {column.name!r} holds bytes or objects, and is left out.")
+        elif kind == pl.Duration:
+            columns.append(column.dt.to_string())
+        elif kind.is_nested():
+            records.nested.add(column.name)
+            texts = [None if value is None else _as_json(value) for value in column.to_list()]
+            columns.append(pl.Series(column.name, texts, pl.String))
+        elif kind.is_integer():
+            narrow = column.cast(pl.Int64, strict=False)
+            columns.append(narrow if narrow.null_count() == column.null_count() else column.cast(pl.String))
+        elif kind.is_numeric():
+            columns.append(column.cast(pl.String).cast(pl.Float64).fill_nan(None))
+        else:
+            columns.append(column if kind in (pl.Boolean, pl.Null) else column.cast(pl.String))
+    return pl.DataFrame(columns)

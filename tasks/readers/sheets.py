@@ -1,0 +1,173 @@
+"""CSV, TSV and Excel files as people save them."""
+
+import csv
+import io
+import itertools
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ...system.errors import InputError, first_line, require_choice
+from .records import MAX_RECORD, TEXT_COLUMNS, IsHeader, Records
+
+HEADER_WITHIN = 50
+MAX_UNPACKED_BYTES = 2**30
+
+Rows = Iterable[tuple[int, list[str]]]
+"""Each row's line number and cells."""
+
+
+def _find_header(rows: Rows, is_header: IsHeader) -> tuple[int, list[str]] | None:
+    """A title above the header can look like one, but has fewer cells."""
+    found = None
+    try:
+        for line, cells in itertools.islice(rows, HEADER_WITHIN):
+            filled = sum(bool(cell.strip()) for cell in cells)
+            spaced = any(cell.startswith(" ") for cell in cells)  # as a prompt with commas in it is
+            if is_header([cell.strip() for cell in cells]) and (found is None or (filled > 1 and not spaced)):
+                found = line, cells
+                if filled > 1:
+                    break
+    except InputError:
+        pass  # this may be the wrong delimiter; with the right one, the error comes again
+    return found
+
+
+def _table(rows: Rows, start: int, header: list[str], unit: str) -> Records:
+    names = [cell.strip() for cell in header]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"The header at {unit} {start} has two columns named {twice[0]!r}.")
+    needed = max(place for place, name in enumerate(names) if name) + 1
+    places, body, problems, above = [], [], {}, 0
+    for line, cells in rows:
+        if line <= start or not any(cell.strip() for cell in cells):
+            above += line < start and any(cell.strip() for cell in cells)
+            continue
+        if [cell.strip() for cell in cells] == names:
+            problems[len(body)] = "it repeats the header"
+        elif len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
+            problems[len(body)] = (
+                f"it has {len(cells)} cells, and the header {len(names)} (text that holds the delimiter needs quotes)"
+            )
+        elif sum(map(len, cells)) > MAX_RECORD:
+            problems[len(body)] = f"it is over the limit of {MAX_RECORD:,} characters"
+        body.append((([] if len(body) in problems else cells) + [""] * len(names))[: len(names)])
+        places.append(line)
+    text_first = len(names) > 1 and names[0].lower() in TEXT_COLUMNS
+    if text_first and len(body) > 1 and body[-1][0].strip().lower().rstrip(":") in ("total", "totals"):
+        problems[len(body) - 1] = "it looks like a row of totals"
+    columns = {
+        name or f"column_{place + 1}": [row[place] for row in body]
+        for place, name in enumerate(names)
+        if name or any(row[place].strip() for row in body)
+    }
+    notes = [f"Took {unit} {start} for the header, and left out what is above it."] * bool(above)
+    frame = pl.DataFrame(columns, dict.fromkeys(columns, pl.String))
+    return Records(frame, unit, np.array(places), untyped=True, problems=problems, notes=notes)
+
+
+def _csv_rows(
+    text: str, delimiter: str, padded: bool = False, literal: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=padded, quoting=quoting
+    )
+    line, limit = 1, csv.field_size_limit(MAX_RECORD)
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        cause = (
+            f"a cell is over the limit of {MAX_RECORD:,} characters"
+            if "limit" in str(error)
+            else "a quoted cell does not end where it should"
+        )
+        raise InputError(f'At line {line}, {cause}. Inside quotes, write a quotation mark as "".') from None
+    finally:
+        csv.field_size_limit(limit)
+
+
+def no_header(first: Iterable[str]) -> InputError:
+    return InputError(
+        f"No row names the text column. The first has: {', '.join(first)[:200]}. Call one `prompt` or `text`, "
+        "or give a --text-column or a --template whose columns exist."
+    )
+
+
+def read_delimited(text: str, is_header: IsHeader, usual: str) -> Records:
+    headers = {
+        delimiter: found
+        for delimiter in dict.fromkeys(usual + ",;\t|")
+        if (
+            found := _find_header(
+                _csv_rows(text, delimiter), lambda cells: is_header([cell.strip('"') for cell in cells])
+            )
+        )
+    }
+    if not headers:
+        raise no_header(text.strip().splitlines()[:1])
+    delimiter = max(headers, key=lambda key: len(headers[key][1]))
+    start, header = headers[delimiter]
+    padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    try:
+        rows = list(_csv_rows(text, delimiter, padded))
+    except InputError as error:
+        if delimiter != "\t" or "quoted" not in str(error):
+            raise
+        rows = list(_csv_rows(text, delimiter, padded, literal=True))  # many a TSV has no quoting at all
+    records = _table(rows, start, dict(rows)[start], "line")
+    records.decimal = None if delimiter == ";" else "."
+    records.notes += [
+        "The header has a space after each delimiter, so such spaces are not part of a cell."
+    ] * padded
+    return records
+
+
+def _cell_text(value: Any, decimal: str | None) -> str:
+    """A cell that is a real number is written with the sign by which the sheet's text is then read."""
+    if isinstance(value, float):
+        return (
+            str(int(value))
+            if value.is_integer() and abs(value) < 1e15
+            else str(value).replace(".", decimal or ".")
+        )
+    return str(value).replace("\r\n", "\n")
+
+
+def read_workbook(path: Path, is_header: IsHeader, sheet: str | None, decimal: str | None) -> Records:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise InputError("It unpacks to more than 1 GB. Save it as CSV or Parquet.")
+        with CalamineWorkbook.from_path(path) as workbook:
+            if sheet is not None:
+                require_choice("sheet", sheet, workbook.sheet_names)
+            cells = {
+                name: workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                for name in ([sheet] if sheet else workbook.sheet_names)
+            }
+    except (zipfile.BadZipFile, CalamineError) as error:
+        raise InputError(f"It is not a readable Excel workbook: {first_line(error)}") from None
+    sheets = {
+        name: [(line, [_cell_text(cell, decimal) for cell in row]) for line, row in enumerate(rows, 1)]
+        for name, rows in cells.items()
+    }
+    headers = {name: found for name, rows in sheets.items() if (found := _find_header(rows, is_header))}
+    if len(headers) > 1:
+        raise InputError(f"Several sheets hold prompts. Choose one with --split: {', '.join(headers)}.")
+    if not headers:
+        raise no_header(next((row for rows in sheets.values() for _, row in rows if any(row)), []))
+    ((name, header),) = headers.items()
+    records = _table(sheets[name], *header, "row")
+    texts = (cell for row in cells[name] for cell in row if isinstance(cell, str))
+    records.decimal = None if any(re.fullmatch(r"-?\d{1,3}\.\d{3}", text) for text in texts) else "."
+    return records
