@@ -1,4 +1,4 @@
-"""The list of commands, and how a user's mistake ends one."""
+"""The two programs, and how a user's mistake ends one."""
 
 import io
 import os
@@ -9,45 +9,29 @@ from typing import Any
 import typer
 
 from ..system.errors import MidstreamError
-from . import analysing, extracting, intervening, stores, studying
+from .commands import COMMANDS
+from .flags import callback
 
 SETTINGS: dict[str, Any] = {
     "add_completion": False,
     "pretty_exceptions_enable": False,
     "rich_markup_mode": None,
 }
-COMMANDS: list[Callable[..., None]] = [
-    extracting.extract,
-    extracting.train,
-    stores.info,
-    stores.sql,
-    stores.verify,
-    analysing.lens,
-    analysing.probe,
-    analysing.apply_probe,
-    analysing.umap,
-    intervening.swap,
-    intervening.patch,
-    intervening.steer,
-    studying.evidence,
-    studying.report,
-    stores.push,
-    stores.pull,
-    extracting.restore,
-    stores.export,
-]
 
-app = typer.Typer(
-    help="Run a transformer once, keep its residual stream, and study it without the model.",
-    no_args_is_help=True,
-    **SETTINGS,
-)
-for command in COMMANDS:
-    app.command()(command)
-study = typer.Typer(help="Reproduce a paper, from the model to the report.", no_args_is_help=True, **SETTINGS)
-study.command("precedence")(studying.study_precedence)
-study.command("regression")(studying.study_regression)
-app.add_typer(study, name="study")
+
+def make_app(wanted: Callable[[str], bool]) -> typer.Typer:
+    """The program. Only the `wanted` commands get their flags, since reading those imports their libraries."""
+    summary = "Run a transformer once, keep its residual stream, and study it without the model."
+    app = typer.Typer(help=summary, no_args_is_help=True, **SETTINGS)
+    study = typer.Typer(
+        help="Reproduce a paper, from the model to the report.", no_args_is_help=True, **SETTINGS
+    )
+    app.add_typer(study, name="study")
+    for command in COMMANDS:
+        group, _, name = command.name.rpartition(" ")
+        register = (study if group else app).command(name, help=command.summary)
+        register(callback(command) if wanted(name) else lambda: None)
+    return app
 
 
 def _run(program: typer.Typer, name: str) -> None:
@@ -63,10 +47,11 @@ def _run(program: typer.Typer, name: str) -> None:
 
 
 def main() -> None:
-    _run(app, "midstream")
+    _run(make_app(lambda name: name in sys.argv[1:]), "midstream")
 
 
 def extract_main() -> None:
     program = typer.Typer(**SETTINGS)
-    program.command()(extracting.extract)
+    command = next(each for each in COMMANDS if each.name == "extract")
+    program.command(help=command.summary)(callback(command))
     _run(program, "extract")

@@ -1,14 +1,13 @@
 """`restore`: rebuild the readout of a run that was published without it."""
 
-from typing import Any
-
+from ..schemas import options as o
 from ..store.readout import READOUT
 from ..store.runs import Run
 from ..system.atomic import digest, write_bytes
 from ..system.errors import ModelError
 
 
-def restore(run: Run, *, model: Any = None, trust_remote_code: bool = False) -> None:
+def restore(run: Run, *, model: o.MovedModel = None, trust_remote_code: o.Trust = False) -> None:
     """Copy the readout out of the run's model. It must have the checksum that the run recorded."""
     from safetensors.numpy import save
 

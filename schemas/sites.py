@@ -102,8 +102,3 @@ def sweep(sites: Names | None, layers: Sequence[int]) -> list[Site]:
     if not names and 0 in layers:
         chosen.append(Site("resid_pre", 0))
     return sorted(chosen, key=lambda site: site.order)
-
-
-def sweep_params(sites: Names | None, layers: Sequence[int]) -> dict[str, str | None]:
-    """A sweep as a result records it. This is part of the key under which results are saved."""
-    return {"sites": ",".join(parse_names(sites)) or None, "layers": format_numbers(layers)}

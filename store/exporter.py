@@ -3,14 +3,16 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..schemas.sites import Names, Numbers, sweep
+from ..schemas import options as o
+from ..schemas.options import Flag
+from ..schemas.sites import sweep
 from ..system.atomic import replacing
 from ..system.errors import InputError, require_choice
 from ..system.terminal import track
@@ -23,13 +25,15 @@ GROUP_BYTES = 2**27
 def export(
     run: Run,
     *,
-    out: str | os.PathLike[str],
-    sites: Names | None = None,
-    layers: Numbers | None = None,
-    at: Names | None = "last",
-    where: str | None = None,
-    to: str | None = None,
-    overwrite: bool = False,
+    out: Annotated[
+        str | os.PathLike[str], Flag("A .parquet or .safetensors file, or a folder for a dataset.")
+    ],
+    sites: o.Sites = None,
+    layers: o.Layers = None,
+    at: o.At = "last",
+    where: o.Where = None,
+    to: Annotated[str | None, Flag("parquet, safetensors or dataset. Default: by the suffix.")] = None,
+    overwrite: Annotated[bool, Flag("Replace an earlier export.")] = False,
 ) -> Any:
     """Write a line for each sample, in the order of `Run.activations`, with a column for each site.
 

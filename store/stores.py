@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import duckdb
 import polars as pl
 
 from ..catalog.database import connect, mentioned, write_database
 from ..catalog.query import keep_where, run_query
+from ..schemas.options import Flag
 from ..schemas.sites import format_numbers
 from ..schemas.tables import RUN_TABLES
 from ..system.atomic import digest_file, digest_json, write_sealed
@@ -191,7 +192,9 @@ def open_store(
     return Store(root, saved if results is None else Folder(Path(results).expanduser().resolve()), location)
 
 
-def sql(store: StoreLike, query: str) -> pl.DataFrame:
+def sql(
+    store: StoreLike, query: Annotated[str, Flag("A query in DuckDB's SQL.", positional=True)]
+) -> pl.DataFrame:
     """Run a query on a store's catalog."""
     store = open_store(store)
     frame = store.sql(query)

@@ -1,6 +1,7 @@
 """The tasks by name."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from ..system.errors import InputError, require_choice
@@ -17,11 +18,18 @@ def task_class(name: str) -> type[Task]:
     return TASKS[name]
 
 
-def make_task(name: str | None, sample: int | None, seed: int, **options: Any) -> Task:
-    """A task with those of `options` that are not None. One that it does not take is refused."""
-    given = {key: value for key, value in options.items() if value is not None}
-    task = task_class(name or ("prompts" if {"prompts", "dataset"} & given.keys() else "arithmetic"))
-    taken = inspect.signature(task).parameters
-    for key in sorted(given.keys() - taken.keys()):
-        raise InputError(f"--{key.replace('_', '-')} does not apply to the {task.name} task.")
-    return task(**given, **({"sample": sample, "seed": seed} if "sample" in taken else {}))
+def make_task(options: Mapping[str, Any]) -> Task:
+    """The task that the options of `extract` ask for. One that is for another task is refused."""
+    given = {name: value for name, value in options.items() if value is not None}
+    task = task_class(
+        options["task"] or ("prompts" if {"prompts", "dataset"} & given.keys() else "arithmetic")
+    )
+    own = _arguments(task)
+    others = set().union(*map(_arguments, TASKS.values())) - own - {"sample", "seed"}
+    if misplaced := sorted(others & given.keys()):
+        raise InputError(f"--{misplaced[0].replace('_', '-')} does not apply to the {task.name} task.")
+    return task(**{name: given[name] for name in own & given.keys()})
+
+
+def _arguments(task: type[Task]) -> set[str]:
+    return set(inspect.signature(task).parameters)

@@ -11,7 +11,8 @@ import pytest
 import typer
 
 from midstream.analyze import probe
-from midstream.cli.app import app
+from midstream.cli.app import make_app
+from midstream.cli.commands import COMMANDS
 from midstream.store import open_store, verify
 from midstream.studies import report
 
@@ -55,22 +56,31 @@ def surface():
             found |= {
                 f"{folder}.{name}.{each}": arguments(getattr(value, each)) for each in METHODS.get(name, [])
             }
-    for name, command in commands(typer.main.get_command(app)):
+    for name, command in commands(typer.main.get_command(make_app(lambda name: True))):
         found[name] = [flag for each in command.params for flag in each.opts + each.secondary_opts]
     return {name: " ".join(each) for name, each in found.items()}
 
 
 def test_public_names_and_flags_are_those_pinned():
-    assert surface() == json.loads((FIXTURES / "public.json").read_text())
+    def comparable(names):
+        """The order of a function's arguments matters, and that of a command's flags does not."""
+        return {
+            name: sorted(text.split(), key=lambda word: word if word[0] == "-" else "")
+            if name.startswith("midstream")
+            else text
+            for name, text in names.items()
+        }
+
+    assert comparable(surface()) == comparable(json.loads((FIXTURES / "public.json").read_text()))
 
 
-def test_each_command_has_a_function_with_the_same_arguments_and_defaults():
-    for name, command in commands(typer.main.get_command(app)):
-        own = inspect.unwrap(command.callback)
-        function = inspect.signature(getattr(own.__globals__["api"], own.__name__)).parameters
-        for flag, parameter in inspect.signature(own).parameters.items():
-            if flag not in ("format", "chart", "store", "results", "run"):
-                assert str(parameter.default) == str(function[flag].default), (name, flag)
+def test_each_argument_of_a_command_has_a_flag_with_its_default():
+    made = dict(commands(typer.main.get_command(make_app(lambda name: True))))
+    for command in COMMANDS:
+        flags = {flag.name: flag for flag in made[f"midstream {command.name}"].params}
+        for name, parameter in inspect.signature(command.function).parameters.items():
+            if parameter.default is not parameter.empty and name != "tokenizer":
+                assert flags[name].default == parameter.default, (command.name, name)
 
 
 def test_a_store_of_format_1_opens_whole(tmp_path):

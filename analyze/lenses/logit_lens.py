@@ -1,12 +1,14 @@
 """`lens`: what each layer would say, through the run's own readout."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import polars as pl
 
+from ...schemas import options as o
 from ...schemas.examples import as_text
-from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_names, sweep, sweep_params
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import Site, format_numbers, sweep
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
@@ -52,21 +54,21 @@ class LensResult(Result):
 def lens(
     run: Run,
     *,
-    target: str | None = None,
-    at: Names = "last",
-    where: str | None = None,
-    sites: Names | None = None,
-    layers: Numbers | None = None,
-    top_k: int = 10,
-    exact: bool = False,
-    match: str = "whole",
-    against: str | None = None,
-    by: str | None = None,
-    example: Numbers | None = None,
-    prompt: str | None = None,
-    norm: bool = True,
-    seed: int = 0,
-    recompute: bool = False,
+    target: Annotated[str | None, Flag("The label to look for: a number or a word.", "LABEL")] = None,
+    at: o.At = "last",
+    where: o.Where = None,
+    sites: o.Sites = None,
+    layers: o.Layers = None,
+    top_k: Annotated[int, Flag("A target counts as detected within this rank.")] = 10,
+    exact: Annotated[bool, Flag("Give every rank in full, and log-probabilities. Slower.")] = False,
+    match: Annotated[str, Flag("whole, or first-token to score targets of several tokens.")] = "whole",
+    against: Annotated[str | None, Flag("A decoy label to look for as well.", "LABEL")] = None,
+    by: o.By = None,
+    example: o.ExampleIds = None,
+    prompt: o.Prompt = None,
+    norm: Annotated[bool, Flag("Apply the final norm.")] = True,
+    seed: o.Seed = 0,
+    recompute: o.Recompute = False,
 ) -> LensResult:
     """Rank a label's value among all tokens at each layer, beside shuffled targets and a decoy.
 
@@ -85,9 +87,8 @@ def lens(
         gaps = [Site("resid_pre", layer) for layer in kept if layer and layer - 1 not in kept]
         chosen = sorted(chosen + gaps, key=lambda site: site.order)
     index = choose_samples(run, at, where, [target, against, by])
-    params: dict[str, Any] = {"target": target, "at": ",".join(parse_names(at)), "where": where}
-    params |= sweep_params(sites, kept)
-    params |= {"top_k": top_k, "against": against, "match": match, "norm": norm}
+    params = saved_arguments(lens, locals(), apart=("example", "prompt", "exact", "by", "seed"))
+    params["layers"] = format_numbers(kept)
     if example is not None or prompt is not None:
         ids = find_examples(run, example, prompt)
         if (index := index.filter(pl.col("example_id").is_in(ids))).is_empty():

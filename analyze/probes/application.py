@@ -1,9 +1,13 @@
 """`apply_probe`: a saved probe on other examples, or on another run."""
 
+from typing import Annotated
+
 import numpy as np
 import polars as pl
 
-from ...schemas.sites import Names, parse_names
+from ...schemas import options as o
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import Names
 from ...store.runs import Run
 from ...system.errors import InputError
 from ...system.terminal import track
@@ -28,10 +32,10 @@ from .solvers.fits import Fit
 def apply_probe(
     run: Run,
     *,
-    probe: ProbeResult | str,
-    at: Names | None = None,
-    where: str | None = None,
-    recompute: bool = False,
+    probe: Annotated[ProbeResult | str, Flag("A saved probe's analysis_id.", "ID")],
+    at: Annotated[Names | None, Flag("Marks. Default: the probe's own.", "MARKS", listed=True)] = None,
+    where: o.Where = None,
+    recompute: o.Recompute = False,
 ) -> ProbeResult:
     """Predict with a saved probe, fitting nothing. Samples that have its target are also scored."""
     source = ProbeResult.find(require_run(run), probe)
@@ -129,7 +133,7 @@ def apply_probe(
         summary = source.summary | {"n_layers": run.manifest.model.n_layers}
         return Findings({"probe_results": table, "probe_predictions": pl.concat(predictions)}, summary, notes)
 
-    own = {"probe": source.id, "at": ",".join(parse_names(at)), "where": where}
+    own = saved_arguments(apply_probe, locals()) | {"probe": source.id}
     own |= {name: params[name] for name in ("target", "kind", "by")}
     return ProbeResult.obtain(
         run, own, fingerprint(index, "example_id", "position"), compute, recompute

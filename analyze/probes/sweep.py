@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import polars as pl
 
-from ...schemas.sites import Names, Numbers, Site, parse_names, sweep, sweep_params
+from ...schemas import options as o
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import Names, Site, format_numbers, parse_names, sweep
 from ...schemas.tables import TABLES
 from ...store.runs import Run
 from ...system.atomic import digest
@@ -28,20 +30,24 @@ MAX_DEGREE = 8
 def probe(
     run: Run | Sequence[Run],
     *,
-    target: str,
-    at: Names = "last",
-    where: str | None = None,
-    sites: Names | None = None,
-    layers: Numbers | None = None,
-    kind: str | None = None,
-    degree: int | None = None,
-    given: Names | None = None,
-    by: str | None = None,
-    group: str | None = None,
-    cv: str = "grouped",
-    test_where: str | None = None,
-    seed: int = 0,
-    recompute: bool = False,
+    target: Annotated[str, Flag("The label to read.", "LABEL")],
+    at: o.At = "last",
+    where: o.Where = None,
+    sites: o.Sites = None,
+    layers: o.Layers = None,
+    kind: Annotated[
+        str | None, Flag("linear, logistic, means, taylor or reverse. Default: by the target.")
+    ] = None,
+    degree: Annotated[int | None, Flag("The highest power. Default: 5 for taylor, 2 for reverse.")] = None,
+    given: Annotated[
+        Names | None, Flag("Score only what these labels do not explain.", "LABELS", listed=True)
+    ] = None,
+    by: o.By = None,
+    group: Annotated[str | None, Flag("Keep each value of this label within one fold.", "LABEL")] = None,
+    cv: Annotated[str, Flag("grouped, or random for an 80/20 split.")] = "grouped",
+    test_where: Annotated[str | None, Flag("Hold out the samples for which this holds.", "SQL")] = None,
+    seed: o.Seed = 0,
+    recompute: o.Recompute = False,
 ) -> ProbeResult:
     """Fit a probe at each site and score it on samples that it has not seen.
 
@@ -94,15 +100,13 @@ def probe(
         found.notes += notes + _cautions(sheets, rows, cv, found.summary)
         return found
 
+    asked = saved_arguments(probe, locals())
+    asked["degree"] = degree if kind in ("taylor", "reverse") else None
     results = []
     with runs[0].store.one_refresh():
         for each, index, own_rows in zip(runs, indexes, rows, strict=True):
             kept = each.choose_layers(layers)
-            params = {"target": target, "at": ",".join(parse_names(at)), "where": where, "kind": kind}
-            params |= sweep_params(sites, kept)
-            params |= {"degree": degree if kind in ("taylor", "reverse") else None}
-            params |= {"given": ",".join(parse_names(given)) or None, "by": by, "group": group, "cv": cv}
-            params |= {"test_where": test_where, "seed": seed}
+            params = asked | {"layers": format_numbers(kept)}
             if len(runs) > 1:
                 params["run"] = ",".join(other.name for other in runs)
             chosen = [fingerprint(index, "example_id", "position"), [other.id for other in runs]]
@@ -163,7 +167,12 @@ def _classes(target: pl.Series, kind: str) -> list[Any]:
 
 
 def _default_group(
-    run: Run, index: pl.DataFrame, at: Names, target: str, held_out: np.ndarray | None, notes: list[str]
+    run: Run,
+    index: pl.DataFrame,
+    at: Names | None,
+    target: str,
+    held_out: np.ndarray | None,
+    notes: list[str],
 ) -> str | None:
     group = default_group(run, at)
     if group and group != "example_id" and held_out is not None:

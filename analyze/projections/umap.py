@@ -1,13 +1,15 @@
 """`umap`: a picture of some sites, with a cluster score from the space that they really live in."""
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import polars as pl
 from threadpoolctl import threadpool_limits
 
-from ...schemas.sites import Names, Numbers, Site, parse_names, sweep, sweep_params
+from ...schemas import options as o
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import Numbers, Site, format_numbers, sweep
 from ...store.runs import Run
 from ...system.errors import require_at_least
 from ...system.terminal import track
@@ -37,14 +39,14 @@ class UmapResult(Result):
 def umap(
     run: Run,
     *,
-    color: str | None = None,
-    at: Names = "last",
-    where: str | None = None,
-    sites: Names | None = None,
-    layers: Numbers | None = None,
-    neighbors: int = 15,
-    seed: int = 0,
-    recompute: bool = False,
+    color: Annotated[str | None, Flag("Colour the points by this label.", "LABEL")] = None,
+    at: o.At = "last",
+    where: o.Where = None,
+    sites: o.Sites = None,
+    layers: Annotated[Numbers | None, Flag("Layers. Default: the first, middle and last.", "RANGES")] = None,
+    neighbors: Annotated[int, Flag("The size of UMAP's neighbourhoods.")] = 15,
+    seed: o.Seed = 0,
+    recompute: o.Recompute = False,
 ) -> UmapResult:
     """Embed sites in two dimensions, side by side; by default those of the first, middle and last layers."""
     require_at_least(2, neighbors=neighbors)
@@ -54,9 +56,7 @@ def umap(
         kept = sorted({kept[0], kept[len(kept) // 2], kept[-1]})
     chosen, notes = sweep(sites, kept), []
     index = drop_missing(choose_samples(run, at, where, [color]), [color], notes)
-    params: dict[str, Any] = {"color": color, "at": ",".join(parse_names(at)), "where": where}
-    params |= sweep_params(sites, kept)
-    params |= {"neighbors": neighbors, "seed": seed}
+    params = saved_arguments(umap, locals()) | {"layers": format_numbers(kept)}
 
     def compute() -> Findings:
         done = [_embed_site(run, site, index, params, notes) for site in track(chosen, f"UMAP of {run.name}")]

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +15,7 @@ import polars as pl
 from safetensors.numpy import save
 
 from ...schemas.manifest import Manifest, ModelInfo, Settings, TaskInfo
-from ...schemas.sites import Names, Numbers, choose_layers, parse_names, stored_sites
+from ...schemas.sites import choose_layers, parse_names, stored_sites
 from ...store.disk.folder import Folder
 from ...store.disk.layout import LOCAL, TOKENIZER, run_folder
 from ...store.disk.writers import RunWriter, choose_id, earlier_manifests, require_run_name
@@ -32,6 +32,7 @@ from ..model.loading import Source
 from ..model.precision import inference
 from ..model.readouts import copy_readout
 from ..model.self_checks import check_model
+from ..options import Options
 from .corpus import build_corpus
 from .encoder import Encoded, Encoder, encode_numbers
 from .parts import Computation
@@ -41,32 +42,11 @@ from .tables import RunTables
 LIBRARIES = ("midstream", "torch", "transformers", "tokenizers", "zarr", "numcodecs")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The arguments of `extract` that apply to each of its runs."""
-
-    frame: Frame
-    sample: int | None
-    seed: int
-    bos: bool | None
-    layers: Numbers | None
-    at: Names | None
-    predict: bool
-    dtype: str | None
-    device: str | None
-    device_map: str | None
-    random_init: bool
-    truncate: bool
-    skip_bad: bool
-    part_rows: int | None
-    overwrite: bool
-
-
 def default_name(source: Source, task: Task, options: Options) -> str:
     words = [source.name.rpartition("/")[2], task.title]
     words += [split] if (split := task.options.get("split")) not in (None, "test") and task.numeric else []
     words += [f"{shots}shot"] if (shots := task.options.get("shots")) else []
-    words += ["chat"] * options.frame.chat
+    words += ["chat"] * options.chat
     words += ["untrained"] * options.random_init
     return re.sub(r"[^A-Za-z0-9._+-]+", "-", "-".join(words))[-120:].strip("._+-")
 
@@ -74,7 +54,9 @@ def default_name(source: Source, task: Task, options: Options) -> str:
 class Job:
     """Making a job plans it, which needs no weights and writes nothing."""
 
-    def __init__(self, source: Source, task: Task, out: Path, name: str, options: Options) -> None:
+    def __init__(
+        self, source: Source, task: Task, frame: Frame, out: Path, name: str, options: Options
+    ) -> None:
         require_run_name(name)
         if task.numeric != source.is_toy:
             raise InputError(
@@ -83,10 +65,10 @@ class Job:
                 else f"{source.name} is a language model, and the {task.name} task is for toy models. "
                 "Train some with `midstream train`."
             )
-        if task.numeric and options.frame != Frame():
+        if task.numeric and frame != Frame():
             raise InputError("A toy model takes numbers, so --chat, --system and --prefix do not apply.")
         self.source, self.task, self.out, self.name, self.options = source, task, out, name, options
-        self.root = Folder(out.resolve())
+        self.root, self.frame = Folder(out.resolve()), frame
         self.n_layers, self.width, self.context = source.shape
         self.layers = choose_layers(options.layers, range(self.n_layers))
         self.at = sorted(parse_names(options.at)) or ["all"]
@@ -167,7 +149,7 @@ class Job:
         if not self.encoder:
             return encode_numbers(example, self.context)
         return self.encoder.encode(
-            self.options.frame.apply(example, self.source.tokenizer, date.fromisoformat(self.date))
+            self.frame.apply(example, self.source.tokenizer, date.fromisoformat(self.date))
         )
 
     def _require_disk(self, written: Path) -> None:
@@ -212,13 +194,13 @@ class Job:
             ),
             task=TaskInfo(
                 name=self.task.name,
-                options=self.task.options | {k: v for k, v in asdict(options.frame).items() if v},
+                options=self.task.options | {k: v for k, v in asdict(self.frame).items() if v},
                 groups=dict(self.task.groups),
                 sample=options.sample,
                 seed=options.seed,
                 bos=self.encoder
                 and bool(self.corpus.tokens[0] in (self.encoder.habit[:1] or [self.encoder.bos_id])),
-                date=self.date if options.frame.uses_date(source.tokenizer) else None,
+                date=self.date if self.frame.uses_date(source.tokenizer) else None,
                 notes=self.corpus.notes,
             ),
             layout=self.layout,

@@ -11,12 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 from filelock import FileLock
 
-from ...schemas.sites import Numbers, parse_numbers
+from ...schemas import options as o
+from ...schemas.options import Flag
+from ...schemas.sites import parse_numbers
 from ...system.errors import InputError, MidstreamError, ModelError, require_at_least, require_choice
 from ...system.terminal import format_seconds, progress, say
 from ..model.devices import choose_device, launch_rank
@@ -31,13 +33,13 @@ Shape = dict[str, int]
 
 def train(
     *,
-    out: str | Path,
-    preset: str = "quick",
-    depths: Numbers = "1-5",
-    widths: Numbers = "2,4,8,16,32",
-    seeds: Numbers = "0",
-    steps: int | None = None,
-    device: str | None = None,
+    out: Annotated[str | Path, Flag("The folder for the checkpoints.", "DIR")],
+    preset: o.Preset = "quick",
+    depths: o.Depths = "1-5",
+    widths: o.Widths = "2,4,8,16,32",
+    seeds: o.Seeds = "0",
+    steps: o.Steps = None,
+    device: o.Device = None,
 ) -> "pl.DataFrame":
     """Train a toy transformer for each depth, width and seed, each into a folder of `out`.
 

@@ -1,7 +1,7 @@
 """`patch`: put one example's stored activations into another's pass, a site and a position at a time."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import polars as pl
@@ -9,9 +9,11 @@ import polars as pl
 from ...analyze.common.intervals import Bootstrap, interval
 from ...analyze.common.result import Findings, Result
 from ...analyze.common.samples import find_examples, require_run
+from ...schemas import options as o
 from ...schemas.edits import Edit
 from ...schemas.examples import common_prefix
-from ...schemas.sites import Names, Numbers, Site, parse_names, sweep, sweep_params
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import Names, Site, format_numbers, parse_names, sweep
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ..cases import Case, draw, load_cases, matching_ids, partners
@@ -51,20 +53,22 @@ class Pair:
 def patch(
     run: Run,
     *,
-    source: int | str | None = None,
-    target: int | str | None = None,
-    pairs: str | None = None,
-    where: str | None = None,
-    sample: int = 20,
-    at: Names | None = None,
-    sites: Names | None = None,
-    layers: Numbers | None = None,
-    answer: str | None = None,
-    seed: int = 0,
-    model: Any = None,
-    device: str | None = None,
-    trust_remote_code: bool = False,
-    recompute: bool = False,
+    source: Annotated[
+        int | str | None, Flag("The example to take activations from: an id or a prompt.")
+    ] = None,
+    target: Annotated[int | str | None, Flag("The example to put them into.")] = None,
+    pairs: Annotated[str | None, Flag("A label that names each example's source.", "LABEL[=KEY]")] = None,
+    where: o.Where = None,
+    sample: o.Sample = 20,
+    at: Annotated[Names | None, Flag("Marks, or all. Default: each position.", "MARKS", listed=True)] = None,
+    sites: o.Sites = None,
+    layers: o.Layers = None,
+    answer: Annotated[str | None, Flag("The label with each example's answer.", "LABEL")] = None,
+    seed: o.Seed = 0,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    trust_remote_code: o.Trust = False,
+    recompute: o.Recompute = False,
 ) -> PatchResult:
     """Patch from `source` into `target` (each an id or a prompt), or over the `pairs` that a label names.
 
@@ -72,8 +76,8 @@ def patch(
     source. docs/interventions.md describes each option.
     """
     kept, notes = require_run(run).choose_layers(layers), []
-    params: dict[str, Any] = {"at": ",".join(parse_names(at)) or None, "answer": answer}
-    params |= sweep_params(sites, kept)
+    params = saved_arguments(patch, locals(), apart=("source", "target", "pairs", "where", "sample", "seed"))
+    params["layers"] = format_numbers(kept)
     if pairs is not None and source is None and target is None:
         named, chosen = partners(run, pairs), matching_ids(run, where)
         if not (having := [each for each in chosen if each in named]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import polars as pl
@@ -11,7 +11,9 @@ from ...analyze.common.intervals import Bootstrap, interval, number
 from ...analyze.common.result import Findings, Result, fingerprint
 from ...analyze.common.samples import by_column, choose_samples, require_run, slices
 from ...analyze.probes.result import ProbeResult
-from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_names
+from ...schemas import options as o
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import Names, Site, format_numbers
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
@@ -50,26 +52,28 @@ class SteerResult(Result):
 def steer(
     run: Run,
     *,
-    layer: int,
-    site: str = "resid_post",
-    at: Names = "last",
-    probe: ProbeResult | str | None = None,
-    direction: Any = None,
-    value: Any = None,
-    mode: str = "difference",
-    strengths: str | Sequence[float] = "-2,-1,1,2",
-    ablate: str | None = None,
-    prompt: str | None = None,
-    example: Numbers | None = None,
-    where: str | None = None,
-    sample: int = 50,
-    watch: str | None = None,
-    by: str | None = None,
-    seed: int = 0,
-    model: Any = None,
-    device: str | None = None,
-    trust_remote_code: bool = False,
-    recompute: bool = False,
+    layer: o.OneLayer,
+    site: o.OneSite = "resid_post",
+    at: Annotated[
+        Names, Flag("The marks to edit, such as last or op1,op2; or all.", "MARKS", listed=True)
+    ] = "last",
+    probe: Annotated[ProbeResult | str | None, Flag("A saved probe's analysis_id.", "ID")] = None,
+    direction: Annotated[Any, Flag("A label, for its difference of means; or a .npy file.")] = None,
+    value: Annotated[Any, Flag("The value to set, or the class to move toward.")] = None,
+    mode: Annotated[str, Flag("With a reverse probe: difference or overwrite.")] = "difference",
+    strengths: Annotated[str | Sequence[float], Flag("The multiples of a direction to add.")] = "-2,-1,1,2",
+    ablate: Annotated[str | None, Flag("zero, mean or direction.")] = None,
+    prompt: o.Prompt = None,
+    example: o.ExampleIds = None,
+    where: o.Where = None,
+    sample: o.Sample = 50,
+    watch: Annotated[str | None, Flag("Follow this answer. Default: the right one.", "TEXT")] = None,
+    by: o.By = None,
+    seed: o.Seed = 0,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    trust_remote_code: o.Trust = False,
+    recompute: o.Recompute = False,
 ) -> SteerResult:
     """Edit one site, and report the model's outputs before and after.
 
@@ -88,28 +92,18 @@ def steer(
         require_choice("--ablate", ablate, ("zero", "mean", "direction"))
     if (saved is not None) + (direction is not None) + (ablate in ("zero", "mean")) != 1:
         raise InputError("Give one of --probe, --direction, --ablate zero and --ablate mean.")
-    params: dict[str, Any] = {"site": site, "layer": layer, "at": ",".join(parse_names(at)), "where": where}
-    params |= (
-        {"sample": sample}
-        if example is None and prompt is None
-        else {"example": format_numbers(set(index["example_id"]))}
+    params = saved_arguments(
+        steer, locals(), apart=("prompt", "example", "sample", "direction", "mode", "strengths")
     )
-    params |= {
-        "probe": saved and saved.id,
-        "ablate": ablate,
-        "value": None if value is None else str(value),
-        "watch": watch,
-        "by": by,
-        "seed": seed,
-    }
-    if direction is not None:
-        params["direction"] = (
-            Path(direction).name
-            if str(direction).endswith(".npy")
-            else direction
-            if isinstance(direction, str)
-            else "(a vector)"
-        )
+    params |= {"probe": saved and saved.id, "value": None if value is None else str(value)}
+    if example is None and prompt is None:
+        params["sample"] = sample
+    else:
+        params["example"] = format_numbers(set(index["example_id"]))
+    if str(direction).endswith(".npy"):
+        params["direction"] = Path(direction).name
+    elif direction is not None:
+        params["direction"] = direction if isinstance(direction, str) else "(a vector)"
 
     if saved and saved.params["kind"] == "reverse":
         if ablate:

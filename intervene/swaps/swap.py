@@ -1,7 +1,7 @@
 """`swap`: exchange dimensions of the stream between two marks, and see how few change the answer."""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import polars as pl
@@ -9,9 +9,11 @@ import polars as pl
 from ...analyze.common.intervals import wilson
 from ...analyze.common.result import Findings, Result
 from ...analyze.common.samples import require_run
+from ...schemas import options as o
 from ...schemas.edits import Edit
 from ...schemas.examples import as_text
-from ...schemas.sites import Names, Numbers, format_numbers, parse_names
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import Names, format_numbers, parse_names
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ..cases import Case, draw, load_cases, matching_ids, named_cases
@@ -39,21 +41,21 @@ class SwapResult(Result):
 def swap(
     run: Run,
     *,
-    prompt: str | None = None,
-    example: Numbers | None = None,
-    where: str | None = None,
-    sample: int = 3,
-    site: str = "resid_pre",
-    layer: int = 0,
-    at: Names = "op1,op2",
-    target: str = "swapped_answer",
-    points: int = 64,
-    controls: int = 3,
-    seed: int = 0,
-    model: Any = None,
-    device: str | None = None,
-    trust_remote_code: bool = False,
-    recompute: bool = False,
+    prompt: o.Prompt = None,
+    example: o.ExampleIds = None,
+    where: o.Where = None,
+    sample: o.Sample = 3,
+    site: o.OneSite = "resid_pre",
+    layer: o.OneLayer = 0,
+    at: Annotated[Names, Flag("The two marks to swap between.", "MARKS", listed=True)] = "op1,op2",
+    target: Annotated[str, Flag("The label with the answer to aim at.", "LABEL")] = "swapped_answer",
+    points: Annotated[int, Flag("How many values of k to try. Large ones are thinned out.")] = 64,
+    controls: Annotated[int, Flag("How many random orders, and how many decoy answers.")] = 3,
+    seed: o.Seed = 0,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    trust_remote_code: o.Trust = False,
+    recompute: o.Recompute = False,
 ) -> SwapResult:
     """Rank dimensions by how swapping each moves the model toward `target`, then swap the top k together.
 
@@ -65,8 +67,7 @@ def swap(
     require_at_least(2, points=points)
     require_at_least(0, controls=controls, seed=seed)
     marks, notes = parse_names(at), []
-    params: dict[str, Any] = {"site": site, "layer": layer, "at": ",".join(marks), "target": target}
-    params |= {"points": points, "controls": controls, "seed": seed}
+    params = saved_arguments(swap, locals(), apart=("prompt", "example", "where", "sample"))
     if prompt is not None or example is not None:
         cases = named_cases(run, example, prompt)
         for case in cases:

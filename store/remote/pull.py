@@ -1,14 +1,16 @@
 """`pull`: copy a published store, or some runs and layers of it."""
 
-import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
-from ...schemas.sites import Names, Numbers, parse_names
+from ...schemas import options as o
+from ...schemas.options import Flag
+from ...schemas.sites import Names, parse_names
 from ...system.atomic import SCRATCH, remove, replacing, write_bytes, write_sealed
 from ...system.errors import DamageError, StoreError
 from ...system.terminal import progress, say
@@ -36,12 +38,12 @@ from .places import open_remote
 
 
 def pull(
-    repo: str,
+    repo: o.Repo,
     *,
-    out: str | os.PathLike[str],
-    run: Names | None = None,
-    layers: Numbers | None = None,
-    revision: str | None = None,
+    out: o.OutStore,
+    run: Annotated[Names | None, Flag("Only these runs.", "NAMES")] = None,
+    layers: o.Layers = None,
+    revision: o.Revision = None,
 ) -> Store:
     """Download into the store `out`, checking every file. Doing so again resumes, adds layers, or repairs.
 

@@ -6,10 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Annotated
 
 import polars as pl
 
+from ...schemas import options as o
 from ...schemas.manifest import FORMAT
+from ...schemas.options import Flag
 from ...system.atomic import write_sealed
 from ...system.errors import InputError, StoreError
 from ...system.terminal import format_bytes, progress, say, track
@@ -31,12 +34,14 @@ OURS = ("runs/", "analyses/", "catalog/")
 
 def push(
     store: StoreLike,
-    repo: str,
+    repo: o.Repo,
     *,
-    public: bool = False,
-    with_readout: bool = False,
-    license: str | None = None,
-    dry_run: bool = False,
+    public: Annotated[bool, Flag("Let anyone read it. A new repo is private otherwise.")] = False,
+    with_readout: Annotated[bool, Flag("Include the readout, which is part of the weights.")] = False,
+    license: Annotated[
+        str | None, Flag("The licence for the card, such as cc-by-4.0. Default: as it was.")
+    ] = None,
+    dry_run: Annotated[bool, Flag("List the files and their sizes, and send nothing.")] = False,
 ) -> pl.DataFrame:
     """Publish the finished runs and their results, and return each file with whether it was sent.
 

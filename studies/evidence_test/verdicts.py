@@ -1,6 +1,6 @@
 """`evidence`: is a quantity encoded, does it track performance, explain variance, and cause the output?"""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import polars as pl
 
@@ -8,7 +8,9 @@ from ...analyze.common.result import Findings, Result, fingerprint
 from ...analyze.common.samples import choose_samples, default_group, require_run
 from ...intervene.experiment import answer_label, journal_for
 from ...schemas import InputError, ModelError
-from ...schemas.sites import Names, Numbers, format_numbers, parse_names
+from ...schemas import options as o
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import Names, format_numbers, parse_names
 from ...store import Run
 from ...system.errors import require_at_least, require_choice
 from ...system.terminal import hushed
@@ -56,22 +58,26 @@ class EvidenceResult(Result):
 def evidence(
     run: Run,
     *,
-    target: str,
-    at: Names | None = None,
-    where: str | None = None,
-    sites: Names | None = None,
-    layers: Numbers | None = None,
-    given: Names | None = None,
-    group: str | None = None,
-    untrained: str | None = None,
-    donor: str | None = None,
-    counterfactual: str | None = None,
-    sample: int = 150,
-    seed: int = 0,
-    model: Any = None,
-    device: str | None = None,
-    trust_remote_code: bool = False,
-    recompute: bool = False,
+    target: Annotated[str, Flag("The label that the model may use.", "LABEL")],
+    at: Annotated[
+        Names | None, Flag("Marks. Default: where the model answers.", "MARKS", listed=True)
+    ] = None,
+    where: o.Where = None,
+    sites: Annotated[
+        Names | None, Flag("The sites to choose from. Default: resid_post.", "SITES", listed=True)
+    ] = None,
+    layers: o.Layers = None,
+    given: Annotated[Names | None, Flag("The labels that state the input.", "LABELS", listed=True)] = None,
+    group: Annotated[str | None, Flag("Keep each value of this label together.", "LABEL")] = None,
+    untrained: Annotated[str | None, Flag("The untrained run. Default: one that matches.", "NAME")] = None,
+    donor: Annotated[str | None, Flag("A label that names each example's donor.", "LABEL[=KEY]")] = None,
+    counterfactual: Annotated[str | None, Flag("The answer under the donor's value.", "LABEL")] = None,
+    sample: Annotated[int, Flag("How many examples to edit.", "N")] = 150,
+    seed: o.Seed = 0,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    trust_remote_code: o.Trust = False,
+    recompute: o.Recompute = False,
 ) -> EvidenceResult:
     """Weigh whether the model uses a label, by four criteria. docs/evidence.md gives the rules."""
     toy, task = require_run(run).manifest.is_toy, task_class(run.manifest.task.name)
@@ -102,19 +108,8 @@ def evidence(
     inquiry = Inquiry(
         run, target, marks, where, chosen, format_numbers(run.choose_layers(layers)), together, seed
     )
-    params: dict[str, Any] = {
-        "target": target,
-        "at": marks,
-        "where": where,
-        "sites": chosen,
-        "layers": inquiry.layers,
-    }
-    params |= {
-        "given": ",".join(parse_names(given)) or None,
-        "group": group,
-        "untrained": control and control.name,
-    }
-    params |= {"donor": donor, "counterfactual": counterfactual, "sample": sample, "seed": seed}
+    params = saved_arguments(evidence, locals())
+    params |= {"at": marks, "sites": chosen, "layers": inquiry.layers, "untrained": control and control.name}
     journal = journal_for(EvidenceResult, run, params)
 
     def open_editor() -> "Editor":

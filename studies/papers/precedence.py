@@ -1,14 +1,15 @@
 """The operator-precedence study (Yugeswardeenoo et al.). It uses public names only: copy it for your own."""
 
 import logging
-import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from ...analyze import lens, probe, umap
 from ...extract import extract
 from ...intervene import swap
 from ...schemas import InputError
+from ...schemas import options as o
+from ...schemas.options import Flag
 from .. import report as write_report
 
 ENOUGH_CORRECT = 300
@@ -17,18 +18,18 @@ EXPLORED = 40
 
 
 def study_precedence(
-    model: Any,
+    model: Annotated[Any, Flag("A model on the Hub, or a local folder.")],
     *,
-    out: str | os.PathLike[str],
-    run: str | None = None,
-    sample: int | None = None,
-    shots: int | None = None,
-    bos: bool | None = None,
-    revision: str | None = None,
-    dtype: str | None = None,
-    device: str | None = None,
-    trust_remote_code: bool = False,
-    report: str | os.PathLike[str] | None = None,
+    out: o.OutStore,
+    run: o.NewRun = None,
+    sample: o.SampleOrAll = None,
+    shots: o.Shots = None,
+    bos: o.Bos = None,
+    revision: o.Revision = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    trust_remote_code: o.Trust = False,
+    report: o.ReportFile = None,
 ) -> Path:
     """Run every analysis of the paper, reusing what the store has, and return the report's path."""
     if sample is not None and sample < 50:

@@ -3,7 +3,7 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import polars as pl
@@ -12,7 +12,8 @@ from ...analyze import ProbeResult, apply_probe, probe
 from ...analyze.common.result import Findings
 from ...intervene import steer
 from ...schemas import InputError, ModelError
-from ...schemas.sites import Numbers
+from ...schemas import options as o
+from ...schemas.options import Flag
 from ...store import Run
 from ...system.terminal import hushed, say
 from ..reports.report import report as write_report
@@ -30,16 +31,18 @@ by_context = partial(probe, target="w", at="x", by="context")
 
 def study_regression(
     *,
-    out: str | os.PathLike[str],
-    models: str | os.PathLike[str] | None = None,
-    preset: str = "quick",
-    depths: Numbers = "1-5",
-    widths: Numbers = "2,4,8,16,32",
-    seeds: Numbers = "0",
-    steps: int | None = None,
-    sample: int | None = None,
-    device: str | None = None,
-    report: str | os.PathLike[str] | None = None,
+    out: o.OutStore,
+    models: Annotated[
+        str | os.PathLike[str] | None, Flag("The checkpoints' folder. Default: beside the store.")
+    ] = None,
+    preset: o.Preset = "quick",
+    depths: o.Depths = "1-5",
+    widths: o.Widths = "2,4,8,16,32",
+    seeds: o.Seeds = "0",
+    steps: o.Steps = None,
+    sample: o.SampleOrAll = None,
+    device: o.Device = None,
+    report: o.ReportFile = None,
 ) -> RegressionResult:
     """Train, extract, probe and intervene, resuming wherever it stopped, then write the report.
 

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import altair as alt
 import polars as pl
@@ -19,6 +19,7 @@ from ...intervene.patching.patch import PatchResult
 from ...intervene.steering.steer import SteerResult
 from ...intervene.swaps.swap import SwapResult
 from ...schemas import InputError
+from ...schemas.options import Flag
 from ...schemas.sites import format_numbers
 from ...store import Run, open_store
 from ...store.stores import StoreLike
@@ -49,8 +50,10 @@ TITLES = {
 def report(
     store: StoreLike,
     *,
-    out: str | os.PathLike[str] = "report.html",
-    figures: str | os.PathLike[str] | None = None,
+    out: Annotated[str | os.PathLike[str], Flag("The page to write.", "FILE")] = "report.html",
+    figures: Annotated[
+        str | os.PathLike[str] | None, Flag("Also save each chart here: SVG, PNG and PDF.", "DIR")
+    ] = None,
 ) -> Path:
     """Write a page that opens offline. With `figures`, also save each chart there as SVG, PNG and PDF."""
     store, out = open_store(store), Path(out)

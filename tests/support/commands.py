@@ -13,7 +13,14 @@ FORKS.set_forkserver_preload(
     [
         *(
             f"midstream.{name}"
-            for name in ("cli.app", "analyze.probes.sweep", "analyze.lenses.logit_lens", "store.remote.pull")
+            for name in (
+                "cli.app",
+                "extract.api",
+                "extract.toys.grid",
+                "analyze.probes.sweep",
+                "analyze.lenses.logit_lens",
+                "store.remote.pull",
+            )
         ),
         *(
             f"midstream.{name}"

@@ -1,0 +1,106 @@
+"""The commands: each is a public function, and a way to print what it returns."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from .output import print_records, print_table
+
+Flags = dict[str, Any]
+
+
+def _result(result: Any, flags: Flags) -> None:
+    frames = result.displays() if flags["format"] == "table" else [result.table]
+    for index, frame in enumerate(frames):
+        if index:
+            print()
+        print_table(frame, flags["format"])
+    message = "Saved as " + ", ".join(each.record.id for each in result.saved)
+    if flags["chart"]:
+        result.save_chart(flags["chart"])
+        message += f"; the chart is {flags['chart']}"
+    print(message, file=sys.stderr)
+
+
+def _table(frame: Any, flags: Flags) -> None:
+    print_table(frame, flags["format"])
+
+
+def _records(frame: Any, flags: Flags) -> None:
+    if flags["format"] == "table":
+        print_records(frame)
+    else:
+        print_table(frame, flags["format"])
+
+
+def _pushed(files: Any, flags: Flags) -> None:
+    if flags["dry_run"] or flags["format"] != "table":
+        print_table(files, flags["format"])
+
+
+def _grid(result: Any, flags: Flags) -> None:
+    print_table(result.displays()[0] if flags["format"] == "table" else result.table, flags["format"])
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    folder: str
+    summary: str
+    show: Callable[[Any, Flags], None] = lambda returned, flags: None
+    extras: tuple[str, ...] = ()
+    """Flags of the command line alone, about printing and where results are kept."""
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        folder = import_module(f"..{self.folder}", __package__)
+        return getattr(folder, self.name.replace(" ", "_").replace("-", "_"))
+
+
+def _analysis(name: str, folder: str, summary: str) -> Command:
+    return Command(name, folder, summary, _result, ("chart", "results", "format"))
+
+
+_QUERY = ("results", "format")
+COMMANDS = [
+    Command("extract", "extract", "Run a model over a task, and save every layer into a store."),
+    Command(
+        "train", "extract", "Train a grid of toy transformers on linear regression.", _table, ("format",)
+    ),
+    Command("info", "store", "Describe each run of a store.", _records, _QUERY),
+    Command("sql", "store", "Query a store's catalog.", _table, _QUERY),
+    Command("verify", "store", "Check every file of a store against its checksum.", _table, _QUERY),
+    _analysis("lens", "analyze", "Decode each layer with the logit lens."),
+    _analysis("probe", "analyze", "Read a label from each layer with a probe."),
+    _analysis("apply-probe", "analyze", "Apply a saved probe to other examples or another run."),
+    _analysis("umap", "analyze", "Draw sites in two dimensions."),
+    _analysis("swap", "intervene", "Swap dimensions between two marks until the answer changes."),
+    _analysis("patch", "intervene", "Patch one example's activations into another."),
+    _analysis("steer", "intervene", "Set a label, add a direction, or ablate."),
+    _analysis("evidence", "studies", "Test whether the model uses a quantity."),
+    Command(
+        "report",
+        "studies",
+        "Write one page with every analysis of a store.",
+        lambda path, _: print(path),
+        ("results",),
+    ),
+    Command("push", "store", "Publish a store on the Hugging Face Hub or on S3.", _pushed, _QUERY),
+    Command("pull", "store", "Download a published store, or part of one.", lambda store, _: print(store)),
+    Command("restore", "extract", "Rebuild a downloaded run's readout from its model."),
+    Command(
+        "export",
+        "store",
+        "Write sites with their labels, for other tools.",
+        lambda _, flags: print(flags["out"]),
+        ("results",),
+    ),
+    Command(
+        "study precedence", "studies", "Operator precedence in a language model.", lambda path, _: print(path)
+    ),
+    Command(
+        "study regression", "studies", "Linear regression in a grid of toy transformers.", _grid, ("format",)
+    ),
+]

@@ -1,0 +1,68 @@
+"""The options of `extract`: its signature, its flags, and what a run records in order to be repeated."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
+
+from ..schemas import options as o
+from ..schemas.options import Flag
+from ..schemas.sites import Names
+
+
+@dataclass(frozen=True)
+class Options:
+    model: Annotated[Any, Flag("A model on the Hub, a local folder, or a folder of toy models.")]
+    _: KW_ONLY
+    out: Annotated[o.Location | None, Flag("The store to create or add to.", "STORE", saved=False)] = None
+    run: o.NewRun = None
+    task: Annotated[str | None, Flag("arithmetic (the default) or regression.")] = None
+    shots: o.Shots = None
+    prompts: Annotated[Any, Flag("Your prompts: txt, csv, tsv, json, jsonl, parquet or xlsx.", "FILE")] = None
+    dataset: Annotated[o.Location | None, Flag("A dataset on the Hub, or its folder.", "NAME")] = None
+    split: Annotated[
+        str | None, Flag("A dataset's split, a workbook's sheet, or for regression: test, ood, train.")
+    ] = None
+    config: Annotated[str | None, Flag("A dataset's configuration.")] = None
+    text_column: Annotated[
+        str | None, Flag("The column with the text. Default: prompt, text or messages.")
+    ] = None
+    template: Annotated[
+        str | None, Flag("Build each prompt from columns: 'The capital of {country} is'.")
+    ] = None
+    answer_column: Annotated[str | None, Flag("The column with the right answer.")] = None
+    choices: Annotated[Names | None, Flag("Judge among these answers only, such as True,False.")] = None
+    mark: Annotated[
+        Sequence[str] | Mapping[str, str] | str | None,
+        Flag("Mark a column's text, or a /pattern/. Can be repeated.", "NAME=COLUMN", repeated=True),
+    ] = None
+    decimal: Annotated[str | None, Flag("The decimal sign, where a file's numbers are ambiguous.")] = None
+    chat: Annotated[bool, Flag("Apply the model's chat template.")] = False
+    chat_kwargs: Annotated[Mapping[str, Any] | str | None, Flag("The chat template's options.", "JSON")] = (
+        None
+    )
+    system: Annotated[str | None, Flag("A system message for every prompt.")] = None
+    prefix: Annotated[str | None, Flag("Text to put before every prompt.")] = None
+    sample: o.SampleOrAll = None
+    seed: o.Seed = 0
+    bos: o.Bos = None
+    truncate: Annotated[bool, Flag("Keep the start of a prompt that is too long.")] = False
+    skip_bad: Annotated[bool, Flag("Leave out and count examples that cannot be used.")] = False
+    layers: o.Layers = None
+    at: Annotated[
+        Names | None, Flag("Store only these marks, or mean. Default: all tokens.", "MARKS", listed=True)
+    ] = None
+    predict: Annotated[bool, Flag("Generate and judge the model's answers.")] = True
+    tokenizer: Any = None
+    revision: o.Revision = None
+    trust_remote_code: o.Trust = False
+    random_init: Annotated[bool, Flag("Use untrained weights, as a control.")] = False
+    dtype: o.Dtype = None
+    device: o.Device = None
+    device_map: Annotated[str | None, Flag("auto spreads a large model over the GPUs.", saved=False)] = None
+    part_rows: Annotated[int | None, Flag("Rows in a part, the unit of resuming. Default: by size.")] = None
+    overwrite: Annotated[
+        bool, Flag("Replace a run of the same name, once the new one is whole.", saved=False)
+    ] = False
+    dry_run: Annotated[
+        bool, Flag("Show some prompts as tokens, and the size. Load no weights.", saved=False)
+    ] = False

@@ -1,0 +1,120 @@
+"""A command's options stand once, in its function's signature.
+
+Each is annotated with a `Flag`. The command line, a result's saved parameters and the command that repeats
+it are all read from there. Options that several commands share are declared here.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import wraps
+from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
+
+from .sites import Names, Numbers, parse_names
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Flag:
+    help: str
+    metavar: str | None = None
+    saved: bool = True
+    """False for an option that changes no number, such as where the model is."""
+    listed: bool = False
+    """Whether it is a list of names, which is saved as `a,b`."""
+    repeated: bool = False
+    positional: bool = False
+
+
+class Option(NamedTuple):
+    kind: Any
+    default: Any
+    flag: Flag
+
+
+def options_of(function: Callable[..., Any]) -> dict[str, Option]:
+    """The arguments that have a flag. Any other is for Python alone."""
+    found = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if get_origin(parameter.annotation) is Annotated:
+            kind, flag = get_args(parameter.annotation)
+            found[name] = Option(kind, parameter.default, flag)
+    return found
+
+
+def saved_arguments(
+    function: Callable[..., Any], arguments: Mapping[str, Any], apart: Collection[str] = ()
+) -> dict[str, Any]:
+    """The arguments that decide a result, but for those that the caller deals with `apart`."""
+    saved = {}
+    for name, option in options_of(function).items():
+        if option.flag.saved and name not in apart:
+            saved[name] = arguments[name]
+            if option.flag.listed:
+                saved[name] = ",".join(parse_names(saved[name])) or None
+    return saved
+
+
+def takes(options: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R]]:
+    """Give a function the signature of the dataclass that it takes, for options that have to travel."""
+
+    def decorate(function: Callable[[T], R]) -> Callable[P, R]:
+        @wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            return function(options(*args, **kwargs))
+
+        returned = inspect.signature(function).return_annotation
+        vars(call)["__signature__"] = inspect.signature(options).replace(return_annotation=returned)
+        return call
+
+    return decorate
+
+
+_SAMPLE = Flag("Use a seeded sample of this many examples.", "N")
+
+At = Annotated[Names | None, Flag("Marks, such as last or op1,op2; or mean, or all.", "MARKS", listed=True)]
+Where = Annotated[str | None, Flag("Keep the samples for which this SQL condition holds.", "SQL")]
+Sites = Annotated[
+    Names | None,
+    Flag("resid_pre, attn_out, resid_mid, mlp_out, resid_post. Default: the stream.", "SITES", listed=True),
+]
+Layers = Annotated[Numbers | None, Flag("Layers, from 0, such as 0,8-12. Default: all.", "RANGES")]
+OneSite = Annotated[str, Flag("resid_pre, attn_out, resid_mid, mlp_out or resid_post.")]
+OneLayer = Annotated[int, Flag("The layer to edit, from 0.")]
+By = Annotated[str | None, Flag("Split the result by this label.", "LABEL")]
+ExampleIds = Annotated[Numbers | None, Flag("A stored example's id.", "ID")]
+Prompt = Annotated[str | None, Flag("A stored example's text.", "TEXT")]
+Seed = Annotated[int, Flag("The seed of every random choice.")]
+Sample = Annotated[int, _SAMPLE]
+SampleOrAll = Annotated[int | None, _SAMPLE]
+Recompute = Annotated[bool, Flag("Do not return a saved result.", saved=False)]
+
+MovedModel = Annotated[Any, Flag("Where the run's model is now, if it has moved.", saved=False)]
+Device = Annotated[
+    str | None, Flag("cuda, cuda:1, mps or cpu. Default: the first that is available.", saved=False)
+]
+Trust = Annotated[bool, Flag("Let the model's repo run its own code.", saved=False)]
+Revision = Annotated[str | None, Flag("A branch, tag or commit of the repo being read.")]
+Dtype = Annotated[
+    str | None, Flag("float32, bfloat16 or float16. Default: the checkpoint's, if it runs well.")
+]
+NewRun = Annotated[str | None, Flag("The run's name. Default: from the model and the task.", "NAME")]
+Shots = Annotated[int | None, Flag("Put this many worked examples before each prompt.", "K")]
+Bos = Annotated[bool | None, Flag("Start with BOS or not. Default: as the tokenizer does.")]
+
+Location = str | os.PathLike[str]
+OutStore = Annotated[Location, Flag("The store to create or add to.", "STORE", saved=False)]
+Repo = Annotated[str, Flag("user/name on the Hub, or s3://bucket/path.", positional=True)]
+ReportFile = Annotated[
+    Location | None, Flag("Where to write the report. Default: beside the store.", "FILE", saved=False)
+]
+
+Preset = Annotated[str, Flag("quick, or paper for the paper's settings.")]
+Depths = Annotated[Numbers, Flag("The numbers of layers in the grid.", "RANGES")]
+Widths = Annotated[Numbers, Flag("The widths in the grid.", "RANGES")]
+Seeds = Annotated[Numbers, Flag("A model is trained for each of these seeds.", "RANGES")]
+Steps = Annotated[int | None, Flag("Train for this many steps instead of the preset's.")]
