@@ -80,7 +80,8 @@ class Frame:
         messages = [dict(each) for each in example.messages] or [{"role": "user"}]
         if self.system and messages[0]["role"] == "system":
             raise InputError("it has a system message of its own, so --system cannot add one")
-        messages = [{"role": "system", "content": self.system}] * bool(self.system) + messages
+        if self.system:
+            messages.insert(0, {"role": "system", "content": self.system})
         user = [each for each in messages if each["role"] == "user"][-1]
         ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
         options: dict[str, Any] = {ending: True, **(self.chat_kwargs or {})}

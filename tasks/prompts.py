@@ -136,7 +136,8 @@ class Prompts(Task):
             column, kept = records.frame[name], label_name(name)
             while kept.lower() in labels:
                 kept += "_"
-            notes += [f"The column {name!r} is kept as {kept}."] * (kept != name)
+            if kept != name:
+                notes.append(f"The column {name!r} is kept as {kept}.")
             values = (
                 typed(column, decimal, records.decimal, records.place, notes) if records.untyped else column
             )

@@ -38,16 +38,32 @@ def fingerprint(frame: pl.DataFrame, *columns: str) -> str:
 
 
 class Result:
-    """One analysis, of one run or of several compared. All of it comes from what was saved."""
+    """One analysis, of one run or of several compared. All of it comes from what was saved.
+
+    A subclass that names a `kind` is all that the report needs in order to show that kind.
+    """
+
+    kinds: ClassVar[dict[str, type["Result"]]] = {}
+    """Each kind that has been imported, with its class."""
 
     kind: ClassVar[str]
     version: ClassVar[int] = 1
     """Raised whenever the method changes, so that an older result is not served for the new."""
+    title: ClassVar[str] = ""
+    caption: ClassVar[str] = ""
+    """How to read the chart."""
+    order: ClassVar[int] = 100
+    """Where the kind comes in the report."""
+    about: ClassVar[str | None] = None
+    """The parameter that names the label which it studies."""
     shown: ClassVar[tuple[str, ...]]
     """The tables to show, of those that exist. The first is `table`."""
+    shown_when_null: ClassVar[tuple[str, ...]] = ()
+    """Columns that say something even when they are all null."""
 
-    telling: ClassVar[tuple[str, ...]] = ()
-    """Columns that are shown even when they are all null."""
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            Result.kinds[cls.kind] = cls
 
     def __init__(self, saved: Sequence[Saved]) -> None:
         self.saved = list(saved)
@@ -110,6 +126,15 @@ class Result:
     def table(self) -> pl.DataFrame:
         return self[next(name for name in self.shown if name in self.tables)]
 
+    @property
+    def function_name(self) -> str:
+        """The public function that, given `params`, repeats it."""
+        return self.kind
+
+    def sentence(self) -> str | None:
+        """What it shows, computed from its tables."""
+        return None
+
     def chart(self) -> "alt.TopLevelMixin":
         raise NotImplementedError
 
@@ -126,7 +151,7 @@ class Result:
             frame.select(
                 column
                 for column in frame.get_columns()
-                if (column.null_count() < len(column) or column.name in self.telling)
+                if (column.null_count() < len(column) or column.name in self.shown_when_null)
                 and (column.name != "run" or len(self.saved) > 1)
             )
             for frame in frames

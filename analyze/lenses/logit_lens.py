@@ -24,6 +24,7 @@ from ..common.samples import (
     require_run,
     row_keys,
 )
+from ..common.sentences import figure, pooled, scope, with_interval
 from .ranks import target_ranks, top_tokens
 from .spellings import Spellings
 from .tables import count_tables, first_sites, first_table, found, rank_table
@@ -34,6 +35,14 @@ if TYPE_CHECKING:
 
 class LensResult(Result):
     kind = "lens"
+    title = "Logit lens"
+    caption = (
+        "The share of samples whose target is among the top tokens at each depth. Only the gap above the "
+        "shuffled targets and the decoy says that the model holds this example's value. The bars show where"
+        " it first appears."
+    )
+    order = 1
+    about = "target"
     version = 2
     shown = ("lens_detection", "lens_summary", "lens_grid")
 
@@ -42,6 +51,23 @@ class LensResult(Result):
             return super().displays()
         cells = self.table.with_columns(pl.col("token").map_elements(repr, pl.String))
         return [cells.pivot("rank", index=["example_id", "position", "site", "layer"], values="token")]
+
+    def sentence(self) -> str | None:
+        if "lens_summary" not in self.tables:
+            return None
+        rows = {
+            row["targets"]: row for row in pooled(self["lens_summary"]).filter(within=1).iter_rows(named=True)
+        }
+        own = rows["target"]
+        decoy = f", decoy {figure(rows['decoy']['share'], '.0%')}" if "decoy" in rows else ""
+        text = (
+            f"The lens puts {self.params['target']} on top in some layer for {own['detected']:,} of {own['n']:,} "
+            f"samples{scope(self.params)}: {with_interval(own, 'share', '.0%')}; shuffled targets "
+            f"{rows['shuffled']['share']:.0%}{decoy}."
+        )
+        if own["detected"] and own.get("mlp") is not None:
+            text += f" An MLP brings it there in {own['mlp'] / own['detected']:.0%} of those."
+        return text
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import grid_chart, lens_chart

@@ -66,7 +66,8 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
     )
     details = [f"applied from {params['probe']}" if "probe" in params else split, "bands are 95% intervals"]
     details += [f"{name} {params[name]}" for name in ("where", "given") if params.get(name)]
-    details += [f"scores under {FLOOR} are drawn at {FLOOR}"] * bool((frame["score"] < FLOOR).any())
+    if (frame["score"] < FLOOR).any():
+        details.append(f"scores under {FLOOR} are drawn at {FLOOR}")
     return titled(
         chart,
         f"{params['kind'].capitalize()} probe for {params['target']} at {params['at']}",

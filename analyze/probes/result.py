@@ -10,6 +10,7 @@ import polars as pl
 from ...schemas.sites import Site
 from ...system.errors import InputError, require_choice
 from ..common.result import Result
+from ..common.sentences import highest, named_site, scope, with_interval
 from .solvers.fits import powers
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ SCHEMA: dict[str, Any] = {
     "degree": pl.Int64,
     "polynomial": pl.List(pl.Float64),
 }
+METRICS = {"r2": "R²", "variance_explained": "a share of variance of"}
 
 
 def array_name(site: Site, part: int, name: str) -> str:
@@ -58,7 +60,19 @@ class FittedProbe:
 
 class ProbeResult(Result):
     kind = "probe"
+    title = "Probe"
+    caption = (
+        "The score on samples that the probe was not fitted on. It means something only above the other "
+        "lines: what the tokens give with no model, and what shuffled labels give. No function of the "
+        "activation can pass the ceiling. A peak is the best of many sites, so it is slightly optimistic."
+    )
+    order = 2
+    about = "target"
     shown = ("probe_results",)
+
+    @property
+    def function_name(self) -> str:
+        return "apply_probe" if "probe" in self.params else "probe"
 
     @property
     def sites(self) -> list[Site]:
@@ -87,11 +101,32 @@ class ProbeResult(Result):
         (table,) = super().displays()
         if "polynomial" in table.columns:
             terms = [
-                " ".join(f"{c:+.3g}" + f"·t^{power}" * (power > 0) for power, c in enumerate(each))
+                " ".join(f"{c:+.3g}·t^{power}" if power else f"{c:+.3g}" for power, c in enumerate(each))
                 for each in table["polynomial"]
             ]
             table = table.with_columns(polynomial=pl.Series(terms))
         return [table.drop("target")]
+
+    def sentence(self) -> str:
+        params, table = self.params, self.table
+        best = highest(table.filter(metric=table["metric"][0]), "score")
+        if best["score"] is None:
+            return f"A saved probe predicted {params['target']} for {best['n']:,} samples."
+        beside = [
+            f"{name} {best[column]:z.2f}"
+            for column, name in (
+                ("baseline", "inputs alone"),
+                ("control", "shuffled labels"),
+                ("ceiling", "ceiling"),
+            )
+            if best[column] is not None
+        ]
+        return (
+            f"{'A saved' if 'probe' in params else 'A'} {params['kind']} probe for {params['target']} at "
+            f"{params['at']}{scope(params)} peaks at "
+            f"{METRICS.get(best['metric'], best['metric'])} {with_interval(best)}, at {named_site(best)}"
+            f"{' for one value of ' + params['by'] if params['by'] else ''}; {', '.join(beside)}."
+        )
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import probe_chart

@@ -28,6 +28,10 @@ KINDS: dict[str, Callable[[Features, Problem], list[list[Fit]]]] = {
 }
 
 
+class NothingLeft(InputError):
+    """The covariates give the target entirely."""
+
+
 @dataclass(frozen=True)
 class Question:
     target: str
@@ -69,7 +73,7 @@ class Scoresheet:
         if given is not None:
             columns = np.eye(len(question.classes))[actual] if question.classes else actual[:, None]
             if unexplained(columns, given, folds.fold >= 0).var(0).sum() < 1e-8 * columns.var(0).sum():
-                raise InputError(f"--given explains all of {question.target!r}: nothing is left to probe.")
+                raise NothingLeft(f"--given explains all of {question.target!r}: nothing is left to probe.")
         group = codes(index[question.group]) if question.group else None
         control = actual[permutation(actual, rows, group, question.seed)]
         self.problem = Problem(folds, [actual, control], len(question.classes), question.degree, given)

@@ -94,7 +94,7 @@ def probe(
                     )
                 )
             except InputError as error:
-                raise InputError(f"Where {by} is {value}: {error}" if by else str(error)) from None
+                raise type(error)(f"Where {by} is {value}: {error}" if by else str(error)) from None
         found = _sweep(run, index, chosen, sheets, by)
         found.summary |= {"group": keep_together, "n_layers": run.manifest.model.n_layers}
         found.notes += notes + _cautions(sheets, rows, cv, found.summary)
@@ -237,7 +237,7 @@ def _cautions(sheets: Sheets, rows: np.ndarray, cv: str, summary: dict[str, Any]
     """What could mislead in these folds. The figures also go into `summary`."""
     notes = []
     if absent := sorted({str(value) for _, _, sheet in sheets for value in sheet.absent_classes()}):
-        listed = ", ".join(absent[:10]) + ", …" * (len(absent) > 10)
+        listed = ", ".join(absent[:10]) + (", …" if len(absent) > 10 else "")
         notes.append(
             f"{len(absent)} classes are absent from a fold's training samples, and count as errors there: {listed}."
         )
@@ -249,31 +249,25 @@ def _cautions(sheets: Sheets, rows: np.ndarray, cv: str, summary: dict[str, Any]
                 f"--given {label} cannot be allowed for: {share:.0%} of test samples have a value of "
                 "it that training lacks. Choose another --group."
             )
-        notes += [
-            (
-                f"For {share:.1%} of test samples, {label} has a value that training lacks, and is not "
-                "allowed for."
+        if share:
+            notes.append(
+                f"For {share:.1%} of test samples, {label} has a value that training lacks, and is not allowed for."
             )
-        ] * bool(share)
     if unused := sum(int((sheet.folds.fold < 0).sum()) for _, _, sheet in sheets):
         notes.append(
             f"Left {unused:,} samples out of training, since they share a row or a group with held-out ones."
         )
     if cv == "random":
-        twins, related = (
-            float(
-                np.concatenate(
-                    [np.isin(key[sheet.tested], key[~sheet.tested]) for key, sheet in pairs]
-                ).mean()
-            )
-            for pairs in (
-                [(rows[lines], s) for _, lines, s in sheets],
-                [(s.folds.group, s) for _, _, s in sheets],
-            )
-        )
+        twins = _share_in_training([(rows[lines], sheet.tested) for _, lines, sheet in sheets])
+        related = _share_in_training([(sheet.folds.group, sheet.tested) for _, _, sheet in sheets])
         summary |= {"twin_share": twins, "group_share": related}
         also = f", and {related:.0%} share a {summary['group']} with it" if summary["group"] else ""
         notes.append(
             f"Under this random split, {twins:.0%} of the test samples have an identical twin in training{also}."
         )
     return notes
+
+
+def _share_in_training(slices: list[tuple[np.ndarray, np.ndarray]]) -> float:
+    """Given each slice's keys and which samples it tests, the share of those whose key is also trained on."""
+    return float(np.concatenate([np.isin(keys[tested], keys[~tested]) for keys, tested in slices]).mean())

@@ -34,10 +34,9 @@ def umap_chart(points: pl.DataFrame, scores: pl.DataFrame, params: dict[str, Any
     panels = []
     for line in scores.iter_rows(named=True):
         frame = points.filter(site=line["site"], layer=line["layer"])
-        details = [
-            f"{line['n_distinct']:,} distinct vectors"
-            + f"; {MAX_POINTS:,} points drawn" * (frame.height > MAX_POINTS)
-        ]
+        details = [f"{line['n_distinct']:,} distinct vectors"]
+        if frame.height > MAX_POINTS:
+            details[0] += f"; {MAX_POINTS:,} points drawn"
         if line["silhouette"] is not None:
             details.append(f"silhouette {line['silhouette']:z.2f} (shuffled {line['control']:z.2f})")
         frame = frame.sample(min(frame.height, MAX_POINTS), seed=0).sort(

@@ -16,6 +16,7 @@ from ...system.terminal import track
 from ..common.intervals import Bootstrap, interval, number
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import choose_samples, codes, distinct_rows, drop_missing, require_run
+from ..common.sentences import highest, named_site, with_interval
 
 if TYPE_CHECKING:
     import altair as alt
@@ -27,8 +28,25 @@ SCORED_SAMPLES = 2000
 
 class UmapResult(Result):
     kind = "umap"
+    title = "UMAP"
+    caption = (
+        "Each point is a distinct activation; hover to see a prompt. Distances between clusters mean "
+        "little, so trust the silhouette, which is computed before embedding: 1 is perfect separation, and "
+        "0 none."
+    )
+    order = 3
+    about = "color"
     version = 2
     shown = ("umap_results",)
+
+    def sentence(self) -> str | None:
+        best = highest(self.table, "silhouette")
+        if best["silhouette"] is None:
+            return None
+        return (
+            f"Clusters by {self.params['color']} at {self.params['at']} are clearest at {named_site(best)}: "
+            f"silhouette {with_interval(best, 'silhouette')}; shuffled labels {best['control']:z.2f}."
+        )
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import umap_chart

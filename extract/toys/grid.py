@@ -1,25 +1,24 @@
 """Training a grid of toy transformers on every core, or on the GPU."""
 
 import itertools
-import json
 import os
-import subprocess
-import sys
+import signal
+import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from concurrent.futures import wait
+from dataclasses import replace
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from threading import Thread
 from typing import TYPE_CHECKING, Annotated, Any
 
+import psutil
 import torch
 from filelock import FileLock
 
 from ...schemas import options as o
 from ...schemas.options import Flag
 from ...schemas.sites import parse_numbers
-from ...system.errors import InputError, MidstreamError, ModelError, require_at_least, require_choice
+from ...system.errors import InputError, ModelError, require_at_least, require_choice
 from ...system.terminal import format_seconds, progress, say
 from ..model.devices import choose_device, launch_rank
 from .model import ToyTransformer
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 Shape = dict[str, int]
+POLL_SECONDS = 0.5
 
 
 def train(
@@ -65,8 +65,6 @@ def train(
     lines = []
     for folder, shape in grid.items():
         record = records[folder] or {}
-        if "error" in record:
-            raise ModelError(record["error"])
         if "diverged_at" in record:
             say(f"{folder.name} diverged at step {record['diverged_at']:,}, and has no checkpoint.")
         lines.append(
@@ -93,10 +91,14 @@ def _seconds_per_step(shape: Shape, recipe: Recipe, device: str) -> float:
 
 
 def _train_all(todo: dict[Path, Shape], recipe: Recipe, device: str) -> dict[Path, dict[str, Any]]:
-    """Models this small gain nothing from threads, so each core gets a process and trains its own."""
+    """Models this small gain nothing from threads, so each core gets a process and trains its own.
+
+    loky's processes, unlike the standard library's, do not run the user's script again.
+    """
+    from loky import BrokenProcessPool, ProcessPoolExecutor, cpu_count
+
     rank, world = launch_rank()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(len(todo), cores if device == "cpu" and world == 1 else 1)
+    workers = min(len(todo), cpu_count() if device == "cpu" and world == 1 else 1)
     cost = {folder: _seconds_per_step(shape, recipe, device) for folder, shape in todo.items()}
     total = sum(cost.values()) * recipe.steps
     say(
@@ -105,65 +107,44 @@ def _train_all(todo: dict[Path, Shape], recipe: Recipe, device: str) -> dict[Pat
     )
     # Largest first, so that the workers end together. A rank takes its own share, then waits for the rest.
     order = sorted(todo, key=lambda folder: (-todo[folder]["depth"] * (todo[folder]["width"] + 32), folder))
-    queue: SimpleQueue[Path] = SimpleQueue()
-    for folder in dict.fromkeys(order[rank::world] + order):
-        queue.put(folder)
-    records: dict[Path, dict[str, Any]] = {}
-
-    def feed(worker: subprocess.Popen[str], advance: Callable[[float], None]) -> None:
-        assert worker.stdin and worker.stdout
-        while True:
-            try:
-                folder = queue.get_nowait()
-            except Empty:
-                return
-            print(
-                json.dumps([str(folder), todo[folder], asdict(recipe), device]), file=worker.stdin, flush=True
-            )
-            reached = 0
-            while isinstance(message := json.loads(worker.stdout.readline() or "null"), int):
-                advance((message - reached) * cost[folder])
-                reached = message
-            records[folder] = message or {
-                "error": f"The process training {folder} died. Run again to resume."
-            }
-            if message is None:
-                return
-
-    command = [sys.executable, "-m", __name__]
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    processes = [subprocess.Popen(command, text=True, **pipes) for _ in range(workers)]
-    with progress("Training", total) as advance, ThreadPoolExecutor(workers) as pool:
+    order = list(dict.fromkeys(order[rank::world] + order))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        progress("Training", total) as advance,
+        ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),)) as pool,
+    ):
+        counters = {folder: Path(scratch, folder.name) for folder in order}
         try:
-            list(pool.map(lambda worker: feed(worker, advance), processes))
+            jobs = {
+                folder: pool.submit(_train_one, folder, todo[folder], recipe, device, counters[folder])
+                for folder in order
+            }
+            shown = 0.0
+            while wait(jobs.values(), timeout=POLL_SECONDS).not_done:
+                reached = sum(
+                    path.stat().st_size * cost[folder] for folder, path in counters.items() if path.exists()
+                )
+                advance(reached - shown)
+                shown = reached
+            return {folder: job.result() for folder, job in jobs.items()}
+        except BrokenProcessPool:
+            raise ModelError("A process that was training died. Run again to resume.") from None
         finally:
-            for process in processes:
-                process.kill()
-                process.wait()
-    return records
+            pool.shutdown(kill_workers=True)
 
 
-def _work() -> None:
-    """A worker: reads jobs from stdin, and writes steps and then a record. It dies with its pipe."""
+def _start_worker(parent: int) -> None:
+    def die_with_parent() -> None:
+        psutil.Process(parent).wait()
+        os._exit(1)
 
-    def report(step: int) -> None:
-        if step % 20 == 0:
-            print(step, flush=True)
-
+    Thread(target=die_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # sharp attention is full of denormals, which are very slow
-    for line in sys.stdin:
-        name, shape, recipe, device = json.loads(line)
-        try:
-            with FileLock(Path(name) / ".lock"):
-                record = fit(Path(name), shape, Recipe(**recipe), device, report)
-        except (MidstreamError, OSError) as error:
-            record = {"error": str(error)}
-        print(json.dumps(record), flush=True)
 
 
-if __name__ == "__main__":
-    try:
-        _work()
-    except (BrokenPipeError, KeyboardInterrupt):
-        os._exit(1)
+def _train_one(folder: Path, shape: Shape, recipe: Recipe, device: str, counter: Path) -> dict[str, Any]:
+    """The length of the file `counter` tells the parent which step has been reached."""
+    with FileLock(folder / ".lock"), counter.open("wb", buffering=0) as file:
+        return fit(folder, shape, recipe, device, file.truncate)

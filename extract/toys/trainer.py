@@ -143,7 +143,7 @@ def finished(folder: Path, recipe: Recipe) -> dict[str, Any] | None:
 
 
 def fit(
-    folder: Path, shape: dict[str, int], recipe: Recipe, device: str, report: Callable[[int], None]
+    folder: Path, shape: dict[str, int], recipe: Recipe, device: str, report: Callable[[int], object]
 ) -> dict[str, Any]:
     """Train a model into `folder` from wherever it stopped, calling `report` with the step reached."""
     if record := finished(folder, recipe):

@@ -9,6 +9,7 @@ import polars as pl
 from ...analyze.common.intervals import Bootstrap, interval
 from ...analyze.common.result import Findings, Result
 from ...analyze.common.samples import find_examples, require_run
+from ...analyze.common.sentences import highest, named_site, with_interval
 from ...schemas import options as o
 from ...schemas.edits import Edit
 from ...schemas.examples import common_prefix
@@ -30,10 +31,23 @@ MIN_GAP = 100
 
 class PatchResult(Result):
     kind = "patch"
+    title = "Patching"
+    caption = (
+        "How far putting the source's activation at one site and position moves the target's output toward "
+        "the source's."
+    )
+    order = 5
     shown = ("patch_results",)
 
     def displays(self) -> list[pl.DataFrame]:
         return [self.table.pivot("place", index=["site", "layer"], values="effect")]
+
+    def sentence(self) -> str:
+        best = highest(self.table, "effect")
+        return (
+            f"Over {best['n']} pairs, patching does most at {named_site(best)}, position {best['place']}: "
+            f"{with_interval(best, 'effect')} of the way to the source."
+        )
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import patch_chart
@@ -82,9 +96,8 @@ def patch(
         named, chosen = partners(run, pairs), matching_ids(run, where)
         if not (having := [each for each in chosen if each in named]):
             raise InputError(f"No chosen example has a partner in {pairs}.")
-        notes += [f"{len(chosen) - len(having):,} examples have no partner in the run."] * (
-            len(having) < len(chosen)
-        )
+        if len(having) < len(chosen):
+            notes.append(f"{len(chosen) - len(having):,} examples have no partner in the run.")
         ids = [(named[each], each) for each in draw(having, sample, seed)]
         params |= {"pairs": pairs, "where": where, "sample": sample, "seed": seed}
     elif pairs is None and source is not None and target is not None:
@@ -114,9 +127,8 @@ def patch(
         raise InputError(
             f"The source and the target need different values of {label!r}. Choose others, or see --answer."
         )
-    notes += [f"Left out {len(built) - len(usable)} pairs whose {label} is missing or the same."] * (
-        len(usable) < len(built)
-    )
+    if len(usable) < len(built):
+        notes.append(f"Left out {len(built) - len(usable)} pairs whose {label} is missing or the same.")
 
     def work(editor: "Editor") -> Findings:
         lines = [line for pair in usable for line in _sweep(editor, pair, sweep(sites, kept))]

@@ -10,6 +10,7 @@ import polars as pl
 from ...analyze.common.intervals import Bootstrap, interval, number
 from ...analyze.common.result import Findings, Result, fingerprint
 from ...analyze.common.samples import by_column, choose_samples, require_run, slices
+from ...analyze.common.sentences import figure, highest, named_site, with_interval
 from ...analyze.probes.result import ProbeResult
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
@@ -31,6 +32,12 @@ MIN_REFERENCE = 20
 
 class SteerResult(Result):
     kind = "steer"
+    title = "Steering"
+    caption = (
+        "The edit's effect on the output. Only the gap from the random direction is due to the direction "
+        "itself."
+    )
+    order = 6
     shown = ("steer_results",)
 
     def displays(self) -> list[pl.DataFrame]:
@@ -42,6 +49,20 @@ class SteerResult(Result):
             *super().displays(),
             some.pivot("edit", index=["example_id", "prompt", "strength", "before"], values="after"),
         ]
+
+    def sentence(self) -> str:
+        table = self.table.with_columns(random=pl.col("effect").shift(-1), size=pl.col("effect").abs())
+        best = highest(table.filter(edit="steered"), "size")
+        strength = "" if best["strength"] is None else f" at strength {best['strength']:g}"
+        if best["effect"] is None:
+            changed = figure(best.get("changed"), ".0%")
+            return f"Editing {named_site(self.params)}{strength} changes {changed} of answers."
+        watched = "the right answer" if self.params["watch"] is None else f"“{self.params['watch']}”"
+        what = "the squared error" if "mse_after" in best else f"the log-probability of {watched}"
+        return (
+            f"Editing {named_site(self.params)}{strength} changes {what} by "
+            f"{with_interval(best, 'effect', '.3g')}; a random direction by {figure(best['random'], '.3g')}."
+        )
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import steer_chart

@@ -9,6 +9,7 @@ import polars as pl
 from ...analyze.common.intervals import wilson
 from ...analyze.common.result import Findings, Result
 from ...analyze.common.samples import require_run
+from ...analyze.common.sentences import named_site
 from ...schemas import options as o
 from ...schemas.edits import Edit
 from ...schemas.examples import as_text
@@ -29,8 +30,43 @@ TOP_SHARE = 0.02
 
 class SwapResult(Result):
     kind = "swap"
+    title = "Partial swap"
+    caption = (
+        "Left: the answers as the k most influential dimensions are swapped. Middle: a search succeeds "
+        "where its line touches 0. If decoys succeed as readily, reaching the target says nothing. Right: "
+        "each dimension alone."
+    )
+    order = 4
+    about = "target"
     shown = ("swap_results", "swap_summary")
-    telling = ("least_k",)
+    shown_when_null = ("least_k",)
+
+    def sentence(self) -> str:
+        own, counts = (
+            self.table.filter(search="influence"),
+            {row["search"]: row for row in self["swap_summary"].iter_rows(named=True)},
+        )
+        if own.height == 1:
+            row = own.row(0, named=True)
+            outcome = (
+                "never gives"
+                if row["least_k"] is None
+                else f"needs {row['least_k']:,} of {self.summary['width']:,} dimensions to give"
+            )
+            text = (
+                f"{outcome} {row['goal']} for “{row['prompt'].strip()[-60:]}” (unedited: {row['unedited']})"
+            )
+        else:
+            text = (
+                f"reaches {self.params['target']} in {counts['influence']['reached']} of "
+                f"{counts['influence']['n']} prompts"
+            )
+        controls = "".join(
+            f"; {name} reaches its goal in {row['reached']} of {row['n']}"
+            for name, row in counts.items()
+            if name != "influence"
+        )
+        return f"Swapping {named_site(self.params)} {text}{controls}."
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import swap_chart

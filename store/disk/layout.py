@@ -18,6 +18,10 @@ TOKENIZER = "tokenizer.json"
 REPAIR = "Run the same `extract` again to repair it (or `midstream pull`, for a downloaded store)."
 
 
+class NotAStore(StoreError):
+    """A path holds something else."""
+
+
 def group_json(attributes: dict[str, object] | None = None) -> bytes:
     return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}).encode()
 
@@ -34,7 +38,7 @@ def require_store(path: Path) -> None:
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         if any(path.glob(f"runs/*/*/{MANIFEST}")):
             raise DamageError(f"{path / 'zarr.json'} is missing or altered. {REPAIR}") from None
-        raise StoreError(f"{path} is not a midstream store.") from None
+        raise NotAStore(f"{path} is not a midstream store.") from None
     require_format(version, path)
 
 
@@ -46,13 +50,8 @@ def require_destination(path: Path) -> None:
         require_store(path)
     except DamageError:
         pass  # writing mends it
-    except StoreError as error:
-        cure = (
-            " Nothing was written: give --out a new or empty folder."
-            if "not a midstream" in str(error)
-            else ""
-        )
-        raise StoreError(f"{error}{cure}") from None
+    except NotAStore as error:
+        raise NotAStore(f"{error} Nothing was written: give --out a new or empty folder.") from None
 
 
 def ensure_file(path: Path, content: bytes) -> None:

@@ -81,7 +81,7 @@ def save_analysis(
             (new / f"{name}.parquet").write_bytes(buffer.getvalue())
         if arrays:
             (new / ARRAYS).write_bytes(save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
-        names = [f"{name}.parquet" for name in tables] + [ARRAYS] * bool(arrays)
+        names = [f"{name}.parquet" for name in tables] + ([ARRAYS] if arrays else [])
         files = {name: digest_file(new / name) for name in names}
         write_sealed(new / RECORD, record.model_dump(mode="json") | {"files": files})
     return Saved.open(root, record.id)

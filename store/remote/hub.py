@@ -21,7 +21,7 @@ class HubRemote(Remote):
         from huggingface_hub import HfApi
 
         self.repo, self.revision, self.api = repo, revision, HfApi()
-        self.url = f"hf://datasets/{repo}" + f"@{revision}" * bool(revision)
+        self.url = f"hf://datasets/{repo}@{revision}" if revision else f"hf://datasets/{repo}"
 
     @cached_property
     def commit(self) -> str | None:

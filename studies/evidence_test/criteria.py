@@ -8,7 +8,7 @@ import polars as pl
 from ...analyze import ProbeResult
 from ...analyze.common.intervals import Bootstrap, interval, number, ratio
 from ...analyze.common.samples import codes
-from ...schemas import InputError
+from ...analyze.probes.scoresheet import NothingLeft
 from ...schemas.sites import Site
 from ...store import Run
 from .inquiry import DESCRIBES, FAILS, PASSES, UNTESTED, Inquiry, headline, line
@@ -68,9 +68,7 @@ def encoded(
         return [*lines, line(1, test, UNTESTED, detail="name them with --given")], site, result
     try:
         beyond = headline(inquiry.probe(inquiry.run, site, given=given)).row(0, named=True)
-    except InputError as error:
-        if "explains all" not in str(error):
-            raise
+    except NothingLeft:
         return [*lines, line(1, test, FAILS, detail=f"{', '.join(given)} give it entirely")], site, result
     return [*lines, _beats(test, site, beyond, rivals(beyond))], site, result
 

@@ -45,8 +45,17 @@ SCHEMA: dict[str, Any] = {
 
 class EvidenceResult(Result):
     kind = "evidence"
+    title = "Evidence"
+    caption = RULE
+    order = 0
+    about = "target"
     version = 2
     shown = ("evidence_results", "evidence_outcomes", "evidence_verdicts")
+
+    def sentence(self) -> str:
+        *criteria, whole = self["evidence_verdicts"].select("name", "verdict").rows()
+        listed = "; ".join(f"{name}: {verdict}" for name, verdict in criteria if verdict != "describes")
+        return f"Is {self.params['target']} used? {whole[1].capitalize()} ({listed})."
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import evidence_chart

@@ -6,9 +6,9 @@ from typing import Any
 import polars as pl
 
 from ...analyze.common.result import Result
+from ...analyze.common.sentences import figure, highest, pooled, with_interval
 from ...schemas.sites import format_numbers
-from ..reports.findings import figure, highest, pooled, with_interval
-from .regression_result import CLASSES
+from .regression_classes import CLASSES
 
 PRECEDENCE = (
     "Yugeswardeenoo et al., Interpreting the Latent Structure of Operator Precedence in Language "
@@ -142,7 +142,7 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
                 else f"with {own['least_k']:,} of {result.summary['width']:,} dimensions"
             )
             control = ", ".join(
-                f"{name}: {hits} of {n} reached" + f" (from k = {k})" * bool(hits)
+                f"{name}: {hits} of {n} reached" + (f" (from k = {k})" if hits else "")
                 for name, hits, n, k in reached.rows()
             )
             yield (

@@ -10,7 +10,7 @@ from ...intervene import swap
 from ...schemas import InputError
 from ...schemas import options as o
 from ...schemas.options import Flag
-from .. import report as write_report
+from ..reports.report import report as write_report
 
 ENOUGH_CORRECT = 300
 PAPER_PROMPTS = ("3 + 4 * 5 = ", "2 + 3 * 3 = ", "4 + 8 / 4 = ")

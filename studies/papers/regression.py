@@ -17,7 +17,8 @@ from ...schemas.options import Flag
 from ...store import Run
 from ...system.terminal import hushed, say
 from ..reports.report import report as write_report
-from .regression_result import NEW_W, RegressionResult, classify
+from .regression_classes import NEW_W, classify
+from .regression_result import RegressionResult
 
 CHOOSING, SCORING = "example_id % 2 = 0", "example_id % 2 = 1"
 EVEN_CONTEXTS = "context > 0 and context % 8 = 0"

@@ -18,7 +18,7 @@ from ...analyze.common.drawing import (
     titled,
     tooltips,
 )
-from .regression_result import CLASSES, NEW_W, RULE
+from .regression_classes import CLASSES, NEW_W, RULE
 
 SMALL = {"width": 135, "height": 95}
 SHAPE = ["depth", "width"]
@@ -29,9 +29,9 @@ def figures(models: pl.DataFrame, curves: pl.DataFrame, slopes: pl.DataFrame) ->
     models = models.sort(*SHAPE, "seed").with_columns(model=pl.format("L{} H{}", *SHAPE))
     names = models.select("run", "model", *SHAPE)
     curves, slopes = (names.join(each, on="run", maintain_order="left_right") for each in (curves, slopes))
-    spread = " With several seeds, bands, ranges and separate points show their spread." * (
-        models["seed"].n_unique() > 1
-    )
+    spread = ""
+    if models["seed"].n_unique() > 1:
+        spread = " With several seeds, bands, ranges and separate points show their spread."
     return {
         "context": (
             titled(_by_context(curves), "1. Encoding of w, by context length and degree"),
@@ -96,19 +96,14 @@ def _heat_maps(models: pl.DataFrame) -> Any:
     def heat_map(column: str, title: str, site: str | None = None) -> Any:
         frame = _over_seeds(models, SHAPE, column)
         sites = dict(models.group_by("model").agg(pl.col(site).mode().sort().first()).rows()) if site else {}
-        texts = [
-            "\n".join(
-                filter(
-                    None,
-                    [
-                        f"{value:z.2f}",
-                        f"{low:z.2f} to {high:z.2f}" * (low != high),
-                        sites.get(f"L{depth} H{width}"),
-                    ],
-                )
-            )
-            for depth, width, value, low, high in frame.rows()
-        ]
+        texts = []
+        for depth, width, value, low, high in frame.rows():
+            lines = [f"{value:z.2f}"]
+            if low != high:
+                lines.append(f"{low:z.2f} to {high:z.2f}")
+            if best := sites.get(f"L{depth} H{width}"):
+                lines.append(best)
+            texts.append("\n".join(lines))
         frame = frame.with_columns(text=pl.Series(texts))
         base = chart_of(frame).encode(
             alt.X("width:O", title="Width", axis=alt.Axis(labelAngle=0)),
@@ -154,7 +149,9 @@ def _against_error(models: pl.DataFrame, curves: pl.DataFrame) -> Any:
             for name, each in names.items()
         )
         panel = _bands(_over_seeds(long, ["series", "context"], "scaled"), "Share of its largest", colour)
-        between = "" if r is None else f"R² between curves {r**2:z.2f}" + " (opposed)" * (r < 0)
+        between = ""
+        if r is not None:
+            between = f"R² between curves {r**2:z.2f}" + (" (opposed)" if r < 0 else "")
         panels.append(titled(panel.properties(width=135, height=130), model, [f"MSE {mse:.1g}", between]))
     return alt.hconcat(*panels)
 

@@ -57,10 +57,12 @@ class Page:
         )
 
     def table(self, frame: pl.DataFrame, folded: bool = False) -> None:
-        first = f" (the first {MAX_ROWS} of {frame.height:,} lines)" * (frame.height > MAX_ROWS)
-        self.body += [f"<details><summary>The numbers{first}</summary>"] * folded
+        if folded:
+            first = f" (the first {MAX_ROWS} of {frame.height:,} lines)" if frame.height > MAX_ROWS else ""
+            self.body.append(f"<details><summary>The numbers{first}</summary>")
         self.rows(frame.columns, frame.head(MAX_ROWS).rows())
-        self.body += ["</details>"] * folded
+        if folded:
+            self.body.append("</details>")
 
     def figure(self, name: str, chart: Any, caption: str) -> None:
         name = f"{len(self.charts) + 1:02}-{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:80]}"

@@ -12,12 +12,7 @@ import polars as pl
 
 from ...analyze.common.drawing import chart_of, colours, save_chart, titled, tooltips, with_depth
 from ...analyze.common.result import Result
-from ...analyze.lenses.logit_lens import LensResult
-from ...analyze.probes.result import ProbeResult
-from ...analyze.projections.umap import UmapResult
-from ...intervene.patching.patch import PatchResult
-from ...intervene.steering.steer import SteerResult
-from ...intervene.swaps.swap import SwapResult
+from ...analyze.common.sentences import pooled, scope
 from ...schemas import InputError
 from ...schemas.options import Flag
 from ...schemas.sites import format_numbers
@@ -25,26 +20,10 @@ from ...store import Run, open_store
 from ...store.stores import StoreLike
 from ...system.atomic import write_bytes
 from ...system.terminal import format_bytes, say
-from ..evidence_test.verdicts import EvidenceResult
 from ..papers.claims import COLUMNS, PRECEDENCE, REGRESSION, precedence_rows, regression_rows
 from ..papers.regression_result import RegressionResult
-from .commands import command, extract_command, result_command
-from .findings import CAPTIONS, FINDINGS, pooled, scope
+from .commands import command, extract_command, result_command, result_kinds
 from .page import Page
-
-RESULTS = {
-    each.kind: each
-    for each in (EvidenceResult, LensResult, ProbeResult, UmapResult, SwapResult, PatchResult, SteerResult)
-}
-TITLES = {
-    "evidence": "Evidence",
-    "lens": "Logit lens",
-    "probe": "Probe",
-    "umap": "UMAP",
-    "swap": "Partial swap",
-    "patch": "Patching",
-    "steer": "Steering",
-}
 
 
 def report(
@@ -63,13 +42,15 @@ def report(
     runs = {run.name: run for run in store.all_runs() if run.manifest.complete}
     saved = store.analyses(list(runs.values()))
     inner = {part for each in saved for part in each.record.summary.get("parts", ())}
-    results = [
-        RESULTS[kind]([each])
-        for kind in RESULTS
-        for each in sorted(saved, key=lambda each: json.dumps(list(each.record.params.values())))
-        if each.record.kind == kind and each.record.id not in inner
-    ]
+    kinds, results = result_kinds(), []
     page = Page(f"midstream report: {name}")
+    for each in sorted(saved, key=lambda each: json.dumps(list(each.record.params.values()))):
+        record = each.record
+        if record.kind not in kinds:
+            page.text(f"{record.id} is not shown: this version of midstream does not know its kind.", "note")
+        elif record.id not in inner and record.kind != RegressionResult.kind:
+            results.append(kinds[record.kind]([each]))
+    results.sort(key=lambda result: result.order)
     if studied := [each for each in saved if each.record.kind == RegressionResult.kind]:
         _regression(page, RegressionResult(studied), name)
     for run in runs.values():
@@ -99,7 +80,7 @@ def _regression(page: Page, result: RegressionResult, store: str) -> None:
     rows = list(regression_rows(models, result["regression_curves"]))
     for question, _, here, _ in rows:
         page.finding("Linear regression in toy transformers", f"{question} {here[0].upper()}{here[1:]}.")
-    page.heading("The linear-regression study")
+    page.heading(result.title)
     page.text(f"Beside {REGRESSION}. Models are named (layers, width).")
     page.rows(("Question", *COLUMNS), rows)
     for name, (chart, caption) in result.figures().items():
@@ -143,7 +124,7 @@ def _run(page: Page, run: Run, results: Sequence[Result], store: str) -> None:
 
 def _result(page: Page, run: Run, result: Result, store: str) -> None:
     params = result.params
-    if finding := FINDINGS[result.kind](result):
+    if finding := result.sentence():
         page.finding(run.name, finding)
     if "lens_grid" in result.tables:
         page.heading("Lens explorer", 3)
@@ -153,10 +134,10 @@ def _result(page: Page, run: Run, result: Result, store: str) -> None:
         )
         page.explorer(result.table, [label for label in (params["target"], params["against"]) if label])
     else:
-        subject = params.get("color") or (params.get("target") if result.kind != "patch" else None)
-        page.heading(TITLES[result.kind] + f": {subject}" * bool(subject) + scope(params), 3)
+        subject = result.about and params[result.about]
+        page.heading((f"{result.title}: {subject}" if subject else result.title) + scope(params), 3)
         page.text(finding or "")
-        page.figure(f"{result.kind}-{subject or 'result'}-{run.name}", result.chart(), CAPTIONS[result.kind])
+        page.figure(f"{result.kind}-{subject or 'result'}-{run.name}", result.chart(), result.caption)
         for frame in result.displays():
             page.table(frame, folded=result.kind != "evidence")
     for note in result.notes:
@@ -198,7 +179,7 @@ def _comparisons(page: Page, results: Sequence[Result]) -> None:
                 tooltip=tooltips(frame, *frame.columns),
             )
         )
-        title = f"{TITLES[first.kind]}: {first.params['target']}{scope(first.params)}"
+        title = f"{first.title}: {first.params['target']}{scope(first.params)}"
         caption = "Each run is scored on its own samples; its controls are in its own section."
         page.figure(f"compared-{first.kind}", titled(chart.properties(width=560, height=280), title), caption)
 

@@ -22,6 +22,10 @@ Rows = Iterable[tuple[int, list[str]]]
 """Each row's line number and cells."""
 
 
+class BadQuotes(InputError):
+    """A quoted cell does not end where it should."""
+
+
 def _find_header(rows: Rows, is_header: IsHeader) -> tuple[int, list[str]] | None:
     """A title above the header can look like one, but has fewer cells."""
     found = None
@@ -66,7 +70,7 @@ def _table(rows: Rows, start: int, header: list[str], unit: str) -> Records:
         for place, name in enumerate(names)
         if name or any(row[place].strip() for row in body)
     }
-    notes = [f"Took {unit} {start} for the header, and left out what is above it."] * bool(above)
+    notes = [f"Took {unit} {start} for the header, and left out what is above it."] if above else []
     frame = pl.DataFrame(columns, dict.fromkeys(columns, pl.String))
     return Records(frame, unit, np.array(places), untyped=True, problems=problems, notes=notes)
 
@@ -84,12 +88,12 @@ def _csv_rows(
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        cause = (
-            f"a cell is over the limit of {MAX_RECORD:,} characters"
-            if "limit" in str(error)
-            else "a quoted cell does not end where it should"
-        )
-        raise InputError(f'At line {line}, {cause}. Inside quotes, write a quotation mark as "".') from None
+        cure = 'Inside quotes, write a quotation mark as "".'
+        if "limit" in str(error):  # the csv module has one type for all of its errors
+            raise InputError(
+                f"At line {line}, a cell is over the limit of {MAX_RECORD:,} characters. {cure}"
+            ) from None
+        raise BadQuotes(f"At line {line}, a quoted cell does not end where it should. {cure}") from None
     finally:
         csv.field_size_limit(limit)
 
@@ -118,15 +122,16 @@ def read_delimited(text: str, is_header: IsHeader, usual: str) -> Records:
     padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     try:
         rows = list(_csv_rows(text, delimiter, padded))
-    except InputError as error:
-        if delimiter != "\t" or "quoted" not in str(error):
+    except BadQuotes:
+        if delimiter != "\t":
             raise
         rows = list(_csv_rows(text, delimiter, padded, literal=True))  # many a TSV has no quoting at all
     records = _table(rows, start, dict(rows)[start], "line")
     records.decimal = None if delimiter == ";" else "."
-    records.notes += [
-        "The header has a space after each delimiter, so such spaces are not part of a cell."
-    ] * padded
+    if padded:
+        records.notes.append(
+            "The header has a space after each delimiter, so such spaces are not part of a cell."
+        )
     return records
 
 

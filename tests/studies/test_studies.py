@@ -18,7 +18,7 @@ from midstream.schemas.examples import Verdict
 from midstream.store import open_store
 from midstream.studies import report, study_precedence, study_regression
 from midstream.studies.papers import precedence, regression
-from midstream.studies.papers.regression_result import classify
+from midstream.studies.papers.regression_classes import classify
 from support import models
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>\x16"

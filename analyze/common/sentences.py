@@ -1,0 +1,40 @@
+"""The pieces from which a result says, in a sentence, what its tables show."""
+
+from typing import Any
+
+import polars as pl
+
+
+def figure(value: float | None, form: str = ".2f") -> str:
+    return "none" if value is None else format(value, f"z{form}")
+
+
+def with_interval(row: dict[str, Any], column: str = "score", form: str = ".2f") -> str:
+    bounds = "" if row.get("ci_low") is None else f" ({row['ci_low']:{form}} to {row['ci_high']:{form}})"
+    return figure(row[column], form) + bounds
+
+
+def named_site(row: dict[str, Any]) -> str:
+    return f"{row['site']} of layer {row['layer']}"
+
+
+def highest(table: pl.DataFrame, column: str) -> dict[str, Any]:
+    return table.sort(column, descending=True, nulls_last=True, maintain_order=True).row(0, named=True)
+
+
+def pooled(table: pl.DataFrame) -> pl.DataFrame:
+    return table.filter("pooled") if "pooled" in table.columns else table
+
+
+def scope(params: dict[str, Any]) -> str:
+    """What sets an analysis apart from others of its kind and target."""
+    words = []
+    if params.get("where"):
+        words.append(f"where {params['where']}")
+    if params.get("given"):
+        words.append(f"given {params['given']}")
+    if params.get("test_where"):
+        words.append(f"tested where {params['test_where']}")
+    elif params.get("cv"):
+        words.append("random split" if params["cv"] == "random" else "grouped folds")
+    return f" ({'; '.join(words)})" if words else ""
