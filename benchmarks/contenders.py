@@ -32,7 +32,7 @@ def load(job: Job) -> tuple[Any, Any]:
 
 
 def midstream(job: Job) -> Work:
-    import midstream.extract.pipeline.job  # noqa: F401 - `extract` would import it, which is start-up
+    import midstream.extract.pipeline.execution  # noqa: F401 - `extract` would import it, which is start-up
     from midstream.extract import extract
 
     model, tokenizer = load(job)

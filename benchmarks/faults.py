@@ -183,7 +183,7 @@ class Trials:
         kinds: dict[str, list[Path]] = {}
         for path in sorted(path.relative_to(self.base) for path in self.base.rglob("*") if path.is_file()):
             if ".locks" not in path.parts:
-                kinds.setdefault(re.sub(r"resid_\w+|\d+", "*", str(path)), []).append(path)
+                kinds.setdefault(re.sub(r"resid_\w+|[0-9a-f]{32}|\d+", "*", str(path)), []).append(path)
         return kinds
 
     def damage(self, file: Path, how: str) -> None:

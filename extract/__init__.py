@@ -6,8 +6,17 @@ from ..system.lazy import exports
 
 if TYPE_CHECKING:
     from .api import extract
+    from .engine.loaded_model import LoadedModel, load_model
     from .restore_readout import restore
     from .toys.grid import train
 
-__all__ = ["extract", "restore", "train"]
-__getattr__ = exports(__name__, {"api": ["extract"], "restore_readout": ["restore"], "toys.grid": ["train"]})
+__all__ = ["LoadedModel", "extract", "load_model", "restore", "train"]
+__getattr__ = exports(
+    __name__,
+    {
+        "api": ["extract"],
+        "engine.loaded_model": ["LoadedModel", "load_model"],
+        "restore_readout": ["restore"],
+        "toys.grid": ["train"],
+    },
+)

@@ -1,25 +1,30 @@
 """`extract`: run a model over a task, into a store."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, get_args
 
+from ..schemas.manifest import Codec
 from ..schemas.options import takes
 from ..store.disk.folder import Folder
 from ..store.disk.layout import require_destination
 from ..store.stores import Store, open_store
-from ..system.errors import InputError, require_at_least
+from ..system.errors import InputError, require_at_least, require_choice
 from ..system.terminal import say
 from ..tasks.framing import Frame
 from ..tasks.registry import make_task
 from .options import Options
+
+if TYPE_CHECKING:
+    from .engine.loaded_model import LoadedModel
 
 
 @takes(Options)
 def extract(options: Options) -> Store:
     """Run a model once and save its residual stream as a run of the store `out`, which is returned.
 
-    `model` is a name on the Hub, a folder, a folder or list of toy checkpoints (a run for each), or a loaded
-    model with its `tokenizer`. The same call resumes an unfinished run, repairs a damaged one, and does
-    nothing to a whole one. `dry_run` prints a preview and writes nothing.
+    `model` is a name on the Hub, a folder, a folder or list of toy checkpoints (a run for each), what
+    `load_model` returns, or a PyTorch model with its `tokenizer`. The same call resumes an unfinished run,
+    repairs a damaged one, and does nothing to a whole one. `dry_run` prints a preview and writes nothing.
     docs/extract.md describes each option.
     """
     if options.out is None and not options.dry_run:
@@ -28,34 +33,31 @@ def extract(options: Options) -> Store:
         raise InputError("A store is written on a local disk. Publish it afterwards with `midstream push`.")
     path = Path(options.out or "store.zarr").expanduser()
     require_destination(path)
-    require_at_least(1, sample=options.sample, part_rows=options.part_rows)
+    require_at_least(1, sample=options.sample, part_rows=options.part_rows, batch_tokens=options.batch_tokens)
+    require_choice("codec", options.codec, get_args(Codec))
     require_at_least(0, seed=options.seed)
     frame = Frame.of(options.chat, options.chat_kwargs, options.system, options.prefix)
     task = make_task(vars(options) | {"mark": options.mark or None})
 
-    from .model.loading import open_sources
+    from .pipeline.execution import execute
     from .pipeline.job import Job, default_name
     from .pipeline.preview import preview
 
-    sources = open_sources(
-        options.model,
-        tokenizer=options.tokenizer,
-        revision=options.revision,
-        trust_remote_code=options.trust_remote_code,
-    )
-    names = []
-    for source in sources:
-        name = default_name(source, task, options)
+    models, names = _open_models(options), []
+    several = len(models) > 1
+    while models:
+        model = models.pop(0)  # so that its weights are freed once its run is done
+        name = default_name(model.source, task, options)
         if options.run is not None:
-            name = options.run if len(sources) == 1 else f"{options.run}-{source.name}"
-        job = Job(source, task, frame, path, name, options)
+            name = f"{options.run}-{model.source.name}" if several else options.run
+        job = Job(model, task, frame, path, name, options)
         for note in job.corpus.notes:
             say(note)
         if options.dry_run:
             print(preview(job))
             continue
         say(job.describe())
-        job.run()
+        execute(job)
         names.append(name)
     if options.dry_run:
         return Store(Folder(path.resolve()), Folder(path.resolve()), str(path))
@@ -63,3 +65,29 @@ def extract(options: Options) -> Store:
     store.extracted = names
     store.refresh_catalog()
     return store
+
+
+def _open_models(options: Options) -> list["LoadedModel"]:
+    """None has loaded its weights yet, unless it was given so."""
+    from .engine.loaded_model import LoadedModel
+    from .model.loading import open_sources
+
+    several = isinstance(options.model, list | tuple) and options.model
+    seed, found = options.seed if options.random_init else None, []
+    for model in options.model if several else [options.model]:
+        if not isinstance(model, LoadedModel):
+            sources = open_sources(
+                model,
+                tokenizer=options.tokenizer,
+                revision=options.revision,
+                trust_remote_code=options.trust_remote_code,
+            )
+            found += [
+                LoadedModel(each, options.dtype, options.device, options.device_map, seed) for each in sources
+            ]
+        elif seed is None:
+            model.require(options.dtype, options.device)
+            found.append(model)
+        else:
+            found.append(model.untrained(seed, options.dtype, options.device))
+    return found

@@ -66,3 +66,15 @@ class Options:
     dry_run: Annotated[
         bool, Flag("Show some prompts as tokens, and the size. Load no weights.", saved=False)
     ] = False
+    sites: Annotated[
+        Names | None,
+        Flag(
+            "Store only these: resid_pre, attn_out, resid_mid, mlp_out, resid_post. Default: the stream.",
+            "SITES",
+            listed=True,
+        ),
+    ] = None
+    batch_tokens: Annotated[int | None, Flag("The most tokens in a batch. Default: by free memory.", "N")] = (
+        None
+    )
+    codec: Annotated[str, Flag("lz4; zstd, for smaller and slower; or none, for the fastest.")] = "lz4"

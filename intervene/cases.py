@@ -53,7 +53,7 @@ class Case:
 def load_cases(run: Run, ids: Sequence[int]) -> list[Case]:
     """In the order of `ids`."""
     chosen = pl.col("example_id").is_in(list(ids))
-    column, dtype = ("input", np.float32) if run.manifest.is_toy else ("token_id", np.int32)
+    column, dtype = run.kind.input_column, run.kind.input_dtype
     tokens = dict(run.tokens.filter(chosen).group_by("example_id").agg(column).rows())
     marks: dict[int, dict[str, list[int]]] = defaultdict(dict)
     for example_id, mark, positions in (
@@ -61,7 +61,7 @@ def load_cases(run: Run, ids: Sequence[int]) -> list[Case]:
     ):
         marks[example_id][mark] = sorted(positions)
     labels = {row["example_id"]: row for row in run.examples.filter(chosen).iter_rows(named=True)}
-    return [Case(run, labels[i], np.array(tokens[i], dtype).view(np.int32), marks[i]) for i in ids]
+    return [Case(run, labels[i], np.array(tokens[i], dtype), marks[i]) for i in ids]
 
 
 def matching_ids(run: Run, where: str | None) -> list[int]:

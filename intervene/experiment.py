@@ -6,17 +6,17 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..analyze.common.result import Findings, Result
-from ..schemas.examples import Verdict, as_text
+from ..schemas.examples import as_text
+from ..schemas.sites import Site
 from ..store.disk.journal import Journal
 from ..store.runs import Run
-from ..store.vocabulary import decode_after
 from ..system.atomic import digest_json
 from ..tasks.registry import task_class
 from .cases import Case
 
 if TYPE_CHECKING:
-    from ..extract.engine.editor import Editor, Outcome
-    from ..extract.engine.variants import Variant
+    from ..extract.engine.editor import Editor
+    from ..extract.engine.variants import Outcome, Variant
 
 R = TypeVar("R", bound=Result)
 
@@ -29,12 +29,6 @@ class Loading(NamedTuple):
     trust_remote_code: bool
 
 
-def journal_for(result: type[Result], run: Run, params: dict[str, Any]) -> Journal:
-    return Journal(
-        run.store.results, f"{result.kind}-{digest_json([result.version, run.name, run.id, params])[:12]}"
-    )
-
-
 def experiment(
     result: type[R],
     run: Run,
@@ -43,20 +37,48 @@ def experiment(
     work: Callable[["Editor"], Findings],
     loading: Loading,
     recompute: bool,
+    reads: Sequence[Site] = (),
 ) -> R:
-    """The saved result, or else that of `work`. The model is loaded only if there is work to do."""
-    journal = journal_for(result, run, params)
+    """The saved result, or else that of `work`. `reads` are the stored sites that it rests on."""
 
-    def compute() -> Findings:
-        from ..extract.engine.editor import Editor
-
-        with Editor(run, journal=journal, **loading._asdict()) as editor:
+    def compute(open_editor: Callable[[], "Editor"]) -> Findings:
+        with open_editor() as editor:
             found = work(editor)
         found.summary["noise_floor"] = editor.noise_floor
         found.notes.append(f"Computed in float32; the noise floor is {editor.noise_floor:.1g}.")
         return found
 
-    saved = result.obtain(run, params, chosen, compute, recompute)
+    return obtain_with_model(result, run, params, chosen, compute, loading, recompute, reads)
+
+
+def obtain_with_model(
+    result: type[R],
+    run: Run,
+    params: dict[str, Any],
+    chosen: Any,
+    compute: Callable[[Callable[[], "Editor"]], Findings],
+    loading: Loading,
+    recompute: bool,
+    reads: Sequence[Site],
+) -> R:
+    """The model is loaded only if there is work to do, or if the user has given one.
+
+    A saved result is that of the run's model, so it is never returned for another.
+    """
+    name = f"{result.kind}-{digest_json([result.version, run.name, run.id, params])[:12]}"
+    journal, checked = Journal(run.store.results, name), False
+
+    def open_editor() -> "Editor":
+        from ..extract.engine.editor import Editor
+
+        nonlocal checked
+        checked = True
+        return Editor(run, journal=journal, **loading._asdict())
+
+    saved = result.obtain(run, params, chosen, lambda: compute(open_editor), recompute, reads)
+    if loading.model is not None and not checked:
+        with open_editor():
+            pass
     journal.clear()
     return saved.announce()
 
@@ -90,7 +112,7 @@ def answers(
     Generation goes on for long enough to tell whether it is the right answer, or one that `expect` has
     for the example.
     """
-    from ..extract.engine.decoding import best_choice
+    from ..extract.engine.decoding import AnswerReader, best_choice
 
     run = editor.run
     task = task_class(run.manifest.task.name)
@@ -105,21 +127,14 @@ def answers(
         found = zip(asked, editor.outcomes(asked, title), strict=True)
         return [choices[best_choice(variant.continuations, outcome.logprobs)] for variant, outcome in found]
 
-    def read(i: int, tokens: list[int], ended: bool) -> Verdict | None:
-        wanted = [
-            as_text(each)
-            for each in (right_answer(cases[i]), *expect.get(cases[i].id, ()))
-            if each is not None
-        ]
-        ended = ended or len(tokens) >= task.max_new_tokens + max(
-            (len(each.encode()) for each in wanted), default=0
-        )
-        text = decode_after(run.tokenizer, [tokens])[0]
-        verdicts = [task.judge(each, text, ended) for each in wanted or [None]]
-        if None in verdicts:
-            return None
-        return max(
-            filter(None, verdicts), key=lambda verdict: (bool(verdict.correct), len(verdict.prediction))
-        )
+    reader = AnswerReader(run.tokenizer, task.judge, task.max_new_tokens)
+    wanted = [
+        [as_text(each) for each in (right_answer(case), *expect.get(case.id, ())) if each is not None]
+        for case in cases
+    ]
 
-    return [verdict.prediction for verdict in editor.generate(variants, read, title, first)]
+    def read(i: int, tokens: list[int], ended: bool) -> str | None:
+        verdict = reader.read(wanted[i], tokens, ended)
+        return None if verdict is None else verdict.prediction
+
+    return editor.generate(variants, read, title, first, digest_json(wanted))

@@ -46,11 +46,7 @@ def run_edits(
         for example_id, edits in variants
     ]
     with Editor(run, model=model, device=device, trust_remote_code=trust_remote_code) as editor:
-        count = (
-            min(len(case.tokens) for case in cases.values())
-            if run.manifest.is_toy
-            else len(editor.subject.head.weight)
-        )
+        count = min(editor.engine.adapter.n_readable(case.tokens) for case in cases.values())
         chosen = list(range(count) if read is None else map(int, read))
         if not all(0 <= each < count for each in chosen):
             raise InputError(f"`read` takes numbers from 0 to {count - 1}.")

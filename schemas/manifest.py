@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
-from .sites import MAX_NUMBER, Site, stored_sites
+from .kinds import NUMBERS, TEXT, ModelKind
+from .sites import MAX_NUMBER, SITES, Site, parse_sites, stored_sites
 
-FORMAT = 1
+FORMAT = 2
 MAX_CHUNK_VALUES = 2**22
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$"
 
@@ -14,14 +15,24 @@ Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Text = Annotated[str, Field(max_length=4096)]  # with any constraint, pydantic also refuses lone surrogates
 Positive = Annotated[int, Field(gt=0, lt=2**53)]
-_ARRAY = r"(activations|means)/resid_(pre|mid|post)_[0-9]+"
+_ARRAY = rf"(activations|means)/({'|'.join(SITES)})_[0-9]+"
 _RUN_FILE = (
     rf"^(((activations|means)/|{_ARRAY}/)?zarr\.json"
-    r"|tables/[a-z]+\.parquet|(shards|tokenizer)\.json|readout\.safetensors)$"
+    r"|tables/[a-z]+\.parquet|(shards|tails|tokenizer)\.json|readout\.safetensors)$"
 )
 RunChecksums = dict[Annotated[str, Field(pattern=_RUN_FILE)], str]
-ShardChecksums = dict[Annotated[str, Field(pattern=rf"^{_ARRAY}/c\.[0-9]+\.0$")], str]
+_Shard = Annotated[str, Field(pattern=rf"^{_ARRAY}/c\.[0-9]+\.0$")]
+ShardChecksums = dict[_Shard, str]
+ShardTails = dict[_Shard, tuple[Count, str]]
+"""Each shard's size, and the checksum of its end, which has those of its chunks."""
 ResultChecksums = dict[Annotated[str, Field(pattern=r"^([a-z_]+\.parquet|arrays\.safetensors)$")], str]
+Dtype = Literal["float32", "bfloat16", "float16"]
+Codec = Literal["lz4", "zstd", "none"]
+READOUT = "readout.safetensors"
+SINCE_FORMAT_2: dict[str, Any] = {
+    "settings": {"sites"},
+    **dict.fromkeys(("arrays", "signature", "options", "batch_tokens"), True),
+}
 
 
 class Settings(BaseModel):
@@ -29,10 +40,33 @@ class Settings(BaseModel):
 
     weights: str
     examples: str
-    dtype: Literal["float32", "bfloat16", "float16"]
+    dtype: Dtype
     layers: list[Annotated[int, Field(ge=0, le=MAX_NUMBER)]]
     at: list[Text]
     predict: bool
+    sites: list[Text] = []
+    """Empty for the stream, which is the default."""
+
+
+class Signature(BaseModel):
+    """A sketch of what a model computes from some inputs, in float32."""
+
+    inputs: list[Annotated[list[int | FiniteFloat], Field(min_length=1)]] = Field(min_length=1)
+    values: list[FiniteFloat]
+    tolerance: FiniteFloat
+    """How far rounding can move a value."""
+
+    def matches(self, other: "Signature") -> bool:
+        if len(self.values) != len(other.values):
+            return False
+        return all(abs(a - b) <= self.tolerance for a, b in zip(self.values, other.values, strict=True))
+
+
+class ArrayInfo(BaseModel):
+    shape: tuple[Count, Positive]
+    dtype: Dtype
+    """As it lies on disk."""
+    codec: Codec
 
 
 class ModelInfo(BaseModel):
@@ -69,10 +103,28 @@ class Layout(BaseModel):
     chunk_rows: Positive
     part_means: Count = 0
 
+    @property
+    def groups(self) -> list[str]:
+        """The Zarr groups that the run has."""
+        sizes = {"activations": self.n_rows, "means": self.part_means}
+        return [group for group, size in sizes.items() if size]
+
     def shape(self, group: str) -> tuple[int, int, int]:
         """The rows in an array of a Zarr group, in each of its shards, and in each chunk."""
         rows, part = (self.n_examples, self.part_means) if group == "means" else (self.n_rows, self.part_rows)
         return rows, part, min(part, self.chunk_rows)
+
+
+def plan_arrays(settings: Settings, layout: Layout, width: int, codec: Codec) -> dict[str, ArrayInfo]:
+    """A run's arrays, by their paths. Only with no codec do 16-bit values stay 16 bits."""
+    arrays = {}
+    for group in layout.groups:
+        dtype = settings.dtype if codec == "none" and group == "activations" else "float32"
+        for site in stored_sites(settings.layers, settings.sites):
+            arrays[f"{group}/{site}"] = ArrayInfo(
+                shape=(layout.shape(group)[0], width), dtype=dtype, codec=codec
+            )
+    return arrays
 
 
 class ReadoutInfo(BaseModel):
@@ -93,11 +145,15 @@ class Manifest(BaseModel):
     settings: Settings
     model: ModelInfo
     task: TaskInfo
+    options: dict[str, Any] = {}
+    signature: Signature | None = None
     layout: Layout
+    arrays: dict[str, ArrayInfo] = {}
     readout: ReadoutInfo
     shared: bool
     checks: dict[str, float | None]
     device: str
+    batch_tokens: Positive | None = None
     versions: dict[str, str]
     columns: dict[Name, bool | Count | float | Text | None] = {}
     files: RunChecksums = {}
@@ -112,21 +168,30 @@ class Manifest(BaseModel):
             raise ValueError("its parts do not add up to its rows")
         if layout.part_rows % layout.chunk_rows or layout.chunk_rows * self.model.width > MAX_CHUNK_VALUES:
             raise ValueError("its chunks do not fit its parts")
+        if self.settings.sites != parse_sites(self.settings.sites) or not layout.groups:
+            raise ValueError("its sites are not in order, or it has none")
+        planned = plan_arrays(self.settings, layout, self.model.width, self.codec)
+        if self.format == 1:
+            self.arrays = planned
+        elif self.arrays != planned:
+            raise ValueError("its arrays are not those of its settings")
         return self
+
+    def as_json(self) -> dict[str, Any]:
+        """A run of format 1 stays one, through any resuming or repair."""
+        return self.model_dump(mode="json", exclude=SINCE_FORMAT_2 if self.format == 1 else None)
+
+    @property
+    def codec(self) -> Codec:
+        return next(iter(self.arrays.values())).codec if self.arrays else "lz4"
 
     @property
     def sites(self) -> list[Site]:
-        return stored_sites(self.settings.layers)
+        return stored_sites(self.settings.layers, self.settings.sites)
 
     @property
-    def groups(self) -> list[str]:
-        """The Zarr groups that the run has."""
-        sizes = {"activations": self.layout.n_rows, "means": self.layout.part_means}
-        return [group for group, size in sizes.items() if size]
-
-    @property
-    def is_toy(self) -> bool:
-        return self.model.family == "toy"
+    def kind(self) -> ModelKind:
+        return NUMBERS if self.model.family == "toy" else TEXT
 
 
 class Analysis(BaseModel):

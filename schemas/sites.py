@@ -1,13 +1,31 @@
 """Sites, and the ways in which users name layers and lists."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
 from ..system.errors import InputError, require_choice
 
-SITES = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")  # in the order of a block
+
+class SiteKind(NamedTuple):
+    """What a site is, in any model. `extract/model/families.py` says where it is in each."""
+
+    depth: float
+    """How far through its layer it lies."""
+    difference: tuple[str, str] | None = None
+    """The two states of the stream that give it, where it is not stored. The stream itself has none."""
+
+
+SITE_KINDS = {  # in the order of a block; each has the model's width
+    "resid_pre": SiteKind(0.0),
+    "attn_out": SiteKind(0.5, ("resid_mid", "resid_pre")),
+    "resid_mid": SiteKind(0.5),
+    "mlp_out": SiteKind(1.0, ("resid_post", "resid_mid")),
+    "resid_post": SiteKind(1.0),
+}
+SITES = tuple(SITE_KINDS)
+STREAM = tuple(name for name, kind in SITE_KINDS.items() if not kind.difference)
 MAX_NUMBER = 100_000
 
 Names = str | Sequence[str]
@@ -27,24 +45,32 @@ class Site(NamedTuple):
     def order(self) -> tuple[int, int]:
         return self.layer, SITES.index(self.name)
 
-    def terms(self) -> tuple["Site", "Site | None"]:
-        """The stored site that gives this one, and the stored site to subtract from it, if any."""
+    @property
+    def array(self) -> "Site":
+        """The name under which it is stored: a layer's input is the output of the one before."""
+        return Site("resid_post", self.layer - 1) if self.name == "resid_pre" and self.layer else self
+
+    def terms(self, arrays: Container["Site"]) -> tuple["Site", ...]:
+        """Among `arrays`, the one that is this site, or else the two whose difference is, or else none."""
         require_choice("site", self.name, SITES)
-        before = Site("resid_post", self.layer - 1) if self.layer else Site("resid_pre", 0)
-        middle, after = Site("resid_mid", self.layer), Site("resid_post", self.layer)
-        return {
-            "resid_pre": (before, None),
-            "attn_out": (middle, before),
-            "resid_mid": (middle, None),
-            "mlp_out": (after, middle),
-            "resid_post": (after, None),
-        }[self.name]
+        if self.array in arrays:
+            return (self.array,)
+        pair = tuple(Site(name, self.layer).array for name in SITE_KINDS[self.name].difference or ())
+        return pair if all(each in arrays for each in pair) else ()
 
 
-def stored_sites(layers: Iterable[int]) -> list[Site]:
-    """The arrays that give all five sites of each of `layers`."""
-    sites = {Site(name, layer).terms()[0] for layer in layers for name in SITES}
+def stored_sites(layers: Iterable[int], names: Sequence[str] = ()) -> list[Site]:
+    """The arrays that hold the named sites of `layers`; by default the stream, which gives all five."""
+    sites = {Site(name, layer).array for layer in layers for name in names or STREAM}
     return sorted(sites, key=lambda site: site.order)
+
+
+def parse_sites(sites: Names | None) -> list[str]:
+    """Sites' names, checked, in the order of a block."""
+    names = parse_names(sites)
+    for name in names:
+        require_choice("site", name, SITES)
+    return sorted(names, key=SITES.index)
 
 
 def parse_names(names: Names | None) -> list[str]:
@@ -95,9 +121,7 @@ def choose_layers(layers: Numbers | None, available: Sequence[int]) -> list[int]
 
 def sweep(sites: Names | None, layers: Sequence[int]) -> list[Site]:
     """The sites of a sweep in model order; by default every distinct state of the stream."""
-    names = parse_names(sites)
-    for name in names:
-        require_choice("site", name, SITES)
+    names = parse_sites(sites)
     chosen = [Site(name, layer) for layer in layers for name in names or ("resid_mid", "resid_post")]
     if not names and 0 in layers:
         chosen.append(Site("resid_pre", 0))

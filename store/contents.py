@@ -12,13 +12,13 @@ from ..schemas.sites import stored_sites
 from ..schemas.tables import RUN_TABLES, TABLES
 from .disk.folder import Folder
 from .disk.results import Saved
-from .runs import Run
+from .disk.run_files import RunFiles
 
 
 class Contents:
     """The catalog at one moment. `runs`, `sites` and `analyses` come from the manifests."""
 
-    def __init__(self, runs: Sequence[Run], analyses: Sequence[Saved]) -> None:
+    def __init__(self, runs: Sequence[RunFiles], analyses: Sequence[Saved]) -> None:
         self.files: dict[str, list[tuple[Folder, str, str]]] = defaultdict(list)
         self.lines: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for run in runs:
@@ -29,8 +29,8 @@ class Contents:
                     self.files[table].append((run.folder, name, run.manifest.files.get(name, "")))
                 self.lines["sites"] += [
                     {"run": run.name, "site": site.name, "layer": site.layer, "path": f"{prefix}/{site}"}
-                    for prefix in [run.folder.prefix + group for group in run.manifest.groups]
-                    for site in stored_sites(run.layers)
+                    for prefix in [run.folder.prefix + group for group in run.manifest.layout.groups]
+                    for site in stored_sites(run.layers, run.manifest.settings.sites)
                 ]
         for saved in analyses:
             record = saved.record
@@ -57,7 +57,7 @@ class Contents:
         }
 
 
-def _describe_run(run: Run) -> dict[str, Any]:
+def _describe_run(run: RunFiles) -> dict[str, Any]:
     manifest = run.manifest
     line = {
         "run": run.name,

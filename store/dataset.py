@@ -33,9 +33,8 @@ class ActivationDataset(IterableDataset[torch.Tensor]):
         seed: int = 0,
     ) -> None:
         require_at_least(1, buffer_rows=buffer_rows)
-        run.choose_layers(layer)
         self.site, self.buffer_rows, self.seed = Site(site, layer), buffer_rows, seed
-        self.site.terms()
+        run.announce([self.site])
         self.group, rows = run.locate(run.samples(at=at, where=where))
         self.rows = np.unique(rows) if distinct else np.sort(rows)
         self.epoch = torch.zeros((), dtype=torch.long).share_memory_()  # persistent workers see it too

@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 
 from ..schemas import options as o
 from ..schemas.options import Flag
-from ..schemas.sites import sweep
 from ..system.atomic import replacing
 from ..system.errors import InputError, require_choice
 from ..system.terminal import track
@@ -49,9 +48,10 @@ def export(
             raise InputError(f"{existing} exists. Choose another --out, or pass --overwrite.")
         if existing.is_dir() and not (to == "dataset" and (existing / "dataset_info.json").exists()):
             raise InputError(f"{existing} is a folder that no export wrote, so it is not overwritten.")
-    chosen, index = sweep(sites, run.choose_layers(layers)), run.samples(at=at, where=where)
+    chosen, index = run.sweep(sites, run.choose_layers(layers)), run.samples(at=at, where=where)
     if index.is_empty():
         raise InputError(f"No sample of {run.name!r} is left where {where}.")
+    run.announce(chosen)
     index = index.rename({str(site): f"label_{site}" for site in chosen}, strict=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     with (

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from safetensors.numpy import load
+from safetensors.numpy import load, save
 
 from ..schemas.manifest import ReadoutInfo
 from ..system.errors import InputError
 from .disk.floats import as_float32
-
-READOUT = "readout.safetensors"
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,9 @@ class Readout:
     @classmethod
     def from_bytes(cls, info: ReadoutInfo, data: bytes) -> "Readout":
         return cls(info, {name: as_float32(values) for name, values in load(data).items()})
+
+    def to_bytes(self) -> bytes:
+        return save(self.tensors)
 
     @property
     def n_tokens(self) -> int:

@@ -1,26 +1,35 @@
 """Reading a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
-from pydantic import TypeAdapter, ValidationError
 
-from ..schemas.manifest import Manifest, ShardChecksums
-from ..schemas.sites import Names, Numbers, Site, choose_layers, format_numbers, parse_names, stored_sites
-from ..system.errors import DamageError, InputError, StoreError, require_choice
+from ..schemas.manifest import READOUT, Manifest
+from ..schemas.sites import (
+    SITES,
+    STREAM,
+    Names,
+    Numbers,
+    Site,
+    choose_layers,
+    format_numbers,
+    parse_names,
+    sweep,
+)
+from ..system.errors import InputError, StoreError, require_choice
+from ..system.terminal import caution
+from .catalog import Catalog
 from .disk.folder import Folder
-from .disk.layout import OMITTED, SHARDS, TOKENIZER
-from .disk.shards import read_rows, shard_name
-from .readout import READOUT, Readout
+from .disk.layout import TOKENIZER
+from .disk.run_files import RunFiles
+from .readout import Readout
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-
-    from .stores import Store
 
 KEY = ["example_id", "position"]
 
@@ -33,15 +42,21 @@ class Activations:
     index: pl.DataFrame
 
 
-class Run:
+class Run(RunFiles):
     """One model over one set of examples. Get one from `Store.run`."""
 
-    def __init__(self, store: "Store", folder: Folder, manifest: Manifest) -> None:
-        self.store, self.folder, self.manifest = store, folder, manifest
-        self.name, self.id, self.width = manifest.name, manifest.id, manifest.model.width
-        omitted = folder.sealed(OMITTED) if folder.path(OMITTED).exists() else {}
-        self.layers = [layer for layer in manifest.settings.layers if layer not in omitted.get("layers", [])]
-        self.has_readout = not omitted.get("readout") or folder.path(READOUT).exists()
+    def __init__(self, store: Catalog, folder: Folder, manifest: Manifest) -> None:
+        super().__init__(folder, manifest)
+        self.store, self.kind = store, manifest.kind
+        self._arrays = set(manifest.sites)
+        self._announced: set[str] = set()
+
+    @classmethod
+    def open(cls, store: Catalog, name: str) -> "Run":
+        """A finished run."""
+        found = store.run_files(name)
+        found.require_complete()
+        return cls(store, found.folder, found.manifest)
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r}: {self.manifest.layout.n_examples:,} examples, width {self.width}>"
@@ -52,6 +67,7 @@ class Run:
         """A site's values at some marks (by default at every stored token), by example and position."""
         self.choose_layers(layer)
         index = self.samples(at=at, where=where)
+        self.announce([Site(site, layer)])
         return Activations(self.values(Site(site, layer), index), index)
 
     @cached_property
@@ -64,7 +80,7 @@ class Run:
     def tokenizer(self) -> "Tokenizer":
         from tokenizers import Tokenizer
 
-        if self.manifest.is_toy:
+        if not self.kind.has_tokenizer:
             raise InputError(f"The run {self.name!r} is of a toy model, which has no tokens to decode.")
         return Tokenizer.from_buffer(self.read(TOKENIZER))
 
@@ -117,7 +133,7 @@ class Run:
 
     def stream(self, site: Site, index: pl.DataFrame) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """`values` a part at a time: the lines of `index` that the part holds, and their values."""
-        self.choose_layers(site.layer)
+        self.terms(site)
         group, rows = self.locate(index)
         for part, lines in self.parts(group, rows):
             yield lines, self.read_part(site, group, part, rows[lines])
@@ -135,14 +151,53 @@ class Run:
             yield int(parts[lines[0]]), lines
 
     def read_part(self, site: Site, group: str, part: int, rows: np.ndarray) -> np.ndarray:
-        _, part_rows, chunk_rows = self.manifest.layout.shape(group)
+        first, *other = (self.read_rows(f"{group}/{term}", part, rows) for term in self.terms(site))
+        return first - other[0] if other else first
 
-        def read(stored: Site) -> np.ndarray:
-            shard = self.read(shard_name(f"{group}/{stored}", part))
-            return read_rows(shard, rows % part_rows, self.width, part_rows, chunk_rows)
+    def has(self, site: Site) -> bool:
+        return site.layer in self.layers and bool(site.terms(self._arrays))
 
-        plus, minus = site.terms()
-        return read(plus) if minus is None else read(plus) - read(minus)
+    def terms(self, site: Site) -> tuple[Site, ...]:
+        """The array that is a site, or the two whose difference is."""
+        self.choose_layers(site.layer)
+        if not (terms := site.terms(self._arrays)):
+            raise InputError(
+                f"The run {self.name!r} was extracted with --sites {','.join(self.manifest.settings.sites)}, and so "
+                f"lacks {site.name} of layer {site.layer}. Choose among those, or extract a run that has it."
+            )
+        return terms
+
+    def choose_sites(self, sites: Names | None) -> Names | None:
+        """The sites asked for. By default None, for the stream; or in a run without all of it, those stored."""
+        stored = self.manifest.settings.sites
+        return sites or (None if not stored or set(STREAM) <= set(stored) else stored)
+
+    def sweep(self, sites: Names | None, layers: list[int]) -> list[Site]:
+        """The sites of a sweep in model order, all of which the run must have."""
+        chosen = sweep(self.choose_sites(sites), layers)
+        for site in chosen:
+            self.terms(site)
+        return chosen
+
+    def cautions(self, sites: Iterable[Site]) -> list[str]:
+        """What a reader of these sites has to be told."""
+        dtype = self.manifest.settings.dtype
+        derived = {site.name for site in sites if len(self.terms(site)) == 2}
+        if dtype == "float32" or not derived:
+            return []
+        names = sorted(derived, key=SITES.index)
+        return [
+            f"The run has {' and '.join(names)} only as a difference of {dtype} streams. Where the stream is far "
+            "larger than what is added, as at the first token, rounding can take that far off (by 27% and more "
+            f"in bfloat16). For exact values, extract with --sites {','.join(names)}."
+        ]
+
+    def announce(self, sites: Iterable[Site]) -> None:
+        """Print `cautions`, each once."""
+        for note in self.cautions(sites):
+            if note not in self._announced:
+                self._announced.add(note)
+                caution(note)
 
     def choose_layers(self, layers: Numbers | None) -> list[int]:
         if len(self.layers) < len(self.manifest.settings.layers):
@@ -154,54 +209,12 @@ class Run:
                 )
         return choose_layers(layers, self.layers)
 
-    def files(self, layers: list[int] | None = None, readout: bool | None = None) -> dict[str, str]:
-        """The checksum of each file of the run for some layers; by default those that this copy holds."""
-        arrays = set(map(str, stored_sites(self.layers if layers is None else layers)))
-        files = self.manifest.files | self._shards
-        if not (self.has_readout if readout is None else readout):
-            files.pop(READOUT, None)
-        return {
-            name: sum_ for name, sum_ in files.items() if name.count("/") < 2 or name.split("/")[1] in arrays
-        }
-
-    def read(self, name: str) -> bytes:
-        self.require_complete()
-        checksum = self.manifest.files.get(name) or (name != SHARDS and self._shards.get(name))
-        if not checksum:
-            raise DamageError(f"The run {self.name!r} does not list {name}. {self.folder.cure}")
-        try:
-            return self.folder.read(name, checksum)
-        except DamageError:
-            self.require_id(self.id if self.folder.path().exists() else None)
-            raise
-
     def require_readout(self) -> None:
         if not self.has_readout:
             raise StoreError(
                 f"The run {self.name!r} was published without its readout, which is part of the model's "
                 f"weights. Restore it from the model with: midstream restore {self.store} --run {self.name}"
             )
-
-    def require_id(self, run_id: str | None) -> None:
-        if run_id != self.id:
-            raise StoreError(f"The run {self.name!r} was replaced or removed. Open it again.") from None
-
-    def require_complete(self) -> None:
-        if not self.manifest.complete:
-            done = len(list(self.folder.path("parts").glob("[0-9]*.json")))
-            raise StoreError(
-                f"The run {self.name!r} is unfinished: {done} of {self.manifest.layout.n_parts} parts are "
-                "done. Run the same `extract` or `pull` again to finish it."
-            )
-
-    @cached_property
-    def _shards(self) -> dict[str, str]:
-        try:
-            return TypeAdapter(ShardChecksums).validate_json(self.read(SHARDS))
-        except ValidationError:
-            raise DamageError(
-                f"{self.folder.path(SHARDS)} is not a list of shards. {self.folder.cure}"
-            ) from None
 
     def _table(self, name: str) -> pl.DataFrame:
         return pl.read_parquet(self.read(f"tables/{name}.parquet")).drop("run")

@@ -1,53 +1,31 @@
-"""Opening a store, and querying its catalog."""
+"""Opening a store."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
-import duckdb
 import polars as pl
 
-from ..catalog.database import connect, mentioned, write_database
-from ..catalog.query import keep_where, run_query
 from ..schemas.options import Flag
-from ..schemas.sites import format_numbers
-from ..schemas.tables import RUN_TABLES
-from ..system.atomic import digest_file, digest_json, write_sealed
-from ..system.errors import DamageError, InputError, StoreError, first_line, require_choice
-from ..system.terminal import say
-from .contents import Contents
+from ..schemas.sites import STREAM, format_numbers
+from ..system.errors import InputError
+from .catalog import Catalog
 from .disk.folder import Folder
-from .disk.layout import current_run, locked, require_store, run_ids, run_names
-from .disk.results import Saved
+from .disk.layout import readout_path, require_store
 from .remote.index import open_mirror
 from .runs import Run
 
-T = TypeVar("T")
-RETRIES = 3
-CATALOG, CATALOG_RECORD = "catalog.duckdb", "catalog.json"
 
-
-class Store:
+class Store(Catalog):
     """A folder of runs and their results. Get one from `open_store`."""
 
     def __init__(self, root: Folder, results: Folder, location: str) -> None:
-        self.root, self.results, self.location = root, results, location
+        super().__init__(root, results, location)
         self.extracted: list[str] = []
         """In the store that `extract` returns, the runs that the call made or found whole."""
-        self._deferring = False
-
-    def __str__(self) -> str:
-        return self.location
 
     def __repr__(self) -> str:
         return f"<Store {self.location!r}: {', '.join(self.runs)}>"
-
-    @property
-    def runs(self) -> list[str]:
-        """The names of the runs."""
-        return run_names(self.root)
 
     def run(self, name: str | None = None) -> Run:
         """A finished run.
@@ -63,110 +41,14 @@ class Store:
         if name is None and len(names) != 1:
             cure = f"Choose one with --run: {', '.join(names)}." if names else "Add one with `extract`."
             raise InputError(f"{self} has {len(names)} runs. {cure}")
-        name = names[0] if name is None else name
-        require_choice("run", name, names)
-        run = self._steadily(lambda: Run(self, *current_run(self.root, name)))
-        run.require_complete()
-        return run
-
-    def sql(self, query: str) -> pl.DataFrame:
-        """Run a query in DuckDB's SQL on the catalog."""
-        return self._steadily(lambda: self._query(query))
-
-    def _query(self, query: str) -> pl.DataFrame:
-        contents = self.contents()
-        needed = mentioned(query, contents.names)
-        for line in contents.lines["runs"]:
-            if not line["complete"] and set(needed) & set(RUN_TABLES):
-                say(f"The run {line['run']!r} is unfinished, and has no lines in this result.")
-        with connect(contents.tables(needed)) as connection:
-            return run_query(connection, query, contents.names)
-
-    def matches(self, frame: pl.DataFrame, condition: str) -> pl.Series:
-        """For each line of `frame`, whether a condition holds. Its subqueries see the catalog."""
-
-        def read() -> pl.Series:
-            tables = {}
-            if mentioned(condition, ["from"]):
-                contents = self.contents()
-                tables = contents.tables(mentioned(condition, contents.names))
-            with connect(tables) as connection:
-                return keep_where(connection, frame, condition)
-
-        return self._steadily(read)
-
-    def _steadily(self, read: Callable[[], T]) -> T:
-        """Readers lock nothing. If a read fails because a writer has replaced something, it starts again."""
-
-        def folders() -> list[Any]:
-            results = (root.path("analyses") for root in (self.root, self.results))
-            changed = [path.stat().st_mtime_ns for path in results if path.is_dir()]
-            return [changed, [run_ids(self.root, name) for name in self.runs]]
-
-        for _ in range(RETRIES):
-            before = folders()
-            try:
-                return read()
-            except Exception:
-                if folders() == before:
-                    raise
-        return read()
+        return Run.open(self, names[0] if name is None else name)
 
     def all_runs(self) -> list[Run]:
         """Every run, finished or not."""
-        return self._steadily(lambda: [Run(self, *current_run(self.root, name)) for name in self.runs])
-
-    def analysis_folders(self) -> dict[str, Folder]:
-        """For each saved analysis, the root that holds it. The results folder wins over the store."""
-        return {
-            name: root for root in (self.root, self.results) for name in root.child("analyses", "").folders()
-        }
-
-    def analyses(self, runs: list[Run] | None = None) -> list[Saved]:
-        """The saved analyses of the current runs. Those of a run that was replaced are left out."""
-        current = {(run.name, run.id) for run in (self.all_runs() if runs is None else runs)}
-        found = [Saved.open(root, name) for name, root in sorted(self.analysis_folders().items())]
-        return [saved for saved in found if (saved.record.run, saved.record.run_id) in current]
-
-    def contents(self) -> Contents:
-        runs = self.all_runs()
-        return Contents(runs, self.analyses(runs))
-
-    def refresh_catalog(self) -> None:
-        """Rebuild `catalog.duckdb` if it is missing, stale or altered.
-
-        The file is for other clients. midstream never opens it, since it could be a stranger's.
-        """
-        root = self.results
-        if self._deferring or self.root.fetch or not os.access(root.root, os.W_OK):
-            return
-        try:
-            with locked(root, "catalog"):
-                contents = self.contents()
-                fingerprint = digest_json(contents.fingerprint())
-                with suppress(DamageError):
-                    record = root.sealed(CATALOG_RECORD)
-                    if record.get("tables") == fingerprint and root.is_whole(CATALOG, record.get("file", "")):
-                        return
-                root.path(f"{CATALOG}.wal").unlink(missing_ok=True)
-                write_database(contents.tables(contents.names), root.path(CATALOG))
-                record = {"tables": fingerprint, "file": digest_file(root.path(CATALOG))}
-                write_sealed(root.path(CATALOG_RECORD), record)
-        except (OSError, duckdb.Error, StoreError) as error:
-            say(f"{CATALOG} was not brought up to date: {first_line(error)}")
-
-    @contextmanager
-    def one_refresh(self) -> Iterator[None]:
-        """Rebuild `catalog.duckdb` once, after a block that saves many things."""
-        outer, self._deferring = self._deferring, True
-        try:
-            yield
-        finally:
-            self._deferring = outer
-            self.refresh_catalog()
+        return [Run(self, each.folder, each.manifest) for each in self.all_run_files()]
 
 
-StoreLike = Store | str | os.PathLike[str]
+StoreLike = Catalog | str | os.PathLike[str]
 
 
 def open_store(
@@ -176,9 +58,9 @@ def open_store(
 
     With `results`, new analyses are saved in that folder, and the store is only read.
     """
-    location = str(path) if isinstance(path, Store) else os.fspath(path)
-    if isinstance(path, Store):
-        if results is None:
+    location = str(path) if isinstance(path, Catalog) else os.fspath(path)
+    if isinstance(path, Catalog):
+        if results is None and isinstance(path, Store):
             return path
         root, saved = path.root, path.results
     elif "://" in location:
@@ -214,12 +96,19 @@ def info(store: StoreLike) -> pl.DataFrame:
             | {name: line[name] for name in ("n_layers", "width", "n_examples", "n_tokens", "n_rows")}
             | {
                 "layers": format_numbers(run.layers),
+                "sites": ",".join(run.manifest.settings.sites or STREAM),
                 "at": ",".join(run.manifest.settings.at),
                 "marks": ", ".join(run.marks["mark"].unique(maintain_order=True)) if complete else "",
                 "labels": ", ".join(labels),
                 "analyses": sum(saved["run"] == run.name for saved in contents.lines["analyses"]),
-                "bytes": sum(path.lstat().st_size for path in run.folder.path().rglob("*") if path.is_file()),
+                "bytes": _size(run),
             }
         )
     store.refresh_catalog()
     return pl.DataFrame(lines)
+
+
+def _size(run: Run) -> int:
+    """With its readout, which other runs may share."""
+    paths = {*run.folder.path().rglob("*"), run.folder.top.path(readout_path(run.manifest))}
+    return sum(path.lstat().st_size for path in paths if path.is_file())

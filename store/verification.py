@@ -7,9 +7,8 @@ import polars as pl
 
 from ..system.errors import DamageError, StoreError
 from ..system.terminal import track
-from .disk.layout import current_run, run_ids
+from .disk.layout import run_ids
 from .disk.results import Saved
-from .runs import Run
 from .stores import StoreLike, open_store
 
 SHOWN = 20
@@ -33,12 +32,12 @@ def verify(store: StoreLike) -> pl.DataFrame:
 
     for name in store.runs:
         with noting():
-            run = Run(store, *current_run(store.root, name))
+            run = store.run_files(name)
             run.require_complete()
             files = run.files()
             for file, checksum in track(list(files.items()), f"Verifying {name}"):
                 with noting():
-                    run.folder.checked(file, checksum)
+                    run.folder.top.checked(file, checksum)
             if run_ids(store.root, name)[-1] != run.id:
                 problems.append(
                     f"The replacement of the run {name!r} is unfinished. Run its `extract` again."

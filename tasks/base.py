@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from ..schemas.examples import Example, Verdict
+from ..schemas.kinds import TEXT, ModelKind
 
 Labels = Mapping[str, Any]
 
@@ -15,8 +16,8 @@ class Task(ABC):
     """A table of labels, a way to turn each line into an example, and a way to judge an answer."""
 
     name: str
-    numeric = False
-    """Whether examples are sequences of numbers, for toy models, and not text."""
+    kind: ModelKind = TEXT
+    """The models that it is for."""
     max_new_tokens = 8
     groups: Mapping[str, str] = {}
     """For a mark (or `*` for any), the label whose values a probe keeps within one fold."""

@@ -5,6 +5,7 @@ from typing import Any
 import polars as pl
 
 from ..schemas.examples import Example, Mark
+from ..schemas.kinds import NUMBERS
 from .base import Labels, Task
 from .sequences import SPLITS, sequences
 
@@ -13,7 +14,7 @@ class Regression(Task):
     """The marks `x` and `y` carry `context`: how many whole pairs the model has seen by then."""
 
     name = "regression"
-    numeric = True
+    kind = NUMBERS
     groups = {"*": "example_id"}
     answer_mark = "x"
     inputs = ("input",)
@@ -22,6 +23,8 @@ class Regression(Task):
         slopes, self._inputs = sequences(split)
         self._first = SPLITS[split].start
         super().__init__(pl.DataFrame({"example_id": SPLITS[split], "w": slopes.astype(float)}), split=split)
+        if split != "test":
+            self.title = f"{self.name}-{split}"
         self._marks = [
             Mark("xy"[position % 2], (position, position + 1), {"context": (position + 1) // 2})
             for position in range(self._inputs.shape[1])

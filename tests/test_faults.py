@@ -22,7 +22,7 @@ def test_the_script_sees_a_wrong_number_and_lost_work(tmp_path, monkeypatch):
     trials = faults.Trials(tmp_path, random.Random(0))
     with monkeypatch.context() as patch:
         patch.setattr(Folder, "read", lambda self, name, _: self.path(name).read_bytes())
-        trials.damage(next(trials.base.rglob("readout.safetensors")).relative_to(trials.base), "flip")
+        trials.damage(next(trials.base.glob("readouts/*")).relative_to(trials.base), "flip")
     assert trials.counts["wrong numbers"] == 1 and not trials.counts["lost work"]
 
     trials.interrupt(

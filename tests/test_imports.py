@@ -2,6 +2,7 @@ import ast
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
@@ -56,6 +57,11 @@ def test_a_folder_imports_only_those_below_it(folder):
         assert "midstream" not in libraries and (folder == "extract" or "transformers" not in libraries), path
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {module_name(path): imports(path)[0] for path in FILES}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
 def test_every_package_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert set(listed) == {module_name(path.parent / "__init__.py") for path in FILES}
@@ -69,7 +75,7 @@ def test_no_module_hides_a_public_name(folder):
 
 
 def test_model_code_needs_no_storage_library():
-    names = ("engine.capture", "model.self_checks", "engine.decoding", "model.loading", "toys.grid")
+    names = ("engine.loaded_model", "engine.variants", "model.behaviour", "toys.grid")
     modules = ", ".join(f"midstream.extract.{name}" for name in names)
     blocked = "sys.modules.update(dict.fromkeys(['zarr', 'duckdb', 'polars', 'numcodecs', 'google_crc32c']))"
     assert subprocess.run([sys.executable, "-c", f"import sys; {blocked}; import {modules}"]).returncode == 0

@@ -51,7 +51,7 @@ def surface():
         for name in module.__all__:
             value = getattr(module, name)
             found[f"{folder}.{name}"] = (
-                [] if name in ("Store", "Run", "Result", "ProbeResult") else arguments(value)
+                [] if name in ("Store", "Run", "Result", "ProbeResult", "LoadedModel") else arguments(value)
             )
             found |= {
                 f"{folder}.{name}.{each}": arguments(getattr(value, each)) for each in METHODS.get(name, [])

@@ -10,6 +10,7 @@ import altair as alt
 import polars as pl
 import vl_convert
 
+from ...schemas.sites import SITE_KINDS
 from ...system.atomic import write_bytes
 from ...system.errors import InputError, require_choice
 
@@ -19,7 +20,7 @@ BLUE, ORANGE, GREEN, PINK, GREY = *PALETTE[:4], PALETTE[-1]
 NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 FORMATS = ("html", "svg", "png", "pdf")
 DEPTH_TITLE = "Depth (layer n runs from n to n + 1, with attention done at n + 0.5)"
-STEPS = {"resid_pre": 0.0, "attn_out": 0.5, "resid_mid": 0.5, "mlp_out": 1.0, "resid_post": 1.0}
+STEPS = {name: kind.depth for name, kind in SITE_KINDS.items()}
 
 
 def chart_of(frame: pl.DataFrame) -> alt.Chart:

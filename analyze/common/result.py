@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from ...schemas.manifest import Analysis
+from ...schemas.sites import Site
 from ...store.disk.results import Saved, analysis_id, save_analysis, writing_results
 from ...store.runs import Run
 from ...system.atomic import digest
@@ -73,22 +74,34 @@ class Result:
 
     @classmethod
     def obtain(
-        cls, run: Run, params: dict[str, Any], chosen: Any, compute: Callable[[], Findings], recompute: bool
+        cls,
+        run: Run,
+        params: dict[str, Any],
+        chosen: Any,
+        compute: Callable[[], Findings],
+        recompute: bool,
+        reads: Sequence[Site] = (),
     ) -> Self:
-        """The saved result for these parameters and `chosen` samples, computed first if need be."""
-        store = run.store
+        """The saved result for these parameters and `chosen` samples, computed first if need be.
+
+        `reads` are the stored sites that it rests on, whose cautions become its notes.
+        """
+        store, cautions = run.store, run.cautions(reads)
         name = analysis_id(cls.kind, cls.version, run.name, run.id, [params, chosen])
         if not recompute and (root := store.analysis_folders().get(name)):
             with suppress(DamageError):
                 saved = Saved.open(root, name)
                 saved.check()
                 if not saved.record.summary.get("provisional"):  # something was missing, and may be back
-                    return cls([saved])
+                    result = cls([saved])
+                    result.notes += [note for note in cautions if note not in result.notes]
+                    return result
         with writing_results(store.results):  # find out now, and not after the long work
             if not os.access(store.results.path("analyses"), os.W_OK):
                 raise PermissionError(13, "Permission denied")
         found = compute()
         record = Analysis(
+            format=run.manifest.format,
             id=name,
             kind=cls.kind,
             version=cls.version,
@@ -96,7 +109,7 @@ class Result:
             run_id=run.id,
             params=params,
             summary=found.summary,
-            notes=found.notes,
+            notes=found.notes + cautions,
         )
         saved = save_analysis(store.results, record, found.tables, found.arrays)
         store.refresh_catalog()

@@ -74,7 +74,7 @@ def row_keys(run: Run, index: pl.DataFrame) -> np.ndarray:
     """Equal where two samples are the same vector at every site."""
     if not index["row_id"].null_count():
         return codes(index["row_id"])
-    ends = run.tokens.group_by("example_id").agg(_key=pl.col("input" if run.manifest.is_toy else "token_id"))
+    ends = run.tokens.group_by("example_id").agg(_key=pl.col(run.kind.input_column))
     sequences = index.select("example_id").join(ends, on="example_id", how="left", maintain_order="left")[
         "_key"
     ]

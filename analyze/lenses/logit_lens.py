@@ -8,7 +8,7 @@ import polars as pl
 from ...schemas import options as o
 from ...schemas.examples import as_text
 from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Site, format_numbers, sweep
+from ...schemas.sites import Site, format_numbers
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
@@ -108,7 +108,8 @@ def lens(
     if target is None and example is None and prompt is None:
         raise InputError("The lens needs a --target label to look for, or an --example or --prompt to show.")
     kept = run.choose_layers(layers)
-    chosen = sweep(sites, kept)
+    sites = run.choose_sites(sites)
+    chosen = run.sweep(sites, kept)
     if not sites:  # after a gap in the layers, a target may have arrived earlier
         gaps = [Site("resid_pre", layer) for layer in kept if layer and layer - 1 not in kept]
         chosen = sorted(chosen + gaps, key=lambda site: site.order)
@@ -126,9 +127,12 @@ def lens(
     else:
         params |= {"exact": exact, "by": by, "seed": seed}
         compute = _detect
+    reads = chosen
+    if not sites and compute is _detect:  # it also decodes what each half of a layer added
+        reads = chosen + run.sweep("attn_out,mlp_out", kept)
     key = fingerprint(index, "example_id", "position")
     return LensResult.obtain(
-        run, params, key, lambda: compute(run, index, chosen, params), recompute
+        run, params, key, lambda: compute(run, index, chosen, params), recompute, reads
     ).announce()
 
 

@@ -136,7 +136,7 @@ def apply_probe(
     own = saved_arguments(apply_probe, locals()) | {"probe": source.id}
     own |= {name: params[name] for name in ("target", "kind", "by")}
     return ProbeResult.obtain(
-        run, own, fingerprint(index, "example_id", "position"), compute, recompute
+        run, own, fingerprint(index, "example_id", "position"), compute, recompute, sites
     ).announce()
 
 
@@ -145,8 +145,8 @@ def _trained_share(run: Run, index: pl.DataFrame, source: ProbeResult) -> float:
     name = source.saved[0].record.run
     if name not in run.store.runs:
         return 0
-    column = "example_id" if run.manifest.is_toy else "prompt"
-    trained = run.store.run(name).examples.filter(
+    column = run.kind.example_column
+    trained = Run.open(run.store, name).examples.filter(
         pl.col("example_id").is_in(source.saved[0].arrays()["trained_on"])
     )
     return float(index[column].is_in(trained[column].implode()).to_numpy().mean())

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
+from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
 from ...store.runs import Run
 from ...system.errors import InputError
@@ -79,6 +80,26 @@ def site_features(run: Run, site: Site, index: pl.DataFrame, parts: list[np.ndar
         yield Features(len(lines), run.width, lambda chosen=index[lines]: run.stream(site, chosen))
 
 
+Entries = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""For each entry of a sparse matrix: its line, the key of its column, and its value."""
+
+
+def _number_entries(line: np.ndarray, offset: np.ndarray, position: np.ndarray, seen: np.ndarray) -> Entries:
+    """A number enters as itself, by its distance from the mark."""
+    return line, offset, seen
+
+
+def _token_entries(line: np.ndarray, offset: np.ndarray, position: np.ndarray, seen: np.ndarray) -> Entries:
+    """A token is named three ways: by its distance from the mark, by its position, and by itself alone."""
+    token, near, early = seen << 32, offset < WINDOW, position < WINDOW
+    keys = np.concatenate([(token + 2 * offset + 1)[near], (token + 2 * position + 2)[early], token])
+    return np.concatenate([line[near], line[early], line]), keys, np.ones(len(keys))
+
+
+CODINGS = {TEXT: (_token_entries, MAX_INPUT_TOKENS), NUMBERS: (_number_entries, 0)}
+"""How inputs become entries, and how many inputs in all can count from beyond the window."""
+
+
 def input_features(run: Run, index: pl.DataFrame, seed: int) -> list[Features]:
     """What can be read with no model from the tokens up to each sample: linearly, and through random ReLUs."""
     tokens = run.tokens
@@ -89,21 +110,15 @@ def input_features(run: Run, index: pl.DataFrame, seed: int) -> list[Features]:
     else:
         positions = index["position"].to_numpy()
     # Every earlier token counts, unless there are so many samples that only the nearest can.
-    reach = WINDOW if run.manifest.is_toy else max(WINDOW, MAX_INPUT_TOKENS // index.height)
+    coding, most = CODINGS[run.kind]
+    reach = max(WINDOW, most // index.height)
     back, n = np.arange(min(reach, positions.max() + 1)), index.height
-    stream = tokens["input" if run.manifest.is_toy else "token_id"].to_numpy()
+    stream = tokens[run.kind.input_column].to_numpy()
 
-    def entries(span: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For some samples, each entry's line, key and value."""
+    def entries(span: slice) -> Entries:
         line, offset = np.nonzero(back <= positions[span, None])
         position = positions[span][line] - offset
-        seen = stream[starts[span][line] + position]
-        if run.manifest.is_toy:
-            return line, offset, seen
-        # A token is named three ways: by its distance from the mark, by its position, and by itself alone.
-        token, near, early = seen << 32, offset < WINDOW, position < WINDOW
-        keys = np.concatenate([(token + 2 * offset + 1)[near], (token + 2 * position + 2)[early], token])
-        return np.concatenate([line[near], line[early], line]), keys, np.ones(len(keys))
+        return coding(line, offset, position, stream[starts[span][line] + position])
 
     known = np.zeros(0, int)
     for start in range(0, n, step := max(ENTRIES_AT_ONCE // len(back), 1)):

@@ -10,7 +10,7 @@ import polars as pl
 
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Names, Site, format_numbers, parse_names, sweep
+from ...schemas.sites import Names, Site, format_numbers, parse_names
 from ...schemas.tables import TABLES
 from ...store.runs import Run
 from ...system.atomic import digest
@@ -111,9 +111,12 @@ def probe(
                 params["run"] = ",".join(other.name for other in runs)
             chosen = [fingerprint(index, "example_id", "position"), [other.id for other in runs]]
             chosen.append(digest(b"" if held_out is None else held_out.tobytes()))
-            work = partial(compute, each, index, own_rows, sweep(sites, kept))
-            results += ProbeResult.obtain(each, params, chosen, work, recompute).saved
-    return ProbeResult(results).announce()
+            swept = each.sweep(sites, kept)
+            work = partial(compute, each, index, own_rows, swept)
+            results.append(ProbeResult.obtain(each, params, chosen, work, recompute, swept))
+    together = ProbeResult([result.saved[0] for result in results])
+    together.notes = list(dict.fromkeys(note for result in results for note in result.notes))
+    return together.announce()
 
 
 def _common(indexes: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]:

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Numbers, Site, format_numbers, sweep
+from ...schemas.sites import Numbers, Site, format_numbers
 from ...store.runs import Run
 from ...system.errors import require_at_least
 from ...system.terminal import track
@@ -72,7 +72,7 @@ def umap(
     kept = require_run(run).choose_layers(layers)
     if layers is None:
         kept = sorted({kept[0], kept[len(kept) // 2], kept[-1]})
-    chosen, notes = sweep(sites, kept), []
+    chosen, notes = run.sweep(sites, kept), []
     index = drop_missing(choose_samples(run, at, where, [color]), [color], notes)
     params = saved_arguments(umap, locals()) | {"layers": format_numbers(kept)}
 
@@ -85,7 +85,7 @@ def umap(
         )
 
     return UmapResult.obtain(
-        run, params, fingerprint(index, "example_id", "position"), compute, recompute
+        run, params, fingerprint(index, "example_id", "position"), compute, recompute, chosen
     ).announce()
 
 

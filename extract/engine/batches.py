@@ -1,164 +1,238 @@
-"""Two ways to run many sequences at once. In both, each token has a slot in one flat list."""
+"""Two ways to lay out many sequences for the model. In both, each token has a slot in one flat list."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.adapters import Subject
+from ..model.adapters import Adapter
+from ..model.devices import to_device
 from ..model.families import sliding_window
-from ..model.precision import quick_halves
-from .hooks import Stop
+from .caches import add_layers, new_cache, no_cache, rearrange
 
-Fork = tuple[int, int]
-"""(position, tag): from this position on, a sequence shares slots only with those of the same tag."""
+
+class Step(NamedTuple):
+    """One call of the model."""
+
+    inputs_bt: np.ndarray
+    options: dict[str, Any]
+    slots: np.ndarray
+    """The slot of each input, flattened, or -1 for padding."""
 
 
 class Batch(ABC):
+    """The first sequences are the prompts. Any others continue a prompt, their owner, and take its edits.
+
+    `forks` has, for each prompt that will be edited, the first position at which it may be. With `cached`,
+    keys and values are kept, for the tokens that `extend` adds.
+    """
+
     slots: list[np.ndarray]
     """For each sequence, the slot of each of its tokens."""
     size: int
 
-    def __init__(self, subject: Subject, sequences: Sequence[np.ndarray]) -> None:
-        self.subject, self.sequences = subject, list(sequences)
+    def __init__(
+        self,
+        adapter: Adapter,
+        sequences: Sequence[np.ndarray],
+        forks: Mapping[int, int] | None = None,
+        owners: Sequence[int] | None = None,
+        cached: bool = False,
+    ) -> None:
+        self.adapter, self.sequences, self.forks, self.cached = adapter, list(sequences), forks or {}, cached
+        self.owners = owners or range(len(sequences))
+        self.members: dict[int, list[int]] = defaultdict(list)
+        """Each prompt's sequences."""
+        for index, owner in enumerate(self.owners):
+            self.members[owner].append(index)
+        self.cache: Any = None
+        self.extended: list[int] | None = None
+        """The sequences that have just had a token added."""
+        self.kept: dict[Any, Any] = {}
+        """What the engine has computed once for all of the batch's runs."""
+        self._lay_out()
 
-    @abstractmethod
-    def logits(self, slots: np.ndarray, *, extendable: bool = False) -> Tensor:
-        """Run the model, and unembed these slots only: (slots, vocabulary)."""
+    def step(self) -> Step:
+        """The call that computes the tokens just added; or if none has been, all."""
+        if self.extended is not None:
+            return self._next_step(self.extended)
+        self.cache = new_cache() if self.cached else None
+        return self._first_step()
 
-    @abstractmethod
-    def extend(self, indices: Sequence[int], tokens: Sequence[int]) -> Tensor:
-        """Append a token to each of some sequences, and return the logits after it."""
-
-    def run(self) -> None:
-        """Run the model for its hooks alone, which may stop it early."""
-        with suppress(Stop):
-            self.logits(np.zeros(1, int))
-
-    def _call(self, tokens_bt: np.ndarray, slots: np.ndarray, **options: Any) -> Tensor:
-        with quick_halves(self.subject):
-            return self.subject(torch.from_numpy(tokens_bt), torch.from_numpy(slots), **options)
-
-    def _append(self, indices: Sequence[int], tokens: Sequence[int]) -> None:
-        for index, token in zip(indices, tokens, strict=True):
+    def extend(self, indices: Sequence[int], tokens: Sequence[int]) -> np.ndarray:
+        """Add a token to each of some sequences, and return their slots. One left out cannot go on later."""
+        added = self.size + np.arange(len(indices))
+        for index, token, slot in zip(indices, tokens, added, strict=True):
             self.sequences[index] = np.append(self.sequences[index], np.int32(token))
+            self.slots[index] = np.append(self.slots[index], slot)
+        self.size, self.extended = self.size + len(indices), list(indices)
+        return added
+
+    def unedited(self) -> tuple[Self, np.ndarray]:
+        """A batch with each distinct sequence once, and for each slot of this one, its slot there."""
+        distinct = {sequence.tobytes(): sequence for sequence in self.sequences}
+        base = type(self)(self.adapter, list(distinct.values()), cached=self.cached)
+        paths, sources = dict(zip(distinct, base.slots, strict=True)), np.zeros(self.size, int)
+        for sequence, slots in zip(self.sequences, self.slots, strict=True):
+            sources[slots] = paths[sequence.tobytes()]
+        return base, sources
+
+    @abstractmethod
+    def borrow_layers(self, cache: Any, sources: np.ndarray, n_layers: int) -> None:
+        """Fill the cache's first layers, which were skipped, from that of the `unedited` batch."""
+
+    @abstractmethod
+    def _lay_out(self) -> None: ...
+
+    @abstractmethod
+    def _first_step(self) -> Step: ...
+
+    @abstractmethod
+    def _next_step(self, indices: list[int]) -> Step: ...
+
+    def _on_device(self, values: np.ndarray) -> Tensor:
+        return to_device(values, self.adapter.device)
+
+
+def _padded(rows: Sequence[np.ndarray], filler: int) -> np.ndarray:
+    out = np.full((len(rows), max(map(len, rows))), filler, rows[0].dtype)
+    for line, row in zip(out, rows, strict=True):
+        line[: len(row)] = row
+    return out
 
 
 class PlainBatch(Batch):
-    """Sequences side by side, padded on the right, where no earlier token of a causal model can see it."""
+    """Sequences side by side, padded on the right, where no earlier token of a causal model can see it.
 
-    def __init__(self, subject: Subject, sequences: Sequence[np.ndarray]) -> None:
-        super().__init__(subject, sequences)
-        self.tokens = np.zeros((len(sequences), max(map(len, sequences))), np.int32)
-        for line, sequence in zip(self.tokens, sequences, strict=True):
-            line[: len(sequence)] = sequence
-        self.slots = [i * self.tokens.shape[1] + np.arange(len(each)) for i, each in enumerate(sequences)]
-        self.size = self.tokens.size
+    That needs no mask, and so runs on the fused kernels.
+    """
 
-    def logits(self, slots: np.ndarray, *, extendable: bool = False) -> Tensor:
-        return self._call(self.tokens, slots, attention_mask=self._all_ones())
+    def _lay_out(self) -> None:
+        self.length = max(map(len, self.sequences))
+        self.slots = [i * self.length + np.arange(len(each)) for i, each in enumerate(self.sequences)]
+        self.size = len(self.sequences) * self.length
+        self._in_cache: list[int] | None = None
 
-    def extend(self, indices: Sequence[int], tokens: Sequence[int]) -> Tensor:
-        self._append(indices, tokens)
-        again = PlainBatch(self.subject, [self.sequences[index] for index in indices])
-        return again.logits(np.array([slots[-1] for slots in again.slots]))
+    def borrow_layers(self, cache: Any, sources: np.ndarray, n_layers: int) -> None:
+        lines = torch.from_numpy(sources[:: self.length] // self.length)
+        add_layers(self.cache, cache, n_layers, lambda states: states[lines])
 
-    def _all_ones(self) -> Tensor:
-        return torch.ones(self.tokens.shape, dtype=torch.long, device=self.subject.device)
+    def _first_step(self) -> Step:
+        return self._whole(range(len(self.sequences)))
+
+    def _whole(self, indices: Sequence[int]) -> Step:
+        inputs = _padded([self.sequences[i] for i in indices], 0)
+        slots = _padded([self.slots[i] for i in indices], -1).ravel()
+        if self.adapter.layout.packs and self.adapter.device.type != "cpu":
+            # Given a mask, or no cache, transformers reads the device to learn whether it needs a mask.
+            return Step(inputs, {"cache": no_cache() if self.cache is None else self.cache}, slots)
+        ones = torch.ones(inputs.shape, dtype=torch.long, device=self.adapter.device)
+        return Step(inputs, {"attention_mask": ones, "cache": self.cache}, slots)
+
+    def _next_step(self, indices: list[int]) -> Step:
+        """The cache is moved to the right, as transformers pads when it generates. A gap would shift windows."""
+        if not self.cached:
+            return self._whole(indices)
+        lengths = np.array([len(self.sequences[i]) for i in indices])
+        if self._in_cache is None:
+            columns = np.maximum(np.arange(self.length) - (self.length - lengths[:, None] + 1), 0)
+            lines, columns = torch.tensor(indices)[:, None], torch.from_numpy(columns)
+            rearrange(self.cache, lambda states: states[lines, :, columns].transpose(1, 2))
+        elif indices != self._in_cache:
+            lines = torch.tensor([self._in_cache.index(i) for i in indices])
+            rearrange(self.cache, lambda states: states[lines])
+        self._in_cache, self.length = indices, self.length + 1
+        options = {
+            "attention_mask": self._on_device(
+                np.arange(self.length) >= self.length - lengths[:, None]
+            ).long(),
+            "position_ids": self._on_device(lengths[:, None] - 1),
+            "cache": self.cache,
+        }
+        inputs = np.array([self.sequences[i][-1:] for i in indices])
+        return Step(inputs, options, np.array([self.slots[i][-1] for i in indices]))
 
 
 class TreeBatch(Batch):
-    """A prefix tree packed into one sequence: a slot for each distinct prefix, which sees its ancestors."""
+    """A prefix tree packed into one sequence: a slot for each distinct prefix, which sees its ancestors.
 
-    def __init__(
-        self, subject: Subject, sequences: Sequence[np.ndarray], forks: Sequence[Fork | None] | None = None
-    ) -> None:
-        super().__init__(subject, sequences)
-        nodes: dict[tuple[int, int, int | None], int] = {}  # (parent, token, tag) to slot
+    From its fork on, a prompt shares slots only with its own continuations.
+    """
+
+    def _lay_out(self) -> None:
+        nodes: dict[tuple[int, int, int | None], int] = {}  # (parent, token, owner at a fork) to slot
         self.slots = []
-        for sequence, fork in zip(sequences, forks or [None] * len(sequences), strict=True):
-            path, slot = [], -1
+        for sequence, owner in zip(self.sequences, self.owners, strict=True):
+            path, slot, fork = [], -1, self.forks.get(owner)
             for position, token in enumerate(sequence.tolist()):
-                tag = fork[1] if fork and position == fork[0] else None
-                path.append(slot := nodes.setdefault((slot, token, tag), len(nodes)))
+                slot = nodes.setdefault((slot, token, owner if position == fork else None), len(nodes))
+                path.append(slot)
             self.slots.append(np.array(path))
         self.size = len(nodes)
-        self.parents = [parent for parent, _, _ in nodes]
         self.tokens = np.array([token for _, token, _ in nodes], np.int32)
-        self.positions = np.zeros(self.size, np.int64)
-        for path in self.slots:
-            self.positions[path] = np.arange(len(path))
-        self.cache: Any = None
+        self.positions, self.holders = np.zeros((2, self.size), np.int64)
+        """For each slot, its position, and a sequence that holds it."""
+        for index, path in enumerate(self.slots):
+            self.positions[path], self.holders[path] = np.arange(len(path)), index
 
-    def logits(self, slots: np.ndarray, *, extendable: bool = False) -> Tensor:
-        if extendable:
-            from transformers import DynamicCache
+    def extend(self, indices: Sequence[int], tokens: Sequence[int]) -> np.ndarray:
+        self.tokens = np.append(self.tokens, np.array(tokens, np.int32))
+        self.positions = np.append(self.positions, [len(self.slots[index]) for index in indices])
+        self.holders = np.append(self.holders, indices)
+        return super().extend(indices, tokens)
 
-            self.cache = DynamicCache()  # with no config, it drops nothing outside a sliding window
+    def borrow_layers(self, cache: Any, sources: np.ndarray, n_layers: int) -> None:
+        columns = torch.from_numpy(sources)
+        add_layers(self.cache, cache, n_layers, lambda states: states[:, :, columns])
+
+    def forked(self) -> np.ndarray:
+        """For each slot, whether an edit can change it."""
+        forks = np.array([self.forks.get(owner, self.size) for owner in self.owners])
+        return self.positions >= forks[self.holders]
+
+    def some(self, slots: np.ndarray, earlier: np.ndarray, cache: Any) -> Step:
+        """The call that computes `slots`, given a cache that holds the slots `earlier`, in that order."""
+        options = {
+            "attention_mask": self._mask(slots, np.concatenate([earlier, slots])),
+            "position_ids": self._on_device(self.positions[slots])[None],
+            "cache": cache,
+        }
+        return Step(self.tokens[slots][None], options, slots)
+
+    def _first_step(self) -> Step:
+        slots = np.arange(self.size)
         if self.positions[-1] == self.size - 1:  # one chain: the model's own causal mask is faster
-            return self._forward(self.tokens, slots, None)
-        sees = np.eye(self.size, dtype=bool)
-        for slot, parent in enumerate(self.parents):
-            if parent >= 0:
-                sees[slot, : parent + 1] = sees[parent, : parent + 1]
-        return self._forward(self.tokens, slots, sees)
+            return Step(self.tokens[None], {"cache": self.cache}, slots)
+        return self.some(slots, slots[:0], self.cache)
 
-    def extend(self, indices: Sequence[int], tokens: Sequence[int]) -> Tensor:
-        self._append(indices, tokens)
-        sees = np.zeros((len(indices), self.size + len(indices)), bool)
-        for line, index in enumerate(indices):
-            self.slots[index] = np.append(self.slots[index], self.size + line)
-            sees[line, self.slots[index]] = True
-        self.positions = np.append(self.positions, [len(self.slots[index]) - 1 for index in indices])
-        self.size += len(indices)
-        return self._forward(np.array(tokens, np.int32), np.arange(len(indices)), sees)
+    def _next_step(self, indices: list[int]) -> Step:
+        earlier, added = np.split(np.arange(self.size), [self.size - len(indices)])
+        return self.some(added, earlier, self.cache)
 
-    def _forward(self, tokens: np.ndarray, slots: np.ndarray, sees: np.ndarray | None) -> Tensor:
-        positions = self.positions[-len(tokens) :]
-        options = (
-            {"use_cache": True, self.subject.cache_argument: self.cache} if self.cache is not None else {}
-        )
-        if sees is not None:
-            options["attention_mask"] = self._mask(sees, positions)
-            options["position_ids"] = torch.from_numpy(positions)[None].to(self.subject.device)
-        return self._call(tokens[None], slots, **options)
-
-    def _mask(self, sees: np.ndarray, positions: np.ndarray) -> Tensor | dict[str, Tensor]:
+    def _mask(self, queries: np.ndarray, keys: np.ndarray) -> Tensor | dict[str, Tensor]:
         """The mask is additive, as eager attention needs, and applies any sliding window itself."""
-        subject = self.subject
+        adapter = self.adapter
+        holders, lines = np.unique(self.holders[queries], return_inverse=True)
+        paths = _padded([self.slots[index] for index in holders], -1)
+        on_path = paths[:, np.minimum(self.positions[keys], paths.shape[1] - 1)] == keys
+        asking, asked = (
+            self._on_device(self.positions[queries])[:, None],
+            self._on_device(self.positions[keys]),
+        )
+        sees = self._on_device(on_path)[self._on_device(lines)] & (asked <= asking)
 
-        def additive(visible: np.ndarray) -> Tensor:
-            mask = torch.zeros(visible.shape, dtype=subject.dtype, device=subject.device)
-            hidden = torch.from_numpy(~visible).to(subject.device)
-            return mask.masked_fill_(hidden, torch.finfo(subject.dtype).min)[None, None]
+        def additive(visible: Tensor) -> Tensor:
+            mask = torch.zeros(visible.shape, dtype=adapter.dtype, device=adapter.device)
+            return mask.masked_fill_(~visible, torch.finfo(adapter.dtype).min)[None, None]
 
-        window = sliding_window(subject.config)
-        if not window or positions.max() < window:
+        window = sliding_window(adapter.config)
+        if not window or self.positions[queries].max() < window:
             return additive(sees)
-        near = additive(sees & (positions[:, None] - self.positions < window))
-        if getattr(subject.config, "layer_types", None):
+        near = additive(sees & (asked > asking - window))
+        if getattr(adapter.config, "layer_types", None):
             return {"full_attention": additive(sees), "sliding_attention": near}
         return near
-
-
-def make_batch(
-    subject: Subject,
-    sequences: Sequence[np.ndarray],
-    shared: bool,
-    forks: Sequence[Fork | None] | None = None,
-) -> Batch:
-    return TreeBatch(subject, sequences, forks) if shared else PlainBatch(subject, sequences)
-
-
-def token_budget(subject: Subject, shared: bool) -> int:
-    """How many slots a batch should have.
-
-    Attention over a packed tree is dense, and costs about slots / (6 * width) of the linear layers.
-    """
-    if not shared:
-        return max(2048, 2**19 // max(subject.width, 16))
-    return min(max(subject.width // 2, 256), 1024) if subject.device.type == "cpu" else 4096

@@ -1,91 +1,149 @@
 """What a model says after a batch of prompts: given continuations scored, and its own generated."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
-from ..model.adapters import Subject
-from .batches import Batch, Fork, make_batch
+from ...schemas.examples import Verdict
+from ...store.vocabulary import decode_after
+from .edits import SiteEdit
+from .passes import OUTPUT, Engine, Read
 
 T = TypeVar("T")
 Continuations = Sequence[Sequence[int]]
+Judge = Callable[[str | None, str, bool], Verdict | None]
 
 
 class Scores(NamedTuple):
     logits: Tensor
     """After each prompt: (prompts, vocabulary)."""
-    logprobs: list[Any]
+    logprobs: list[list[float]]
     """For each prompt, the log-probability of each of its whole continuations."""
-    greedy: list[Any]
+    greedy: list[list[bool]]
     """Likewise, whether greedy decoding would begin with that continuation."""
 
 
-class Prompts:
-    """A batch that starts with the prompts, and also holds each prompt's continuations of several tokens."""
+class Limits(NamedTuple):
+    """Where a model's text ends."""
+
+    end_tokens: Collection[int]
+    context: int | None
+
+    def read(self, read: Callable[[list[int], bool], T | None], new: list[int], length: int) -> T | None:
+        """Call `read` with the tokens generated after a prompt of `length`, and whether no more can come."""
+        if new[-1] in self.end_tokens:
+            return read(new[:-1], True)
+        return read(new, self.context is not None and length + len(new) > self.context)
+
+
+class Decoder:
+    """A batch of prompts under some edits, with each prompt's continuations of several tokens."""
 
     def __init__(
         self,
-        subject: Subject,
+        engine: Engine,
         prompts: Sequence[np.ndarray],
         continuations: Sequence[Continuations],
-        shared: bool,
-        forks: Sequence[Fork | None] | None = None,
+        edits: Sequence[SiteEdit] = (),
+        *,
+        packed: bool,
+        generates: bool = False,
     ) -> None:
-        self.count, self.continuations = len(prompts), continuations
-        sequences, self.owners = list(prompts), list(range(len(prompts)))
-        """For each sequence of the batch, its prompt."""
+        self.engine, self.prompts, self.continuations, self.edits = engine, prompts, continuations, edits
+        sequences, owners = list(prompts), list(range(len(prompts)))
         self._carriers: list[int] = []
+        """For each continuation, the sequence whose last slots predict it."""
         for index, (prompt, options) in enumerate(zip(prompts, continuations, strict=True)):
             for tokens in options:
                 self._carriers.append(index if len(tokens) == 1 else len(sequences))
                 if len(tokens) > 1:
                     sequences.append(np.append(prompt, np.array(tokens[:-1], np.int32)))
-                    self.owners.append(index)
-        self.batch = make_batch(subject, sequences, shared, forks and [forks[owner] for owner in self.owners])
+                    owners.append(index)
+        self.batch = engine.batch(sequences, edits, packed=packed, owners=owners, extendable=generates)
 
-    def score(self, *, extendable: bool = False) -> Scores:
+    def score(self, reads: Sequence[Read] = ()) -> Scores:
+        """Run the prompts. Any further `reads` have sinks."""
+        count, slots = len(self.prompts), self.batch.slots
         flat = [tokens for options in self.continuations for tokens in options]
-        slots = self.batch.slots
-        wanted = [path[-1:] for path in slots[: self.count]]
+        wanted = [path[-1:] for path in slots[:count]]
         wanted += [
             slots[carrier][-len(tokens) :] for carrier, tokens in zip(self._carriers, flat, strict=True)
         ]
         distinct, lines = np.unique(np.concatenate(wanted), return_inverse=True)
-        logits = self.batch.logits(distinct, extendable=extendable)
-        sums, leads = iter([]), iter([])
-        if flat:
-            totals = torch.cat([block.float().logsumexp(-1) for block in logits.split(32)]).double().cpu()
-            scored = torch.from_numpy(lines[self.count :])
-            ids, sizes = torch.tensor([token for tokens in flat for token in tokens]), list(map(len, flat))
-            chosen = logits[scored, ids]
-            leads = (bool(each.all()) for each in (chosen >= logits.amax(-1)[scored]).cpu().split(sizes))
-            logprobs = chosen.cpu().double() - totals[scored]
-            sums = (float(each.sum()) for each in logprobs.split(sizes))
-        last = logits[torch.from_numpy(lines[: self.count])]
+        (logits,) = self.engine.run(self.batch, [*reads, Read(OUTPUT, distinct)], self.edits)
+        sums, leads = _score_tokens(logits, torch.from_numpy(lines[count:]), flat)
+        bounds = np.cumsum([0, *map(len, self.continuations)]).tolist()
+        spans = [slice(*pair) for pair in itertools.pairwise(bounds)]
         return Scores(
-            last,
-            *([[next(each) for _ in options] for options in self.continuations] for each in (sums, leads)),
+            logits[torch.from_numpy(lines[:count])],
+            [sums[span] for span in spans],
+            [leads[span] for span in spans],
         )
 
+    def generate(
+        self,
+        indices: Sequence[int],
+        logits: Tensor,
+        limits: Limits,
+        read: Callable[[int, list[int], bool], T | None],
+    ) -> dict[int, T]:
+        """After `score`, decode greedily from some prompts, given their logits, until `read` answers each."""
+        generated: dict[int, list[int]] = {index: [] for index in indices}
+        results: dict[int, T] = {}
+        while generated:
+            for index, token in zip(list(generated), logits.argmax(-1).tolist(), strict=True):
+                generated[index].append(token)
+                result = limits.read(partial(read, index), generated[index], len(self.prompts[index]))
+                if result is not None:
+                    results[index] = result
+                    del generated[index]
+            if generated:
+                slots = self.batch.extend(list(generated), [tokens[-1] for tokens in generated.values()])
+                (logits,) = self.engine.run(self.batch, [Read(OUTPUT, slots)], self.edits)
+        return results
 
-def generate(
-    batch: Batch, indices: Sequence[int], logits: Tensor, read: Callable[[int, list[int]], T | None]
-) -> dict[int, T]:
-    """Decode greedily from some sequences, given their logits, until `read` makes something of each."""
-    generated: dict[int, list[int]] = {index: [] for index in indices}
-    results: dict[int, T] = {}
-    while generated:
-        for index, token in zip(list(generated), logits.argmax(-1).tolist(), strict=True):
-            generated[index].append(token)
-            if (result := read(index, generated[index])) is not None:
-                results[index] = result
-                del generated[index]
-        if generated:
-            logits = batch.extend(list(generated), [tokens[-1] for tokens in generated.values()])
-    return results
+
+def _score_tokens(
+    logits: Tensor, lines: Tensor, continuations: Continuations
+) -> tuple[list[float], list[bool]]:
+    """Each continuation's log-probability, and whether all its tokens lead. `lines` has the logits for each token."""
+    if not continuations:
+        return [], []
+    sizes = list(map(len, continuations))
+    chosen = logits[lines, torch.tensor([token for tokens in continuations for token in tokens])].cpu()
+    totals = torch.cat([block.float().logsumexp(-1) for block in logits.split(32)]).cpu()
+    logprobs, leading = chosen.double() - totals.double()[lines], chosen >= logits.amax(-1).cpu()[lines]
+    return [float(each.sum()) for each in logprobs.split(sizes)], [
+        bool(each.all()) for each in leading.split(sizes)
+    ]
+
+
+class AnswerReader:
+    """Reads generated tokens as a task judges them."""
+
+    def __init__(self, tokenizer: Tokenizer, judge: Judge, max_new_tokens: int) -> None:
+        self.tokenizer, self.judge, self.max_new_tokens = tokenizer, judge, max_new_tokens
+        self._texts: dict[tuple[int, ...], str] = {}
+
+    def read(self, wanted: Sequence[str], tokens: list[int], ended: bool) -> Verdict | None:
+        """The answer, or None until it is long enough to tell whether it is one of `wanted`."""
+        allowed = self.max_new_tokens + max((len(each.encode()) for each in wanted), default=0)
+        if (key := tuple(tokens)) not in self._texts:
+            self._texts[key] = decode_after(self.tokenizer, [key])[0]
+        verdicts = [
+            self.judge(each, self._texts[key], ended or len(tokens) >= allowed) for each in wanted or [None]
+        ]
+        if None in verdicts:
+            return None
+        return max(
+            filter(None, verdicts), key=lambda verdict: (bool(verdict.correct), len(verdict.prediction))
+        )
 
 
 def best_choice(options: Continuations, logprobs: Sequence[float]) -> int:

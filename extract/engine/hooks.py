@@ -1,75 +1,165 @@
-"""Watching and changing the stream as a model runs."""
+"""The hooks that show each site to a visitor, and put what it returns in the site's place.
+
+Nothing is changed in place, so gradients flow through an edit.
+"""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from ...schemas.sites import Site
-from ..model.adapters import Subject
-from ..model.families import first_tensor
-
-Visitor = Callable[[Site, Tensor, Tensor | None], None]
-"""Called with a `resid_*` site, the stream there as (slots, width), and the stream before the last
-addition. Changing the stream in place changes what the model goes on with."""
+from ..model.adapters import Adapter
+from ..model.families import first_tensor, multiplier
 
 
-class Stop(Exception):
-    """Raised by a visitor that needs no later layer."""
+class Visitor(Protocol):
+    """One forward pass. Values are (rows, width), with a row for each token of the pass."""
+
+    @property
+    def sites(self) -> Container[Site]:
+        """Those that it reads or edits."""
+        ...
+
+    @property
+    def edited(self) -> Container[Site]: ...
+
+    def __call__(self, site: Site, values_nd: Tensor) -> Tensor:
+        """The values to go on with: the very same tensor, unless they are edited."""
+        ...
+
+    def for_head(self, final_nd: Tensor) -> Tensor:
+        """The rows to unembed."""
+        ...
 
 
-@contextmanager
-def visiting(subject: Subject, layers: Iterable[int], visit: Visitor) -> Iterator[None]:
-    """Call `visit` at the three states of the stream in each of `layers`."""
-    with ExitStack() as stack:
-        for layer in layers:
-            _Tap(subject, layer, visit).attach(stack)
-        yield
+class _Current(threading.local):
+    visitor: Visitor | None = None
 
 
-def _flat(stream: Tensor) -> Tensor:
-    return stream.view(-1, stream.shape[-1])
+class Hooks:
+    """With `exact`, `attn_out` and `mlp_out` are modules' outputs. Otherwise they are the stream's differences."""
+
+    def __init__(self, adapter: Adapter, exact: bool) -> None:
+        self.adapter, self.exact, self.current = adapter, exact, _Current()
+        self.extra_outputs: int | None = None
+        """How many things a block returns after the stream, or None if it returns the bare tensor."""
+        self._attached = False
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Hold this while several threads run the model: torch's hooks cannot safely come and go then."""
+        if self._attached:
+            yield
+            return
+        with ExitStack() as stack:
+            for layer in range(len(self.adapter.blocks)):
+                _Tap(self, layer).attach(stack)
+            stack.enter_context(self.adapter.head.register_forward_pre_hook(self._gather))
+            self._attached = True
+            stack.callback(setattr, self, "_attached", False)
+            yield
+
+    @contextmanager
+    def visiting(self, visitor: Visitor) -> Iterator[None]:
+        """Show this thread's passes to `visitor`."""
+        with self.attached():
+            self.current.visitor = visitor
+            try:
+                yield
+            finally:
+                self.current.visitor = None
+
+    def _gather(self, _: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
+        visitor = self.current.visitor
+        return visitor.for_head(_flat(args[0]))[None] if visitor else None
+
+
+def _flat(values: Tensor) -> Tensor:
+    return values.reshape(-1, values.shape[-1])
 
 
 class _Tap(threading.local):
-    """One block's hooks. They take the stream itself, since a module's output is often not what is added.
+    """One block's hooks, with each thread's state between them.
 
-    A block keeps the very tensor that it gives its MLP path as the residual, so that an edit in place
-    reaches both. In a parallel block no such tensor exists: it is made here, and an edit to it is added
-    to the block's output. Each thread that runs the model has `streams` of its own.
+    A block keeps its own `resid_mid` to add the MLP's output to, and no hook can replace that. So after an
+    edit, the MLP is given the new one, and the block's output is summed afresh. In a parallel block the
+    MLP never reads it.
     """
 
-    def __init__(self, subject: Subject, layer: int, visit: Visitor) -> None:
-        self.block, self.layout, self.layer, self.visit = subject.blocks[layer], subject.layout, layer, visit
-        self.streams: list[Tensor] = []
+    def __init__(self, hooks: Hooks, layer: int) -> None:
+        self.hooks, self.block, self.layout = hooks, hooks.adapter.blocks[layer], hooks.adapter.layout
+        names = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
+        self.pre, self.attn, self.mid, self.mlp, self.post = (Site(name, layer) for name in names)
+        self.seen: dict[Site | str, Tensor] = {}
 
     def attach(self, stack: ExitStack) -> None:
         block, layout = self.block, self.layout
-        stack.enter_context(block.register_forward_pre_hook(self._before, with_kwargs=True))
-        if layout.attention:
-            stack.enter_context(block.get_submodule(layout.attention).register_forward_hook(self._attended))
+        stack.enter_context(block.register_forward_pre_hook(self._enter, with_kwargs=True))
+        for name, module in layout.outputs(block).items():
+            stack.enter_context(module.register_forward_hook(partial(self._keep, Site(name, self.pre.layer))))
+        if not layout.parallel:
+            stack.enter_context(block.get_submodule(layout.mlp[0]).register_forward_pre_hook(self._enter_mlp))
+        stack.enter_context(block.register_forward_hook(self._leave))
+
+    def _enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (visit := self.hooks.current.visitor):
+            return None
+        given = args[0] if args else kwargs["hidden_states"]
+        before = visit(self.pre, own := _flat(given))
+        self.seen = {self.pre: before}
+        if before is own:
+            return None
+        before = before.view_as(given)
+        return ((before, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": before})
+
+    def _keep(self, site: Site, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if not (visit := self.hooks.current.visitor):
+            return
+        if site == self.attn and self.layout.parallel:
+            needed = self._looks_inside(visit)
         else:
-            stack.enter_context(block.get_submodule(layout.mlp[0]).register_forward_pre_hook(self._middle))
-        stack.enter_context(block.register_forward_hook(self._after))
+            summed_afresh = site == self.mlp and (self.attn in visit.edited or self.mid in visit.edited)
+            needed = self.hooks.exact and (site in visit.sites or summed_afresh)
+        if needed:  # the product is also a copy, which matters where a block adds to this in place
+            self.seen[site] = _flat(first_tensor(output)) * multiplier(self.block)
 
-    def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.streams = [_flat(args[0] if args else kwargs["hidden_states"])]
-        self.visit(Site("resid_pre", self.layer), self.streams[0], None)
+    def _enter_mlp(self, _: nn.Module, args: tuple[Any, ...]) -> Any:
+        if not (visit := self.hooks.current.visitor):
+            return None
+        middle = self._halfway(visit, own := _flat(args[0]))
+        return None if middle is own else (middle.view_as(args[0]), *args[1:])
 
-    def _middle(self, _: nn.Module | None, args: tuple[Any, ...]) -> None:
-        self.streams.append(_flat(args[0]))
-        self.visit(Site("resid_mid", self.layer), self.streams[1], self.streams[0].to(args[0].device))
+    def _halfway(self, visit: Visitor, own: Tensor) -> Tensor:
+        middle = own
+        if self.attn in visit.sites:
+            before = self.seen[self.pre].to(own.device)
+            added = self.seen[self.attn] if self.hooks.exact else own - before
+            if (edited := visit(self.attn, added)) is not added:
+                middle = before + edited
+        self.seen["unedited"], self.seen[self.mid] = own, visit(self.mid, middle)
+        return self.seen[self.mid]
 
-    def _attended(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        added = _flat(first_tensor(output))
-        unedited = self.streams[0].to(added.device) + added
-        self._middle(None, (unedited.clone(),))
-        self.streams.append(self.streams[1] - unedited)
+    def _leave(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if not (visit := self.hooks.current.visitor):
+            return None
+        self.hooks.extra_outputs = None if isinstance(output, Tensor) else len(output) - 1
+        after = own = _flat(first_tensor(output))
+        if self.layout.parallel and self._looks_inside(visit):
+            self._halfway(visit, self.seen[self.pre].to(own.device) + self.seen[self.attn].to(own.device))
+        seen, self.seen = self.seen, {}
+        moved = seen.get(self.mid) is not seen.get("unedited")
+        if moved or self.mlp in visit.sites:
+            added = seen[self.mlp] if self.hooks.exact else own - seen["unedited"].to(own.device)
+            if (edited := visit(self.mlp, added)) is not added or moved:
+                after = seen[self.mid].to(own.device) + edited.to(own.device)
+        if (after := visit(self.post, after)) is own:
+            return None
+        after = after.view_as(first_tensor(output))
+        return after if isinstance(output, Tensor) else (after, *output[1:])
 
-    def _after(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        stream, (_before, middle, *edit), self.streams = _flat(first_tensor(output)), self.streams, []
-        if edit:
-            stream += edit[0].to(stream.device)
-        self.visit(Site("resid_post", self.layer), stream, middle.to(stream.device))
+    def _looks_inside(self, visit: Visitor) -> bool:
+        return any(site in visit.sites for site in (self.attn, self.mid, self.mlp))

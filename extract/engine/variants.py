@@ -1,25 +1,21 @@
-"""Running many differently edited variants in one batch."""
+"""Running many differently edited variants of prompts in one batch."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
+import xxhash
 from torch import Tensor
 
 from ...schemas.edits import Edit
-from ...schemas.sites import Site
+from ...schemas.examples import common_prefix
+from ...schemas.kinds import NUMBERS, TEXT
 from ...system.errors import ModelError
-from ..model.adapters import Subject
-from ..model.precision import replaced_forward
-from .batches import Batch, make_batch
-from .decoding import Continuations, Prompts
-from .hooks import Stop, visiting
-
-STREAM_OF = {"attn_out": "resid_mid", "mlp_out": "resid_post"}
+from .batcher import Sizes
+from .decoding import Continuations, Decoder, Limits
+from .edits import SiteEdit, compile_edit
+from .passes import OUTPUT, Engine, Read
 
 
 @dataclass(frozen=True)
@@ -42,124 +38,100 @@ class Variant:
         return self.tokens.tobytes(), tuple(map(tuple, self.continuations)), tuple(self.read)
 
 
-def edited(values_pd: Tensor, edit: Edit) -> Tensor:
-    """A site's values at the edit's positions, after the edit."""
-    dimensions = slice(None) if edit.dimensions is None else list(edit.dimensions)
-    old, result = values_pd[:, dimensions], values_pd.clone()
-    if edit.operation == "swap":
-        result[:, dimensions] = old.flip(0)
-        return result
-    given = torch.tensor(edit.values).to(old)[..., dimensions]
-    if edit.operation == "project":
-        unit = given / given.norm(dim=-1, keepdim=True)
-        given = old - (old * unit).sum(-1, keepdim=True) * unit
-    result[:, dimensions] = old + given if edit.operation == "add" else given
-    return result
+@dataclass(frozen=True)
+class Outcome:
+    """What a variant gave, and in `base` what its unedited prompt gave in the same batch."""
+
+    values: list[float]
+    logprobs: list[float] = field(default_factory=list)
+    greedy: list[bool] = field(default_factory=list)
+    top_token: int = -1
+    top_logit: float = np.nan
+    top_logprob: float = np.nan
+    base: Any = None
 
 
-@contextmanager
-def _starting_at(subject: Subject, layer: int, batch: Batch, shared: bool) -> Iterator[None]:
-    """Run the layers below `layer` once for each distinct prompt, and not for each variant."""
-    distinct = {sequence.tobytes(): sequence for sequence in batch.sequences}
-    base = make_batch(subject, list(distinct.values()), shared) if layer else batch
-    if 1.5 * base.size > batch.size:
-        yield
-        return
-    paths, sources = dict(zip(distinct, base.slots, strict=True)), np.zeros(batch.size, int)
-    for sequence, slots in zip(batch.sequences, batch.slots, strict=True):
-        sources[slots] = paths[sequence.tobytes()]
-    seen: dict[str, Any] = {}
-
-    def keep(_: Site, stream: Tensor, __: Tensor | None) -> None:
-        seen["stream"] = stream[torch.from_numpy(sources)]
-        raise Stop
-
-    def skip(*args: Any, **kwargs: Any) -> Any:
-        stream = args[0] if args else kwargs["hidden_states"]
-        return (stream, *[None] * seen["extras"]) if seen["extras"] is not None else stream
-
-    def inject(site: Site, stream: Tensor, _: Tensor | None) -> None:
-        if site.name == "resid_pre":
-            stream.copy_(seen["stream"])
-
-    def note_shape(_: Any, __: Any, output: Any) -> None:
-        seen["extras"] = None if isinstance(output, Tensor) else len(output) - 1
-
-    with visiting(subject, [layer], keep), subject.blocks[0].register_forward_hook(note_shape):
-        base.run()
-    with ExitStack() as stack:
-        for block in subject.blocks[:layer]:
-            stack.enter_context(replaced_forward(block, skip))
-        stack.enter_context(visiting(subject, [layer], inject))
-        yield
+def sizes_of(variants: Sequence[Variant]) -> Sizes:
+    """A variant shares the slots of its baseline up to its first edit, and has its own from there on."""
+    lines, previous = [], np.zeros(0)
+    for variant in variants:
+        length, common = len(variant.tokens), common_prefix(variant.tokens, previous)
+        extra = [len(tokens) - 1 for tokens in variant.continuations]
+        own, baseline = max(length - variant.first_edited, 1) + sum(extra), length - common
+        copies = (1 + np.count_nonzero(extra)) * (2 if baseline else 1)
+        lines.append((length + max(extra, default=0), common, own + baseline, copies))
+        previous = variant.tokens
+    return Sizes(*np.array(lines, int).reshape(-1, 4).T)
 
 
-def run_batch(subject: Subject, variants: Sequence[Variant], shared: bool) -> dict[str, Any]:
-    """JSON: `outcomes` for the variants and then their baselines, and for each variant which is its baseline.
+def digest_variants(variants: Sequence[Variant], purpose: object) -> str:
+    state = xxhash.xxh3_128(repr(purpose).encode())
+    for variant in variants:
+        state.update(repr(variant.unedited).encode())
+        for edit in variant.edits:
+            state.update(repr((edit.site, edit.layer, edit.at, edit.operation)).encode())
+            for values in (edit.values, edit.dimensions):
+                state.update(b"none" if values is None else np.ascontiguousarray(values).tobytes())
+    return state.hexdigest()
 
-    A variant shares the slots of its baseline up to its first edit, and has its own from there on.
-    """
+
+def run_variants(engine: Engine, variants: Sequence[Variant], packed: bool) -> dict[str, Any]:
+    """JSON: `outcomes` for the variants and then their baselines, and in `bases` the place of each one's."""
     bases = {each.unedited: Variant(each.tokens, (), each.continuations, each.read) for each in variants}
-    everything = [*variants, *bases.values()]
-    forks = [
-        (each.first_edited, i) if each.first_edited < len(each.tokens) else None
-        for i, each in enumerate(everything)
-    ]
-    prompts = Prompts(
-        subject,
-        [each.tokens for each in everything],
-        [each.continuations for each in everything],
-        shared,
-        forks,
-    )
-    batch = prompts.batch
-
-    todo: dict[Site, list[tuple[Tensor, Edit]]] = defaultdict(list)
-    # In a tree, a variant's continuations share its slots. In a plain batch each is a copy to edit too.
-    for slots, owner in zip(batch.slots[: len(everything) if shared else None], prompts.owners, strict=False):
-        for edit in sorted(everything[owner].edits, key=lambda edit: Site(edit.site, edit.layer).order):
-            site = Site(STREAM_OF.get(edit.site, edit.site), edit.layer)
-            todo[site].append((torch.from_numpy(slots[edit.positions]), edit))
-
-    def apply(site: Site, stream: Tensor, before: Tensor | None) -> None:
-        for slots, edit in todo.get(site, ()):
-            if edit.site in STREAM_OF and before is not None:
-                added = stream[slots] - before[slots]
-                stream[slots] += edited(added, edit) - added
-            else:
-                stream[slots] = edited(stream[slots], edit)
-
-    layers = sorted({site.layer for site in todo})
-    with _starting_at(subject, min(layers, default=0), batch, shared), visiting(subject, layers, apply):
-        outcomes = _toy_outcomes(batch, everything) if subject.is_toy else _outcomes(prompts, everything)
+    outcomes = OUTCOMES[engine.adapter.kind](engine, [*variants, *bases.values()], packed)
     places = {key: len(variants) + place for place, key in enumerate(bases)}
-    return {"outcomes": outcomes, "bases": [places[each.unedited] for each in variants]}
+    return {
+        "outcomes": [vars(each) for each in outcomes],
+        "bases": [places[each.unedited] for each in variants],
+    }
 
 
-def _toy_outcomes(batch: Batch, variants: Sequence[Variant]) -> list[dict[str, Any]]:
-    outputs = _finite(batch.logits(np.arange(batch.size)))[:, 0].cpu().numpy()
-    return [
-        {"values": outputs[slots[list(each.read)]].tolist()}
-        for slots, each in zip(batch.slots, variants, strict=True)
-    ]
+def generate_variants(
+    engine: Engine,
+    variants: Sequence[Variant],
+    packed: bool,
+    limits: Limits,
+    read: Callable[[int, list[int], bool], str | None],
+) -> list[str]:
+    prompts = [each.tokens for each in variants]
+    decoder = Decoder(engine, prompts, [()] * len(prompts), _edits(variants), packed=packed, generates=True)
+    logits = decoder.score().logits
+    _finite(logits.amax(-1))
+    found = decoder.generate(range(len(prompts)), logits, limits, read)
+    return [found[index] for index in range(len(prompts))]
 
 
-def _outcomes(prompts: Prompts, variants: Sequence[Variant]) -> list[dict[str, Any]]:
-    scores = prompts.score()
+def _edits(variants: Sequence[Variant]) -> list[SiteEdit]:
+    return [compile_edit(edit, index) for index, variant in enumerate(variants) for edit in variant.edits]
+
+
+def _number_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
+    batch = engine.batch([each.tokens for each in variants], edits := _edits(variants), packed=packed)
+    slots = [path[list(each.read)] for path, each in zip(batch.slots, variants, strict=True)]
+    (outputs,) = engine.run(batch, [Read(OUTPUT, np.concatenate(slots))], edits)
+    return [Outcome(each.tolist()) for each in _finite(outputs)[:, 0].cpu().split(list(map(len, slots)))]
+
+
+def _text_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
+    prompts, continuations = [each.tokens for each in variants], [each.continuations for each in variants]
+    scores = Decoder(engine, prompts, continuations, _edits(variants), packed=packed).score()
     logits = scores.logits.float().cpu()
     tops, tokens = logits.max(-1)
     totals = _finite(logits.logsumexp(-1))
     return [
-        {
-            "values": logits[i, list(each.read)].tolist(),
-            "logprobs": scores.logprobs[i],
-            "greedy": scores.greedy[i],
-            "top_token": int(tokens[i]),
-            "top_logit": float(tops[i]),
-            "top_logprob": float(tops[i] - totals[i]),
-        }
+        Outcome(
+            values=logits[i, list(each.read)].tolist(),
+            logprobs=scores.logprobs[i],
+            greedy=scores.greedy[i],
+            top_token=int(tokens[i]),
+            top_logit=float(tops[i]),
+            top_logprob=float(tops[i] - totals[i]),
+        )
         for i, each in enumerate(variants)
     ]
+
+
+OUTCOMES = {TEXT: _text_outcomes, NUMBERS: _number_outcomes}
 
 
 def _finite(values: Tensor) -> Tensor:

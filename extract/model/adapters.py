@@ -1,107 +1,121 @@
-"""A loaded model, with the places where midstream attaches to it."""
+"""A model with its weights, and the places where midstream attaches to it.
+
+Language models and toys each have an adapter, and the two answer the same questions.
+"""
 
 import inspect
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
-import xxhash
-from torch import Tensor, nn
+from torch import Tensor
 
+from ...schemas.kinds import NUMBERS, TEXT, ModelKind
 from ...system.errors import ModelError
-from .families import Layout, find_stack, layouts
+from .families import BlockLayout, find_stack, layouts
 
 
-@dataclass
-class Subject:
-    model: Any
-    family: str
-    config: Any
-    """The text model's config. A toy model has none."""
-    blocks: list[nn.Module]
-    norm: nn.Module | None
-    head: Any
-    candidates: list[Layout]
-    """The self-checks keep the one that is right."""
-    _thread: threading.local = field(default_factory=threading.local)
-    _gathering: bool = False
+class Adapter(ABC):
+    kind: ClassVar[ModelKind]
+    is_tiny: ClassVar[bool] = False
+    """Whether it is too small to gain from threads or other kernels."""
 
-    @classmethod
-    def of(cls, model: Any) -> "Subject":
-        config = model.config.get_text_config() if hasattr(model, "config") else None
-        family = config.model_type if config else "toy"
-        blocks, norm = find_stack(model)
-        if not (candidates := list(layouts(family, config, blocks[0]))):
+    def __init__(self, model: Any, family: str, config: Any, embedding: Any, head: Any) -> None:
+        self.model, self.family, self.config, self.embedding, self.head = (
+            model,
+            family,
+            config,
+            embedding,
+            head,
+        )
+        self.blocks, self.norm = find_stack(model)
+        self.candidates = list(layouts(family, config, self.blocks[0]))
+        """The self-checks keep the one that is right."""
+        self.widened_by_block = False
+        """Whether only the block that is running is held in float32."""
+        if not self.candidates:
             raise ModelError(f"The family {family} is not supported: its MLP is not under any usual name.")
-        head = model.get_output_embeddings() if config else model.head
-        if head is None:
-            raise ModelError(f"{type(model).__name__} has no output head. Load it with AutoModelForCausalLM.")
-        return cls(model, family, config, blocks, norm, head, candidates)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> BlockLayout:
         return self.candidates[0]
-
-    @property
-    def is_toy(self) -> bool:
-        return self.config is None
 
     @property
     def width(self) -> int:
         return self.head.weight.shape[1]
 
     @property
-    def _embedding(self) -> Tensor:
-        return (self.model.embed if self.is_toy else self.model.get_input_embeddings()).weight
-
-    @property
     def dtype(self) -> torch.dtype:
-        return self._embedding.dtype
+        return self.embedding.weight.dtype
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cpu") if self._embedding.is_meta else self._embedding.device
+        return torch.device("cpu") if self.embedding.weight.is_meta else self.embedding.weight.device
+
+    @abstractmethod
+    def forward(self, inputs_bt: Tensor, **options: Any) -> Tensor:
+        """The output for each row that the head was given: logits, or a toy's one number."""
+
+    @abstractmethod
+    def can_take(self, inputs: np.ndarray) -> bool: ...
+
+    @abstractmethod
+    def fixed_inputs(self, length: int) -> np.ndarray:
+        """The same arbitrary inputs for any model of this shape, on any machine."""
+
+    @abstractmethod
+    def n_readable(self, inputs: np.ndarray) -> int:
+        """How many outputs a prompt has to choose from: tokens, or a toy's positions."""
+
+
+class TextAdapter(Adapter):
+    kind = TEXT
+
+    def __init__(self, model: Any) -> None:
+        config, head = model.config.get_text_config(), model.get_output_embeddings()
+        if head is None:
+            raise ModelError(f"{type(model).__name__} has no output head. Load it with AutoModelForCausalLM.")
+        super().__init__(model, config.model_type, config, model.get_input_embeddings(), head)
 
     @cached_property
-    def cache_argument(self) -> str:
+    def _cache_argument(self) -> str:
         return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
 
-    def __call__(self, tokens_bt: Tensor, slots: Tensor, **options: Any) -> Tensor:
-        """The logits at some slots of the flattened batch.
+    def forward(self, inputs_bt: Tensor, cache: Any = None, **options: Any) -> Tensor:
+        if cache is not None:
+            options[self._cache_argument] = cache
+        return self.model(input_ids=inputs_bt.long(), use_cache=cache is not None, **options).logits[0]
 
-        A toy's tokens are the bits of float32 numbers, and its one logit is its output.
-        """
-        tokens_bt, self._thread.slots = tokens_bt.to(self.device), slots
-        with self.gathering():
-            if self.is_toy:
-                return self.model(tokens_bt.view(torch.float32).to(self.dtype))[0, :, None]
-            return self.model(input_ids=tokens_bt.long(), **{"use_cache": False, **options}).logits[0]
+    def can_take(self, inputs: np.ndarray) -> bool:
+        return inputs.min() >= 0 and inputs.max() < len(self.embedding.weight)
 
-    @contextmanager
-    def gathering(self) -> Iterator[None]:
-        """Give the head only the slots that are wanted. Hold this while several threads run the model."""
-        if self._gathering:
-            yield
-            return
-        with self.head.register_forward_pre_hook(
-            lambda _, args: args[0].flatten(0, 1)[self._thread.slots][None]
-        ):
-            self._gathering = True
-            try:
-                yield
-            finally:
-                self._gathering = False
+    def fixed_inputs(self, length: int) -> np.ndarray:
+        """From the first half of the vocabulary, since the end can hold tokens that stand for images."""
+        return np.random.RandomState(0).randint(
+            max(len(self.embedding.weight) // 2, 1), size=length, dtype=np.int32
+        )
 
-    def digest(self) -> str:
-        """A checksum of the weights as loaded. Names are left out, since versions rename them."""
-        sums = []
-        for weight in self.model.parameters():
-            if weight.is_meta:
-                raise ModelError("Part of the model is offloaded. It must fit in the memory of its devices.")
-            data = weight.detach().contiguous().reshape(-1).view(torch.uint8).cpu().numpy()
-            sums.append(xxhash.xxh3_128_digest(data))
-        return xxhash.xxh3_128_hexdigest(b"".join(sums))
+    def n_readable(self, inputs: np.ndarray) -> int:
+        return len(self.head.weight)
+
+
+class NumberAdapter(Adapter):
+    kind = NUMBERS
+    is_tiny = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, "toy", None, model.embed, model.head)
+
+    def forward(self, inputs_bt: Tensor, **options: Any) -> Tensor:
+        return self.model(inputs_bt.to(self.dtype))[0, :, None]
+
+    def can_take(self, inputs: np.ndarray) -> bool:
+        return len(inputs) <= len(self.model.positions)
+
+    def fixed_inputs(self, length: int) -> np.ndarray:
+        return np.random.RandomState(0).uniform(-0.75, 0.75, length).astype(np.float32)
+
+    def n_readable(self, inputs: np.ndarray) -> int:
+        return len(inputs)

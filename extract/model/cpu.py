@@ -1,46 +1,110 @@
-"""Threads that run one model at the same time, each on a part of its own.
+"""What makes a model quick on a CPU: other kernels for its products, and a thread for each part.
 
-On a CPU, a part for each core beats all cores on one batch: nothing waits at the end of each small operation,
-or while a shard is compressed. On a GPU, writing is the slow half, and the threads share that out.
+A part for each core beats all cores on one batch, since nothing waits at the end of each small operation.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from threading import Event
+from typing import Any
 
 import psutil
 import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from .adapters import Subject
+from .adapters import Adapter
+from .devices import has_bfloat16
 from .families import FAMILIES
+from .precision import replaced_forward
 
+PRODUCTS = (nn.functional.linear, nn.functional.scaled_dot_product_attention, torch.addmm, torch.matmul)
+HALVES = (torch.bfloat16, torch.float16)
+MIN_ROWS = 16
+"""With fewer, a product waits on memory and not on arithmetic."""
+WEIGHTS_AT_ONCE = 2**22
 MAX_WORKERS = 8
 """Past this, the threads mostly wait for the interpreter's lock."""
+
+
+def _rows(inputs: Tensor) -> int:
+    return inputs.numel() // inputs.shape[-1]
+
+
+class _WideProducts(TorchFunctionMode):
+    """Matrix products of 16-bit floats, summed in float32 and then rounded, as torch defines them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in PRODUCTS or not args or args[0].dtype not in HALVES or "out" in kwargs:
+            return func(*args, **kwargs)
+
+        def wide(value: Any) -> Any:
+            return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value
+
+        if func is not nn.functional.linear:
+            return func(*map(wide, args), **{name: wide(value) for name, value in kwargs.items()}).to(args[0])
+        if kwargs or _rows(args[0]) < MIN_ROWS:
+            return func(*args, **kwargs)
+        # In blocks of output features, so that a float32 copy of a whole unembedding is never made.
+        inputs, step = args[0].float(), max(WEIGHTS_AT_ONCE // args[0].shape[-1], 1)
+        blocks = zip(*(each.split(step) for each in args[1:] if each is not None), strict=True)
+        outputs = [func(inputs, *map(wide, block)).to(args[0]) for block in blocks]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+
+
+def quick_halves(adapter: Adapter) -> AbstractContextManager[Any]:
+    """On a CPU with no 16-bit arithmetic, torch's own products are several times slower than its float32 ones."""
+    native = adapter.dtype == torch.float32 or (
+        adapter.dtype == torch.bfloat16 and has_bfloat16(adapter.device)
+    )
+    return nullcontext() if native or adapter.device.type != "cpu" else _WideProducts()
+
+
+def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
+    large = inputs.dtype == module.weight.dtype == torch.float32 and _rows(inputs) >= MIN_ROWS
+    if large and not inputs.requires_grad:  # this kernel has no gradient
+        return torch.ops.mkldnn._linear_pointwise(inputs, module.weight, module.bias, "none", [], "")  # type: ignore
+    return nn.functional.linear(inputs, module.weight, module.bias)
+
+
+@contextmanager
+def quick_linears(adapter: Adapter) -> Iterator[None]:
+    """With AVX-512, float32 linear layers go through oneDNN.
+
+    torch's default, MKL, leaves those instructions unused on AMD processors, and runs at under half the speed.
+    """
+    one_dnn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    with ExitStack() as stack:
+        for module in adapter.model.modules() if one_dnn and not adapter.is_tiny else ():
+            if type(module) is nn.Linear and "forward" not in module.__dict__ and module.weight.is_cpu:
+                stack.enter_context(replaced_forward(module, partial(_linear, module)))
+        yield
 
 
 class Cancelled(Exception):
     """Ends a worker, after another has failed or the user has interrupted."""
 
 
-def count_workers(subject: Subject, n_parts: int, longest: int = 1) -> int:
+def count_workers(adapter: Adapter, n_parts: int, longest: int = 1) -> int:
     """A divisor of torch's number of threads. An unknown model or a user's hook may keep state, so gets one."""
-    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in subject.model.modules())
-    if (
-        hooked
-        or subject.is_toy
-        or subject.family not in FAMILIES
-        or subject.device.type not in ("cpu", "cuda")
-    ):
+    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in adapter.model.modules())
+    if hooked or adapter.is_tiny or adapter.family not in FAMILIES or adapter.device.type != "cpu":
         return 1
-    most = min(MAX_WORKERS, n_parts)
-    if subject.device.type == "cpu":  # where running out of memory kills the process, and raises nothing
-        cache_and_block, mask = 4 * longest * subject.width * (2 * len(subject.blocks) + 32), 6 * longest**2
-        most = min(most, psutil.virtual_memory().total // 4 // (cache_and_block + mask))
+    # Here running out of memory kills the process, and raises nothing.
+    cache_and_block, mask = 4 * longest * adapter.width * (2 * len(adapter.blocks) + 32), 6 * longest**2
+    most = min(MAX_WORKERS, n_parts, psutil.virtual_memory().total // 4 // (cache_and_block + mask))
     return max(count for count in range(1, max(most, 1) + 1) if torch.get_num_threads() % count == 0)
 
 
 def share_out(work: Callable[[int], None], parts: Sequence[int], workers: int, cancel: Event) -> None:
     """Call `work` on each part, with torch's threads divided among the workers. A failure sets `cancel`."""
+    if workers == 1:
+        for part in parts:
+            work(part)
+        return
     threads = torch.get_num_threads()
 
     def start() -> None:

@@ -10,30 +10,39 @@ from ...system.errors import ModelError
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How a block adds to the stream."""
+class BlockLayout:
+    """Where a block's sites are. `resid_pre` and `resid_post` are always its input and its output."""
 
+    attention: str
+    """The module whose output is `attn_out`."""
     mlp: tuple[str, ...]
-    """The modules of the MLP path, in order. Unless the block is parallel, the first one is given `resid_mid`."""
-    attention: str | None = None
-    """In a parallel block only, the module whose output attention adds."""
-    mlp_adds_stream: bool = False
+    """The modules of the MLP path, in order. Unless the block is parallel, the first is given `resid_mid`."""
+    parallel: bool = False
+    inside_mlp: str | None = None
+    """Where the MLP adds the stream itself, the module within it whose output is `mlp_out`."""
     packs: bool = True
     """Whether positions come from `position_ids`, so that a prefix tree can be packed. Not so with ALiBi."""
 
-    @property
-    def parallel(self) -> bool:
-        return self.attention is not None
-
     def fits(self, block: nn.Module) -> bool:
-        return all(hasattr(block, name) for name in (*self.mlp, *filter(None, [self.attention])))
+        found = all(hasattr(block, name) for name in self.mlp)
+        return found and (not self.parallel or "attn_out" in self.outputs(block))
+
+    def outputs(self, block: nn.Module) -> dict[str, nn.Module]:
+        """The sites that are a module's output, times `multiplier`, with those modules that the block has."""
+        modules = dict(block.named_modules())
+        places = {"attn_out": self.attention, "mlp_out": self.inside_mlp or self.mlp[-1]}
+        return {site: modules[name] for site, name in places.items() if name in modules}
 
     def mlp_out(self, block: nn.Module, stream: Tensor) -> Tensor:
         """What the block's MLP path adds, given what it reads."""
         for name in self.mlp:
-            extra = [0 * stream] if self.mlp_adds_stream and name == self.mlp[-1] else []
+            extra = [0 * stream] if self.inside_mlp and name == self.mlp[-1] else []
             stream = first_tensor(getattr(block, name)(stream, *extra))
-        return stream * getattr(block, "residual_multiplier", 1)
+        return stream * multiplier(block)
+
+
+def multiplier(block: nn.Module) -> float:
+    return getattr(block, "residual_multiplier", 1)
 
 
 def first_tensor(output: Any) -> Tensor:
@@ -41,9 +50,11 @@ def first_tensor(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
 
-LLAMA = Layout(("post_attention_layernorm", "mlp"))
-SANDWICH = Layout(("pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm"))
-PARALLEL = Layout(("input_layernorm", "mlp"), attention="self_attn")
+LLAMA = BlockLayout("self_attn", ("post_attention_layernorm", "mlp"))
+SANDWICH = BlockLayout(
+    "post_attention_layernorm", ("pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm")
+)
+PARALLEL = BlockLayout("self_attn", ("input_layernorm", "mlp"), parallel=True)
 FAMILIES = {
     "llama": LLAMA,
     "mistral": LLAMA,
@@ -56,17 +67,17 @@ FAMILIES = {
     "gemma3_text": SANDWICH,
     "phi": PARALLEL,
     "phi3": LLAMA,
-    "olmo2": Layout(("mlp", "post_feedforward_layernorm")),
+    "olmo2": BlockLayout("post_attention_layernorm", ("mlp", "post_feedforward_layernorm")),
     "granite": LLAMA,
     "cohere": PARALLEL,
     "smollm3": LLAMA,
-    "gpt2": Layout(("ln_2", "mlp")),
-    "gpt_neox": replace(LLAMA, attention="attention"),
-    "gptj": Layout(("ln_1", "mlp"), attention="attn"),
-    "opt": Layout(("final_layer_norm", "fc1", "activation_fn", "fc2")),
-    "bloom": replace(LLAMA, mlp_adds_stream=True, packs=False),
+    "gpt2": BlockLayout("attn", ("ln_2", "mlp")),
+    "gpt_neox": replace(LLAMA, attention="attention", parallel=True),
+    "gptj": BlockLayout("attn", ("ln_1", "mlp"), parallel=True),
+    "opt": BlockLayout("self_attn", ("final_layer_norm", "fc1", "activation_fn", "fc2")),
+    "bloom": replace(LLAMA, attention="self_attention.dense", inside_mlp="mlp.dense_4h_to_h", packs=False),
     "falcon": replace(PARALLEL, attention="self_attention"),
-    "toy": Layout(("mlp",), packs=False),
+    "toy": BlockLayout("attn", ("mlp",), packs=False),
 }
 STACKS = ("model", "transformer", "gpt_neox", "model.decoder", "model.language_model", "")
 BLOCKS = ("layers", "h", "blocks")
@@ -74,7 +85,7 @@ NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f")
 STATE_SPACE = ("mamba", "bamba", "jamba", "zamba", "rwkv", "xlstm", "recurrent", "falcon_h1", "nemotron_h")
 
 
-def layouts(family: str, config: Any, block: nn.Module) -> Iterator[Layout]:
+def layouts(family: str, config: Any, block: nn.Module) -> Iterator[BlockLayout]:
     """The layout of a listed family; for any other, each that the block has the modules for."""
     if family not in FAMILIES:
         # A few short prompts cannot show that an unknown attention is safe to pack.
@@ -84,12 +95,12 @@ def layouts(family: str, config: Any, block: nn.Module) -> Iterator[Layout]:
         return
     layout = FAMILIES[family]
     if family == "gpt_neox" and not config.use_parallel_residual:
-        layout = LLAMA
+        layout = replace(layout, parallel=False)
     if family == "falcon":
         if hasattr(block, "ln_mlp"):
             layout = replace(layout, mlp=("ln_mlp", "mlp"))
         elif not (config.parallel_attn or config.new_decoder_architecture):
-            layout = LLAMA
+            layout = replace(layout, mlp=LLAMA.mlp, parallel=False)
         layout = replace(layout, packs=not config.alibi)
     if layout.fits(block):
         yield layout

@@ -1,31 +1,41 @@
-"""Finding and loading a model: from the Hub, a folder, or memory."""
+"""Finding a model, and loading its weights: from the Hub, a folder, or memory."""
 
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
+from ...schemas.kinds import NUMBERS, TEXT, ModelKind
 from ...system.errors import InputError, MidstreamError, ModelError, first_line
 from ..toys.model import ToyTransformer, find_toys, load_toy
-from .adapters import Subject
+from .adapters import Adapter, NumberAdapter, TextAdapter
 from .families import context_length, needs_eager_attention, require_supported
 
 HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 VOLATILE = {"transformers_version", "dtype", "torch_dtype", "use_cache", "architectures", "auto_map"}
 
 
-@dataclass
-class Source:
+class Shape(NamedTuple):
+    n_layers: int
+    width: int
+    context: int | None
+    """The most tokens that a prompt can have."""
+    n_outputs: int
+
+
+@dataclass(kw_only=True)
+class Source(ABC):
     """All that is known of a model before its weights are loaded."""
 
+    kind: ClassVar[ModelKind]
     name: str
     origin: Literal["hub", "folder", "memory"]
-    config: Any = None
     tokenizer: Any = None
     model: Any = None
     path: Path | None = None
@@ -34,54 +44,74 @@ class Source:
     columns: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def is_toy(self) -> bool:
-        return self.config is None
+    @abstractmethod
+    def shape(self) -> Shape: ...
 
     @property
-    def shape(self) -> tuple[int, int, int | None]:
-        """The number of layers, the width, and the most tokens that a prompt can have."""
-        if self.is_toy:
-            return self.model.shape["depth"], self.model.shape["width"], self.model.shape["context"]
-        text = self.config.get_text_config()
-        return text.num_hidden_layers, text.hidden_size, context_length(text)
+    @abstractmethod
+    def dtype(self) -> object:
+        """That of the checkpoint."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The config, without what changes no number or could name a local path."""
+
+    @abstractmethod
+    def adapt(self, model: Any) -> Adapter: ...
+
+    @abstractmethod
+    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, random_seed: int | None) -> Any:
+        """The model with its weights, or with untrained ones drawn from `random_seed`."""
+
+
+class ToySource(Source):
+    kind = NUMBERS
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.model.shape["depth"], self.model.shape["width"], self.model.shape["context"], 1)
 
     @property
     def dtype(self) -> object:
-        return torch.float32 if self.is_toy else self.config.dtype or self.config.get_text_config().dtype
-
-    def end_tokens(self, subject: Subject) -> set[int]:
-        ends = getattr(getattr(subject.model, "generation_config", None), "eos_token_id", None)
-        own = getattr(self.tokenizer, "eos_token_id", None)
-        return {token for token in [*(ends if isinstance(ends, list) else [ends]), own] if token is not None}
+        return torch.float32
 
     def settings(self) -> dict[str, Any]:
-        """The config, without what changes no number or could name a local path."""
-        if self.is_toy:
-            return dict(self.model.shape)
+        return dict(self.model.shape)
+
+    def adapt(self, model: Any) -> Adapter:
+        return NumberAdapter(model)
+
+    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, random_seed: int | None) -> Any:
+        model = self.model if random_seed is None else ToyTransformer(**self.model.shape)
+        return model.to(device, dtype)
+
+
+@dataclass(kw_only=True)
+class TextSource(Source):
+    kind = TEXT
+    config: Any = None
+
+    @property
+    def shape(self) -> Shape:
+        text = self.config.get_text_config()
+        return Shape(text.num_hidden_layers, text.hidden_size, context_length(text), text.vocab_size)
+
+    @property
+    def dtype(self) -> object:
+        return self.config.dtype or self.config.get_text_config().dtype
+
+    def settings(self) -> dict[str, Any]:
         config = json.loads(self.config.get_text_config().to_json_string(use_diff=False))
-        if (
-            layer := next((each for each in self.model.modules() if hasattr(each, "merged_adapters")), None)
-            if self.model
-            else None
-        ):
-            config["set of adapters"] = [] if layer.disable_adapters else list(layer.active_adapters)
+        for layer in self.model.modules() if self.model else ():
+            if hasattr(layer, "merged_adapters"):
+                config["set of adapters"] = [] if layer.disable_adapters else list(layer.active_adapters)
+                break
         return {k: v for k, v in config.items() if k not in VOLATILE and not re.search(r"^_|path", k)}
 
-    def load(
-        self,
-        dtype: torch.dtype,
-        device: torch.device,
-        *,
-        device_map: Any = None,
-        random_seed: int | None = None,
-    ) -> Subject:
-        """The model with its weights, or with untrained ones drawn from `random_seed`."""
-        if self.is_toy and (self.origin != "memory" or random_seed is not None):
-            model = self.model if random_seed is None else ToyTransformer(**self.model.shape)
-            return Subject.of(model.to(device, dtype))
-        if self.model is not None and random_seed is None:
-            return Subject.of(self.model)
+    def adapt(self, model: Any) -> Adapter:
+        return TextAdapter(model)
 
+    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, random_seed: int | None) -> Any:
         from transformers import AutoModelForCausalLM
 
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
@@ -91,7 +121,7 @@ class Source:
             if random_seed is not None:
                 with torch.random.fork_rng(devices=[]):
                     torch.manual_seed(random_seed)
-                    return Subject.of(AutoModelForCausalLM.from_config(self.config, **options).to(device))
+                    return AutoModelForCausalLM.from_config(self.config, **options).to(device)
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.path or self.name,
                 revision=self.revision,
@@ -105,21 +135,13 @@ class Source:
             raise ModelError(
                 f"{self.name} lacks {len(missing)} weights that its config needs, such as {missing[0]}."
             )
-        return Subject.of(model)
+        return model
 
 
 def open_sources(
     model: Any, *, tokenizer: Any = None, revision: str | None = None, trust_remote_code: bool = False
 ) -> list[Source]:
     """The model, or each model of a folder of toy checkpoints."""
-    if isinstance(model, list | tuple) and model:
-        return [
-            source
-            for each in model
-            for source in open_sources(
-                each, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code
-            )
-        ]
     if isinstance(model, torch.nn.Module):
         return [_in_memory(model, tokenizer)]
     if not isinstance(model, str | Path) or not str(model):
@@ -136,7 +158,7 @@ def open_sources(
 
     from transformers import AutoConfig, AutoTokenizer
 
-    source = Source(str(model), "hub", trust_remote_code=trust_remote_code)
+    source = TextSource(name=str(model), origin="hub", trust_remote_code=trust_remote_code)
     if path.is_dir():
         source.path = path.resolve()
         source.name, source.origin = source.path.name, "folder"
@@ -169,12 +191,12 @@ def _toy(folder: Path) -> Source:
         "seed": model.shape["seed"],
         "steps": record.get("recipe", {}).get("steps"),
     }
-    return Source(folder.name, "folder", model=model, path=folder, columns=columns)
+    return ToySource(name=folder.name, origin="folder", model=model, path=folder, columns=columns)
 
 
 def _in_memory(model: Any, tokenizer: Any) -> Source:
     if isinstance(model, ToyTransformer):
-        return Source("toy", "memory", model=model, columns={"depth": model.shape["depth"]})
+        return ToySource(name="toy", origin="memory", model=model, columns={"depth": model.shape["depth"]})
     if hasattr(model, "get_base_model"):  # PEFT puts an adapter's layers inside the base model
         if model.active_peft_config.is_prompt_learning:
             raise ModelError(
@@ -185,7 +207,7 @@ def _in_memory(model: Any, tokenizer: Any) -> Source:
         raise ModelError(f"{type(model).__name__} is not a transformers model.")
     name = Path(model.name_or_path).name or model.config.model_type
     require_supported(name, model.config)
-    return Source(name, "memory", model.config, tokenizer, model)
+    return TextSource(name=name, origin="memory", config=model.config, tokenizer=tokenizer, model=model)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...schemas.manifest import ReadoutInfo
 from ...store.readout import Readout
-from .adapters import Subject
+from .adapters import Adapter
 from .families import logit_adjustments
 from .precision import upcast
 
@@ -19,13 +19,13 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def copy_readout(subject: Subject) -> Readout:
+def copy_readout(adapter: Adapter) -> Readout:
     """Families spell their norms in many ways, so the kind of norm is told from what it does."""
-    head, norm = subject.head, subject.norm
+    head, norm = adapter.head, adapter.norm
     tensors = {"unembedding": as_numpy(head.weight.contiguous())}
     if getattr(head, "bias", None) is not None:
         tensors["bias"] = as_numpy(head.bias.float())
-    adjustments = logit_adjustments(subject.config)
+    adjustments = logit_adjustments(adapter.config)
     if norm is None:
         return Readout(ReadoutInfo(norm="none", **adjustments), tensors)
 
@@ -33,11 +33,11 @@ def copy_readout(subject: Subject) -> Readout:
     weight, bias = getattr(norm, "weight", None), getattr(norm, "bias", None)
     if bias is not None:
         tensors["norm_bias"] = as_numpy(bias.float())
-    gain = np.ones(subject.width, np.float32) if weight is None else as_numpy(weight.float())
-    probe = np.random.default_rng(0).normal(1, 1, (1, 4, subject.width)).astype(np.float32)
+    gain = np.ones(adapter.width, np.float32) if weight is None else as_numpy(weight.float())
+    probe = np.random.default_rng(0).normal(1, 1, (1, 4, adapter.width)).astype(np.float32)
     with upcast(norm.parameters()):
         expected = as_numpy(
-            norm(torch.from_numpy(probe).to(subject.device if weight is None else weight.device))
+            norm(torch.from_numpy(probe).to(adapter.device if weight is None else weight.device))
         )
     guesses = [
         Readout(ReadoutInfo(norm=kind, eps=eps, **adjustments), tensors | {"norm_weight": gain + offset})

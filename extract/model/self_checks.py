@@ -1,24 +1,25 @@
 """The checks that every run makes on a few of its own prompts, in float32, before the long work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...schemas.sites import Site
+from ...schemas.sites import SITE_KINDS, SITES, STREAM, Site
 from ...store.readout import Readout
 from ...system.errors import ModelError, first_line
-from ...system.terminal import say
-from ..engine.batches import Batch, PlainBatch, TreeBatch
-from ..engine.hooks import visiting
-from .adapters import Subject
+from ..engine.batches import Batch
+from ..engine.passes import OUTPUT, Abilities, Engine, Read
+from .adapters import Adapter
 from .devices import is_out_of_memory
 from .precision import in_float32, upcast
 
-TOLERANCE = {"mlp": 1e-3, "readout": 1e-3, "causal": 1e-2, "sharing": 1e-3}
+TOLERANCE = {"mlp": 1e-3, "readout": 1e-3, "causal": 1e-2, "sharing": 1e-3, "halves": 1e-3, "decoding": 1e-3}
 POSITIONS = 16
+SHORT = 12
+"""The tokens of a prompt that the checks of `attn_out`, `mlp_out` and the cache use."""
 SPARE_BYTES = 2e9
 VOCABULARY_BLOCK = 8192
 
@@ -42,15 +43,12 @@ def _positions(length: int) -> np.ndarray:
     return np.unique(np.linspace(0, length - 1, POSITIONS).round().astype(int))
 
 
-def _trace(batch: Batch, positions: Sequence[np.ndarray], extendable: bool = False) -> Trace:
-    slots = np.concatenate([path[chosen] for path, chosen in zip(batch.slots, positions, strict=True)])
-    streams: dict[Site, Tensor] = {}
-
-    def keep(site: Site, stream: Tensor, _: Tensor | None) -> None:
-        streams[site] = stream[torch.from_numpy(slots)].float().cpu()
-
-    with visiting(batch.subject, range(len(batch.subject.blocks)), keep):
-        return Trace(streams, batch.logits(slots, extendable=extendable).float().cpu())
+def _trace(engine: Engine, batch: Batch, slots: np.ndarray, names: Sequence[str] = STREAM) -> Trace:
+    sites = [Site(name, layer) for layer in range(len(engine.adapter.blocks)) for name in names]
+    *streams, logits = (
+        each.float().cpu() for each in engine.run(batch, [Read(site, slots) for site in (*sites, OUTPUT)])
+    )
+    return Trace(dict(zip(sites, streams, strict=True)), logits)
 
 
 def _join(traces: Sequence[Trace], lines: slice = slice(None)) -> Trace:
@@ -62,14 +60,14 @@ def _difference(found: Trace, expected: Trace) -> float:
     return max(relative_error(found.streams[site], values) for site, values in expected.streams.items())
 
 
-def mlp_error(subject: Subject, trace: Trace) -> float:
+def mlp_error(adapter: Adapter, trace: Trace) -> float:
     """How far `resid_mid` plus the MLP path's output is from `resid_post`, which the next block must read."""
     errors = []
-    for layer, block in enumerate(subject.blocks):
+    for layer, block in enumerate(adapter.blocks):
         before, middle, after = (trace.streams[Site(f"resid_{n}", layer)] for n in ("pre", "mid", "post"))
-        read = (before if subject.layout.parallel else middle)[None].to(next(block.parameters()).device)
+        read = (before if adapter.layout.parallel else middle)[None].to(next(block.parameters()).device)
         with upcast(block.parameters()):
-            added = subject.layout.mlp_out(block, read)[0].cpu()
+            added = adapter.layout.mlp_out(block, read)[0].cpu()
         # Against what the block added, so that a large stream hides nothing; rounding grows with the stream.
         scale = (after - before).norm(dim=-1) + 1e-2 * after.norm(dim=-1)
         errors.append(relative_error(middle + added, after, scale))
@@ -78,8 +76,8 @@ def mlp_error(subject: Subject, trace: Trace) -> float:
     return max(errors)
 
 
-def readout_error(subject: Subject, readout: Readout, trace: Trace) -> float:
-    final = readout.normalise(trace.streams[Site("resid_post", len(subject.blocks) - 1)].numpy())
+def readout_error(adapter: Adapter, readout: Readout, trace: Trace) -> float:
+    final = readout.normalise(trace.streams[Site("resid_post", len(adapter.blocks) - 1)].numpy())
     blocks = [
         slice(start, start + VOCABULARY_BLOCK) for start in range(0, readout.n_tokens, VOCABULARY_BLOCK)
     ]
@@ -87,32 +85,64 @@ def readout_error(subject: Subject, readout: Readout, trace: Trace) -> float:
     return relative_error(torch.from_numpy(logits).flatten(), trace.logits.flatten())
 
 
-def sharing_error(subject: Subject, sequences: Sequence[np.ndarray], plain: Trace) -> float:
+def sharing_error(adapter: Adapter, sequences: Sequence[np.ndarray], plain: Trace) -> float:
     """The packed tree against plain passes. The first sequence's last token goes through the cache."""
-    positions = [_positions(len(sequence)) for sequence in sequences]
+    engine, positions = Engine(adapter, Abilities()), [_positions(len(sequence)) for sequence in sequences]
     stem = [sequences[0][:-1]] if len(sequences[0]) > 1 else []
     # The first sequence goes last, so that its slots are as far as can be from its positions.
-    batch = TreeBatch(subject, [*sequences[::-1], *stem])
-    batch.slots[: len(sequences)] = batch.slots[: len(sequences)][::-1]
-    error = _difference(_trace(batch, positions + [np.zeros(0, int)] * len(stem), extendable=True), plain)
+    batch = engine.batch([*sequences[::-1], *stem], packed=True, extendable=True)
+    wanted = [
+        path[chosen] for path, chosen in zip(batch.slots[len(sequences) - 1 :: -1], positions, strict=True)
+    ]
+    error = _difference(_trace(engine, batch, np.concatenate(wanted)), plain)
     if stem:
-        logits = batch.extend([len(sequences)], [int(sequences[0][-1])]).float().cpu()
-        error = max(error, relative_error(logits, plain.logits[len(positions[0]) - 1][None]))
+        (logits,) = engine.run(batch, [Read(OUTPUT, batch.extend([len(sequences)], [int(sequences[0][-1])]))])
+        error = max(error, relative_error(logits.cpu(), plain.logits[len(positions[0]) - 1][None]))
     return error
 
 
-def _plain_trace(subject: Subject, sequences: Sequence[np.ndarray]) -> Trace:
-    return _join([_trace(PlainBatch(subject, [each]), [_positions(len(each))]) for each in sequences])
+def halves_error(adapter: Adapter, sequence: np.ndarray) -> float:
+    """How far the modules' outputs that stand for `attn_out` and `mlp_out` are from what the stream gains."""
+    engine, errors = Engine(adapter, Abilities(exact=True)), []
+    batch = engine.batch([sequence[:SHORT]])
+    streams = _trace(engine, batch, batch.slots[0], SITES).streams
+    for site, added in streams.items():
+        if pair := SITE_KINDS[site.name].difference:
+            after, before = (streams[Site(name, site.layer)] for name in pair)
+            errors.append(
+                relative_error(before + added, after, added.norm(dim=-1) + 1e-2 * after.norm(dim=-1))
+            )
+    return max(errors)
 
 
-def _choose_layout(subject: Subject, sequences: Sequence[np.ndarray]) -> tuple[Trace, float]:
+def decoding_error(adapter: Adapter, sequence: np.ndarray) -> float:
+    """A token after each of two prompts of unequal length, from a plain batch's cache and without one."""
+    found = []
+    for caches in (True, False):
+        engine = Engine(adapter, Abilities(caches=caches))
+        length = max(min(len(sequence) - 1, SHORT), 1)
+        batch = engine.batch([sequence[: (length + 1) // 2], sequence[:length]], extendable=True)
+        if caches:
+            engine.run(batch, [Read(OUTPUT, batch.slots[0][:1])])
+        found += engine.run(batch, [Read(OUTPUT, batch.extend([0, 1], [int(sequence[-1])] * 2))])
+    return relative_error(*found)
+
+
+def _plain_trace(adapter: Adapter, sequence: np.ndarray, positions: np.ndarray) -> Trace:
+    engine = Engine(adapter, Abilities())
+    return _trace(engine, engine.batch([sequence]), positions)
+
+
+def _choose_layout(adapter: Adapter, sequences: Sequence[np.ndarray]) -> tuple[Trace, float]:
     problem = ""
-    for layout in list(subject.candidates):
-        subject.candidates = [layout]
+    for layout in list(adapter.candidates):
+        adapter.candidates = [layout]
         try:
-            trace = _plain_trace(subject, sequences)
-            require_finite(trace.streams, "float32")
-            error = mlp_error(subject, trace)
+            trace = _join([_plain_trace(adapter, each, _positions(len(each))) for each in sequences])
+            for site, values in trace.streams.items():
+                if not values.isfinite().all():
+                    raise not_finite(site, "float32")
+            error = mlp_error(adapter, trace)
         except (TypeError, ValueError, RuntimeError, LookupError) as failure:
             if is_out_of_memory(failure):
                 raise
@@ -121,54 +151,59 @@ def _choose_layout(subject: Subject, sequences: Sequence[np.ndarray]) -> tuple[T
         if error <= TOLERANCE["mlp"]:
             return trace, error
         problem = f"relative error {error:.2g}"
-    raise _refusal(subject, f"resid_mid sent through the MLP does not give resid_post ({problem})")
+    raise _refusal(adapter, f"resid_mid sent through the MLP does not give resid_post ({problem})")
 
 
-def require_finite(streams: dict[Site, Tensor], dtype: str, where: str = "") -> None:
-    for site, values in streams.items():
-        if not values.isfinite().all():
-            cure = "Try --dtype bfloat16 or float32." if dtype == "float16" else "Its weights may be damaged."
-            raise ModelError(
-                f"The model gives non-finite activations (NaN or infinity) in {dtype}, from {site.name} of "
-                f"layer {site.layer}{where}. {cure}"
-            )
+def not_finite(site: Site, dtype: str, where: str = "") -> ModelError:
+    cure = "Try --dtype bfloat16 or float32." if dtype == "float16" else "Its weights may be damaged."
+    return ModelError(
+        f"The model gives non-finite activations (NaN or infinity) in {dtype}, from {site.name} of "
+        f"layer {site.layer}{where}. {cure}"
+    )
 
 
-def _refusal(subject: Subject, reason: str) -> ModelError:
-    return ModelError(f"A self-check failed for this {subject.family} model: {reason}. It is not supported.")
+def _refusal(adapter: Adapter, reason: str) -> ModelError:
+    return ModelError(f"A self-check failed for this {adapter.family} model: {reason}. It is not supported.")
 
 
 def check_model(
-    subject: Subject, readout: Readout | None, sequences: Sequence[np.ndarray]
-) -> tuple[dict[str, float | None], bool]:
-    """The measured errors, and whether prefixes can share their work. The longest sequence comes first."""
+    adapter: Adapter, readout: Readout | None, sequences: Sequence[np.ndarray]
+) -> dict[str, float | None]:
+    """The measured errors, with None for a fast path that cannot run. The longest sequence comes first."""
     errors: dict[str, float | None] = {}
-    with in_float32(subject, SPARE_BYTES):
-        plain, errors["mlp"] = _choose_layout(subject, sequences)
+    with in_float32(adapter, SPARE_BYTES):
+        plain, errors["mlp"] = _choose_layout(adapter, sequences)
         if readout:
-            errors["readout"] = error = readout_error(subject, readout, plain)
+            errors["readout"] = error = readout_error(adapter, readout, plain)
             if error > TOLERANCE["readout"]:
-                raise _refusal(subject, f"the readout does not give its logits (relative error {error:.2g})")
+                raise _refusal(adapter, f"the readout does not give its logits (relative error {error:.2g})")
 
         # A row is stored once for all prompts that start alike, which holds only if nothing looks ahead.
         early = _positions(len(sequences[0]))
         early = early[: (len(early) + 1) // 2]
-        prefix = _trace(PlainBatch(subject, [sequences[0][: early[-1] + 1]]), [early])
+        prefix = _plain_trace(adapter, sequences[0][: early[-1] + 1], early)
         errors["causal"] = error = _difference(prefix, _join([plain], slice(len(early))))
         if error > TOLERANCE["causal"]:
-            raise _refusal(subject, f"activations depend on later tokens (relative error {error:.2g})")
+            raise _refusal(adapter, f"activations depend on later tokens (relative error {error:.2g})")
 
-        errors["sharing"] = None
-        if not subject.layout.packs:
-            problem = "packing is not known to be right for this model"
-        else:
-            try:
-                errors["sharing"] = error = sharing_error(subject, sequences, plain)
-                problem = f"the sharing check failed (relative error {error:.2g})" * (
-                    error > TOLERANCE["sharing"]
-                )
-            except (TypeError, ValueError, RuntimeError, LookupError, AttributeError) as failure:
-                problem = f"the sharing check failed ({first_line(failure)})"
-    if problem and not subject.is_toy:
-        say(f"Using plain batches, since {problem}. The numbers are the same; it takes longer.")
-    return errors, not problem
+        errors["halves"] = _attempt(lambda: halves_error(adapter, sequences[0]))
+        errors["sharing"] = errors["decoding"] = None
+        if adapter.layout.packs:
+            errors["sharing"] = _attempt(lambda: sharing_error(adapter, sequences, plain))
+        if adapter.kind.has_tokenizer:
+            errors["decoding"] = _attempt(lambda: decoding_error(adapter, sequences[0]))
+    return errors
+
+
+def _attempt(check: Callable[[], float]) -> float | None:
+    try:
+        return check()
+    except (TypeError, ValueError, RuntimeError, LookupError, AttributeError):
+        return None
+
+
+def abilities_of(errors: Mapping[str, float | None]) -> Abilities:
+    def passed(name: str) -> bool:
+        return (error := errors.get(name)) is not None and error <= TOLERANCE[name]
+
+    return Abilities(packs=passed("sharing"), caches=passed("decoding"), exact=passed("halves"))

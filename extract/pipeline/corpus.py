@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class Corpus:
     """A line for each of `labels`, with the columns of `PROMPT_SCHEMA`."""
     marks: pl.DataFrame
     tokens: np.ndarray
-    """Every example's tokens, end to end."""
+    """Every example's tokens, or a toy model's numbers, end to end."""
     starts: np.ndarray
     digest: str
     notes: list[str]
@@ -49,6 +50,17 @@ class Corpus:
 
     def sequence(self, index: int) -> np.ndarray:
         return self.tokens[self.starts[index] : self.starts[index + 1]]
+
+    @cached_property
+    def long_continuations(self) -> np.ndarray:
+        """For each example, how many of its answers or choices take several tokens."""
+        return (
+            self.prompts["continuations"]
+            .list.eval(pl.element().list.len() > 1)
+            .list.sum()
+            .to_numpy()
+            .astype(int)
+        )
 
     def check_sequences(self) -> list[np.ndarray]:
         """A few sequences for the self-checks: the longest, one that starts like it, and two far apart."""
@@ -97,19 +109,24 @@ def build_corpus(
             prompts.append(pl.DataFrame(pa.table(list(map(list, columns)), schema=PROMPT_SCHEMA)))
             marks.append(pl.DataFrame(list(_mark_lines(encoded)), infer_schema_length=None))
 
-    listed = "\n".join(
-        [*problems[:SHOWN], *[f"… and {len(problems) - SHOWN:,} more"] * (len(problems) > SHOWN)]
-    )
+    listed = "\n".join(problems[:SHOWN])
+    if len(problems) > SHOWN:
+        listed += f"\n… and {len(problems) - SHOWN:,} more"
     if problems and not (skip_bad and kept):
         cure = "Mend them, or leave them out with --skip-bad." if kept else "No example is left."
         raise InputError(f"{len(problems):,} of {table.height:,} examples cannot be used. {cure}\n{listed}")
-    notes = [
-        f"Skipped {len(problems):,} bad examples:\n{listed}" * bool(problems),
-        f"Truncated {counts['truncated']:,} prompts to the model's context; their answers are not judged."
-        * bool(counts["truncated"]),
-        f"In {counts['merged']:,} examples the answer merges with the prompt's last token (often a final "
-        "space) or passes the context, so answer_logprob is null." * bool(counts["merged"]),
-    ]
+    notes = list(task.notes)
+    if problems:
+        notes.append(f"Skipped {len(problems):,} bad examples:\n{listed}")
+    if counts["truncated"]:
+        notes.append(
+            f"Truncated {counts['truncated']:,} prompts to the model's context; their answers are not judged."
+        )
+    if counts["merged"]:
+        notes.append(
+            f"In {counts['merged']:,} examples the answer merges with the prompt's last token (often a final "
+            "space) or passes the context, so answer_logprob is null."
+        )
     return Corpus(
         labels=table.filter(pl.col("example_id").is_in(kept)),
         prompts=pl.concat(prompts),
@@ -117,7 +134,7 @@ def build_corpus(
         tokens=np.concatenate(tokens),
         starts=np.cumsum(lengths),
         digest=state.hexdigest(),
-        notes=[*task.notes, *filter(None, notes)],
+        notes=notes,
     )
 
 

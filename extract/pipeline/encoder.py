@@ -24,14 +24,6 @@ class Encoded:
     truncated: bool = False
 
 
-def encode_numbers(example: Example, context: int | None) -> Encoded:
-    """A number's token is its float32 bits, so that sequences of numbers are planned like text."""
-    tokens = np.asarray(example.inputs, np.float32).view(np.int32)
-    if context and len(tokens) > context:
-        raise InputError(f"it has {len(tokens):,} inputs, and the model takes {context:,}")
-    return Encoded(example, tokens, [mark.span[1] - 1 for mark in example.marks], (0, len(tokens)))
-
-
 def token_spans(offsets: Sequence[Span]) -> list[Span]:
     """The characters of each token. One of spaces can have offsets of zero width, and gets the gap before it."""
     spans, reached = [], 0
@@ -63,17 +55,17 @@ class Encoder:
         marked = self.tokenizer.encode("a")
         if not any(sequence is not None for sequence in marked.sequence_ids):
             raise ModelError("The model's tokenizer is empty. Its folder needs the tokenizer's files too.")
-        self.habit = marked.ids[: marked.sequence_ids.index(0)]
+        self.own_start = marked.ids[: marked.sequence_ids.index(0)]
         """What the tokenizer puts before a text when left to itself."""
-        if bos and self.bos_id is None and not self.habit:
+        if bos and self.bos_id is None and not self.own_start:
             raise InputError("--bos needs a beginning-of-sequence token, and this tokenizer has none.")
 
     def opening(self, ids: list[int], templated: bool) -> tuple[list[int], int]:
         """The tokens to put first, and how many of the prompt's own to drop. BOS is never doubled."""
-        start = self.habit or [self.bos_id]
+        start = self.own_start or [self.bos_id]
         if ids[: len(start)] == start:
             return [], len(start) if self.bos is False and templated else 0
-        wanted = bool(self.habit) and not templated if self.bos is None else self.bos
+        wanted = bool(self.own_start) and not templated if self.bos is None else self.bos
         return start if wanted else [], 0
 
     def encode(self, example: Example) -> Encoded:

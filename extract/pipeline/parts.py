@@ -2,194 +2,173 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from threading import Event
 from typing import Any
 
 import numpy as np
-import torch
-from tokenizers import Tokenizer
+from torch import Tensor
+from torch.nn.functional import embedding_bag
 
-from ...schemas.examples import Verdict
 from ...schemas.sites import Site
-from ...store.disk.writers import PartWriter, RunWriter
-from ...store.vocabulary import decode_after
-from ...system.errors import ModelError
+from ...store.disk.vouchers import Vouchers
+from ...store.disk.writers import RunWriter
 from ...system.terminal import progress, say
-from ...tasks.base import Task
-from ..engine.batches import token_budget
-from ..engine.capture import Capture
-from ..engine.decoding import Prompts, best_choice, generate
-from ..engine.hooks import visiting
-from ..model.adapters import Subject
+from ..engine.batcher import Batcher, OutOfMemory, Sizes
+from ..engine.batches import Batch
+from ..engine.passes import Engine, Read
 from ..model.cpu import Cancelled, count_workers, share_out
-from ..model.devices import is_out_of_memory, launch_rank
-from .corpus import Corpus
-from .plan import Plan
+from ..model.devices import launch_rank, to_device
+from .handlers import NonFiniteOutput, Work
+from .job import Job
+from .writer_pool import Delivery, PoolSize, WriterPool
 
 POLL_SECONDS = 0.2
 
 
-@dataclass
 class Computation:
-    subject: Subject
-    task: Task
-    corpus: Corpus
-    plan: Plan
-    writer: RunWriter
-    shared: bool
-    tokenizer: Tokenizer | None
-    end_tokens: set[int]
-    context: int | None
-
-    def __post_init__(self) -> None:
-        self.manifest = self.writer.manifest
-        self.owners = self.plan.owners(self.manifest.layout)
-        self.budget = token_budget(self.subject, self.shared)
-        self.capture, self.cancel = Capture(self.manifest.sites), Event()
-        self.finished: set[int] = set()
-        rows, part_rows, _ = self.manifest.layout.shape(self.manifest.groups[0])
+    def __init__(self, job: Job, engine: Engine, writer: RunWriter, vouchers: Vouchers) -> None:
+        self.job, self.engine, self.writer, self.vouchers = job, engine, writer, vouchers
+        self.corpus, self.plan, self.limits = job.corpus, job.plan, job.model.limits
+        self.manifest, self.layout, self.sites = (
+            writer.manifest,
+            writer.manifest.layout,
+            writer.manifest.sites,
+        )
+        self.owners = self.plan.owners(self.layout)
+        # Bits can depend on the shapes of batches, so a resumed run keeps the size that it began with.
+        tokens = job.options.batch_tokens or self.manifest.batch_tokens
+        self.batcher = Batcher(engine.adapter, engine.abilities.packs, tokens)
+        self.cancel, self.finished = Event(), set[int]()
+        rows, part_rows, _ = self.layout.shape(self.layout.groups[0])
         n_long = int(rows / part_rows + 0.25)  # the last part can be short
-        self.workers = count_workers(self.subject, n_long, int(self.plan.lengths.max()))
-        # On a CPU, parts that would leave workers idle get all the threads. Bits can depend on their
-        # number, so this follows from the plan, and not from what is left to do.
-        on_cpu = self.subject.device.type == "cpu"
-        self.n_even = n_long - n_long % self.workers if on_cpu else self.manifest.layout.n_parts
+        self.workers = count_workers(engine.adapter, n_long, int(self.plan.lengths.max()))
+        # Parts that would leave workers idle get all the threads. Bits can depend on their number too, so
+        # this follows from the plan, and not from what is left to do.
+        self.n_side_by_side = n_long - n_long % self.workers
+        self.pool = WriterPool(engine.adapter.device, PoolSize.of(engine.adapter.device, self.workers))
 
-    def run(self, todo: list[int]) -> None:
-        """Compute this rank's share of the parts, then any that no one is writing, then wait for the rest."""
-        rank, world = launch_rank()
-        total, own = self.manifest.layout.n_parts, todo[rank::world]
-        left = list(dict.fromkeys(own + todo[::-1]))
-        with (
-            progress(f"Extracting {self.manifest.name}", total, done=total - len(todo)) as advance,
-            visiting(self.subject, self.capture.layers, self.capture),
-            self.subject.gathering(),
-        ):
+    def run(self) -> None:
+        """Do this rank's share of the parts, then any that no one is doing, then wait for the rest.
+
+        A part that has a receipt is only checked, unless it proves damaged.
+        """
+        (rank, world), total = launch_rank(), self.layout.n_parts
+        written = [part for part in range(total) if self.writer.receipt(part)]
+        todo = sorted(set(range(total)) - set(written))
+        if written:
+            say(f"Resuming: {len(written)} of {total} parts are done.")
+        own = todo[rank::world]
+        left = list(dict.fromkeys(written[rank::world] + own + todo[::-1] + written[::-1]))
+        title = f"Extracting {self.manifest.name}"
+        with progress(title, total, done=len(written)) as advance, self.engine.hooks.attached(), self.pool:
             work = partial(self._attempt, lambda amount: advance(amount * len(todo) / (len(own) or 1)))
             while left:
-                for even, workers in ((True, self.workers), (False, 1)):
-                    parts = [part for part in left if (part < self.n_even) == even]
-                    share_out(partial(work, workers), parts, workers, self.cancel)
+                self._side_by_side(work, [part for part in left if part < self.n_side_by_side])
+                share_out(work, [part for part in left if part >= self.n_side_by_side], 1, self.cancel)
+                self.pool.drain()
                 left = [part for part in left if part not in self.finished]
                 time.sleep(POLL_SECONDS if left else 0)
 
-    def _attempt(self, advance: Callable[[float], None], workers: int, number: int) -> None:
-        """Finish a part, unless another process holds it, or it has to wait for the other workers' memory."""
-        with self.writer.claim(number) as part:
-            while part and workers <= self.workers:
-                if self.writer.is_done(number) or self._compute_part(part, advance, workers):
-                    return self.finished.add(number)
+    def _side_by_side(self, work: Callable[[int], None], parts: list[int]) -> None:
+        try:
+            share_out(work, parts, self.workers, self.cancel)
+        except OutOfMemory:
+            if self.workers == 1:
+                raise
+            say(f"Out of memory: going from {self.workers} parts at a time to 1.")
+            self.workers = 1
+            self.cancel.clear()
 
-    def _compute_part(self, part: PartWriter, advance: Callable[[float], None], workers: int) -> bool:
-        """False if memory ran out, after which the part starts again with less."""
-        ranks = self.plan.ranks(self.manifest.layout, part.part)
-        outputs: list[Any] = []
-        done = 0
-        while done < len(ranks):
-            count = self.plan.batch_length(ranks[done : done + self.budget], self.budget, self.shared)
-            try:
-                outputs += self._compute_batch(part, ranks[done : done + count])
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                part.discard()
-                advance(-done / len(ranks))
-                self._use_less(workers, count, int(self.plan.lengths[ranks[done]]))
-                return False
-            done += count
-            advance(count / len(ranks))
-        part.finish(outputs)
-        return True
+    def _attempt(self, advance: Callable[[float], None], number: int) -> None:
+        """Compute a part and hand it to the writers, unless it is done or another process holds it."""
+        if number in self.finished or not (part := self.writer.claim(number)):
+            return
+        delivery = Delivery(self.pool, part)
+        try:
+            vouched = self.vouchers.has(self.manifest.id, number) and self.writer.receipt(number)
+            if not (vouched or self.writer.is_done(number)):
+                return delivery.finish(
+                    self._compute_part(delivery, advance), partial(self._note_done, number)
+                )
+            self._note_done(number)
+        except BaseException:
+            delivery.abandon()
+            raise
+        part.close()
 
-    def _use_less(self, workers: int, count: int, length: int) -> None:
-        if workers > 1:
-            if self.workers >= workers:
-                self.workers = max(each for each in range(1, workers) if workers % each == 0)
-                say(f"Out of memory: going from {workers} parts at a time to {self.workers}.")
-        elif count > 1:
-            self.budget = max(self.budget // 2, 1)
-            say(f"Out of memory: halving batches to {self.budget:,} tokens.")
-        else:
-            raise ModelError(
-                f"Out of memory on one prompt of {length:,} tokens. Try a smaller --dtype, --no-predict or "
-                "--device-map auto; finished parts are kept."
+    def _note_done(self, number: int) -> None:
+        self.vouchers.give(self.manifest.id, number)
+        self.finished.add(number)
+
+    def _compute_part(self, delivery: Delivery, advance: Callable[[float], None]) -> list[Any]:
+        """If memory runs out, the part starts again: a batch's sites must all come from one pass."""
+        plan, ranks = self.plan, self.plan.ranks(self.layout, delivery.part.part)
+        lengths = plan.lengths[ranks]
+        shared = np.where(np.diff(ranks, prepend=-2) == 1, plan.shared[ranks], 0)
+        copies = np.ones(len(ranks), int)
+        if self.manifest.settings.predict:
+            copies += self.corpus.long_continuations[plan.order[ranks]]
+        reached = 0
+
+        def compute(span: slice, packed: bool) -> list[Any]:
+            nonlocal reached
+            outputs = self._compute_batch(delivery, ranks[span], packed)
+            advance((span.stop - reached) / len(ranks))
+            reached = span.stop
+            return outputs
+
+        return self.batcher.run(Sizes(lengths, shared, lengths - shared, copies), compute, delivery.restart)
+
+    def _compute_batch(self, delivery: Delivery, ranks: np.ndarray, packed: bool) -> list[Any]:
+        """Deliver the rows that these examples add to a part, and return their outputs."""
+        corpus, indices = self.corpus, self.plan.order[ranks]
+        lines, sequences = corpus.prompts[indices].to_dicts(), list(map(corpus.sequence, indices))
+        where = f", in the batch that starts with {self.job.task.source(corpus.labels['example_id'][int(indices[0])])}"
+        reads = partial(self._reads, delivery, ranks, lines, where)
+        predicted = np.flatnonzero(self.owners[ranks] == delivery.part.part).tolist()
+        if not (self.manifest.settings.predict and predicted):
+            batch = self.engine.batch(sequences, packed=packed)
+            if wanted := reads(batch):
+                self.engine.run(batch, wanted)
+            return []
+        try:
+            found = self.job.handler.predict(
+                self.engine, self.limits, Work(sequences, lines, predicted, packed, reads, where)
             )
+        except NonFiniteOutput:
+            delivery.settle()  # a stored site may say where it began
+            raise
+        return [[int(indices[i]), *output] for i, output in zip(predicted, found, strict=True)]
 
-    def _compute_batch(self, writer: PartWriter, ranks: np.ndarray) -> list[Any]:
-        """Write the rows that these examples add to a part, and return their outputs."""
-        corpus, plan, layout, part = self.corpus, self.plan, self.manifest.layout, writer.part
-        indices = plan.order[ranks]
-        lines = corpus.prompts[indices].to_dicts()
-        owned = [
-            i for i, rank in enumerate(ranks) if self.manifest.settings.predict and self.owners[rank] == part
-        ]
-        continuations: list[Any] = [[] for _ in lines]
-        for i in owned:
-            continuations[i] = lines[i]["continuations"]
-        prompts = Prompts(
-            self.subject, [corpus.sequence(index) for index in indices], continuations, self.shared
-        )
-
-        slots, spans = [], []
-        for rank, index, line, path in zip(ranks, indices, lines, prompts.batch.slots, strict=False):
+    def _reads(
+        self, delivery: Delivery, ranks: np.ndarray, lines: list[dict[str, Any]], where: str, batch: Batch
+    ) -> list[Read]:
+        corpus, plan, layout, part = self.corpus, self.plan, self.layout, delivery.part.part
+        new, spans = [], []
+        for rank, line, path in zip(ranks, lines, batch.slots, strict=False):
+            index = plan.order[rank]
             rows = plan.token_rows[corpus.starts[index] : corpus.starts[index + 1]]
             first = max(plan.row_bounds[rank], part * layout.part_rows)
-            slots.append(path[(rows >= first) & (rows < (part + 1) * layout.part_rows)])
+            new.append(path[(rows >= first) & (rows < (part + 1) * layout.part_rows)])
             if layout.part_means and rank // layout.part_means == part:
                 spans.append(path[slice(*line["content"])])
 
-        def write(group: str, site: Site, values: np.ndarray) -> None:
+        def deliver(group: str, site: Site, values: Tensor) -> None:
             if self.cancel.is_set():
                 raise Cancelled
-            writer.append(group, site, values)
+            delivery.add(group, site, values, where)
 
-        where = f", in the batch that starts with {self.task.source(corpus.labels['example_id'][int(indices[0])])}"
-        with self.capture.taking(np.concatenate(slots), spans, write, stop=not owned, where=where):
-            if not owned:
-                prompts.batch.run()
-                return []
-            if self.subject.is_toy:
-                logits, logprobs = prompts.batch.logits(np.arange(prompts.batch.size)), []
-            else:
-                logits, logprobs, _ = prompts.score(extendable=True)
-        if not logits.amax(-1).isfinite().all():
-            raise ModelError(f"The model gives non-finite outputs{where}. Try --dtype float32.")
-        if self.subject.is_toy:
-            values = logits[:, 0].float().cpu().numpy()
-            return [[int(indices[i]), values[prompts.batch.slots[i]].tolist()] for i in owned]
-        answers = self._answer(prompts, lines, owned, logits, logprobs)
-        return [[int(indices[i]), *answers[i]] for i in owned]
+        reads = []
+        if len(slots := np.concatenate(new)):
+            reads += [Read(site, slots, partial(deliver, "activations", site)) for site in self.sites]
+        if spans:
+            distinct, members = np.unique(np.concatenate(spans), return_inverse=True)
+            starts = np.cumsum([0, *map(len, spans[:-1])])
 
-    def _answer(
-        self,
-        prompts: Prompts,
-        lines: list[dict[str, Any]],
-        owned: list[int],
-        logits: torch.Tensor,
-        logprobs: list[list[float]],
-    ) -> dict[int, list[Any]]:
-        """For each prompt: its prediction, whether that is correct, and the answer's log-probability."""
-        free = [i for i in owned if not lines[i]["choices"]]
-        texts: dict[tuple[int, ...], str] = {}
+            def average(site: Site, values: Tensor) -> None:
+                bags = to_device(members, values.device), values.float(), to_device(starts, values.device)
+                deliver("means", site, embedding_bag(*bags, mode="mean"))
 
-        def read(i: int, tokens: list[int]) -> Verdict | None:
-            assert self.tokenizer
-            answer, stopped = lines[i]["answer"], tokens[-1] in self.end_tokens
-            allowed = self.task.max_new_tokens + len((answer or "").encode())
-            full = len(prompts.batch.sequences[i]) >= (self.context or np.inf)
-            if (key := tuple(tokens[:-1] if stopped else tokens)) not in texts:
-                texts[key] = decode_after(self.tokenizer, [key])[0]
-            return self.task.judge(answer, texts[key], stopped or full or len(tokens) >= allowed)
-
-        answers = {
-            i: [verdict.prediction, verdict.correct, next(iter(logprobs[i]), None)]
-            for i, verdict in generate(prompts.batch, free, logits[free], read).items()
-        }
-        for i in set(owned) - set(free):
-            choices, answer = lines[i]["choices"], lines[i]["answer"]
-            best = choices[best_choice(lines[i]["continuations"], logprobs[i])]
-            judged = [None, None] if answer is None else [best == answer, logprobs[i][choices.index(answer)]]
-            answers[i] = [best.strip(), *judged]
-        return answers
+            reads += [Read(site, distinct, partial(average, site)) for site in self.sites]
+        return reads

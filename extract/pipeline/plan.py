@@ -9,13 +9,16 @@ import polars as pl
 from ...schemas.examples import common_prefix
 from ...schemas.manifest import Layout
 from ...system.errors import require_choice
+from ..model.cpu import MAX_WORKERS
 from .corpus import Corpus
 
 PART_BYTES = 256 * 2**20
 CHUNK_BYTES = 256 * 2**10
 MAX_SHARDS = 50_000  # half of what a Hub repo should hold
 MAX_PARTS = 5_000  # half of what one of its folders should
+GPU_PART_BYTES = 4 * 2**30
 BYTES_PER_VALUE = {"bfloat16": 1.7, "float16": 2.1, "float32": 3.8}
+RAW_BYTES_PER_VALUE = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass
@@ -50,27 +53,15 @@ class Plan:
         needed[part * layout.part_means : (part + 1) * layout.part_means] = True
         return np.flatnonzero(needed | (self.owners(layout) == part))
 
-    def batch_length(self, ranks: np.ndarray, budget: int, packed: bool) -> int:
-        """How many of `ranks`, from the first, make a batch of about `budget` slots."""
-        lengths = self.lengths[ranks]
-        if not packed:
-            return max(
-                1, int((np.maximum.accumulate(lengths) * np.arange(1, len(ranks) + 1) <= budget).sum())
-            )
-        shared = np.where(np.diff(ranks, prepend=-2) == 1, self.shared[ranks], 0)
-        # A preamble is computed once a batch, so a long one earns a larger batch. Repeats cost logits.
-        fits = np.cumsum(np.maximum(lengths - shared, 1)) <= np.maximum(
-            budget, np.minimum(10 * shared, shared + 4 * budget)
-        )
-        return 1 + int(np.logical_and.accumulate(fits[1:]).sum())
-
 
 def make_plan(corpus: Corpus, at: list[str]) -> Plan:
     """Give each distinct prefix that is to be stored one row, in depth-first order of the prefix tree."""
     marks = corpus.marks["mark"].unique(maintain_order=True).to_list()
     for name in at:
         require_choice("mark", name, [*marks, "mean", "all"])
-    order = np.array(sorted(range(len(corpus)), key=lambda i: corpus.sequence(i).astype(">u4").tobytes()))
+    order = np.array(
+        sorted(range(len(corpus)), key=lambda i: corpus.sequence(i).view("u4").astype(">u4").tobytes())
+    )
     nodes = np.empty(len(corpus.tokens), np.int64)
     shared, node_bounds = np.zeros(len(order), np.int64), np.zeros(len(order) + 1, np.int64)
     before, before_nodes = corpus.tokens[:0], nodes[:0]
@@ -92,20 +83,28 @@ def make_plan(corpus: Corpus, at: list[str]) -> Plan:
     )
 
 
-def choose_part_rows(n_rows: int, n_computed: int, mean_length: float, n_arrays: int, width: int) -> int:
+def choose_part_rows(
+    n_rows: int, n_computed: int, mean_length: float, n_arrays: int, width: int, on_cpu: bool = True
+) -> int:
     """A part is what a kill can cost, so it is short; but not so short as to repeat work or flood a folder."""
-    tokens = min(max(PART_BYTES / (4 * n_arrays * width), 2048), 65536)
+    row_bytes = 4 * n_arrays * width
+    if on_cpu:
+        tokens = min(max(PART_BYTES / row_bytes, 2048), 65536)
+    else:  # a part must fill large batches, and outlast the syncing of its files
+        tokens = min(max(GPU_PART_BYTES / row_bytes * n_computed / n_rows, 2**15), 2**18)
     tokens = max(tokens, 16 * mean_length)  # the example at each end is run by two parts
     most_parts = min(MAX_SHARDS // n_arrays, MAX_PARTS)
     n_parts = math.ceil(n_computed / tokens)
-    step = min(2 ** math.ceil(math.log2(n_parts)), 8)  # so that 2, 4 or 8 workers get equal shares
+    step = min(2 ** math.ceil(math.log2(n_parts)), MAX_WORKERS)  # so that 2, 4 or 8 workers get equal shares
     return math.ceil(n_rows / max(min(math.ceil(n_parts / step) * step, most_parts), 1))
 
 
-def make_layout(plan: Plan, n_arrays: int, width: int, part_rows: int | None) -> Layout:
+def make_layout(plan: Plan, n_arrays: int, width: int, part_rows: int | None, on_cpu: bool) -> Layout:
     n_examples, lines = len(plan.order), plan.n_rows or len(plan.order)
     new = plan.lengths - plan.shared
-    part_rows = min(part_rows or choose_part_rows(lines, new.sum(), new.mean(), n_arrays, width), lines)
+    part_rows = min(
+        part_rows or choose_part_rows(lines, new.sum(), new.mean(), n_arrays, width, on_cpu), lines
+    )
     chunk_rows = min(2 ** max(3, int(math.log2(CHUNK_BYTES / 4 / width))), part_rows)
 
     def whole_chunks(rows: int) -> int:
@@ -124,8 +123,9 @@ def make_layout(plan: Plan, n_arrays: int, width: int, part_rows: int | None) ->
     )
 
 
-def estimate_bytes(layout: Layout, n_arrays: int, width: int, dtype: str, vocabulary: int) -> int:
+def estimate_bytes(layout: Layout, n_arrays: int, width: int, dtype: str, codec: str, vocabulary: int) -> int:
     """A little over what a run takes: its arrays, readout, and tables with their copy in the catalog."""
-    means = layout.n_examples * BYTES_PER_VALUE["float32"] if layout.part_means else 0
-    arrays = (layout.n_rows * BYTES_PER_VALUE[dtype] + means) * n_arrays * width
+    sizes = RAW_BYTES_PER_VALUE if codec == "none" else BYTES_PER_VALUE
+    means = layout.n_examples * sizes["float32"] if layout.part_means else 0
+    arrays = (layout.n_rows * sizes[dtype] + means) * n_arrays * width
     return int(arrays + vocabulary * (width * (4 if dtype == "float32" else 2) + 80) + 40 * layout.n_tokens)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ...store.vocabulary import token_texts
 from .job import Job
 
 EXAMPLES = 3
@@ -13,10 +12,7 @@ def preview(job: Job) -> str:
     corpus, lines = job.corpus, []
     for index in np.unique(np.linspace(0, len(corpus) - 1, EXAMPLES).astype(int)).tolist():
         example_id, tokens = corpus.labels["example_id"][index], corpus.sequence(index)
-        pieces = (
-            token_texts(job.encoder.tokenizer, tokens.tolist()) if job.encoder else tokens.view(np.float32)
-        )
-        shown = [repr(piece) if job.encoder else f"{piece:.2f}" for piece in pieces]
+        shown = job.handler.show(tokens)
         marks = corpus.marks.filter(example_id=example_id).select("mark", "position").rows()
         for mark, position in marks:
             shown[position] += f"<{mark}>"
@@ -25,10 +21,9 @@ def preview(job: Job) -> str:
             shown = [
                 piece if p in kept else "…" for p, piece in enumerate(shown) if p in kept or p - 1 in kept
             ]
-        answer = corpus.prompts["answer"][index]
-        lines.append(
-            f"{job.task.source(example_id)}, {len(tokens)} tokens" + f", answer {answer!r}" * bool(answer)
-        )
+        lines.append(f"{job.task.source(example_id)}, {len(tokens)} tokens")
+        if answer := corpus.prompts["answer"][index]:
+            lines[-1] += f", answer {answer!r}"
         lines.append("  " + " ".join(shown))
     labels = ", ".join(f"{name} ({kind})" for name, kind in list(corpus.labels.schema.items())[1:])
     return "\n".join([*lines, f"Labels: {labels or 'none'}", job.describe()])

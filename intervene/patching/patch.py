@@ -1,6 +1,7 @@
 """`patch`: put one example's stored activations into another's pass, a site and a position at a time."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -14,16 +15,17 @@ from ...schemas import options as o
 from ...schemas.edits import Edit
 from ...schemas.examples import common_prefix
 from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Names, Site, format_numbers, parse_names, sweep
+from ...schemas.sites import Names, Site, format_numbers, parse_names
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ..cases import Case, draw, load_cases, matching_ids, partners
 from ..experiment import Loading, answer_label, experiment
+from .measures import MEASURES
 
 if TYPE_CHECKING:
     import altair as alt
 
-    from ...extract.engine.editor import Editor, Outcome
+    from ...extract.engine.editor import Editor
 
 MIN_GAP = 100
 """A pair's difference must be this many noise floors, or dividing by it would magnify rounding."""
@@ -118,11 +120,7 @@ def patch(
         )
         for one, other in cases
     ]
-    usable = [
-        each
-        for each in built
-        if run.manifest.is_toy or (None not in each.answers and len(set(each.answers)) == 2)
-    ]
+    usable = [each for each in built if MEASURES[run.kind].tells_apart(each.answers)]
     if not usable:
         raise InputError(
             f"The source and the target need different values of {label!r}. Choose others, or see --answer."
@@ -130,8 +128,10 @@ def patch(
     if len(usable) < len(built):
         notes.append(f"Left out {len(built) - len(usable)} pairs whose {label} is missing or the same.")
 
+    swept = run.sweep(sites, kept)
+
     def work(editor: "Editor") -> Findings:
-        lines = [line for pair in usable for line in _sweep(editor, pair, sweep(sites, kept))]
+        lines = [line for pair in usable for line in _sweep(editor, pair, swept)]
         if not lines:
             raise InputError(
                 "The source and the target give the same logit difference, so there is no effect to measure."
@@ -152,7 +152,7 @@ def patch(
         return Findings({"patch_results": _average(table, seed), "patch_pairs": table}, summary, notes)
 
     return experiment(
-        PatchResult, run, params, ids, work, Loading(model, device, trust_remote_code), recompute
+        PatchResult, run, params, ids, work, Loading(model, device, trust_remote_code), recompute, swept
     )
 
 
@@ -195,20 +195,17 @@ def _sweep(editor: "Editor", pair: Pair, sites: list[Site]) -> list[dict[str, An
             f"The run stores only the marks {', '.join(run.manifest.settings.at)}. Choose among them with --at."
         )
 
-    def variant(case: Case, edits: list[Edit]) -> Variant:
-        if run.manifest.is_toy:  # its last prediction stands for the logit difference
-            return Variant(case.tokens, edits, read=[stored.drop_nulls("expected")["position"][-1]])
-        return Variant(case.tokens, edits, [case.spell(each) for each in pair.answers])
-
-    def difference(outcome: "Outcome") -> float:
-        return outcome.values[0] if run.manifest.is_toy else outcome.logprobs[0] - outcome.logprobs[1]
-
+    difference = MEASURES[run.kind].of
+    of_source, of_target = (
+        partial(Variant, case.tokens, **MEASURES[run.kind].asking(case, pair.answers))
+        for case in (source, target)
+    )
     common = common_prefix(source.tokens, target.tokens)
     variants, selves = {}, []
     for site in sites:
         values = run.values(site, stored[wanted])
         itself = Edit(site=site.name, layer=site.layer, at=wanted, operation="set", values=values)
-        selves.append(variant(source, [source.place(itself)]))  # should do nothing, but for stored rounding
+        selves.append(of_source([source.place(itself)]))  # should do nothing, but for stored rounding
         for place, (own, other) in pair.places.items():
             if own != other or max(own) >= common:  # before the prompts part, the two are the same row
                 edit = Edit(
@@ -218,8 +215,8 @@ def _sweep(editor: "Editor", pair: Pair, sites: list[Site]) -> list[dict[str, An
                     operation="set",
                     values=values[np.searchsorted(wanted, own)],
                 )
-                variants[site, place] = variant(target, [target.place(edit)])
-    ends = editor.outcomes([variant(source, []), variant(target, [])], "Baselines")
+                variants[site, place] = of_target([target.place(edit)])
+    ends = editor.outcomes([of_source([]), of_target([])], "Baselines")
     gap = difference(ends[0]) - difference(ends[1])
     if abs(gap) < MIN_GAP * editor.noise_floor:
         return []

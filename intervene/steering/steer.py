@@ -190,7 +190,7 @@ def steer(
         [digest(np.float32(each.values).tobytes()) for each in changes],
     ]
     return experiment(
-        SteerResult, run, params, chosen, work, Loading(model, device, trust_remote_code), recompute
+        SteerResult, run, params, chosen, work, Loading(model, device, trust_remote_code), recompute, [place]
     )
 
 

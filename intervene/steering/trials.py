@@ -9,12 +9,15 @@ import polars as pl
 from ...extract.engine.editor import Editor
 from ...extract.engine.variants import Variant
 from ...schemas.edits import Edit
+from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
 from ..cases import Case, load_cases
 from ..experiment import answers, right_answer, says
 from .changes import Change
 
 Trial = tuple[Site, Change]
+Expected = Mapping[int, Sequence[Any]]
+"""For each example, answers that generating must go on long enough to recognise."""
 
 
 def with_control(change: Change, stored: np.ndarray, index: pl.DataFrame, seed: int) -> Change:
@@ -31,7 +34,7 @@ def try_changes(
     index: pl.DataFrame,
     trials: Sequence[Trial],
     watch: str | None = None,
-    expect: Mapping[int, Sequence[Any]] | None = None,
+    expect: Expected | None = None,
 ) -> pl.DataFrame:
     """Apply each trial to all of each example's samples at once.
 
@@ -56,9 +59,13 @@ def try_changes(
         ]
         for case, lines in zip(cases, np.split(np.arange(index.height), starts[1:]), strict=True)
     ]
-    if run.manifest.is_toy:
-        return _try_toy(editor, cases, edits)
-    owners, variants = [], []
+    return TABULATE[run.kind](editor, cases, edits, watch, expect)
+
+
+def _try_text(
+    editor: Editor, cases: list[Case], edits: list[list[Edit]], watch: str | None, expect: Expected | None
+) -> pl.DataFrame:
+    run, owners, variants = editor.run, [], []
     for case, own in zip(cases, edits, strict=True):
         watched = right_answer(case) if watch is None else watch
         spelled = [] if watched is None else [case.spell(watched)]
@@ -70,7 +77,7 @@ def try_changes(
     )
     lines: list[dict[str, Any]] = []
     for i, (case, outcome) in enumerate(zip(owners, found, strict=True)):
-        if trial := i % (1 + len(trials)):
+        if trial := i % (1 + len(edits[0])):
             answer, before = right_answer(case), said[i - trial]
             lines.append(
                 {"trial": trial - 1, "example_id": case.id, "before": before, "after": said[i]}
@@ -86,7 +93,7 @@ def try_changes(
     return pl.DataFrame(lines, schema_overrides=types)
 
 
-def _try_toy(editor: Editor, cases: list[Case], edits: list[list[Edit]]) -> pl.DataFrame:
+def _try_numbers(editor: Editor, cases: list[Case], edits: list[list[Edit]], *_: object) -> pl.DataFrame:
     firsts = pl.DataFrame(
         {"example_id": [case.id for case in cases], "_first": [min(own[0].positions) for own in edits]}
     )
@@ -109,3 +116,6 @@ def _try_toy(editor: Editor, cases: list[Case], edits: list[list[Edit]]) -> pl.D
         )
         for trial in range(count)
     )
+
+
+TABULATE = {TEXT: _try_text, NUMBERS: _try_numbers}

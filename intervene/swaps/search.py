@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...extract.engine.editor import Editor, Outcome
-from ...extract.engine.variants import Variant
+from ...extract.engine.editor import Editor
+from ...extract.engine.variants import Outcome, Variant
 from ...schemas.edits import Edit
 from ...schemas.examples import as_text
 from ...store.vocabulary import token_texts

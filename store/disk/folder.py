@@ -40,6 +40,13 @@ class Folder:
     """How to mend a damaged file here."""
     fetch: Callable[[str], None] | None = None
     """For a remote store, whose cache `root` is: brings a file into it."""
+    fetch_span: Callable[[str, int, int], bytes] | None = None
+    """For a remote store: given a file, a start and a size, those bytes."""
+
+    @property
+    def top(self) -> "Folder":
+        """The store's root, with this folder's cure."""
+        return replace(self, prefix="")
 
     def child(self, name: str, cure: str) -> "Folder":
         return replace(self, prefix=f"{self.prefix}{name}/", cure=cure)
@@ -69,7 +76,7 @@ class Folder:
             if self.fetch:
                 self.fetch(self.prefix + name)
             if not (self.fetch and self.is_whole(name, checksum)):
-                raise self._damage(name)
+                raise self.damage(name)
         return self.path(name)
 
     def read(self, name: str, checksum: str) -> bytes:
@@ -77,7 +84,7 @@ class Folder:
             if (path := self.path(name)).is_file() and digest(data := path.read_bytes()) == checksum:
                 return data
         if not self.fetch:
-            raise self._damage(name)
+            raise self.damage(name)
         self.fetch(self.prefix + name)
         return replace(self, fetch=None).read(name, checksum)
 
@@ -96,6 +103,6 @@ class Folder:
                 f"{self.path(name)} is not valid ({field}: {first['msg']}). {self.cure}"
             ) from None
 
-    def _damage(self, name: str) -> DamageError:
+    def damage(self, name: str) -> DamageError:
         state = "truncated or altered" if self.path(name).exists() else "missing"
         return DamageError(f"{self.path(name)} is {state}. {self.cure}")

@@ -3,18 +3,18 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from ...schemas.manifest import FORMAT, Manifest
-from ...system.atomic import SCRATCH, write_bytes
+from ...schemas.manifest import READOUT, Manifest
+from ...system.atomic import SCRATCH, remove, write_bytes
 from ...system.errors import DamageError, StoreError
 from .folder import Folder, require_format
 
 MANIFEST, SHARDS, OMITTED, LOCAL = "manifest.json", "shards.json", "omitted.json", "local.json"
-TOKENIZER = "tokenizer.json"
+TOKENIZER, TAILS, READOUTS = "tokenizer.json", "tails.json", "readouts"
 REPAIR = "Run the same `extract` again to repair it (or `midstream pull`, for a downloaded store)."
 
 
@@ -26,11 +26,8 @@ def group_json(attributes: dict[str, object] | None = None) -> bytes:
     return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}).encode()
 
 
-ROOT_JSON = group_json({"midstream": {"format": FORMAT}})
-
-
-def require_store(path: Path) -> None:
-    """Refuse anything but a store that this version can read."""
+def require_store(path: Path) -> int:
+    """Refuse anything but a store that this version can read, and return its format."""
     if not path.exists():
         raise StoreError(f"There is no store at {path}. Make one with: extract --model MODEL --out {path}")
     try:
@@ -40,6 +37,7 @@ def require_store(path: Path) -> None:
             raise DamageError(f"{path / 'zarr.json'} is missing or altered. {REPAIR}") from None
         raise NotAStore(f"{path} is not a midstream store.") from None
     require_format(version, path)
+    return version
 
 
 def require_destination(path: Path) -> None:
@@ -60,10 +58,16 @@ def ensure_file(path: Path, content: bytes) -> None:
         write_bytes(path, content)
 
 
-def create_store(path: Path) -> Folder:
+def create_store(path: Path, format: int = 1) -> Folder:
+    """Make a store, or mend its root. Its format rises only when it is given a run of a later one."""
     require_destination(path)
     root = Folder(path.resolve())
-    ensure_file(root.path("zarr.json"), ROOT_JSON)
+    try:
+        format = max(format, require_store(path))
+    except StoreError:
+        for name in run_names(root):
+            format = max([format, *(each.format for each in run_manifests(root, name).values() if each)])
+    ensure_file(root.path("zarr.json"), group_json({"midstream": {"format": format}}))
     ensure_file(root.path("runs/zarr.json"), group_json())
     return root
 
@@ -110,3 +114,35 @@ def current_run(root: Folder, name: str) -> tuple[Folder, Manifest]:
             return folder, manifest
         found.append((folder, manifest))
     return found[0]
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    with suppress(DamageError):
+        return folder.record(MANIFEST, Manifest)
+    return None
+
+
+def run_manifests(root: Folder, name: str) -> dict[str, Manifest | None]:
+    """Each folder of a run by id, oldest first, with its manifest unless that is damaged."""
+    return {run_id: read_manifest(run_folder(root, name, run_id)) for run_id in run_ids(root, name)}
+
+
+def file_path(manifest: Manifest, name: str, checksum: str) -> str:
+    """Where in the store a run's file is. From format 2, runs with the same readout share it."""
+    if name == READOUT and manifest.format > 1:
+        return f"{READOUTS}/{checksum}.safetensors"
+    return f"runs/{manifest.name}/{manifest.id}/{name}"
+
+
+def readout_path(manifest: Manifest) -> str:
+    return file_path(manifest, READOUT, manifest.files.get(READOUT, "none"))
+
+
+def remove_unused_readouts(root: Folder) -> None:
+    """Call it with the lock `runs`. A damaged manifest could name any readout, so then all are kept."""
+    manifests = [each for name in run_names(root) for each in run_manifests(root, name).values()]
+    if all(manifests):
+        used = {readout_path(each) for each in manifests if each}
+        for path in root.path(READOUTS).glob("[!.]*"):
+            if f"{READOUTS}/{path.name}" not in used:
+                remove(path)

@@ -1,49 +1,99 @@
-"""Zarr v3 shards, written a chunk at a time.
+"""Zarr v3 shards, written and read a chunk at a time.
 
 zarr writes the metadata, and reads the result. It can only write a shard that is whole in memory, and a
 part is a shard of every array: gigabytes, for long prompts or a large model. So shards are appended to
-here, in the layout of Zarr's `sharding_indexed` codec.
+here, in the layout of Zarr's `sharding_indexed` codec. That layout lets a shard hold bytes that its index
+does not point to, which is where format 2 keeps a checksum of each chunk.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
 import xxhash
 from numcodecs import Blosc
 
-from ...system.atomic import scratch_path, sync
-from ...system.errors import DamageError
-from .floats import widen
+from ...schemas.manifest import ArrayInfo, Manifest
+from ...system.atomic import digest, scratch_path, sync
+from .floats import BFLOAT16_NAN, HELD_AS, as_float32, widen
 
 ABSENT = 2**64 - 1
-BLOSC = Blosc(cname="lz4", clevel=1, shuffle=Blosc.BITSHUFFLE)
+COMPRESSORS = {
+    "lz4": Blosc(cname="lz4", clevel=1, shuffle=Blosc.BITSHUFFLE),
+    "zstd": Blosc(cname="zstd", clevel=1, shuffle=Blosc.SHUFFLE),
+}
+
+ReadSpan = Callable[[int, int], bytes | memoryview]
+"""Given a start and a size, those bytes of a shard."""
+
+
+class BadShard(Exception):
+    """A shard's bytes are not those that were written."""
 
 
 def shard_name(array: str, part: int) -> str:
     return f"{array}/c.{part}.0"
 
 
-def describe_array(rows: int, width: int, part_rows: int, chunk_rows: int, dimension: str) -> bytes:
-    """The `zarr.json` of an array whose shards `ShardWriter` writes."""
-    import zarr
-    from zarr.codecs import BloscCodec, Crc32cCodec
+@dataclass(frozen=True)
+class ShardShape:
+    array: ArrayInfo
+    part_rows: int
+    chunk_rows: int
+    has_checksums: bool
 
-    files = {}
-    zarr.create_array(
-        files,
-        shape=(rows, width),
-        dtype="float32",
-        shards=(part_rows, width),
-        chunks=(chunk_rows, width),
-        compressors=[BloscCodec(cname="lz4", clevel=1, shuffle="bitshuffle", typesize=4), Crc32cCodec()],
-        fill_value=np.nan,
-        dimension_names=[dimension, "dimension"],
-        chunk_key_encoding={"name": "default", "separator": "."},
-    )
-    return files["zarr.json"].to_bytes()
+    @classmethod
+    def of(cls, manifest: Manifest, array: str) -> "ShardShape":
+        _, part_rows, chunk_rows = manifest.layout.shape(array.partition("/")[0])
+        return cls(manifest.arrays[array], part_rows, chunk_rows, manifest.format > 1)
+
+    @property
+    def n_chunks(self) -> int:
+        return self.part_rows // self.chunk_rows
+
+    @property
+    def fill(self) -> float:
+        return BFLOAT16_NAN if self.array.dtype == "bfloat16" else np.nan
+
+    def empty_chunk(self) -> np.ndarray:
+        return np.empty((self.chunk_rows, self.array.shape[1]), HELD_AS[self.array.dtype])
+
+    def describe(self, dimension: str) -> bytes:
+        """The array's `zarr.json`."""
+        import zarr
+        from zarr.codecs import BloscCodec, Crc32cCodec
+
+        compressors, files, width = [], {}, self.array.shape[1]
+        if blosc := COMPRESSORS.get(self.array.codec):
+            config = blosc.get_config()
+            shuffle = "bitshuffle" if config["shuffle"] == Blosc.BITSHUFFLE else "shuffle"
+            compressors = [
+                BloscCodec(cname=config["cname"], clevel=1, shuffle=shuffle, typesize=4),
+                Crc32cCodec(),
+            ]
+        zarr.create_array(
+            files,
+            shape=self.array.shape,
+            dtype=HELD_AS[self.array.dtype],
+            shards=(self.part_rows, width),
+            chunks=(self.chunk_rows, width),
+            compressors=compressors,
+            fill_value=self.fill,
+            dimension_names=[dimension, "dimension"],
+            chunk_key_encoding={"name": "default", "separator": "."},
+        )
+        return files["zarr.json"].to_bytes()
+
+
+class Sealed(NamedTuple):
+    checksum: str
+    size: int
+    tail: str
+    """The checksum of all that follows the chunks."""
 
 
 def _crc(data: bytes) -> bytes:
@@ -51,87 +101,123 @@ def _crc(data: bytes) -> bytes:
 
 
 class ShardWriter:
-    """One part of one array. It has its final name only after `finish_shards`."""
+    """One part of one array, for one thread at a time. It has its final name only after `finish_shards`."""
 
-    def __init__(self, path: Path, width: int, part_rows: int, chunk_rows: int) -> None:
-        self.path, self.scratch = path, scratch_path(path)
+    def __init__(self, path: Path, shape: ShardShape) -> None:
+        self.path, self.scratch, self.shape = path, scratch_path(path), shape
+        self.compressor = COMPRESSORS.get(shape.array.codec)
         self.hash = xxhash.xxh3_128()
-        self.index = np.full((part_rows // chunk_rows, 2), ABSENT, dtype="<u8")
-        self.pending = np.empty((chunk_rows, width), np.float32)
+        self.index = np.full((shape.n_chunks, 2), ABSENT, dtype="<u8")
+        self.checksums = np.zeros(shape.n_chunks, "<u8")
+        self.pending = shape.empty_chunk()
         self.rows = self.size = 0
 
     def append(self, values_nd: np.ndarray) -> None:
-        pieces = []
-        while len(values_nd):
-            room = self.pending[self.rows % len(self.pending) :]
-            taken, values_nd = values_nd[: len(room)], values_nd[len(room) :]
-            widen(taken, room[: len(taken)])
-            self.rows += len(taken)
-            if len(taken) == len(room):
-                pieces += self._encode()
-        self._write(pieces)
+        """`values_nd` is as the model computed it, with bfloat16 as its bits."""
+        if not len(values_nd):
+            return
+        with self.scratch.open("ab") as file:
+            start = file.tell()
+            while len(values_nd):
+                room = self.pending[self.rows % len(self.pending) :]
+                chunk, values_nd = values_nd[: len(room)], values_nd[len(room) :]
+                self.rows += len(chunk)
+                if chunk.shape != self.pending.shape or chunk.dtype != self.pending.dtype:
+                    widen(chunk, room[: len(chunk)])
+                    chunk = self.pending
+                if self.rows % len(self.pending) == 0:
+                    file.write(self._encode(chunk))
+            file.flush()
+            if hasattr(os, "posix_fadvise"):  # Linux starts to write now, so `sync` has little to wait for
+                os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
 
-    def seal(self) -> None:
-        """Write the last chunk and the index."""
-        filled = self.rows % len(self.pending)
-        self.pending[filled:] = np.nan
-        last = self._encode() if filled else []
-        index = self.index.tobytes()
-        self._write([*last, index, _crc(index)])
+    def seal(self) -> Sealed:
+        """Write the last chunk, the chunks' checksums and the index."""
+        with self.scratch.open("ab") as file:
+            if filled := self.rows % len(self.pending):
+                self.pending[filled:] = self.shape.fill
+                file.write(self._encode(self.pending))
+            tail = self.checksums.tobytes() if self.shape.has_checksums else b""
+            tail += self.index.tobytes() + _crc(self.index.tobytes())
+            file.write(tail)
+        self.hash.update(tail)
+        return Sealed(self.hash.hexdigest(), self.size + len(tail), digest(tail))
 
     def discard(self) -> None:
         self.scratch.unlink(missing_ok=True)
 
-    def _encode(self) -> list[bytes]:
-        data = BLOSC.encode(self.pending)
-        self.index[(self.rows - 1) // len(self.pending)] = self.size, len(data) + 4
-        self.size += len(data) + 4
-        return [data, _crc(data)]
-
-    def _write(self, pieces: list[bytes]) -> None:
-        if not pieces:
-            return
-        with self.scratch.open("ab") as file:
-            start = file.tell()
-            for piece in pieces:
-                file.write(piece)
-                self.hash.update(piece)
-            file.flush()
-            if hasattr(
-                os, "posix_fadvise"
-            ):  # Linux starts to write now, so that `sync` has little to wait for
-                os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+    def _encode(self, chunk: np.ndarray) -> bytes | memoryview:
+        chunk = np.ascontiguousarray(chunk)
+        if self.compressor:
+            compressed = self.compressor.encode(chunk)
+            data = compressed + _crc(compressed)
+        else:
+            data = chunk.data.cast("B")
+        number = (self.rows - 1) // len(self.pending)
+        self.index[number] = self.size, len(data)
+        self.checksums[number] = xxhash.xxh3_64_intdigest(data)
+        self.hash.update(data)
+        self.size += len(data)
+        return data
 
 
-def finish_shards(shards: Sequence[ShardWriter]) -> list[str]:
-    """Make shards durable under their final names, and return their checksums."""
-    for shard in shards:
-        shard.seal()
+def finish_shards(shards: Sequence[ShardWriter]) -> list[Sealed]:
+    """Make shards durable under their final names."""
+    sealed = [shard.seal() for shard in shards]
     for shard in shards:
         sync(shard.scratch)
     for shard in shards:
         os.replace(shard.scratch, shard.path)
     for shard in shards:
         sync(shard.path.parent)
-    return [shard.hash.hexdigest() for shard in shards]
+    return sealed
 
 
-def read_rows(shard: bytes, rows: np.ndarray, width: int, part_rows: int, chunk_rows: int) -> np.ndarray:
-    """Some rows of a shard whose checksum is right. Only their chunks are decoded."""
-    out = np.empty((len(rows), width), np.float32)
-    chunk_values = np.empty((chunk_rows, width), np.float32)
-    chunks, within = np.divmod(rows, chunk_rows)
+def read_rows(read: ReadSpan, shape: ShardShape, rows: np.ndarray, size: int, tail: str | None) -> np.ndarray:
+    """Some rows of a shard of `size` bytes, in float32. Only their chunks are read.
+
+    The shard's end is checked against `tail`, and each chunk against that end. Without a `tail`, the whole
+    shard must have been checked.
+    """
+    out = np.empty((len(rows), shape.array.shape[1]), np.float32)
+    chunks, within = np.divmod(rows, shape.chunk_rows)
+    count, values = shape.n_chunks, shape.empty_chunk()
+    index_size = 16 * count + 4
+    tail_size = index_size + 8 * count if tail else index_size
     try:
-        index = np.frombuffer(shard[-16 * (part_rows // chunk_rows) - 4 : -4], "<u8").reshape(-1, 2)
+        if tail_size > size:
+            raise BadShard
+        end = read(size - tail_size, tail_size)
+        if tail and digest(end) != tail:
+            raise BadShard
+        index = np.frombuffer(end[-index_size:-4], "<u8").reshape(count, 2)
+        checksums = np.frombuffer(end[:-index_size], "<u8")
         for chunk in np.unique(chunks):
-            start, size = map(int, index[chunk])
-            data = memoryview(shard)[start : start + size - 4]
-            # Blosc trusts the two sizes in its header.
-            if np.frombuffer(data[:16], "<u4")[[1, 3]].tolist() != [chunk_values.nbytes, len(data)]:
-                raise ValueError("a chunk has the wrong size")
-            BLOSC.decode(data, out=chunk_values)
+            start, length = map(int, index[chunk])
+            if start + length > size:
+                raise BadShard
+            data = read(start, length)
+            if tail and xxhash.xxh3_64_intdigest(data) != int(checksums[chunk]):
+                raise BadShard
             here = chunks == chunk
-            out[here] = chunk_values[within[here]]
-    except (ValueError, IndexError, RuntimeError) as error:
-        raise DamageError(f"A shard does not have the layout that the manifest states: {error}") from None
+            out[here] = as_float32(_decode(data, shape.array.codec, values)[within[here]])
+    except (ValueError, IndexError, RuntimeError):
+        raise BadShard from None
     return out
+
+
+def read_whole(shard: bytes, shape: ShardShape, rows: np.ndarray) -> np.ndarray:
+    """Some rows of a shard that has been read and checked whole."""
+    view = memoryview(shard)
+    return read_rows(lambda start, size: view[start : start + size], shape, rows, len(shard), None)
+
+
+def _decode(data: bytes | memoryview, codec: str, room: np.ndarray) -> np.ndarray:
+    if codec not in COMPRESSORS:
+        return np.frombuffer(data, room.dtype).reshape(room.shape)
+    data = memoryview(data)[:-4]
+    # Blosc trusts the two sizes in its header.
+    if np.frombuffer(data[:16], "<u4")[[1, 3]].tolist() != [room.nbytes, len(data)]:
+        raise BadShard
+    COMPRESSORS[codec].decode(data, out=room)
+    return room

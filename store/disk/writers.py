@@ -3,42 +3,40 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import Timeout
+from filelock import FileLock, Timeout
 
-from ...schemas.manifest import NAME_PATTERN, Manifest, Settings
-from ...schemas.sites import Site
-from ...system.atomic import SCRATCH, digest_file, digest_json, remove, replacing, write_bytes, write_sealed
+from ...schemas.manifest import FORMAT, NAME_PATTERN, READOUT, Manifest
+from ...system.atomic import SCRATCH, digest, digest_file, remove, replacing, write_bytes, write_sealed
 from ...system.errors import DamageError, InputError, StoreError
 from .folder import Folder
+from .identity import Identity
 from .layout import (
     MANIFEST,
     OMITTED,
     SHARDS,
+    TAILS,
     create_store,
     ensure_file,
+    file_path,
     generation,
     group_json,
     locked,
     make_lock,
+    read_manifest,
+    readout_path,
+    remove_unused_readouts,
     run_folder,
     run_ids,
+    run_manifests,
     run_names,
 )
-from .shards import ShardWriter, describe_array, finish_shards, shard_name
-
-DIFFERENCES = {
-    "weights": "other weights",
-    "examples": "other examples or tokens (--sample, --shots, --bos, the prompts)",
-    "dtype": "another --dtype",
-    "layers": "other --layers",
-    "at": "another --at",
-    "predict": "another --predict",
-}
+from .shards import ShardShape, ShardWriter, finish_shards, shard_name
 
 
 def require_run_name(name: str) -> None:
@@ -46,31 +44,17 @@ def require_run_name(name: str) -> None:
         raise InputError(f"The run name {name!r} must be up to 128 letters, digits and the signs . _ + -")
 
 
-def read_manifest(folder: Folder) -> Manifest | None:
-    with suppress(DamageError):
-        return folder.record(MANIFEST, Manifest)
-    return None
-
-
-def earlier_manifests(root: Folder, name: str) -> dict[str, Manifest | None]:
-    """Each folder of a run by id, oldest first, with its manifest unless that is damaged."""
-    return {run_id: read_manifest(run_folder(root, name, run_id)) for run_id in run_ids(root, name)}
-
-
-def choose_id(root: Folder, name: str, settings: Settings, config: dict[str, Any], overwrite: bool) -> str:
+def choose_id(root: Folder, name: str, identity: Identity, overwrite: bool) -> str:
     """The id of the folder to write: one to resume or repair, or else a new one."""
     if twins := [other for other in run_names(root) if other != name and other.lower() == name.lower()]:
         raise InputError(f"The run name {name!r} differs from {twins[0]!r} only in case. Choose another.")
-    mine = digest_json(settings.model_dump())[:12]
-    earlier = earlier_manifests(root, name)
+    earlier = run_manifests(root, name)
     differences: list[str] = []
     for run_id, manifest in reversed(earlier.items()):
-        differences = [] if run_id.endswith(mine) else ["other settings"]
         if manifest:
-            differences = [
-                t for k, t in DIFFERENCES.items() if getattr(manifest.settings, k) != getattr(settings, k)
-            ]
-            differences += [f"another {key}" for key in changed_keys(manifest.model.config, config)]
+            differences = identity.differences(manifest)
+        else:
+            differences = [] if format_of(run_id, identity) else ["other settings"]
         if not differences and not (overwrite and (manifest is None or manifest.complete)):
             return run_id
         if overwrite or (manifest and manifest.complete):
@@ -80,12 +64,14 @@ def choose_id(root: Folder, name: str, settings: Settings, config: dict[str, Any
             f"The run {name!r} already exists, with {' and '.join(differences)}. "
             "Name a new run with --run, or replace this one with --overwrite."
         )
-    return f"{max(map(generation, earlier), default=0) + 1}-{mine}"
+    return f"{max(map(generation, earlier), default=0) + 1}-{identity.digest(FORMAT)}"
 
 
-def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    """Where two model configs differ. A key that only one has comes from another version of transformers."""
-    return [key for key in before if key in after and before[key] != after[key]]
+def format_of(run_id: str, identity: Identity) -> int | None:
+    """The format in which this identity gives that id, if any does."""
+    # An id of format 1 says nothing of sites, or of what an alterable model computes.
+    formats = [FORMAT] if identity.settings.sites or identity.alterable else [FORMAT, 1]
+    return next((each for each in formats if run_id.endswith(identity.digest(each))), None)
 
 
 class RunWriter:
@@ -94,18 +80,17 @@ class RunWriter:
     def __init__(self, root: Folder, manifest: Manifest) -> None:
         self.root, self.manifest = root, manifest
         self.folder = run_folder(root, manifest.name, manifest.id)
-        self.shapes = {group: manifest.layout.shape(group) for group in manifest.groups}
 
     @classmethod
-    def begin(cls, path: Path, manifest: Manifest, overwrite: bool) -> "RunWriter":
+    def begin(cls, path: Path, manifest: Manifest, identity: Identity, overwrite: bool) -> "RunWriter":
         """Create the run's folder, or take up the one that is there."""
-        root = create_store(path)
+        root = create_store(path, manifest.format)
         name = manifest.name
         with locked(root, "runs"):
-            run_id = choose_id(root, name, manifest.settings, manifest.model.config, overwrite)
+            run_id = choose_id(root, name, identity, overwrite)
             folder = run_folder(root, name, run_id)
             ensure_file(root.path(f"runs/{name}/zarr.json"), group_json())
-            earlier = earlier_manifests(root, name)
+            earlier = run_manifests(root, name)
             replaces = [
                 each for old in earlier.values() if old and old.complete for each in (*old.replaces, old.id)
             ]
@@ -118,70 +103,83 @@ class RunWriter:
                         remove(run_folder(root, name, other).path())
                 with replacing(folder.path()) as new:
                     new.mkdir()
-                    write_sealed(new / MANIFEST, writer.manifest.model_dump(mode="json"))
+                    write_sealed(new / MANIFEST, writer.manifest.as_json())
             elif read_manifest(folder) is None:
-                write_sealed(folder.path(MANIFEST), writer.manifest.model_dump(mode="json"))
-            for file, content in writer._metadata().items():
+                write_sealed(folder.path(MANIFEST), writer.manifest.as_json())
+            for file, content in writer._metadata.items():
                 ensure_file(folder.path(file), content)
             folder.path("parts").mkdir(exist_ok=True)
             folder.path("tables").mkdir(exist_ok=True)
         return writer
 
-    def is_whole(self) -> bool:
-        """Whether the run is complete, with every file as it was written."""
-        manifest = read_manifest(self.folder)
-        if not manifest or not manifest.complete or not self._whole(manifest.files):
-            return False
-        return self._whole(json.loads(self.folder.path(SHARDS).read_bytes()))
-
-    def identity(self, part: int) -> list[Any]:
-        """Which rows a part holds. If a manifest is lost, the run can come back cut in another way."""
-        layout = self.manifest.layout
-        return [self.manifest.id, part, layout.part_rows, layout.chunk_rows, layout.part_means]
+    def is_whole(self, rank: int = 0, world: int = 1) -> bool:
+        """Whether the run is complete, with its files as they were written. Each rank reads its own shards."""
+        shards = self._listed_shards()
+        return shards is not None and self._whole(dict(list(shards.items())[rank::world]))
 
     def receipt(self, part: int) -> dict[str, Any] | None:
         """A part's record of its shards and outputs, written once the shards were durable."""
         with suppress(DamageError):
             receipt = self.folder.sealed(f"parts/{part}.json")
-            if receipt.get("part") == self.identity(part):
+            if receipt.get("part") == self.describe_part(part):
                 return receipt
         return None
 
+    def describe_part(self, part: int) -> list[Any]:
+        """Which rows a part holds, and how. If a manifest is lost, the run can come back cut in another way."""
+        manifest, layout = self.manifest, self.manifest.layout
+        cut = [manifest.id, part, layout.part_rows, layout.chunk_rows, layout.part_means]
+        return cut if manifest.format == 1 else [*cut, manifest.codec]
+
     def is_done(self, part: int) -> bool:
+        """This reads all of the part's shards."""
         receipt = self.receipt(part)
         return receipt is not None and self._whole(receipt["files"])
 
-    @contextmanager
-    def claim(self, part: int) -> Iterator["PartWriter | None"]:
-        """The sole writer of a part, or None if it already has one."""
-        lock = make_lock(self.root, f"{self.manifest.name}.{part}")
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(lock.acquire(blocking=False))
-                stack.callback((writer := PartWriter(self, part)).discard)
-            except Timeout:
-                writer = None
-            yield writer
+    def whole_shards(self, array: str) -> Iterator[tuple[int, bytes]]:
+        """Each part of an array that is finished and undamaged, whether or not the run is."""
+        listed = self._listed_shards() or {}
+        for part in range(self.manifest.layout.n_parts):
+            name, receipt = shard_name(array, part), self.receipt(part)
+            if checksum := (receipt["files"] if receipt else listed).get(name):
+                with suppress(DamageError):
+                    yield part, self.folder.read(name, checksum)
 
-    def finish(self, contents: Mapping[str, Callable[[Path], object]]) -> None:
+    def claim(self, part: int) -> "PartWriter | None":
+        """The sole writer of a part until it is closed, or None if the part already has one."""
+        lock = make_lock(self.root, f"{self.manifest.name}.{part}")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            return None
+        return PartWriter(self, part, lock)
+
+    def finish(self, contents: Mapping[str, Callable[[Path], object]], readout: Callable[[], bytes]) -> None:
         """Write the run's other files, each through its function, then mark the run complete."""
         with locked(self.root, "runs"):
-            if self.is_whole():
-                return
-            shards: dict[str, str] = {}
+            listings: dict[str, dict[str, Any]] = {SHARDS: {}, TAILS: {}}
             for part in range(self.manifest.layout.n_parts):
                 if not (receipt := self.receipt(part)):
                     raise DamageError(f"Part {part} of {self.manifest.name!r} is missing. {self.folder.cure}")
-                shards |= receipt["files"]
-            write_bytes(self.folder.path(SHARDS), json.dumps(shards, indent=0).encode())
+                listings[SHARDS] |= receipt["files"]
+                listings[TAILS] |= receipt.get("tails", {})
+            if self._listed_shards() == listings[SHARDS]:  # another rank was first
+                return
+            if self.manifest.format == 1:
+                del listings[TAILS]
+            for name, listing in listings.items():
+                write_bytes(self.folder.path(name), json.dumps(listing, indent=0).encode())
             for name, write in contents.items():
                 with replacing(self.folder.path(name)) as scratch:
                     write(scratch)
-            names = [SHARDS, *contents, *self._metadata()]
-            files = {name: digest_file(self.folder.path(name)) for name in names}
+            files = {
+                name: digest_file(self.folder.path(name)) for name in [*listings, *contents, *self._metadata]
+            }
+            files[READOUT] = digest(content := readout())
             manifest = self.manifest.model_copy(update={"complete": True, "files": files})
+            write_readout(self.root, manifest, content)
             remove(self.folder.path(OMITTED))
-            write_sealed(self.folder.path(MANIFEST), manifest.model_dump(mode="json"))
+            write_sealed(self.folder.path(MANIFEST), manifest.as_json())
 
     def tidy(self) -> None:
         """After the run is whole: remove what it replaced, and what killed writers left."""
@@ -189,50 +187,81 @@ class RunWriter:
             for run_id in run_ids(self.root, self.manifest.name):
                 if generation(run_id) < generation(self.manifest.id):
                     remove(run_folder(self.root, self.manifest.name, run_id).path())
+            remove_unused_readouts(self.root)
             path = self.folder.path()
             for scratch in [*path.parent.glob(f"{SCRATCH}*"), *path.rglob(f"{SCRATCH}*")]:
                 remove(scratch)
 
-    def _whole(self, files: Mapping[str, str]) -> bool:
-        return all(self.folder.is_whole(name, checksum) for name, checksum in files.items())
+    def _listed_shards(self) -> dict[str, str] | None:
+        """The shards' checksums, if the run is complete and all of its other files are whole."""
+        manifest = read_manifest(self.folder)
+        if not manifest or not manifest.complete or not self._whole(manifest.files):
+            return None
+        return json.loads(self.folder.path(SHARDS).read_bytes())
 
+    def _whole(self, files: Mapping[str, str]) -> bool:
+        return all(
+            self.root.is_whole(file_path(self.manifest, name, checksum), checksum)
+            for name, checksum in files.items()
+        )
+
+    @cached_property
     def _metadata(self) -> dict[str, bytes]:
         files = {"zarr.json": group_json()}
-        for group, (rows, part_rows, chunk_rows) in self.shapes.items():
-            dimension = "row" if group == "activations" else "mean_row"
-            array = describe_array(rows, self.manifest.model.width, part_rows, chunk_rows, dimension)
+        for group in self.manifest.layout.groups:
+            arrays = [f"{group}/{site}" for site in self.manifest.sites]
+            described = ShardShape.of(self.manifest, arrays[0]).describe(
+                "row" if group == "activations" else "mean_row"
+            )
             files[f"{group}/zarr.json"] = group_json()
-            files |= {f"{group}/{site}/zarr.json": array for site in self.manifest.sites}
+            files |= {f"{array}/zarr.json": described for array in arrays}
         return files
 
 
 class PartWriter:
-    """A part's shards, and then the receipt that marks it done."""
+    """A part's shards, and then the receipt that marks it done. Each shard can have its own thread."""
 
-    def __init__(self, run: RunWriter, part: int) -> None:
-        self.run, self.part = run, part
+    def __init__(self, run: RunWriter, part: int, lock: FileLock) -> None:
+        self.run, self.part, self.lock = run, part, lock
         self.shards: dict[str, ShardWriter] = {}
 
-    def append(self, group: str, site: Site, values_nd: np.ndarray) -> None:
-        if (name := shard_name(f"{group}/{site}", self.part)) not in self.shards:
-            width = self.run.manifest.model.width
-            self.shards[name] = ShardWriter(self.run.folder.path(name), width, *self.run.shapes[group][1:])
-        self.shards[name].append(values_nd)
+    def append(self, array: str, values_nd: np.ndarray) -> None:
+        if array not in self.shards:
+            path = self.run.folder.path(shard_name(array, self.part))
+            self.shards[array] = ShardWriter(path, ShardShape.of(self.run.manifest, array))
+        self.shards[array].append(values_nd)
 
     def finish(self, outputs: list[Any]) -> None:
-        expected = {
-            shard_name(f"{group}/{site}", self.part): count
-            for group, (rows, part_rows, _) in self.run.shapes.items()
-            if (count := min(rows - self.part * part_rows, part_rows)) > 0
-            for site in self.run.manifest.sites
-        }
-        if {name: shard.rows for name, shard in self.shards.items()} != expected:
+        manifest, expected = self.run.manifest, {}
+        for array, info in manifest.arrays.items():
+            part_rows = ShardShape.of(manifest, array).part_rows
+            if (count := min(info.shape[0] - self.part * part_rows, part_rows)) > 0:
+                expected[array] = count
+        if {array: shard.rows for array, shard in self.shards.items()} != expected:
             raise StoreError(f"Part {self.part} was given other rows than its plan has, and is not kept.")
-        files = dict(zip(expected, finish_shards([self.shards[name] for name in expected]), strict=True))
-        receipt = {"part": self.run.identity(self.part), "files": files, "outputs": outputs}
+        names = [shard_name(array, self.part) for array in expected]
+        sealed = dict(zip(names, finish_shards([self.shards[array] for array in expected]), strict=True))
+        files = {name: each.checksum for name, each in sealed.items()}
+        receipt = {"part": self.run.describe_part(self.part), "files": files, "outputs": outputs}
+        if manifest.format > 1:
+            receipt["tails"] = {name: [each.size, each.tail] for name, each in sealed.items()}
         write_sealed(self.run.folder.path(f"parts/{self.part}.json"), receipt)
 
     def discard(self) -> None:
         """Forget what is not finished."""
         while self.shards:
             self.shards.popitem()[1].discard()
+
+    def close(self) -> None:
+        self.discard()
+        self.lock.release()
+
+
+def write_readout(root: Folder, manifest: Manifest, content: bytes) -> None:
+    """Call it with the lock `runs`."""
+    if not root.is_whole(readout_path(manifest), manifest.files[READOUT]):
+        path = root.path(readout_path(manifest))
+        path.parent.mkdir(exist_ok=True)
+        for scratch in path.parent.glob(f"{SCRATCH}*-{path.name}"):  # a killed writer's
+            remove(scratch)
+        write_bytes(path, content)

@@ -33,6 +33,10 @@ class Remote(ABC):
         """Fetch a file into `path`, whole or not at all."""
 
     @abstractmethod
+    def read(self, name: str, start: int, size: int) -> bytes:
+        """Some bytes of a file."""
+
+    @abstractmethod
     def prepare(self, public: bool) -> None:
         """Make the place ready for a push, or refuse."""
 

@@ -51,6 +51,7 @@ def write_card(
             m.task.name,
             m.layout.n_examples,
             format_numbers(run.layers),
+            ", ".join(m.settings.sites) or "the stream",
             run.width,
             m.settings.dtype,
             "yes" if run.has_readout else "no",
@@ -60,6 +61,7 @@ def write_card(
     ]
     first, repo = runs[0], url.removeprefix("hf://datasets/")
     at = [name for name in first.manifest.settings.at if name != "all"] or ["last"]
+    site = (first.manifest.settings.sites or ["resid_post"])[-1]
     table = "\n".join("| " + " | ".join(map(_plain, line)) + " |" for line in lines)
     with_datasets = (
         f'\n```python\nfrom datasets import load_dataset\n\nload_dataset("{repo}", '
@@ -70,11 +72,10 @@ def write_card(
 
 # Activations from {_plain(", ".join(dict.fromkeys(run.manifest.model.name for run in runs[:3])))}
 
-A midstream store: the residual stream of each layer, before and after attention, with tables that say
-which token each row belongs to.
+A midstream store: a model's activations at each layer, with tables that say which token each row belongs to.
 
-| run | model | revision | task | examples | layers | width | computed in | readout |
-|---|---|---|---|---|---|---|---|---|
+| run | model | revision | task | examples | layers | sites | width | computed in | readout |
+|---|---|---|---|---|---|---|---|---|---|
 {table}
 
 ## Load it
@@ -84,7 +85,7 @@ from midstream.store import open_store
 
 store = open_store({json.dumps(url)})  # fetches only what is read
 store.sql("select * from examples limit 5")
-store.run({json.dumps(first.name)}).activations("resid_post", {first.layers[-1]}, at={json.dumps(at[0])})
+store.run({json.dumps(first.name)}).activations("{site}", {first.layers[-1]}, at={json.dumps(at[0])})
 ```
 
 Or copy it: `midstream pull {repo} --out store.zarr`
@@ -96,12 +97,13 @@ Or copy it: `midstream pull {repo} --out store.zarr`
 | `runs/<run>/<id>/activations/<site>_<layer>/` | a Zarr v3 array, with a row for each distinct token prefix |
 | `runs/<run>/<id>/tables/` | `examples`, `marks`, and `tokens`, which maps each position to its `row_id` |
 | `runs/<run>/<id>/manifest.json` | the model, the settings and the checksums |
+| `readouts/` | each model's readout, if it was published |
 | `analyses/`, `catalog/` | saved results, and copies of the summary tables for the viewer |
 | `index.json` | every record. Without it, the upload is unfinished. |
 
 ## Licence
 
-{_plain(license)}. The prompts and the model keep their own terms. A readout (`readout.safetensors`) is
+{_plain(license)}. The prompts and the model keep their own terms. A readout (the final norm and unembedding) is
 part of its model's weights, under that model's licence. Where it is left out, `midstream restore`
 rebuilds it from the model.
 

@@ -43,6 +43,19 @@ class HubRemote(Remote):
         finally:
             remove(staging)
 
+    def read(self, name: str, start: int, size: int) -> bytes:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        def get(*args: Any, **kwargs: Any) -> bytes:
+            url = hf_hub_url(*args, endpoint=self.api.endpoint, **kwargs)
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
+            response = get_session().get(url, headers=headers, follow_redirects=True, timeout=60)
+            hf_raise_for_status(response)
+            return response.content if response.status_code == 206 else response.content[start : start + size]
+
+        return self._call(get, filename=name, revision=self.commit)
+
     def prepare(self, public: bool) -> None:
         self._call(self.api.create_repo, private=not public, exist_ok=True)
         private = self._call(self.api.repo_info).private  # the Hub ignores `private` for a repo that exists

@@ -1,14 +1,18 @@
 """A published store's index: the records of all its runs and analyses, in one file that goes up last."""
 
+import json
 import os
 import re
 import tempfile
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from ...schemas.manifest import FORMAT
 from ...system.atomic import digest, read_sealed, remove, replacing
 from ...system.errors import DamageError, StoreError
 from ..disk.folder import Folder, require_format, require_safe
-from ..disk.layout import MANIFEST, OMITTED, create_store, ensure_file, locked
+from ..disk.layout import MANIFEST, OMITTED, create_store, ensure_file, locked, remove_unused_readouts
 from .base import Absent, Remote
 from .places import open_remote
 
@@ -46,9 +50,20 @@ def read_index(remote: Remote) -> Records:
     return records
 
 
+def records_format(records: Records) -> int:
+    """The latest format among the records, so that a store of format 1 stays one."""
+    formats = [1]
+    for text in records.values():
+        with suppress(
+            ValueError, TypeError, LookupError, OverflowError, RecursionError
+        ):  # reading the record will name the fault
+            formats.append(int(json.loads(text)["format"]))
+    return min(max(formats), FORMAT)
+
+
 def lay_out(records: Records, path: Path) -> Folder:
     """Make `path` a store with exactly these records. Files beside a record that stays are kept."""
-    root = create_store(path)
+    root = create_store(path, records_format(records))
     folders = {name.rpartition("/")[0] for name in records}
     with locked(root, "runs"):
         for folder in [*root.root.glob("runs/*/*/"), *root.root.glob("analyses/*/")]:
@@ -71,6 +86,7 @@ def lay_out(records: Records, path: Path) -> Folder:
                         (new / file).write_bytes(content)
             for file, content in own.items():
                 ensure_file(root.path(f"{name}/{file}"), content)
+        remove_unused_readouts(root)
     return root
 
 
@@ -93,4 +109,5 @@ def open_mirror(location: str, revision: str | None) -> tuple[Folder, Folder]:
     home = Path(cache).expanduser().resolve() / digest(remote.url.encode())[:16]
     root = lay_out(records, home / "store")
     (home / "results").mkdir(exist_ok=True)
-    return Folder(root.root, fetch=lambda name: fetch_into(remote, root, name)), Folder(home / "results")
+    mirror = Folder(root.root, fetch=partial(fetch_into, remote, root), fetch_span=remote.read)
+    return mirror, Folder(home / "results")

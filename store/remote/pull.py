@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Annotated
 
 from ...schemas import options as o
+from ...schemas.manifest import READOUT
 from ...schemas.options import Flag
 from ...schemas.sites import Names, parse_names
 from ...system.atomic import SCRATCH, remove, replacing, write_bytes, write_sealed
 from ...system.errors import DamageError, StoreError
 from ...system.terminal import progress, say
 from ..disk.folder import Folder
+from ..disk.identity import Identity
 from ..disk.layout import (
     LOCAL,
     MANIFEST,
@@ -23,13 +25,15 @@ from ..disk.layout import (
     ensure_file,
     group_json,
     locked,
+    read_manifest,
+    readout_path,
+    remove_unused_readouts,
     require_destination,
     run_folder,
     run_ids,
 )
 from ..disk.results import RECORD, Saved
-from ..disk.writers import read_manifest
-from ..readout import READOUT
+from ..disk.run_files import RunFiles
 from ..runs import Run
 from ..stores import Store, open_store
 from .base import THREADS, Remote
@@ -60,7 +64,7 @@ def pull(
         chosen = {
             each: each.choose_layers(layers) for each in map(source.run, parse_names(run) or source.runs)
         }
-        root = create_store(path)
+        root = create_store(path, max((each.manifest.format for each in chosen), default=1))
         with locked(root, "pull"):
             for each in chosen:
                 _require_free_name(root, each)
@@ -74,6 +78,11 @@ def pull(
 
 
 def _require_free_name(root: Folder, run: Run) -> None:
+    twin = read_manifest(run_folder(root, run.name, run.id))
+    if twin and (differences := Identity.of(run.manifest).differences(twin)):
+        raise StoreError(
+            f"{root.root} has a run named {run.name!r} with {differences[0]}. Pull into another --out."
+        )
     for other in set(run_ids(root, run.name)) - {run.id}:
         with suppress(DamageError):
             if run_folder(root, run.name, other).sealed(LOCAL).get("pulled"):
@@ -90,7 +99,7 @@ def _pull_run(remote: Remote, root: Folder, run: Run, layers: list[int]) -> None
             with replacing(folder.path()) as new:
                 new.mkdir()
                 write_sealed(new / LOCAL, {"pulled": True})
-                write_sealed(new / MANIFEST, manifest.model_dump(mode="json") | {"complete": False})
+                write_sealed(new / MANIFEST, manifest.as_json() | {"complete": False})
         elif (local := read_manifest(folder)) and local.complete:
             if local.files != manifest.files and not (
                 folder.path(LOCAL).exists() and folder.sealed(LOCAL).get("pulled")
@@ -99,10 +108,10 @@ def _pull_run(remote: Remote, root: Folder, run: Run, layers: list[int]) -> None
                     f"{root.root} has its own copy of {run.name!r}, with other bytes. Pull into another --out."
                 )
             with suppress(DamageError):
-                held |= set(Run(run.store, folder, local).layers)
-    readout = readout or folder.is_whole(READOUT, manifest.files.get(READOUT, ""))
+                held |= set(RunFiles(folder, local).layers)
+    readout = readout or root.is_whole(readout_path(manifest), manifest.files.get(READOUT, ""))
     files = run.files(sorted(held), readout)
-    fetching = replace(folder, fetch=partial(fetch_into, remote, root), cure=PUSH_AGAIN)
+    fetching = replace(root, fetch=partial(fetch_into, remote, root), cure=PUSH_AGAIN)
     with progress(f"Pulling {run.name}", len(files)) as advance, ThreadPoolExecutor(THREADS) as pool:
         for _ in pool.map(fetching.checked, files, files.values()):
             advance(1)
@@ -119,6 +128,7 @@ def _pull_run(remote: Remote, root: Folder, run: Run, layers: list[int]) -> None
                 "analyses/, outside the catalog."
             )
             remove(run_folder(root, run.name, other).path())
+        remove_unused_readouts(root)
         for scratch in list(folder.path().rglob(f"{SCRATCH}*")):
             remove(scratch)
 

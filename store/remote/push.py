@@ -11,25 +11,25 @@ from typing import Annotated
 import polars as pl
 
 from ...schemas import options as o
-from ...schemas.manifest import FORMAT
 from ...schemas.options import Flag
 from ...system.atomic import write_sealed
 from ...system.errors import InputError, StoreError
 from ...system.terminal import format_bytes, progress, say, track
-from ..disk.layout import MANIFEST, OMITTED, ensure_file, group_json
+from ..disk.identity import Identity
+from ..disk.layout import MANIFEST, OMITTED, READOUTS, ensure_file, group_json, readout_path
 from ..disk.results import RECORD
 from ..runs import Run
 from ..stores import Store, StoreLike, open_store
 from .base import Absent, Overtaken, Remote
 from .card import write_card
-from .index import INDEX, Records, lay_out, read_index
+from .index import INDEX, Records, lay_out, read_index, records_format
 from .places import open_remote
 
 ATTEMPTS = 8
 FILES_AT_ONCE = 200
 BYTES_AT_ONCE = 5e9
 MAX_FILES = 100_000
-OURS = ("runs/", "analyses/", "catalog/")
+OURS = ("runs/", "analyses/", "catalog/", "readouts/")
 
 
 def push(
@@ -90,7 +90,8 @@ def push(
                     remote.send(batch)
                     advance(sum(sizes[name] for name in batch))
             sent.update(changed)
-            replaced = tuple(_folders(published) - _folders(merged))
+            before, after = (_holdings(each, Path(folder, "holdings")) for each in (published, merged))
+            replaced = tuple(before - after)
             stale = [
                 name
                 for name in there
@@ -136,8 +137,12 @@ def _conclude(remote: Remote, files: dict[str, Path], stale: list[str], publishe
     remote.send(files, stale, over=version)
 
 
-def _folders(records: Records) -> set[str]:
-    return {name.rpartition("/")[0] + "/" for name in records}
+def _holdings(records: Records, scratch: Path) -> set[str]:
+    """The folders and readouts that some records stand for."""
+    root = lay_out(records, scratch)
+    readouts = {readout_path(run.manifest) for run in Store(root, root, "").all_runs() if run.has_readout}
+    shared = {path for path in readouts if path.startswith(READOUTS)}
+    return shared | {name.rpartition("/")[0] + "/" for name in records}
 
 
 def _is_ours(name: str) -> bool:
@@ -150,7 +155,7 @@ def _own_files(store: Store, runs: list[Run], with_readout: bool) -> tuple[dict[
     for run in runs:
         if with_readout:
             run.require_readout()
-        listed += [(run.folder, *item) for item in run.files(readout=with_readout).items()]
+        listed += [(run.folder.top, *item) for item in run.files(readout=with_readout).items()]
         records[run.folder.prefix + MANIFEST] = run.folder.path(MANIFEST).read_text()
     for saved in store.analyses(runs):
         if not saved.record.summary.get("provisional"):
@@ -170,6 +175,11 @@ def _merge(published: Records, own: Records, runs: list[Run], with_readout: bool
     for run in runs:
         layers, readout, old = set(run.layers), with_readout, before.get(run.name)
         if old and old.id == run.id:
+            if differences := Identity.of(run.manifest).differences(old.manifest):
+                raise StoreError(
+                    f"The repo already has a run named {run.name!r}, with {differences[0]}. Push to another "
+                    "repo, or use another --run."
+                )
             if old.manifest.files != run.manifest.files and not set(old.layers) <= layers:
                 raise StoreError(
                     f"The repo has another copy of {run.name!r}, with more layers. Pull it, or push elsewhere."
@@ -212,7 +222,7 @@ def _describe(
     for name in groups:
         ensure_file(root.path(name), group_json())
     root.path("README.md").write_text(write_card(url, merged.all_runs(), tables, license, card), "utf-8")
-    write_sealed(root.path(INDEX), {"format": FORMAT, "records": records})
+    write_sealed(root.path(INDEX), {"format": records_format(records), "records": records})
     names = [
         *(f"catalog/{name}.parquet" for name in tables),
         "README.md",

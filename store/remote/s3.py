@@ -35,6 +35,12 @@ class S3Remote(Remote):
         with replacing(path) as scratch:
             self._call(self.client.download_file, Key=self.prefix + name, Filename=str(scratch))
 
+    def read(self, name: str, start: int, size: int) -> bytes:
+        def get(**options: Any) -> bytes:
+            return self.client.get_object(**options)["Body"].read()
+
+        return self._call(get, Key=self.prefix + name, Range=f"bytes={start}-{start + size - 1}")
+
     def prepare(self, public: bool) -> None:
         if public:
             raise InputError("--public is for the Hub. On S3, the bucket's policy decides who can read.")

@@ -1,6 +1,6 @@
 """The three criteria that need no model: encoded, tracks performance, explains variance."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -9,6 +9,7 @@ from ...analyze import ProbeResult
 from ...analyze.common.intervals import Bootstrap, interval, number, ratio
 from ...analyze.common.samples import codes
 from ...analyze.probes.scoresheet import NothingLeft
+from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
 from ...store import Run
 from .inquiry import DESCRIBES, FAILS, PASSES, UNTESTED, Inquiry, headline, line
@@ -88,64 +89,77 @@ def _curve_correlation(boot: Bootstrap, contexts: np.ndarray, x: np.ndarray, y: 
     return ratio(np.nansum(x * y, 1), np.sqrt(np.nansum(x * x, 1) * np.nansum(y * y, 1)))
 
 
+class Tracking(NamedTuple):
+    scores: np.ndarray
+    control: np.ndarray
+    n: int
+    detail: str
+
+
+def _over_contexts(inquiry: Inquiry, samples: pl.DataFrame, strata: list[str]) -> Tracking | str:
+    rng = np.random.default_rng(inquiry.seed)
+    samples = samples.drop_nulls("error").filter(
+        pl.col("context") > 0
+    )  # with no context there is nothing to know
+    if samples["context"].n_unique() < 3 or not (samples["error"].abs() > 1e-4).any():
+        return "the model makes no errors here, or there are too few context lengths"
+    boot, contexts = Bootstrap(codes(samples[inquiry.group]), inquiry.seed), samples["context"].to_numpy()
+    own, model = samples["_probe"].to_numpy(), samples["error"].to_numpy() ** 2
+    scores, control = (
+        _curve_correlation(boot, contexts, own, each) for each in (model, rng.permutation(model))
+    )
+    detail = "over context lengths"
+    return Tracking(scores, control, samples.height, detail)
+
+
+def _over_examples(inquiry: Inquiry, samples: pl.DataFrame, strata: list[str]) -> Tracking | str:
+    rng = np.random.default_rng(inquiry.seed)
+    samples = samples.drop_nulls("answer_logprob")
+    if (wrong := samples.filter(~pl.col("correct")).height) < MIN_ERRORS:
+        return f"{wrong} errors with an answer_logprob, and {MIN_ERRORS} are needed"
+    # Some values of the label are harder for probe and model alike, so it is a stratum too.
+    values = codes(samples[inquiry.target])
+    if samples[inquiry.target].dtype.is_numeric():
+        values = np.searchsorted(np.quantile(values, np.arange(1, BINS) / BINS), values)
+    stratum = pl.struct(*strata, "_value")
+
+    def centred_rank(column: pl.Expr) -> pl.Expr:
+        return ((column.rank() - 0.5) / pl.len() - 0.5).over(stratum)
+
+    ranked = samples.with_columns(_value=values, _noise=rng.random(samples.height)).select(
+        x=centred_rank(pl.col("_probe")),
+        y=centred_rank(-pl.col("answer_logprob")),
+        shuffled=centred_rank(pl.col("_noise")),
+    )
+    boot = Bootstrap(codes(samples[inquiry.group]), inquiry.seed)
+    scores, control = (
+        _correlation(boot, ranked["x"].to_numpy(), ranked[name].to_numpy()) for name in ("y", "shuffled")
+    )
+    detail = f"of ranks, within {', '.join([*strata, inquiry.target])}"
+    return Tracking(scores, control, samples.height, detail)
+
+
+TRACKING = {TEXT: _over_examples, NUMBERS: _over_contexts}
+"""Each correlates the probe's error with the model's, or says why it cannot."""
+
+
 def tracks_performance(
     inquiry: Inquiry, site: Site, result: ProbeResult, strata: list[str]
 ) -> dict[str, Any]:
     """Whether the model does worse where the probe does worse."""
-    test, rng = "probe error follows model error", np.random.default_rng(inquiry.seed)
+    test = "probe error follows model error"
     errors = result["probe_predictions"].select("example_id", "position", _probe="error")
     samples = inquiry.samples(True).join(
         errors, on=["example_id", "position"], nulls_equal=True, maintain_order="left"
     )
-    if inquiry.run.manifest.is_toy:
-        samples = samples.drop_nulls("error").filter(
-            pl.col("context") > 0
-        )  # with no context there is nothing to know
-        if samples["context"].n_unique() < 3 or not (samples["error"].abs() > 1e-4).any():
-            return line(
-                2,
-                test,
-                UNTESTED,
-                detail="the model makes no errors here, or there are too few context lengths",
-            )
-        boot, contexts = Bootstrap(codes(samples[inquiry.group]), inquiry.seed), samples["context"].to_numpy()
-        own, model = samples["_probe"].to_numpy(), samples["error"].to_numpy() ** 2
-        scores, control = (
-            _curve_correlation(boot, contexts, own, each) for each in (model, rng.permutation(model))
-        )
-        detail = "over context lengths"
-    else:
-        samples = samples.drop_nulls("answer_logprob")
-        if (wrong := samples.filter(~pl.col("correct")).height) < MIN_ERRORS:
-            return line(
-                2,
-                test,
-                UNTESTED,
-                detail=f"{wrong} errors with an answer_logprob, and {MIN_ERRORS} are needed",
-            )
-        # Some values of the label are harder for probe and model alike, so it is a stratum too.
-        values = codes(samples[inquiry.target])
-        if samples[inquiry.target].dtype.is_numeric():
-            values = np.searchsorted(np.quantile(values, np.arange(1, BINS) / BINS), values)
-        stratum = pl.struct(*strata, "_value")
-
-        def centred_rank(column: pl.Expr) -> pl.Expr:
-            return ((column.rank() - 0.5) / pl.len() - 0.5).over(stratum)
-
-        ranked = samples.with_columns(_value=values, _noise=rng.random(samples.height)).select(
-            x=centred_rank(pl.col("_probe")),
-            y=centred_rank(-pl.col("answer_logprob")),
-            shuffled=centred_rank(pl.col("_noise")),
-        )
-        boot = Bootstrap(codes(samples[inquiry.group]), inquiry.seed)
-        scores, control = (
-            _correlation(boot, ranked["x"].to_numpy(), ranked[name].to_numpy()) for name in ("y", "shuffled")
-        )
-        detail = f"of ranks, within {', '.join([*strata, inquiry.target])}"
+    found = TRACKING[inquiry.run.kind](inquiry, samples, strata)
+    if isinstance(found, str):
+        return line(2, test, UNTESTED, detail=found)
+    scores, control, n, detail = found
     bounds = interval(scores)
     verdict = PASSES if (bounds["ci_low"] or 0) > 0 else FAILS
     figures = {"metric": "correlation", "score": number(scores[0]), **bounds, "control": number(control[0])}
-    return line(2, test, verdict, site, **figures, n=samples.height, detail=detail)
+    return line(2, test, verdict, site, **figures, n=n, detail=detail)
 
 
 def explains_variance(inquiry: Inquiry) -> tuple[list[dict[str, Any]], ProbeResult]:

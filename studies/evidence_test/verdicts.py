@@ -1,22 +1,24 @@
 """`evidence`: is a quantity encoded, does it track performance, explain variance, and cause the output?"""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import polars as pl
 
 from ...analyze.common.result import Findings, Result, fingerprint
 from ...analyze.common.samples import choose_samples, default_group, require_run
-from ...intervene.experiment import answer_label, journal_for
+from ...intervene.experiment import Loading, obtain_with_model
 from ...schemas import InputError, ModelError
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Names, format_numbers, parse_names
-from ...store import Run
+from ...schemas.sites import Names, Site, format_numbers, parse_names, sweep
+from ...store import Run, open_store
 from ...system.errors import require_at_least, require_choice
 from ...system.terminal import hushed
 from ...tasks.registry import task_class
 from .criteria import encoded, explains_variance, tracks_performance
 from .inquiry import DESCRIBES, FAILS, METHODS, NOT_SHOWN, OUTCOMES, PASSES, UNTESTED, Inquiry, line
+from .outcomes import OUTCOMES_OF
 
 if TYPE_CHECKING:
     import altair as alt
@@ -89,7 +91,7 @@ def evidence(
     recompute: o.Recompute = False,
 ) -> EvidenceResult:
     """Weigh whether the model uses a label, by four criteria. docs/evidence.md gives the rules."""
-    toy, task = require_run(run).manifest.is_toy, task_class(run.manifest.task.name)
+    kind, task = OUTCOMES_OF[require_run(run).kind], task_class(run.manifest.task.name)
     require_at_least(10, sample=sample)
     require_at_least(0, seed=seed)
     marks = ",".join(parse_names(at)) or task.answer_mark
@@ -100,33 +102,24 @@ def evidence(
         )
     if donor is not None:
         require_choice("label", donor.partition("=")[0], run.examples.columns)
-    answer = "expected" if toy else answer_label(run)
+    answer = kind.answer_label(run)
     covariates = [*(parse_names(given) or task.inputs), *([answer] if answer else [])]
     covariates = [
         name
         for name in dict.fromkeys(covariates)
         if name != target and index[name].null_count() < index.height
     ]
-    control = (
-        None
-        if OUTCOMES.fullmatch(target)
-        else _untrained_run(run, untrained, run.choose_layers(layers), marks)
-    )
+    kept = run.choose_layers(layers)
+    usual = all(map(run.has, sweep(kind.default_sites, kept)))
+    chosen = ",".join(parse_names(sites or (kind.default_sites if usual else run.manifest.settings.sites)))
+    swept = run.sweep(chosen, kept)
+    control = None if OUTCOMES.fullmatch(target) else _untrained_run(run, untrained, swept, marks)
     together = group or default_group(run, marks) or "prompt"
-    chosen = ",".join(parse_names(sites)) or ("attn_out,resid_post" if toy else "resid_post")
-    inquiry = Inquiry(
-        run, target, marks, where, chosen, format_numbers(run.choose_layers(layers)), together, seed
-    )
+    inquiry = Inquiry(run, target, marks, where, chosen, format_numbers(kept), together, seed)
     params = saved_arguments(evidence, locals())
     params |= {"at": marks, "sites": chosen, "layers": inquiry.layers, "untrained": control and control.name}
-    journal = journal_for(EvidenceResult, run, params)
 
-    def open_editor() -> "Editor":
-        from ...extract.engine.editor import Editor
-
-        return Editor(run, model=model, device=device, trust_remote_code=trust_remote_code, journal=journal)
-
-    def compute() -> Findings:
+    def compute(open_editor: Callable[[], "Editor"]) -> Findings:
         with run.store.one_refresh(), hushed():
             lines, site, scored = encoded(inquiry, control, covariates)
             lines.append(tracks_performance(inquiry, site, scored, list(task.strata)))
@@ -163,31 +156,32 @@ def evidence(
         return Findings({"evidence_results": table, "evidence_verdicts": verdicts, **tables}, summary, notes)
 
     key = [fingerprint(index, "example_id", "position"), control and control.id]
-    result = EvidenceResult.obtain(run, params, key, compute, recompute)
-    journal.clear()
-    return result.announce()
+    loading = Loading(model, device, trust_remote_code)
+    return obtain_with_model(EvidenceResult, run, params, key, compute, loading, recompute, swept)
 
 
 def _untested(reason: str) -> list[dict[str, Any]]:
     return [line(4, method, UNTESTED, detail=reason) for method in METHODS]
 
 
-def _untrained_run(run: Run, name: str | None, layers: list[int], marks: str) -> Run | None:
+def _untrained_run(run: Run, name: str | None, sites: list[Site], marks: str) -> Run | None:
     """The named run, or else one of the same model and examples with untrained weights."""
 
     def same_examples(other: Run) -> bool:
         return other.manifest.complete and other.manifest.settings.examples == run.manifest.settings.examples
 
     if name is not None:
-        if not same_examples(named := run.store.run(name)):
+        if not same_examples(named := Run.open(run.store, name)):
             raise InputError(
                 f"The run {name!r} has other examples than {run.name!r}, so it is no fair control."
             )
         return named
     others = [
-        each for each in run.store.all_runs() if each.manifest.model.random_init and each.name != run.name
+        each
+        for each in open_store(run.store).all_runs()
+        if each.manifest.model.random_init and each.name != run.name
     ]
-    others = [each for each in others if set(layers) <= set(each.layers) and _stores(each, marks)]
+    others = [each for each in others if all(map(each.has, sites)) and _stores(each, marks)]
     return next(
         (
             each

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ...analyze import lens, probe, umap
-from ...extract import extract
+from ...extract import extract, load_model
 from ...intervene import swap
 from ...schemas import InputError
 from ...schemas import options as o
@@ -34,18 +34,10 @@ def study_precedence(
     """Run every analysis of the paper, reusing what the store has, and return the report's path."""
     if sample is not None and sample < 50:
         raise InputError("The study needs a --sample of at least 50 prompts.")
-    loading: dict[str, Any] = {"device": device, "trust_remote_code": trust_remote_code}
-    store = extract(
-        model,
-        out=out,
-        run=run,
-        sample=sample,
-        shots=shots,
-        bos=bos,
-        revision=revision,
-        dtype=dtype,
-        **loading,
+    loaded = load_model(
+        model, revision=revision, dtype=dtype, device=device, trust_remote_code=trust_remote_code
     )
+    store = extract(loaded, out=out, run=run, sample=sample, shots=shots, bos=bos)
     subject = store.run()
 
     # The paper studies the prompts that the model answers correctly.
@@ -89,6 +81,6 @@ def study_precedence(
 
     if where is not None:
         for prompt in PAPER_PROMPTS:
-            swap(subject, prompt=prompt, **loading)
-        swap(subject, prompt=PAPER_PROMPTS[0], site="resid_mid", **loading)
+            swap(subject, prompt=prompt, model=loaded)
+        swap(subject, prompt=PAPER_PROMPTS[0], site="resid_mid", model=loaded)
     return write_report(store, out=report or Path(out).with_name(f"{Path(out).stem}.html"))

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from ...analyze.common.result import Result
+from ...schemas.manifest import Manifest
 from ...schemas.options import options_of
 from ...schemas.sites import format_numbers
 from ...store import Run
@@ -51,18 +52,31 @@ def result_command(result: Result, store: str, run: Run) -> str:
 
 
 def extract_command(run: Run, store: str) -> str:
-    manifest = run.manifest
+    return command(["extract"], (run.manifest.options or _options_of_format_1(run.manifest)) | {"out": store})
+
+
+def _options_of_format_1(manifest: Manifest) -> dict[str, Any]:
+    """It recorded no options as such, and nothing of --skip-bad or --truncate but a note."""
     model, task, settings = manifest.model, manifest.task, manifest.settings
-    options: dict[str, Any] = {"model": model.name, "revision": model.revision, "out": store, "run": run.name}
-    options |= {
-        "task": task.name if manifest.is_toy else None,
-        **{k: v for k, v in task.options.items() if v},
+    options: dict[str, Any] = {
+        "model": model.name,
+        "revision": model.revision,
+        "run": manifest.name,
+        "task": task.name,
     }
-    options["choices"] = ",".join(options.get("choices", ())) or None
+    options |= {name: value for name, value in task.options.items() if value}
     options |= {"sample": task.sample, "seed": task.seed or None, "bos": task.bos, "dtype": settings.dtype}
-    options["layers"] = format_numbers(settings.layers) if len(settings.layers) < model.n_layers else None
-    options["at"] = None if settings.at == ["all"] else ",".join(settings.at)
-    return command(
-        ["extract"],
-        options | {"predict": None if settings.predict else False, "random_init": model.random_init or None},
-    )
+    if "choices" in options:
+        options["choices"] = ",".join(options["choices"])
+    if len(settings.layers) < model.n_layers:
+        options["layers"] = format_numbers(settings.layers)
+    if settings.at != ["all"]:
+        options["at"] = ",".join(settings.at)
+    if not settings.predict:
+        options["predict"] = False
+    if model.random_init:
+        options["random_init"] = True
+    for name, word in (("skip_bad", "Skipped "), ("truncate", "Truncated ")):
+        if any(note.startswith(word) for note in task.notes):
+            options[name] = True
+    return options

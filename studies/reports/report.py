@@ -14,6 +14,7 @@ from ...analyze.common.drawing import chart_of, colours, save_chart, titled, too
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import pooled, scope
 from ...schemas import InputError
+from ...schemas.kinds import TEXT
 from ...schemas.options import Flag
 from ...schemas.sites import format_numbers
 from ...store import Run, open_store
@@ -55,7 +56,7 @@ def report(
         _regression(page, RegressionResult(studied), name)
     for run in runs.values():
         own = [each for each in results if each.saved[0].record.run == run.name]
-        if own or not (run.manifest.is_toy or run.manifest.model.random_init):
+        if own or (run.kind == TEXT and not run.manifest.model.random_init):
             _run(page, run, own, name)
     _comparisons(page, results)
     page.heading("Runs")

@@ -26,7 +26,9 @@ def computed(monkeypatch):
     """The parts that get computed."""
     parts, real = [], computing.Computation._compute_part
     monkeypatch.setattr(
-        computing.Computation, "_compute_part", lambda s, p, *rest: parts.append(p.part) or real(s, p, *rest)
+        computing.Computation,
+        "_compute_part",
+        lambda s, d, *rest: parts.append(d.part.part) or real(s, d, *rest),
     )
     return parts
 
@@ -76,6 +78,7 @@ def test_a_finished_run_is_left_alone(llama, store, computed):
         ({"layers": "0"}, "--layers"),
         ({"dtype": "bfloat16"}, "--dtype"),
         ({"predict": False}, "--predict"),
+        ({"sites": "resid_post"}, "--sites"),
     ],
 )
 def test_other_settings_are_refused(change, words, llama, store, pristine):
@@ -126,13 +129,14 @@ def test_a_damaged_shard_is_named_and_repaired(how, llama, store, pristine, comp
         "manifest.json",
         "shards.json",
         "tables/examples.parquet",
-        "readout.safetensors",
+        "tails.json",
+        "readouts/*",
         "activations/resid_pre_0/zarr.json",
     ],
 )
 def test_any_other_damaged_file_is_found_and_repaired(file, how, llama, store, pristine, computed):
-    damage(next(store.glob(f"runs/*/*/{file}")), how)
-    with pytest.raises(DamageError, match=file):
+    damage(path := next(store.glob(f"**/{file}")), how)
+    with pytest.raises(DamageError, match=str(path.relative_to(store))):
         verify(store)
     extract(llama, out=store, **SAME)
     assert not computed and contents(store) == contents(pristine)
@@ -177,6 +181,9 @@ def test_a_folder_that_is_not_a_store_is_never_written_into(llama, tmp_path):
         ({"device": "abacus"}, "--device cpu"),
         ({"run": "../up"}, "run name"),
         ({"sample": 0}, "at least 1"),
+        ({"sites": "heads"}, "resid_pre, attn_out"),
+        ({"codec": "gzip"}, "lz4, zstd, none"),
+        ({"batch_tokens": 0}, "--batch-tokens must be at least 1"),
         ({"task": "poetry"}, "arithmetic"),
         ({"task": "regression"}, "language model"),
     ],

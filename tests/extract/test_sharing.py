@@ -42,8 +42,7 @@ class Digits(Arithmetic):
 def test_any_sequences_give_the_same_activations_shared_as_alone(prompts, part_rows, budget):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(api, "make_task", lambda *_, **__: Digits(prompts))
-        patch.setattr(computing, "token_budget", lambda *_: budget)
-        options = dict(tokenizer=models.tokenizer(), part_rows=part_rows, at="all,mean")
+        options = dict(tokenizer=models.tokenizer(), part_rows=part_rows, at="all,mean", batch_tokens=budget)
         run = extract(model(), out=Path(folder) / "s.zarr", **options).run()
         assert run.manifest.shared and run.examples["answer_logprob"].null_count() == 0
         assert run.manifest.layout.n_rows == len({p[: i + 1] for p in prompts for i in range(len(p))})
@@ -77,8 +76,8 @@ def test_layers_and_marks_narrow_a_run_without_changing_it(at, llama, store):
 def test_running_out_of_memory_halves_the_batch(llama, store, monkeypatch, capsys):
     real = computing.Computation._compute_batch
 
-    def short_of_memory(self, part, ranks):
-        outputs = real(self, part, ranks)  # so that rows are already written
+    def short_of_memory(self, delivery, ranks, packed):
+        outputs = real(self, delivery, ranks, packed)  # so that rows are already written
         if len(ranks) > 10:
             raise torch.OutOfMemoryError("out of memory")
         return outputs

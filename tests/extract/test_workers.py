@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from midstream.extract import extract
-from midstream.extract.model import precision
-from midstream.extract.model.adapters import Subject
+from midstream.extract.model import cpu
+from midstream.extract.model.adapters import TextAdapter
 from midstream.extract.model.cpu import count_workers
 from midstream.extract.pipeline import parts as computing
 from midstream.store import verify
@@ -34,10 +34,10 @@ def batches(monkeypatch):
     """Each batch is shown first to the functions in this list."""
     watchers, real = [], computing.Computation._compute_batch
 
-    def compute(self, writer, ranks):
+    def compute(self, delivery, *rest):
         for watch in watchers:
-            watch(self, writer.part)
-        return real(self, writer, ranks)
+            watch(self, delivery.part.part)
+        return real(self, delivery, *rest)
 
     monkeypatch.setattr(computing.Computation, "_compute_batch", compute)
     return watchers
@@ -67,11 +67,11 @@ def test_workers_that_run_at_once_give_what_one_gives(family, batches, tmp_path,
 
 def test_a_model_that_may_keep_state_or_fill_memory_has_one_worker():
     model = models.build()
-    assert [count_workers(Subject.of(model), parts) for parts in (0, 1, 3, 4, 99)] == [1, 1, 2, 4, 4]
-    assert count_workers(Subject.of(model), 99, longest=10**6) == 1
+    assert [count_workers(TextAdapter(model), parts) for parts in (0, 1, 3, 4, 99)] == [1, 1, 2, 4, 4]
+    assert count_workers(TextAdapter(model), 99, longest=10**6) == 1
     model.model.norm.register_forward_hook(lambda *_: None)
     assert (
-        count_workers(Subject.of(model), 99) == count_workers(Subject.of(models.build("stablelm")), 99) == 1
+        count_workers(TextAdapter(model), 99) == count_workers(TextAdapter(models.build("stablelm")), 99) == 1
     )
 
 
@@ -84,7 +84,7 @@ def test_workers_that_run_out_of_memory_become_fewer(batches, tmp_path, capsys):
     model = models.build()
     models.assert_matches_plain(extract(model, out=tmp_path / "s", **OPTIONS).run(), model)
     said = capsys.readouterr().err
-    assert "from 4 parts at a time to 2" in said and "halving" not in said
+    assert "from 4 parts at a time to 1" in said
 
 
 def test_an_interrupt_stops_every_worker_and_the_run_resumes(batches, tmp_path):
@@ -108,8 +108,8 @@ def test_an_interrupt_stops_every_worker_and_the_run_resumes(batches, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt"])
 def test_16_bit_products_summed_in_float32_are_those_of_torch(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(precision, "has_bfloat16", lambda _: False)
-    monkeypatch.setattr(precision, "WEIGHTS_AT_ONCE", 500)
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda _: False)
+    monkeypatch.setattr(cpu, "WEIGHTS_AT_ONCE", 500)
     model = models.build(family).to(torch.bfloat16)
     run = extract(
         model,
@@ -118,7 +118,7 @@ def test_16_bit_products_summed_in_float32_are_those_of_torch(family, tmp_path, 
         out=tmp_path / "s",
     ).run()
     (ids,) = models.token_ids(run).values()
-    assert len(ids) >= precision.MIN_ROWS
+    assert len(ids) >= cpu.MIN_ROWS
     with torch.no_grad():
         expected = model(torch.tensor([ids]), output_hidden_states=True).hidden_states[2][0].float().numpy()
     found = run.activations("resid_post", 1).values

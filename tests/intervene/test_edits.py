@@ -142,7 +142,7 @@ def test_after_an_error_the_model_is_unedited(tmp_path, monkeypatch):
     run = extract(model, tokenizer=models.tokenizer(), out=tmp_path / "s.zarr", sample=2).run()
     example, ids = next(iter(models.token_ids(run).items()))
     before = models.plain_sites(model, ids, [])[1]
-    monkeypatch.setattr("midstream.extract.engine.variants.edited", lambda *_: 1 / 0)
+    monkeypatch.setattr("midstream.extract.engine.edits.edited", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run_edits(
             run,
@@ -160,14 +160,14 @@ def test_running_out_of_memory_splits_a_batch(run, monkeypatch):
         (e, [Edit(site="mlp_out", layer=0, at=1, operation="add", values=VECTOR)])
         for e in run.examples["example_id"][:9]
     ]
-    whole, real = run_edits(run, variants), editor.run_batch
+    whole, real = run_edits(run, variants), editor.run_variants
 
     def small(subject, batch, shared):
         if len(batch) > 2:
             raise torch.OutOfMemoryError
         return real(subject, batch, shared)
 
-    monkeypatch.setattr(editor, "run_batch", small)
+    monkeypatch.setattr(editor, "run_variants", small)
     np.testing.assert_allclose(run_edits(run, variants).values, whole.values, atol=1e-4)
 
 

@@ -92,7 +92,7 @@ def test_thinning_keeps_every_small_k_and_the_whole_width():
 
 
 def test_an_interrupted_sweep_resumes(store, monkeypatch):
-    run, real, calls = open_store(store).run(), editor.run_batch, []
+    run, real, calls = open_store(store).run(), editor.run_variants, []
 
     def counted(*args):
         calls.append(1)
@@ -100,7 +100,7 @@ def test_an_interrupted_sweep_resumes(store, monkeypatch):
             raise KeyboardInterrupt
         return real(*args)
 
-    monkeypatch.setattr(editor, "run_batch", counted)
+    monkeypatch.setattr(editor, "run_variants", counted)
     stop = 12
     with pytest.raises(KeyboardInterrupt):
         swap(run, sample=2)

@@ -6,8 +6,9 @@ from midstream.extract import extract
 from midstream.intervene import steer
 from midstream.store import open_store
 from midstream.studies import evidence
-from midstream.studies.evidence_test.causal import OUTCOMES, find_cases
+from midstream.studies.evidence_test.causal import find_cases
 from midstream.studies.evidence_test.inquiry import Inquiry
+from midstream.studies.evidence_test.outcomes import OUTCOMES
 from support.toys import hand_built
 
 

@@ -24,7 +24,7 @@ FORKS.set_forkserver_preload(
         ),
         *(
             f"midstream.{name}"
-            for name in ("extract.pipeline.job", "extract.engine.editor", "intervene.swaps.swap")
+            for name in ("extract.pipeline.execution", "extract.engine.editor", "intervene.swaps.swap")
         ),
         *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
         *("transformers.models.auto.modeling_auto", "huggingface_hub.hf_api", "zarr"),

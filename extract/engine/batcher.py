@@ -1,0 +1,111 @@
+"""Cutting work into batches, and what to do when one does not fit in memory."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from ...system.errors import ModelError
+from ...system.terminal import say
+from ..model.adapters import Adapter
+from ..model.devices import free_bytes, is_out_of_memory
+
+T = TypeVar("T")
+MASKED_COST = 3
+"""On a GPU, roughly what attention under a dense mask costs, against as many sums in a matrix product."""
+
+
+class OutOfMemory(ModelError):
+    """One prompt does not fit."""
+
+
+class Sizes(NamedTuple):
+    """What each item, in order, would take in a batch."""
+
+    lengths: np.ndarray
+    shared: np.ndarray
+    """In a tree, how many first tokens it has in common with the item before."""
+    new: np.ndarray
+    """In a tree, the slots that it adds."""
+    copies: np.ndarray
+    """In a plain batch, the lines that it takes."""
+
+
+def default_batch_tokens(adapter: Adapter) -> int:
+    """What half of the free memory holds, as a power of two so that it seldom varies. A CPU wants few."""
+    cache_and_block = adapter.width * (2 * len(adapter.blocks) * adapter.dtype.itemsize + 32 * 4)
+    fitting = 2 ** int(np.log2(max(free_bytes(adapter.device) / 2 / cache_and_block, 64)))
+    enough = max(2048, 2**19 // max(adapter.width, 16)) if adapter.device.type == "cpu" else 32_768
+    return min(fitting, enough)
+
+
+class Batcher:
+    """A batch has up to `tokens` slots, beyond any start that its prompts share, and at least one prompt."""
+
+    def __init__(self, adapter: Adapter, packs: bool, tokens: int | None = None) -> None:
+        self.packs, self.tokens = packs, tokens or default_batch_tokens(adapter)
+        self.on_cpu, self.width = adapter.device.type == "cpu", max(adapter.width, 256)
+
+    def run(
+        self,
+        sizes: Sizes,
+        compute: Callable[[slice, bool], list[T]],
+        restart: Callable[[], None] | None = None,
+    ) -> list[T]:
+        """Call `compute` with each batch's items and whether to pack them, and join what it returns.
+
+        If memory runs out, batches are halved and that one is tried again. With `restart`, all are.
+        """
+        results: list[T] = []
+        done = 0
+        while done < len(sizes.lengths):
+            count, packed, slots = self.cut(Sizes(*(each[done : done + self.tokens] for each in sizes)))
+            try:
+                results += compute(slice(done, done + count), packed)
+                done += count
+                continue
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if count == 1:
+                raise OutOfMemory(
+                    f"Out of memory on one prompt of {sizes.lengths[done]:,} tokens. Finished work is kept. Try "
+                    "--device cpu; or to extract, a smaller --dtype, --no-predict or --device-map auto."
+                )
+            self.tokens = max(min(self.tokens, slots) // 2, 1)
+            say(f"Out of memory: halving batches to {self.tokens:,} tokens.")
+            if restart:
+                restart()
+                results, done = [], 0
+        return results
+
+    def cut(self, sizes: Sizes) -> tuple[int, bool, int]:
+        """How many of the first items make a batch, whether to pack them, and about how many slots that is.
+
+        A tree saves shared tokens and padding, but its attention is dense: at n slots it costs about
+        n / (6 * width) of the linear layers. It is packed only where that leaves less work for each token.
+        """
+        longest = np.maximum.accumulate(sizes.lengths)
+        padded = longest * np.cumsum(sizes.copies)
+        plain = _leading(padded <= self.tokens)
+        if not self.packs:
+            return plain, False, int(padded[plain - 1])
+
+        pack = min(max(self.width // 2, 256), 1024) if self.on_cpu else 4096
+        slots = sizes.shared[0] + np.cumsum(np.maximum(sizes.new, 1))
+        # A preamble is computed once a batch, so a long one earns a larger batch.
+        limit = np.maximum(pack, np.minimum(10 * sizes.shared, sizes.shared + 4 * pack))
+        packed = _leading(slots <= np.minimum(limit, sizes.shared + self.tokens))
+
+        tokens, size = np.cumsum(sizes.lengths), slots[packed - 1]
+        attention = size / (6 * self.width) * (1 if self.on_cpu else MASKED_COST)
+        packed_cost = size * (1 + attention) / tokens[packed - 1]
+        plain_cost = padded[plain - 1] * (1 + longest[plain - 1] / (12 * self.width)) / tokens[plain - 1]
+        return (
+            (packed, True, int(size)) if packed_cost < plain_cost else (plain, False, int(padded[plain - 1]))
+        )
+
+
+def _leading(fits: np.ndarray) -> int:
+    """How many first items fit. The first always does."""
+    return 1 + int(np.logical_and.accumulate(fits[1:]).sum())

@@ -1,0 +1,131 @@
+"""A model that stays loaded across calls."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+import xxhash
+
+from ...system.errors import InputError, ModelError
+from ..model.adapters import Adapter
+from ..model.cpu import quick_linears
+from ..model.devices import choose_device, choose_dtype, dtype_name
+from ..model.loading import Source, open_sources
+from .decoding import Limits
+
+
+class LoadedModel:
+    """A model to give as `model` to any number of calls. Get one from `load_model`.
+
+    Its weights are loaded and hashed at its first use. Each call checks what it computes.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        dtype: str | None = None,
+        device: str | None = None,
+        device_map: str | None = None,
+        random_seed: int | None = None,
+    ) -> None:
+        self.source, self.device_map, self.random_seed = source, device_map, random_seed
+        self.device = choose_device(device)
+        self.dtype = choose_dtype(dtype, source.dtype, self.device)
+        self.alterable = source.origin == "memory" or source.trust_remote_code
+        """Whether anything but its files can decide what it computes."""
+        self._hashed: tuple[list[Any], str] | None = None
+        if source.origin == "memory" and random_seed is None:
+            self.adapter = source.adapt(source.model)
+            self.dtype, self.device = self.adapter.dtype, self.adapter.device
+            self.require(dtype, device)
+
+    def __repr__(self) -> str:
+        return f"<LoadedModel {self.source.name!r}: {self.dtype} on {self.device}>"
+
+    @property
+    def model(self) -> Any:
+        """The PyTorch module. Once you have changed what it computes, it no longer matches its earlier runs."""
+        self.alterable = True
+        return self.adapter.model
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.source.tokenizer
+
+    @cached_property
+    def adapter(self) -> Adapter:
+        return self.source.adapt(self.source.load(self.dtype, self.device, self.device_map, self.random_seed))
+
+    @property
+    def limits(self) -> Limits:
+        ends = getattr(getattr(self.adapter.model, "generation_config", None), "eos_token_id", None)
+        ends = [*(ends if isinstance(ends, list) else [ends]), getattr(self.tokenizer, "eos_token_id", None)]
+        return Limits({token for token in ends if token is not None}, self.source.shape.context)
+
+    def untrained(self, seed: int, dtype: str | None, device: str | None) -> "LoadedModel":
+        return LoadedModel(
+            self.source, dtype or dtype_name(self.dtype), device or str(self.device), None, seed
+        )
+
+    def require(self, dtype: str | None, device: str | None) -> None:
+        """Refuse a dtype or a device that it does not have."""
+        other_dtype = dtype is not None and choose_dtype(dtype, None, self.device) != self.dtype
+        if other_dtype or (device is not None and choose_device(device).type != self.device.type):
+            raise InputError("A model in memory is used as it is. Set its dtype and device yourself.")
+
+    def weights_digest(self) -> str:
+        """A checksum of the weights as loaded. Names are left out, since versions rename them."""
+        weights = list(self.adapter.model.parameters())
+        if any(weight.is_meta for weight in weights):
+            raise ModelError("Part of the model is offloaded. It must fit in the memory of its devices.")
+        state = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
+        if not self._hashed or self._hashed[0] != state:
+            bits = (
+                weight.detach().contiguous().reshape(-1).view(torch.uint8).cpu().numpy() for weight in weights
+            )
+            self._hashed = state, xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, bits)))
+        return self._hashed[1]
+
+    @contextmanager
+    def running(self) -> Iterator[Adapter]:
+        """No dropout and no gradients for the weights, with the model left as it was afterwards."""
+        model = self.adapter.model
+        modes = {module: module.training for module in model.modules()}
+        trainable = [
+            weight for weight in model.parameters() if weight.requires_grad and not weight.is_inference()
+        ]
+        try:
+            model.eval()
+            for weight in trainable:
+                weight.requires_grad_(False)
+            with torch.no_grad(), quick_linears(self.adapter):
+                yield self.adapter
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+            for weight in trainable:
+                weight.requires_grad_(True)
+
+
+def load_model(
+    model: Any,
+    *,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    dtype: str | None = None,
+    device: str | None = None,
+    device_map: str | None = None,
+) -> LoadedModel:
+    """One model, named as for `extract`, that is loaded once however many calls are given it as `model`."""
+    if isinstance(model, LoadedModel):
+        model.require(dtype, device)
+        return model
+    sources = open_sources(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+    if len(sources) > 1:
+        raise InputError(
+            f"{model} holds {len(sources)} models. Name the folder of one, such as {sources[0].path}."
+        )
+    return LoadedModel(sources[0], dtype, device, device_map)

@@ -1,0 +1,206 @@
+"""The engine: one function that runs a batch, with reads, edits and gradients."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...schemas.sites import Site
+from ...system.errors import ModelError
+from ..model.adapters import Adapter
+from ..model.cpu import quick_halves
+from ..model.devices import to_device
+from ..model.precision import replaced_forward
+from .batches import Batch, PlainBatch, Step, TreeBatch
+from .caches import add_layers, new_cache
+from .edits import ONWARD, SiteEdit
+from .hooks import Hooks
+
+OUTPUT = Site("output", -1)
+"""Read like a site: the logits, or a toy's one number. Only the slots that are read are unembedded."""
+
+
+class Read(NamedTuple):
+    site: Site
+    slots: np.ndarray
+    """From `Batch.slots`."""
+    sink: Callable[[Tensor], None] | None = None
+    """If given, it takes the values as soon as they exist, and they are not returned."""
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What the self-checks have found that a model allows."""
+
+    packs: bool = False
+    caches: bool = False
+    """Whether a plain batch can generate from a cache."""
+    exact: bool = False
+    """Whether `attn_out` and `mlp_out` can be taken from modules' outputs."""
+
+
+class Engine:
+    def __init__(self, adapter: Adapter, abilities: Abilities) -> None:
+        self.adapter, self.abilities, self.hooks = adapter, abilities, Hooks(adapter, abilities.exact)
+
+    def batch(
+        self,
+        sequences: Sequence[np.ndarray],
+        edits: Sequence[SiteEdit] = (),
+        *,
+        packed: bool = False,
+        owners: Sequence[int] | None = None,
+        extendable: bool = False,
+    ) -> Batch:
+        """Lay out sequences so that these edits, or others that start no earlier, reach only their own."""
+        forks: dict[int, int] = {}
+        for edit in edits:
+            forks[edit.prompt] = min(edit.first, forks.get(edit.prompt, ONWARD))
+        if packed:
+            return TreeBatch(self.adapter, sequences, forks, owners, extendable)
+        return PlainBatch(self.adapter, sequences, forks, owners, extendable and self.abilities.caches)
+
+    def run(
+        self, batch: Batch, reads: Sequence[Read], edits: Sequence[SiteEdit] = (), grad: bool = False
+    ) -> list[Tensor]:
+        """The values (slots, width) of each read that has no sink, on the model's device.
+
+        A site is read after its edits, and the model stops after the last read. Layers below the first edit
+        or read run once for each distinct prompt. With `grad`, those layers, and in a tree the tokens before
+        each edit, are kept with the batch, so that training on it repeats only what an edit can change.
+        """
+        if grad and self.adapter.widened_by_block:
+            raise ModelError("Gradients need a float32 copy of the weights, and memory is too short for one.")
+        if any(edit.first < batch.forks.get(edit.prompt, ONWARD) for edit in edits):
+            raise ValueError("An edit starts before those for which its batch was laid out.")
+        with self.hooks.attached():
+            step = (self._forked_step(batch, reads) if grad else None) or batch.step()
+            visitor = _Pass(batch, step, reads, edits)
+            with self._skipping_lower_layers(batch, step, visitor, grad), torch.set_grad_enabled(grad):
+                self._call(step, visitor)
+        return [visitor.found[index] for index, read in enumerate(reads) if not read.sink]
+
+    def _call(self, step: Step, visitor: "_Pass") -> None:
+        inputs = to_device(step.inputs_bt, self.adapter.device)
+        with self.hooks.visiting(visitor), quick_halves(self.adapter), suppress(_Stop):
+            visitor.take_output(self.adapter.forward(inputs, **step.options))
+
+    def _forked_step(self, batch: Batch, reads: Sequence[Read]) -> Step | None:
+        """The call for only those slots that an edit can change, if no other is read."""
+        if not isinstance(batch, TreeBatch) or batch.cached:
+            return None
+        forked = batch.forked()
+        if forked.all() or not all(forked[read.slots].all() for read in reads):
+            return None
+        fixed, n_layers = np.flatnonzero(~forked), len(self.adapter.blocks)
+        if "past" not in batch.kept:
+            step = batch.some(fixed, fixed[:0], past := new_cache())
+            with torch.no_grad():
+                self._call(step, _Pass(batch, step, [Read(Site("resid_post", n_layers - 1), fixed[:0])], ()))
+            batch.kept["past"] = past
+        add_layers(cache := new_cache(), batch.kept["past"], n_layers, lambda states: states)
+        return batch.some(np.flatnonzero(forked), fixed, cache)
+
+    @contextmanager
+    def _skipping_lower_layers(
+        self, batch: Batch, step: Step, visitor: "_Pass", keep: bool
+    ) -> Iterator[None]:
+        layer = min((site.layer for site in visitor.sites), default=0)
+        if not layer or not batch.forks or batch.extended is not None:
+            yield
+            return
+        start = Site("resid_pre", layer)
+        if not (known := batch.kept.get(start)):
+            base, sources = batch.unedited()
+            if not keep and 1.5 * base.size > batch.size:
+                yield
+                return
+            known = self.run(base, [Read(start, sources)])[0], base.cache, sources
+            if keep:
+                batch.kept[start] = known
+        stream, cache, sources = known
+        visitor.given[start] = stream[to_device(np.maximum(step.slots, 0), stream.device)]
+
+        def skip(*args: Any, **kwargs: Any) -> Any:
+            given, extras = args[0] if args else kwargs["hidden_states"], self.hooks.extra_outputs
+            return given if extras is None else (given, *[None] * extras)
+
+        with ExitStack() as stack:
+            for block in self.adapter.blocks[:layer]:
+                stack.enter_context(replaced_forward(block, skip))
+            yield
+        if batch.cached:
+            batch.borrow_layers(cache, sources, layer)
+
+
+class _Stop(Exception):
+    """No later layer is needed."""
+
+
+class _Pass:
+    """The reads and edits of one call of the model, by the rows that it computes."""
+
+    def __init__(self, batch: Batch, step: Step, reads: Sequence[Read], edits: Sequence[SiteEdit]) -> None:
+        self.row_of = np.full(batch.size + 1, -1)  # padding, as slot -1, takes the last place
+        self.row_of[step.slots] = np.arange(len(step.slots))
+        self.reads: dict[Site, list[tuple[int, Read]]] = defaultdict(list)
+        for index, read in enumerate(reads):
+            self.reads[read.site].append((index, read))
+        self.outputs = self.reads.pop(OUTPUT, [])
+        self.last = None if self.outputs else max(self.reads, key=lambda site: site.order)
+
+        self.edited: dict[Site, list[tuple[np.ndarray, SiteEdit]]] = defaultdict(list)
+        for edit in edits:
+            done: set[int] = set()  # in a tree, a prompt's continuations share its rows
+            for member in batch.members[edit.prompt]:
+                path = batch.slots[member]
+                rows = self.row_of[path[edit.within(len(path))]].tolist()
+                if rows := [row for row in rows if row >= 0 and row not in done]:
+                    self.edited[edit.site].append((np.array(rows), edit))
+                    done.update(rows)
+        self.sites = {*self.reads, *self.edited}
+        self.given: dict[Site, Tensor] = {}
+        """The values of a site whose layers were skipped."""
+        self.found: dict[int, Tensor] = {}
+        self._indices: dict[tuple[int, torch.device], Tensor] = {}
+
+    def __call__(self, site: Site, values_nd: Tensor) -> Tensor:
+        values_nd = self.given.get(site, values_nd)
+        if edits := self.edited.get(site):
+            values_nd = values_nd.clone()
+            every = to_device(np.concatenate([rows for rows, _ in edits]), values_nd.device)
+            for rows, (_, edit) in zip(every.split([len(rows) for rows, _ in edits]), edits, strict=True):
+                values_nd[rows] = edit.function(values_nd[rows])
+        for index, read in self.reads.get(site, ()):
+            key = id(read.slots), values_nd.device  # most reads of a pass have the same slots
+            if key not in self._indices:
+                self._indices[key] = to_device(self._rows(read.slots), values_nd.device)
+            self._deliver(index, read, values_nd.index_select(0, self._indices[key]))
+        if site == self.last:
+            raise _Stop
+        return values_nd
+
+    def for_head(self, final_nd: Tensor) -> Tensor:
+        rows = self._rows(np.concatenate([read.slots for _, read in self.outputs]))
+        return final_nd[to_device(rows, final_nd.device)]
+
+    def take_output(self, outputs: Tensor) -> None:
+        pieces = outputs.split([len(read.slots) for _, read in self.outputs])
+        for (index, read), piece in zip(self.outputs, pieces, strict=True):
+            self._deliver(index, read, piece)
+
+    def _rows(self, slots: np.ndarray) -> np.ndarray:
+        if ((rows := self.row_of[slots]) < 0).any():
+            raise ValueError("A read names a slot that this pass does not compute.")
+        return rows
+
+    def _deliver(self, index: int, read: Read, values: Tensor) -> None:
+        if read.sink:
+            read.sink(values)
+        else:
+            self.found[index] = values

@@ -1,0 +1,169 @@
+"""Carrying out a job: tell which run it is, check the model, compute the parts, and finish."""
+
+import errno
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from ...schemas.manifest import FORMAT, Manifest, Settings
+from ...schemas.sites import SITE_KINDS
+from ...store.disk.identity import Identity
+from ...store.disk.layout import LOCAL, run_folder, run_manifests
+from ...store.disk.shards import ShardShape, read_whole
+from ...store.disk.vouchers import Vouchers
+from ...store.disk.writers import RunWriter, choose_id, format_of
+from ...store.readout import Readout
+from ...system.atomic import write_sealed
+from ...system.errors import InputError, ModelError, StoreError
+from ...system.terminal import format_bytes, say
+from ..engine.passes import Abilities, Engine
+from ..model.adapters import Adapter
+from ..model.behaviour import RowCheck, StoredRows, make_signature
+from ..model.devices import launch_rank
+from ..model.precision import in_float32
+from ..model.readouts import copy_readout
+from ..model.self_checks import SPARE_BYTES, abilities_of, check_model
+from .job import Job
+from .manifest import make_manifest
+from .parts import Computation
+from .tables import RunTables
+
+CHECKED_EXAMPLES = 3
+
+
+def execute(job: Job) -> None:
+    try:
+        _require_disk(job, job.root.path(f"runs/{job.name}"))
+        vouchers = Vouchers(job.root, job.name, launch_rank()[1])
+    except OSError as error:
+        raise _cannot_write(job, error) from None
+    with job.model.running() as adapter:
+        if not adapter.can_take(job.corpus.tokens.max(keepdims=True)):
+            raise InputError(
+                "The tokenizer has tokens that the model has no embedding for. Is it the model's own?"
+            )
+        identity = _identify(job, adapter)
+        run_id = choose_id(job.root, job.name, identity, job.options.overwrite)
+        try:
+            _write_run(job, adapter, identity, run_id, vouchers)
+        except OSError as error:
+            raise _cannot_write(job, error) from None
+
+
+def _cannot_write(job: Job, error: OSError) -> StoreError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return StoreError(
+        f"Cannot write to {job.out}: {os.strerror(error.errno) if error.errno else error}. Finished parts are "
+        f"kept. {'Free some space, then' if full else 'Once that is mended,'} run the same command to resume."
+    )
+
+
+def _require_disk(job: Job, written: Path) -> None:
+    root = job.root.root
+    needed = job.size - sum(
+        path.stat().st_size for path in written.rglob("[a-z]*.*") if ".partial" not in str(path)
+    )
+    free = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
+    if needed > free:
+        raise StoreError(
+            f"The run needs about {format_bytes(needed)} of disk, and {format_bytes(free)} is free. "
+            "Narrow it with --sites, --layers, --at or --sample, or choose another --out."
+        )
+
+
+def _identify(job: Job, adapter: Adapter) -> Identity:
+    model = job.model
+    settings = Settings(
+        weights=model.weights_digest(),
+        examples=job.corpus.digest,
+        dtype=cast(Any, job.dtype),
+        layers=job.layers,
+        at=job.at,
+        predict=job.options.predict,
+        sites=job.sites,
+    )
+    signature = make_signature(adapter, job.corpus.check_sequences()[0], model.source.shape.context)
+    identity = Identity(settings, model.source.settings(), signature, model.alterable)
+    alike = [
+        each for each in run_manifests(job.root, job.name).values() if each and not identity.differences(each)
+    ]
+    return replace(identity, unlike=[each.id for each in alike if not _gives_stored_rows(job, adapter, each)])
+
+
+def _gives_stored_rows(job: Job, adapter: Adapter, manifest: Manifest) -> bool:
+    """Whether the model gives some rows that a run with the job's settings has already written.
+
+    For a run of format 1, which has no signature, this is the only sign of what its model computed.
+    """
+    if manifest.format > 1 or not manifest.layout.n_rows:
+        return True
+    corpus, plan, site = job.corpus, job.plan, manifest.sites[-1]
+    shape = ShardShape.of(manifest, array := f"activations/{site}")
+    for part, shard in RunWriter(job.root, manifest).whole_shards(array):
+        sequences, positions, rows = [], [], []
+        for index in plan.order[plan.ranks(manifest.layout, part)]:
+            own = plan.token_rows[corpus.starts[index] : corpus.starts[index + 1]]
+            if len(here := np.flatnonzero(own // shape.part_rows == part)):
+                sequences.append(corpus.sequence(index))
+                positions.append(here)
+                rows.append(own[here] % shape.part_rows)
+            if len(rows) == CHECKED_EXAMPLES:
+                break
+        values = read_whole(shard, shape, np.concatenate(rows))
+        check = RowCheck(Engine(adapter, Abilities()), StoredRows(site, sequences, positions, values))
+        with in_float32(adapter, SPARE_BYTES):
+            return check.problem(manifest) is None
+    return True
+
+
+def _write_run(job: Job, adapter: Adapter, identity: Identity, run_id: str, vouchers: Vouchers) -> None:
+    existing = run_manifests(job.root, job.name).get(run_id)
+    if existing and RunWriter(job.root, existing).is_whole(*launch_rank()):
+        RunWriter.begin(job.out, existing, identity, overwrite=False).tidy()
+        say(f"{job.name} is already complete.")
+        return
+    _require_disk(job, run_folder(job.root, job.name, run_id).path())
+    readout = copy_readout(adapter)
+    checks = _check(job, adapter, readout)
+    format = existing.format if existing else format_of(run_id, identity) or FORMAT
+    manifest = make_manifest(job, run_id, format, identity, readout.info, checks)
+    writer = RunWriter.begin(job.out, manifest, identity, job.options.overwrite)
+    if path := job.model.source.path:
+        write_sealed(writer.folder.path(LOCAL), {"model": [str(path), os.path.relpath(path, job.root.root)]})
+    engine = Engine(adapter, replace(abilities_of(checks), packs=manifest.shared and writer.manifest.shared))
+    Computation(job, engine, writer, vouchers).run()
+    _finish(job, writer, readout)
+
+
+def _check(job: Job, adapter: Adapter, readout: Readout) -> dict[str, float | None]:
+    checks = check_model(adapter, readout, job.corpus.check_sequences())
+    abilities = abilities_of(checks)
+    halves = [name for name in job.sites if SITE_KINDS[name].difference]
+    if halves and not abilities.exact:
+        raise ModelError(
+            f"{halves[0]} cannot be stored for this {adapter.family} model: no module's output is what the stream "
+            "gains. Leave out --sites, and it is derived from the stream."
+        )
+    if not abilities.packs and not adapter.is_tiny:
+        reason = (
+            "the sharing check failed"
+            if adapter.layout.packs
+            else "packing is not known to be right for this model"
+        )
+        say(f"Using plain batches, since {reason}. The numbers are the same; it takes longer.")
+    return checks
+
+
+def _finish(job: Job, writer: RunWriter, readout: Readout) -> None:
+    receipts = (writer.receipt(part) or {"outputs": []} for part in range(writer.manifest.layout.n_parts))
+    tables = RunTables(job, {index: rest for receipt in receipts for index, *rest in receipt["outputs"]})
+    writer.manifest.columns |= job.handler.run_columns(tables.tokens)
+    writer.finish(tables.files() | job.handler.files(), readout.to_bytes)
+    writer.tidy()
+    judged = tables.answers["correct"].drop_nulls()
+    score = f": {judged.sum():,} of {len(judged):,} correct" if len(judged) else ""
+    say(f"{job.name} is complete{score}.")

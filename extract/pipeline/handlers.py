@@ -1,0 +1,206 @@
+"""What differs between a run of a language model and one of a toy: inputs, predictions and columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from ...schemas.kinds import NUMBERS, TEXT
+from ...store.disk.layout import TOKENIZER
+from ...store.vocabulary import token_texts
+from ...system.errors import InputError, ModelError
+from ...tasks.base import Labels, Task
+from ...tasks.framing import Frame
+from ..engine.batches import Batch
+from ..engine.decoding import AnswerReader, Decoder, Limits, best_choice
+from ..engine.passes import OUTPUT, Engine, Read
+from ..model.loading import Source
+from ..options import Options
+from .corpus import Corpus
+from .encoder import Encoded, Encoder
+
+Outputs = dict[int, list[Any]]
+"""What the parts recorded for each example, by its index in the corpus."""
+ANSWER_COLUMNS = {"prediction": pl.String, "correct": pl.Boolean, "answer_logprob": pl.Float64}
+
+
+class NonFiniteOutput(ModelError):
+    def __init__(self, where: str) -> None:
+        super().__init__(f"The model gives non-finite outputs{where}. Try --dtype float32.")
+
+
+class Work(NamedTuple):
+    """One batch of a part."""
+
+    sequences: list[np.ndarray]
+    lines: list[dict[str, Any]]
+    """Of `Corpus.prompts`."""
+    predicted: list[int]
+    """The places of the examples that this part predicts for."""
+    packed: bool
+    reads: Callable[[Batch], list[Read]]
+    where: str
+
+
+class Answer(NamedTuple):
+    prediction: str | None = None
+    correct: bool | None = None
+    answer_logprob: float | None = None
+
+
+class Handler(ABC):
+    def __init__(self, source: Source, task: Task, frame: Frame, options: Options, today: date) -> None:
+        self.source, self.task, self.frame, self.options, self.today = source, task, frame, options, today
+
+    @abstractmethod
+    def encode(self, labels: Labels) -> Encoded: ...
+
+    @abstractmethod
+    def show(self, inputs: np.ndarray) -> list[str]: ...
+
+    @abstractmethod
+    def predict(self, engine: Engine, limits: Limits, work: Work) -> list[Sequence[Any]]:
+        """Run a batch with its reads, and return what to record for each example that is predicted for."""
+
+    @abstractmethod
+    def answers(self, corpus: Corpus, outputs: Outputs) -> pl.DataFrame:
+        """`ANSWER_COLUMNS` for each example."""
+
+    @abstractmethod
+    def describe_tokens(
+        self, table: pl.DataFrame, corpus: Corpus, outputs: Outputs, examples: slice
+    ) -> pl.DataFrame:
+        """Fill in the lines of `tokens` for some examples."""
+
+    def task_facts(self, corpus: Corpus) -> dict[str, Any]:
+        """Fields of the manifest's `task`."""
+        return {}
+
+    def run_columns(self, tokens: Callable[[], pl.DataFrame]) -> dict[str, Any]:
+        """Further columns of `runs`."""
+        return {}
+
+    def files(self) -> dict[str, Callable[[Path], object]]:
+        """Further files of the run, each with the function that writes it."""
+        return {}
+
+
+class TextHandler(Handler):
+    def __init__(self, source: Source, task: Task, frame: Frame, options: Options, today: date) -> None:
+        super().__init__(source, task, frame, options, today)
+        self.encoder = Encoder(source.tokenizer, options.bos, source.shape.context, options.truncate)
+        self.tokenizer = self.encoder.tokenizer
+
+    def encode(self, labels: Labels) -> Encoded:
+        example = self.task.example(labels, self.source.tokenizer)
+        return self.encoder.encode(self.frame.apply(example, self.source.tokenizer, self.today))
+
+    def show(self, inputs: np.ndarray) -> list[str]:
+        return list(map(repr, token_texts(self.tokenizer, inputs.tolist())))
+
+    def predict(self, engine: Engine, limits: Limits, work: Work) -> list[Sequence[Any]]:
+        lines = work.lines
+        free = [i for i in work.predicted if not lines[i]["choices"]]
+        continuations: list[Any] = [[] for _ in lines]
+        for i in work.predicted:
+            continuations[i] = lines[i]["continuations"]
+        decoder = Decoder(engine, work.sequences, continuations, packed=work.packed, generates=bool(free))
+        logits, logprobs, _ = decoder.score(work.reads(decoder.batch))
+        if not logits.amax(-1).isfinite().all():
+            raise NonFiniteOutput(work.where)
+
+        reader = AnswerReader(self.tokenizer, self.task.judge, self.task.max_new_tokens)
+        wanted = [[] if line["answer"] is None else [line["answer"]] for line in lines]
+        verdicts = decoder.generate(
+            free, logits[free], limits, lambda i, *text: reader.read(wanted[i], *text)
+        )
+        answers: list[Sequence[Any]] = []
+        for i in work.predicted:
+            choices, answer = lines[i]["choices"], lines[i]["answer"]
+            if not choices:
+                answers.append(
+                    Answer(verdicts[i].prediction, verdicts[i].correct, next(iter(logprobs[i]), None))
+                )
+                continue
+            best = choices[best_choice(continuations[i], logprobs[i])]
+            if answer is None:
+                answers.append(Answer(best.strip()))
+            else:
+                answers.append(Answer(best.strip(), best == answer, logprobs[i][choices.index(answer)]))
+        return answers
+
+    def answers(self, corpus: Corpus, outputs: Outputs) -> pl.DataFrame:
+        lines = [tuple(Answer(*outputs.get(index, ()))) for index in range(len(corpus))]
+        return pl.DataFrame(lines, ANSWER_COLUMNS, orient="row")
+
+    def describe_tokens(
+        self, table: pl.DataFrame, corpus: Corpus, outputs: Outputs, examples: slice
+    ) -> pl.DataFrame:
+        tokens = corpus.tokens[corpus.starts[examples.start] : corpus.starts[examples.stop]]
+        distinct, places = np.unique(tokens, return_inverse=True)
+        texts = pl.Series(token_texts(self.tokenizer, distinct.tolist()))
+        return table.with_columns(token_id=tokens.astype(np.int64), token=texts[places])
+
+    def task_facts(self, corpus: Corpus) -> dict[str, Any]:
+        bos = bool(corpus.tokens[0] in (self.encoder.own_start[:1] or [self.encoder.bos_id]))
+        return {
+            "bos": bos,
+            "date": self.today.isoformat() if self.frame.uses_date(self.source.tokenizer) else None,
+        }
+
+    def files(self) -> dict[str, Callable[[Path], object]]:
+        return {TOKENIZER: lambda path: path.write_bytes(self.tokenizer.to_str().encode())}
+
+
+class NumberHandler(Handler):
+    def __init__(self, source: Source, task: Task, frame: Frame, options: Options, today: date) -> None:
+        super().__init__(source, task, frame, options, today)
+        if frame != Frame():
+            raise InputError("A toy model takes numbers, so --chat, --system and --prefix do not apply.")
+
+    def encode(self, labels: Labels) -> Encoded:
+        example, context = self.task.example(labels, None), self.source.shape.context
+        inputs = np.asarray(example.inputs, np.float32)
+        if context and len(inputs) > context:
+            raise InputError(f"it has {len(inputs):,} inputs, and the model takes {context:,}")
+        return Encoded(example, inputs, [mark.span[1] - 1 for mark in example.marks], (0, len(inputs)))
+
+    def show(self, inputs: np.ndarray) -> list[str]:
+        return [f"{value:.2f}" for value in inputs]
+
+    def predict(self, engine: Engine, limits: Limits, work: Work) -> list[Sequence[Any]]:
+        batch = engine.batch(work.sequences, packed=work.packed)
+        slots = [batch.slots[i] for i in work.predicted]
+        (outputs,) = engine.run(batch, [*work.reads(batch), Read(OUTPUT, np.concatenate(slots))])
+        if not outputs.isfinite().all():
+            raise NonFiniteOutput(work.where)
+        return [[each.tolist()] for each in outputs[:, 0].float().cpu().split(list(map(len, slots)))]
+
+    def answers(self, corpus: Corpus, outputs: Outputs) -> pl.DataFrame:
+        return pl.DataFrame(schema=ANSWER_COLUMNS).clear(len(corpus))
+
+    def describe_tokens(
+        self, table: pl.DataFrame, corpus: Corpus, outputs: Outputs, examples: slice
+    ) -> pl.DataFrame:
+        output = pl.lit(None, pl.Float64)
+        if outputs:
+            output = pl.Series(
+                [value for index in range(examples.start, examples.stop) for value in outputs[index][0]]
+            )
+        return table.with_columns(
+            input=corpus.tokens[corpus.starts[examples.start] : corpus.starts[examples.stop]].astype(float),
+            output=output,
+            expected=corpus.prompts["expected"][examples].explode(),
+        ).with_columns(error=pl.col("output") - pl.col("expected"))
+
+    def run_columns(self, tokens: Callable[[], pl.DataFrame]) -> dict[str, Any]:
+        """The mean squared error leaves out each sequence's first prediction."""
+        later = tokens().drop_nulls("expected").filter(pl.int_range(pl.len()).over("example_id") > 0)
+        return {"mse": later.select((pl.col("error") ** 2).mean()).item()}
+
+
+HANDLERS = {TEXT: TextHandler, NUMBERS: NumberHandler}
