@@ -31,14 +31,13 @@ class LoadedModel:
         random_seed: int | None = None,
     ) -> None:
         self.source, self.device_map, self.random_seed = source, device_map, random_seed
-        self.device = choose_device(device)
-        self.dtype = choose_dtype(dtype, source.dtype, self.device)
+        self._device = choose_device(device)
+        self._dtype = choose_dtype(dtype, source.dtype, self._device)
         self.alterable = source.origin == "memory" or source.trust_remote_code
         """Whether anything but its files can decide what it computes."""
         self._hashed: tuple[list[Any], str] | None = None
         if source.origin == "memory" and random_seed is None:
-            self.adapter = source.adapt(source.model)
-            self.dtype, self.device = self.adapter.dtype, self.adapter.device
+            self._module = source.model
             self.require(dtype, device)
 
     def __repr__(self) -> str:
@@ -48,19 +47,27 @@ class LoadedModel:
     def model(self) -> Any:
         """The PyTorch module. Once you have changed what it computes, it no longer matches its earlier runs."""
         self.alterable = True
-        return self.adapter.model
+        return self._module
 
     @property
     def tokenizer(self) -> Any:
         return self.source.tokenizer
 
     @cached_property
-    def adapter(self) -> Adapter:
-        return self.source.adapt(self.source.load(self.dtype, self.device, self.device_map, self.random_seed))
+    def _module(self) -> Any:
+        return self.source.load(self._dtype, self._device, self.device_map, self.random_seed)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.source.adapt(self._module).dtype if "_module" in vars(self) else self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.source.adapt(self._module).device if "_module" in vars(self) else self._device
 
     @property
     def limits(self) -> Limits:
-        ends = getattr(getattr(self.adapter.model, "generation_config", None), "eos_token_id", None)
+        ends = getattr(getattr(self._module, "generation_config", None), "eos_token_id", None)
         ends = [*(ends if isinstance(ends, list) else [ends]), getattr(self.tokenizer, "eos_token_id", None)]
         return Limits({token for token in ends if token is not None}, self.source.shape.context)
 
@@ -77,7 +84,7 @@ class LoadedModel:
 
     def weights_digest(self) -> str:
         """A checksum of the weights as loaded. Names are left out, since versions rename them."""
-        weights = list(self.adapter.model.parameters())
+        weights = list(self._module.parameters())
         if any(weight.is_meta for weight in weights):
             raise ModelError("Part of the model is offloaded. It must fit in the memory of its devices.")
         state = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
@@ -91,7 +98,7 @@ class LoadedModel:
     @contextmanager
     def running(self) -> Iterator[Adapter]:
         """No dropout and no gradients for the weights, with the model left as it was afterwards."""
-        model = self.adapter.model
+        model, adapter = self._module, self.source.adapt(self._module)  # its modules may have been replaced
         modes = {module: module.training for module in model.modules()}
         trainable = [
             weight for weight in model.parameters() if weight.requires_grad and not weight.is_inference()
@@ -100,8 +107,8 @@ class LoadedModel:
             model.eval()
             for weight in trainable:
                 weight.requires_grad_(False)
-            with torch.no_grad(), quick_linears(self.adapter):
-                yield self.adapter
+            with torch.no_grad(), quick_linears(adapter):
+                yield adapter
         finally:
             for module, mode in modes.items():
                 module.training = mode

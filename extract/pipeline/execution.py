@@ -130,7 +130,7 @@ def _write_run(job: Job, adapter: Adapter, identity: Identity, run_id: str, vouc
     readout = copy_readout(adapter)
     checks = _check(job, adapter, readout)
     format = existing.format if existing else format_of(run_id, identity) or FORMAT
-    manifest = make_manifest(job, run_id, format, identity, readout.info, checks)
+    manifest = make_manifest(job, adapter, run_id, format, identity, readout.info, checks)
     writer = RunWriter.begin(job.out, manifest, identity, job.options.overwrite)
     if path := job.model.source.path:
         write_sealed(writer.folder.path(LOCAL), {"model": [str(path), os.path.relpath(path, job.root.root)]})

@@ -11,6 +11,7 @@ from ...schemas.options import options_of, saved_arguments
 from ...schemas.sites import format_numbers
 from ...store.disk.identity import Identity
 from ..engine.batcher import default_batch_tokens
+from ..model.adapters import Adapter
 from ..model.self_checks import abilities_of
 from ..options import Options
 from .job import Job
@@ -20,13 +21,14 @@ LIBRARIES = ("midstream", "torch", "transformers", "tokenizers", "zarr", "numcod
 
 def make_manifest(
     job: Job,
+    adapter: Adapter,
     run_id: str,
     format: int,
     identity: Identity,
     readout: ReadoutInfo,
     checks: dict[str, float | None],
 ) -> Manifest:
-    source, adapter, options = job.model.source, job.model.adapter, job.options
+    source, options = job.model.source, job.options
     codec = "lz4" if format == 1 else cast(Codec, options.codec)
     return Manifest(
         format=format,

@@ -15,17 +15,8 @@ def is_finite(values: np.ndarray) -> bool:
     return bool(positive < infinity and negative < infinity + 2 ** (8 * size - 1))
 
 
-def widen(values: np.ndarray, out: np.ndarray) -> None:
-    """Copy, exactly, into the same dtype or into float32."""
-    if values.dtype == np.uint16 and out.dtype == np.float32:
-        np.left_shift(values, 16, out=out.view(np.uint32), dtype=np.uint32)
-    else:
-        out[...] = values
-
-
 def as_float32(values: np.ndarray) -> np.ndarray:
-    if values.dtype == np.float32:
-        return values
-    out = np.empty(values.shape, np.float32)
-    widen(values, out)
-    return out
+    """Exactly, and with no copy if it is float32 already."""
+    if values.dtype == np.uint16:
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    return values.astype(np.float32, copy=False)

@@ -19,7 +19,8 @@ from numcodecs import Blosc
 
 from ...schemas.manifest import ArrayInfo, Manifest
 from ...system.atomic import digest, scratch_path, sync
-from .floats import BFLOAT16_NAN, HELD_AS, as_float32, widen
+from .bfloat16 import compress_as_float32
+from .floats import BFLOAT16_NAN, HELD_AS, as_float32
 
 ABSENT = 2**64 - 1
 COMPRESSORS = {
@@ -55,13 +56,6 @@ class ShardShape:
     def n_chunks(self) -> int:
         return self.part_rows // self.chunk_rows
 
-    @property
-    def fill(self) -> float:
-        return BFLOAT16_NAN if self.array.dtype == "bfloat16" else np.nan
-
-    def empty_chunk(self) -> np.ndarray:
-        return np.empty((self.chunk_rows, self.array.shape[1]), HELD_AS[self.array.dtype])
-
     def describe(self, dimension: str) -> bytes:
         """The array's `zarr.json`."""
         import zarr
@@ -82,7 +76,7 @@ class ShardShape:
             shards=(self.part_rows, width),
             chunks=(self.chunk_rows, width),
             compressors=compressors,
-            fill_value=self.fill,
+            fill_value=BFLOAT16_NAN if self.array.dtype == "bfloat16" else np.nan,
             dimension_names=[dimension, "dimension"],
             chunk_key_encoding={"name": "default", "separator": "."},
         )
@@ -109,24 +103,26 @@ class ShardWriter:
         self.hash = xxhash.xxh3_128()
         self.index = np.full((shape.n_chunks, 2), ABSENT, dtype="<u8")
         self.checksums = np.zeros(shape.n_chunks, "<u8")
-        self.pending = shape.empty_chunk()
+        self.pending: np.ndarray | None = None
+        """Room for a chunk, as the model computes it."""
         self.rows = self.size = 0
 
     def append(self, values_nd: np.ndarray) -> None:
         """`values_nd` is as the model computed it, with bfloat16 as its bits."""
-        if not len(values_nd):
-            return
+        size = self.shape.chunk_rows
+        if self.pending is None:
+            self.pending = np.empty((size, values_nd.shape[1]), values_nd.dtype)
         with self.scratch.open("ab") as file:
             start = file.tell()
             while len(values_nd):
-                room = self.pending[self.rows % len(self.pending) :]
+                room = self.pending[self.rows % size :]
                 chunk, values_nd = values_nd[: len(room)], values_nd[len(room) :]
                 self.rows += len(chunk)
-                if chunk.shape != self.pending.shape or chunk.dtype != self.pending.dtype:
-                    widen(chunk, room[: len(chunk)])
+                if len(chunk) < size:
+                    room[: len(chunk)] = chunk
                     chunk = self.pending
-                if self.rows % len(self.pending) == 0:
-                    file.write(self._encode(chunk))
+                if self.rows % size == 0:
+                    file.write(self._encode(np.ascontiguousarray(chunk)))
             file.flush()
             if hasattr(os, "posix_fadvise"):  # Linux starts to write now, so `sync` has little to wait for
                 os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
@@ -134,8 +130,8 @@ class ShardWriter:
     def seal(self) -> Sealed:
         """Write the last chunk, the chunks' checksums and the index."""
         with self.scratch.open("ab") as file:
-            if filled := self.rows % len(self.pending):
-                self.pending[filled:] = self.shape.fill
+            if self.pending is not None and (filled := self.rows % len(self.pending)):
+                self.pending[filled:] = BFLOAT16_NAN if self.pending.dtype == np.uint16 else np.nan
                 file.write(self._encode(self.pending))
             tail = self.checksums.tobytes() if self.shape.has_checksums else b""
             tail += self.index.tobytes() + _crc(self.index.tobytes())
@@ -147,13 +143,13 @@ class ShardWriter:
         self.scratch.unlink(missing_ok=True)
 
     def _encode(self, chunk: np.ndarray) -> bytes | memoryview:
-        chunk = np.ascontiguousarray(chunk)
         if self.compressor:
-            compressed = self.compressor.encode(chunk)
+            quick = chunk.dtype == np.uint16 and self.shape.array.codec == "lz4" and self.shape.has_checksums
+            compressed = (quick and compress_as_float32(chunk)) or self.compressor.encode(as_float32(chunk))
             data = compressed + _crc(compressed)
         else:
             data = chunk.data.cast("B")
-        number = (self.rows - 1) // len(self.pending)
+        number = (self.rows - 1) // len(chunk)
         self.index[number] = self.size, len(data)
         self.checksums[number] = xxhash.xxh3_64_intdigest(data)
         self.hash.update(data)
@@ -181,7 +177,7 @@ def read_rows(read: ReadSpan, shape: ShardShape, rows: np.ndarray, size: int, ta
     """
     out = np.empty((len(rows), shape.array.shape[1]), np.float32)
     chunks, within = np.divmod(rows, shape.chunk_rows)
-    count, values = shape.n_chunks, shape.empty_chunk()
+    count, values = shape.n_chunks, np.empty((shape.chunk_rows, out.shape[1]), HELD_AS[shape.array.dtype])
     index_size = 16 * count + 4
     tail_size = index_size + 8 * count if tail else index_size
     try:
