@@ -86,8 +86,9 @@ def _open_models(options: Options) -> list["LoadedModel"]:
                 LoadedModel(each, options.dtype, options.device, options.device_map, seed) for each in sources
             ]
         elif seed is None:
-            model.require(options.dtype, options.device)
+            model.require(options.dtype, options.device, options.tokenizer, options.revision)
             found.append(model)
         else:
+            model.require(None, None, options.tokenizer, options.revision)
             found.append(model.untrained(seed, options.dtype, options.device))
     return found

@@ -55,6 +55,10 @@ class Signature(BaseModel):
     values: list[FiniteFloat]
     tolerance: FiniteFloat
     """How far rounding can move a value."""
+    hooks: list[Text] = []
+    """Where the model had a user's hooks. One may act only on inputs that are not among these."""
+    end_tokens: list[int] = []
+    """Those that end a prediction."""
 
     def matches(self, other: "Signature") -> bool:
         if len(self.values) != len(other.values):

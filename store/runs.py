@@ -154,6 +154,13 @@ class Run(RunFiles):
         first, *other = (self.read_rows(f"{group}/{term}", part, rows) for term in self.terms(site))
         return first - other[0] if other else first
 
+    def array_rows(self, array: Site, rows: np.ndarray) -> np.ndarray:
+        """Rows of a stored array, which may be kept as the next layer's input and not for its own layer."""
+        out = np.empty((len(rows), self.width), np.float32)
+        for part, lines in self.parts("activations", rows):
+            out[lines] = self.read_rows(f"activations/{array}", part, rows[lines])
+        return out
+
     def has(self, site: Site) -> bool:
         return site.layer in self.layers and bool(site.terms(self._arrays))
 

@@ -75,7 +75,7 @@ def test_no_module_hides_a_public_name(folder):
 
 
 def test_model_code_needs_no_storage_library():
-    names = ("engine.loaded_model", "engine.variants", "model.behaviour", "toys.grid")
+    names = ("engine.loaded_model", "engine.variants", "model.row_check", "toys.grid")
     modules = ", ".join(f"midstream.extract.{name}" for name in names)
     blocked = "sys.modules.update(dict.fromkeys(['zarr', 'duckdb', 'polars', 'numcodecs', 'google_crc32c']))"
     assert subprocess.run([sys.executable, "-c", f"import sys; {blocked}; import {modules}"]).returncode == 0

@@ -13,8 +13,14 @@ import typer
 from midstream.analyze import probe
 from midstream.cli.app import make_app
 from midstream.cli.commands import COMMANDS
+from midstream.extract import extract, load_model
+from midstream.intervene import patch, steer, swap
+from midstream.schemas import ModelError, StoreError
 from midstream.store import open_store, verify
 from midstream.studies import report
+from midstream.system.atomic import write_sealed
+from support import models
+from support.files import contents
 
 FIXTURES = Path(__file__).parent / "fixtures"
 METHODS = {
@@ -83,10 +89,11 @@ def test_each_argument_of_a_command_has_a_flag_with_its_default():
                 assert flags[name].default == parameter.default, (command.name, name)
 
 
-def test_a_store_of_format_1_opens_whole(tmp_path):
-    path = shutil.copytree(FIXTURES / "format-1.zarr", tmp_path / "old.zarr")
-    store, expected = open_store(path), json.loads((FIXTURES / "format-1.json").read_text())
-    assert set(verify(path)["status"]) == {"ok"} and store.runs == ["language", "toy"]
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_released_store_opens_whole(format, tmp_path):
+    path = shutil.copytree(FIXTURES / f"format-{format}.zarr", tmp_path / "old.zarr")
+    store, expected = open_store(path), json.loads((FIXTURES / f"format-{format}.json").read_text())
+    assert set(verify(path)["status"]) == {"ok"} and {"language", "toy"} <= set(store.runs)
     kinds = store.sql("select distinct kind from analyses order by all")["kind"].to_list()
     assert kinds == ["evidence", "lens", "patch", "probe", "regression", "steer", "swap", "umap"]
     for name, want in expected.items():  # from plain PyTorch, when the store was written
@@ -95,8 +102,100 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
         values = first.values[(first.index["example_id"] == first.index["example_id"][0]).to_numpy()][-1:]
         np.testing.assert_allclose(values[0], want["resid_post"], atol=1e-5)
         np.testing.assert_allclose(run.readout(values)[0, :4], want["logits"], atol=1e-4)
-    old = store.sql("select score from probe_results where target = 'a'")["score"].to_list()
+    old = store.sql("select score from probe_results where target = 'a' and run = 'language'")[
+        "score"
+    ].to_list()
     assert probe(store.run("language"), target="a", recompute=True).table["score"].to_list() == pytest.approx(
         old, abs=1e-6
     )
     assert "Findings" in report(store, out=tmp_path / "r.html").read_text()
+
+
+TINY = FIXTURES / "tiny-llama"
+LANGUAGE = dict(run="language", sample=60, at="all,mean")
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(FIXTURES / "format-1.zarr", tmp_path / "old.zarr")
+
+
+def format_of(path):
+    return json.loads((path / "zarr.json").read_text())["attributes"]["midstream"]["format"]
+
+
+def unfinish(path):
+    """Leave the language run as a kill after its first part would have."""
+    (folder,) = path.glob("runs/language/*/")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["checksum"]
+    write_sealed(folder / "manifest.json", manifest | {"complete": False, "files": {}})
+    for pattern in ("*/*/c.1.0", "parts/1.json", "tables/*", "shards.json", "readout.*", "tokenizer.json"):
+        for each in folder.glob(pattern):
+            each.unlink()
+
+
+@pytest.mark.parametrize("harm", ["none", "killed", "manifest lost"])
+def test_a_run_of_format_1_resumes_as_one(harm, old):
+    before = open_store(old).run("language")
+    values, examples, files = before.activations("mlp_out", 0).values, before.examples, set(contents(old))
+    first_part = {path: path.stat().st_mtime_ns for path in old.glob("runs/language/*/*/*/c.0.0")}
+    if harm == "killed":
+        unfinish(old)
+    elif harm == "manifest lost":
+        before.folder.path("manifest.json").unlink()
+    run = extract(TINY, out=old, part_rows=256, **LANGUAGE).run()
+    assert run.id == before.id and run.manifest.format == format_of(old) == 1 and set(contents(old)) == files
+    assert first_part == {path: path.stat().st_mtime_ns for path in first_part} and verify(old).height > 2
+    assert models.error(run.activations("mlp_out", 0).values, values) < 1e-5
+    assert run.examples["prediction"].equals(examples["prediction"])
+
+
+def test_a_store_of_format_1_takes_new_results_and_new_runs(old):
+    run, results = open_store(old).run("language"), open_store(old).sql("from analyses")
+    steer(run, layer=0, ablate="mean", sample=3, model=TINY)
+    assert probe(run, target="b").saved[0].record.format == format_of(old) == 1
+    new = extract(TINY, out=old, run="new", sample=60, sites="mlp_out").run()
+    assert new.manifest.format == format_of(old) == 2 and set(verify(old)["status"]) == {"ok"}
+    assert models.error(*(each.activations("mlp_out", 0).values for each in (new, run))) < 1e-5
+    assert open_store(old).sql("from analyses").height == results.height + 2
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_released_result_is_served_and_not_computed_again(format, tmp_path):
+    path = shutil.copytree(FIXTURES / f"format-{format}.zarr", tmp_path / "old.zarr")
+    store, functions = open_store(path), dict(probe=probe, patch=patch, steer=steer, swap=swap)
+    asked = [each.record for each in store.analyses() if each.record.kind in functions]
+    assert {record.kind for record in asked} == set(functions)
+    for record in asked:  # with no model to compute them with
+        assert functions[record.kind](store.run(record.run), **record.params).id == record.id
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_hooked_model_is_not_taken_for_that_of_a_run_of_format_1(finished, old):
+    model, run = load_model(TINY), open_store(old).run("language")
+    model.model.model.layers[0].mlp.register_forward_hook(lambda _, a, out: out * 1.2)
+    with pytest.raises(ModelError, match="other activations"):
+        steer(run, layer=0, ablate="zero", model=model)
+    if not finished:
+        unfinish(old)
+    with pytest.raises(StoreError, match="computes something else"):
+        extract(model, out=old, **LANGUAGE)
+    assert extract(model, out=old, overwrite=True, **LANGUAGE).run().id != run.id
+
+
+def test_a_hook_past_what_a_run_of_format_1_stores_is_refused(old):
+    model, run = load_model(TINY), open_store(old).run("language")
+    with model.model.model.norm.register_forward_hook(lambda _, a, out: out * 1.2):
+        for call in (
+            lambda: steer(run, layer=0, ablate="zero", model=model),
+            lambda: extract(model, out=old, **LANGUAGE),
+        ):
+            with pytest.raises(ModelError, match="readout does not give"):
+                call()
+    run.manifest.model.n_layers = 2  # as if there were a layer that it did not store
+    with (
+        model.model.model.layers[0].register_forward_hook(lambda *_: None),
+        pytest.raises(ModelError, match="has hooks"),
+    ):
+        steer(run, layer=0, ablate="zero", model=model)

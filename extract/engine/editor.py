@@ -11,17 +11,12 @@ import numpy as np
 from ...store.disk.journal import Journal
 from ...store.runs import Run
 from ...system.terminal import progress
-from ..model.adapters import Adapter
-from ..model.behaviour import RowCheck, require_wide_weights, same_signature
 from ..model.devices import free_bytes
 from ..model.precision import in_float32
-from ..model.self_checks import abilities_of, check_model
+from ..model.signatures import require_wide_weights, same_signature
 from .batcher import Batcher
-from .passes import Engine
-from .run_model import model_of, not_the_runs, stored_rows
+from .run_model import model_of, not_the_runs, prepare_row_check
 from .variants import Outcome, Variant, digest_variants, generate_variants, run_variants, sizes_of
-
-CHECKED_TOKENS = 64
 
 
 class Editor:
@@ -50,8 +45,8 @@ class Editor:
         with ExitStack() as stack:
             adapter = stack.enter_context(self.loaded.running())
             require_wide_weights(adapter)
-            self.engine = self._engine(adapter)
-            rows = RowCheck(self.engine, stored) if (stored := stored_rows(self.run)) else None
+            rows = prepare_row_check(self.run, adapter, self.loaded.alterable)
+            self.engine = rows.engine
             stack.enter_context(in_float32(adapter, 0.7 * free_bytes(adapter.device)))
             if manifest.signature and not same_signature(adapter, manifest.signature):
                 raise not_the_runs(
@@ -59,7 +54,7 @@ class Editor:
                     self.loaded,
                     "computes something else (a hook, an adapter's scale, or other code)",
                 )
-            if rows and (problem := rows.problem(manifest)):
+            if problem := rows.problem(self.loaded.alterable):
                 raise not_the_runs(self.run, self.loaded, problem)
             self.batcher = Batcher(adapter, self.engine.abilities.packs)
             self._stack = stack.pop_all()
@@ -121,17 +116,6 @@ class Editor:
 
             answers |= zip(left, self.batcher.run(sizes_of(bare), compute), strict=True)
         return [answers[i] for i in range(len(variants))]
-
-    def _engine(self, adapter: Adapter) -> Engine:
-        """The run's own self-checks hold, unless it has too few or they do not say which layout they chose."""
-        manifest = self.run.manifest
-        checks = manifest.checks
-        if manifest.format == 1 or len(adapter.candidates) > 1:
-            first = self.run.tokens.filter(example_id=self.run.examples["example_id"][0])
-            inputs = first[self.run.kind.input_column].to_numpy().astype(self.run.kind.input_dtype)
-            checks = check_model(adapter, None, [inputs[:CHECKED_TOKENS]])
-        abilities = abilities_of(checks)
-        return Engine(adapter, replace(abilities, packs=abilities.packs and manifest.shared))
 
     def _outcomes(self, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
         found = self._recall(variants, packed, partial(run_variants, self.engine, variants, packed))

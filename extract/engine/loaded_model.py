@@ -35,7 +35,7 @@ class LoadedModel:
         self._dtype = choose_dtype(dtype, source.dtype, self._device)
         self.alterable = source.origin == "memory" or source.trust_remote_code
         """Whether anything but its files can decide what it computes."""
-        self._hashed: tuple[list[Any], str] | None = None
+        self._digest: str | None = None
         if source.origin == "memory" and random_seed is None:
             self._module = source.model
             self.require(dtype, device)
@@ -45,8 +45,9 @@ class LoadedModel:
 
     @property
     def model(self) -> Any:
-        """The PyTorch module. Once you have changed what it computes, it no longer matches its earlier runs."""
+        """The PyTorch module. You can change it, so from now on its weights are hashed at every call."""
         self.alterable = True
+        self.source.follow(self._module)
         return self._module
 
     @property
@@ -76,8 +77,16 @@ class LoadedModel:
             self.source, dtype or dtype_name(self.dtype), device or str(self.device), None, seed
         )
 
-    def require(self, dtype: str | None, device: str | None) -> None:
-        """Refuse a dtype or a device that it does not have."""
+    def require(
+        self, dtype: str | None, device: str | None, tokenizer: Any = None, revision: str | None = None
+    ) -> None:
+        """Refuse an option that it is too late for."""
+        if revision not in (None, self.source.revision) or (
+            tokenizer is not None and tokenizer is not self.tokenizer
+        ):
+            raise InputError(
+                "A loaded model is used as it is. Give its revision and tokenizer to load_model."
+            )
         other_dtype = dtype is not None and choose_dtype(dtype, None, self.device) != self.dtype
         if other_dtype or (device is not None and choose_device(device).type != self.device.type):
             raise InputError("A model in memory is used as it is. Set its dtype and device yourself.")
@@ -87,13 +96,12 @@ class LoadedModel:
         weights = list(self._module.parameters())
         if any(weight.is_meta for weight in weights):
             raise ModelError("Part of the model is offloaded. It must fit in the memory of its devices.")
-        state = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
-        if not self._hashed or self._hashed[0] != state:
+        if self.alterable or not self._digest:
             bits = (
                 weight.detach().contiguous().reshape(-1).view(torch.uint8).cpu().numpy() for weight in weights
             )
-            self._hashed = state, xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, bits)))
-        return self._hashed[1]
+            self._digest = xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, bits)))
+        return self._digest
 
     @contextmanager
     def running(self) -> Iterator[Adapter]:
@@ -128,7 +136,7 @@ def load_model(
 ) -> LoadedModel:
     """One model, named as for `extract`, that is loaded once however many calls are given it as `model`."""
     if isinstance(model, LoadedModel):
-        model.require(dtype, device)
+        model.require(dtype, device, tokenizer, revision)
         return model
     sources = open_sources(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
     if len(sources) > 1:

@@ -1,23 +1,22 @@
 """Finding a run's model again, and what the run holds to check it against."""
 
+import itertools
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from ...schemas.sites import stored_sites
 from ...store.disk.identity import changed_keys
 from ...store.disk.layout import LOCAL
 from ...store.runs import Run
 from ...system.errors import MidstreamError, ModelError
-from ..model.behaviour import StoredRows
+from ..model.adapters import Adapter
 from ..model.devices import choose_device, dtype_name
 from ..model.loading import HUB_NAME, open_sources
+from ..model.row_check import RowCheck, StoredRows, engine_for
 from .loaded_model import LoadedModel
-
-CHECKED_EXAMPLES = 3
 
 
 def _where_model_was(run: Run) -> str | Path:
@@ -83,25 +82,24 @@ def not_the_runs(run: Run, loaded: LoadedModel, how: str) -> ModelError:
     )
 
 
-def stored_rows(run: Run) -> StoredRows | None:
-    """The deepest stored site in a few examples. A run that holds only means has none."""
-    if not run.manifest.layout.n_rows:
-        return None
-    ids = run.tokens.drop_nulls("row_id")["example_id"].unique().sort()
-    ids = ids[np.unique(np.linspace(0, len(ids) - 1, CHECKED_EXAMPLES).astype(int))]
-    site = stored_sites(run.layers, run.manifest.settings.sites)[-1]
-    examples = run.tokens.filter(pl.col("example_id").is_in(ids.implode()))
-    stored = examples.drop_nulls("row_id")
-    rows = stored["row_id"].to_numpy()
-    values = np.empty((len(rows), run.width), np.float32)
-    for part, lines in run.parts("activations", rows):
-        values[lines] = run.read_rows(f"activations/{site}", part, rows[lines])
-    return StoredRows(
-        site,
-        [
-            each[run.kind.input_column].to_numpy().astype(run.kind.input_dtype)
-            for each in examples.partition_by("example_id")
-        ],
-        [each["position"].to_numpy() for each in stored.partition_by("example_id")],
-        values,
-    )
+def prepare_row_check(run: Run, adapter: Adapter, alterable: bool) -> RowCheck:
+    """Against the deepest stored site. A run that holds only means has no rows to give it."""
+    inputs = run.tokens[run.kind.input_column].to_numpy()
+    starts = np.append(np.flatnonzero(run.tokens["position"].to_numpy() == 0), len(inputs))
+    engine = engine_for(adapter, run.manifest, inputs[: starts[1]].astype(run.kind.input_dtype), alterable)
+    check = RowCheck(engine, run.manifest, stored_sites(run.layers, run.manifest.settings.sites)[-1])
+    for span in itertools.starmap(
+        slice, itertools.pairwise(starts.tolist() if run.manifest.layout.n_rows else ())
+    ):
+        sequence = inputs[span].astype(run.kind.input_dtype)
+        if check.wants(sequence) and (stored := run.tokens[span].drop_nulls("row_id")).height:
+            check.add(
+                StoredRows(
+                    sequence,
+                    stored["position"].to_numpy(),
+                    run.array_rows(check.site, stored["row_id"].to_numpy()),
+                )
+            )
+        if check.is_full:
+            break
+    return check

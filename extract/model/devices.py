@@ -70,6 +70,11 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
+def runs_ahead(device: torch.device) -> bool:
+    """Whether the host queues work for the device, and must not wait for it."""
+    return device.type != "cpu"
+
+
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """From ordinary memory, a copy to a GPU would wait for all the work that is queued there."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))

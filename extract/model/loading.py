@@ -56,6 +56,10 @@ class Source(ABC):
     def settings(self) -> dict[str, Any]:
         """The config, without what changes no number or could name a local path."""
 
+    def follow(self, model: Any) -> None:
+        """Take `settings` from the loaded model from now on."""
+        self.model = model
+
     @abstractmethod
     def adapt(self, model: Any) -> Adapter: ...
 
@@ -107,6 +111,9 @@ class TextSource(Source):
                 config["set of adapters"] = [] if layer.disable_adapters else list(layer.active_adapters)
                 break
         return {k: v for k, v in config.items() if k not in VOLATILE and not re.search(r"^_|path", k)}
+
+    def follow(self, model: Any) -> None:
+        self.model, self.config = model, model.config
 
     def adapt(self, model: Any) -> Adapter:
         return TextAdapter(model)

@@ -189,16 +189,19 @@ def check_model(
         errors["halves"] = _attempt(lambda: halves_error(adapter, sequences[0]))
         errors["sharing"] = errors["decoding"] = None
         if adapter.layout.packs:
-            errors["sharing"] = _attempt(lambda: sharing_error(adapter, sequences, plain))
+            errors["sharing"] = _attempt(lambda: sharing_error(adapter, sequences, plain), may_be_large=True)
         if adapter.kind.has_tokenizer:
             errors["decoding"] = _attempt(lambda: decoding_error(adapter, sequences[0]))
     return errors
 
 
-def _attempt(check: Callable[[], float]) -> float | None:
+def _attempt(check: Callable[[], float], may_be_large: bool = False) -> float | None:
+    """A tree that does not fit is a reason for plain batches. A short check's lack of memory says nothing."""
     try:
         return check()
-    except (TypeError, ValueError, RuntimeError, LookupError, AttributeError):
+    except (TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
+        if is_out_of_memory(error) and not may_be_large:
+            raise
         return None
 
 

@@ -20,25 +20,24 @@ from ...store.readout import Readout
 from ...system.atomic import write_sealed
 from ...system.errors import InputError, ModelError, StoreError
 from ...system.terminal import format_bytes, say
-from ..engine.passes import Abilities, Engine
+from ..engine.passes import Engine
 from ..model.adapters import Adapter
-from ..model.behaviour import RowCheck, StoredRows, make_signature
 from ..model.devices import launch_rank
 from ..model.precision import in_float32
 from ..model.readouts import copy_readout
+from ..model.row_check import RowCheck, StoredRows, engine_for
 from ..model.self_checks import SPARE_BYTES, abilities_of, check_model
+from ..model.signatures import make_signature
 from .job import Job
 from .manifest import make_manifest
 from .parts import Computation
 from .tables import RunTables
 
-CHECKED_EXAMPLES = 3
-
 
 def execute(job: Job) -> None:
     try:
         _require_disk(job, job.root.path(f"runs/{job.name}"))
-        vouchers = Vouchers(job.root, job.name, launch_rank()[1])
+        vouchers = Vouchers(job.root, job.name, *launch_rank())
     except OSError as error:
         raise _cannot_write(job, error) from None
     with job.model.running() as adapter:
@@ -86,7 +85,10 @@ def _identify(job: Job, adapter: Adapter) -> Identity:
         predict=job.options.predict,
         sites=job.sites,
     )
-    signature = make_signature(adapter, job.corpus.check_sequences()[0], model.source.shape.context)
+    end_tokens = model.limits.end_tokens if job.options.predict else ()
+    signature = make_signature(
+        adapter, job.corpus.check_sequences()[0], model.source.shape.context, end_tokens
+    )
     identity = Identity(settings, model.source.settings(), signature, model.alterable)
     alike = [
         each for each in run_manifests(job.root, job.name).values() if each and not identity.differences(each)
@@ -97,32 +99,31 @@ def _identify(job: Job, adapter: Adapter) -> Identity:
 def _gives_stored_rows(job: Job, adapter: Adapter, manifest: Manifest) -> bool:
     """Whether the model gives some rows that a run with the job's settings has already written.
 
-    For a run of format 1, which has no signature, this is the only sign of what its model computed.
+    A signature covers only the start of a prompt, and a run of format 1 has none.
     """
-    if manifest.format > 1 or not manifest.layout.n_rows:
-        return True
-    corpus, plan, site = job.corpus, job.plan, manifest.sites[-1]
-    shape = ShardShape.of(manifest, array := f"activations/{site}")
+    corpus, plan, site, alterable = job.corpus, job.plan, manifest.sites[-1], job.model.alterable
+    check = RowCheck(engine_for(adapter, manifest, corpus.sequence(0), alterable), manifest, site)
+    array = f"activations/{site}"
     for part, shard in RunWriter(job.root, manifest).whole_shards(array):
-        sequences, positions, rows = [], [], []
+        shape = ShardShape.of(manifest, array)
         for index in plan.order[plan.ranks(manifest.layout, part)]:
-            own = plan.token_rows[corpus.starts[index] : corpus.starts[index + 1]]
-            if len(here := np.flatnonzero(own // shape.part_rows == part)):
-                sequences.append(corpus.sequence(index))
-                positions.append(here)
-                rows.append(own[here] % shape.part_rows)
-            if len(rows) == CHECKED_EXAMPLES:
-                break
-        values = read_whole(shard, shape, np.concatenate(rows))
-        check = RowCheck(Engine(adapter, Abilities()), StoredRows(site, sequences, positions, values))
-        with in_float32(adapter, SPARE_BYTES):
-            return check.problem(manifest) is None
-    return True
+            rows = plan.token_rows[corpus.starts[index] : corpus.starts[index + 1]]
+            here = np.flatnonzero(rows // shape.part_rows == part)
+            if len(here) and check.wants(sequence := corpus.sequence(index)):
+                check.add(StoredRows(sequence, here, read_whole(shard, shape, rows[here] % shape.part_rows)))
+        if check.is_full:
+            break
+    with in_float32(adapter, SPARE_BYTES):
+        return check.problem(alterable) is None
 
 
 def _write_run(job: Job, adapter: Adapter, identity: Identity, run_id: str, vouchers: Vouchers) -> None:
     existing = run_manifests(job.root, job.name).get(run_id)
-    if existing and RunWriter(job.root, existing).is_whole(*launch_rank()):
+    if existing and existing.codec != job.options.codec:
+        say(
+            f"{job.name} keeps the --codec {existing.codec} that it began with. To change it, use --overwrite."
+        )
+    if existing and RunWriter(job.root, existing).is_whole(vouchers):
         RunWriter.begin(job.out, existing, identity, overwrite=False).tidy()
         say(f"{job.name} is already complete.")
         return

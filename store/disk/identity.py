@@ -37,9 +37,10 @@ class Identity:
         """The end of a new run's id. Rounding can give an alterable model another on another machine."""
         if format == 1:
             return digest_json(self.settings.model_dump(exclude={"sites"}))[:12]
-        behaviour = None
-        if self.alterable and self.signature:
-            behaviour = [round(value, 4) + 0.0 for value in self.signature.values]
+        behaviour: list[Any] = []
+        if signature := self.signature:
+            values = [round(value, 4) + 0.0 for value in signature.values] if self.alterable else None
+            behaviour = [values, signature.hooks, signature.end_tokens]
         return digest_json([self.settings.model_dump(), self.config, behaviour])[:12]
 
     def differences(self, manifest: Manifest) -> list[str]:
@@ -54,6 +55,8 @@ class Identity:
             mine, theirs = self.signature, manifest.signature
             if manifest.id in self.unlike or (mine and theirs and not theirs.matches(mine)):
                 found.append(OTHER_BEHAVIOUR)
+            elif mine and theirs and mine.end_tokens != theirs.end_tokens:
+                found.append("other tokens that end an answer")
         return found
 
 

@@ -19,6 +19,7 @@ from numcodecs import Blosc
 
 from ...schemas.manifest import ArrayInfo, Manifest
 from ...system.atomic import digest, scratch_path, sync
+from ...system.errors import StoreError
 from .bfloat16 import compress_as_float32
 from .floats import BFLOAT16_NAN, HELD_AS, as_float32
 
@@ -136,6 +137,10 @@ class ShardWriter:
             tail = self.checksums.tobytes() if self.shape.has_checksums else b""
             tail += self.index.tobytes() + _crc(self.index.tobytes())
             file.write(tail)
+            if file.tell() != self.size + len(tail):
+                raise StoreError(
+                    f"Something removed or changed {self.scratch} while it was written. Run again to resume."
+                )
         self.hash.update(tail)
         return Sealed(self.hash.hexdigest(), self.size + len(tail), digest(tail))
 

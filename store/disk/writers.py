@@ -37,6 +37,7 @@ from .layout import (
     run_names,
 )
 from .shards import ShardShape, ShardWriter, finish_shards, shard_name
+from .vouchers import Vouchers
 
 
 def require_run_name(name: str) -> None:
@@ -112,10 +113,17 @@ class RunWriter:
             folder.path("tables").mkdir(exist_ok=True)
         return writer
 
-    def is_whole(self, rank: int = 0, world: int = 1) -> bool:
-        """Whether the run is complete, with its files as they were written. Each rank reads its own shards."""
-        shards = self._listed_shards()
-        return shards is not None and self._whole(dict(list(shards.items())[rank::world]))
+    def is_whole(self, vouchers: Vouchers) -> bool:
+        """Whether the run is complete, with every file as it was written."""
+        if (shards := self._listed_shards()) is None:
+            return False
+        for part in vouchers.in_turn(range(self.manifest.layout.n_parts)):
+            if not vouchers.has(self.manifest.id, part):
+                names = [shard_name(array, part) for array in self.manifest.arrays]
+                if not self._whole({name: shards[name] for name in names if name in shards}):
+                    return False
+                vouchers.give(self.manifest.id, part)
+        return True
 
     def receipt(self, part: int) -> dict[str, Any] | None:
         """A part's record of its shards and outputs, written once the shards were durable."""

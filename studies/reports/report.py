@@ -143,7 +143,8 @@ def _result(page: Page, run: Run, result: Result, store: str) -> None:
             page.table(frame, folded=result.kind != "evidence")
     for note in result.notes:
         page.text(note, "note")
-    page.command(result_command(result, store, run))
+    if repeat := result_command(result, store, run):
+        page.command(repeat)
 
 
 def _comparisons(page: Page, results: Sequence[Result]) -> None:

@@ -165,4 +165,10 @@ def test_ceilings_rule_out_tokens_and_change_no_rank(noise, info, monkeypatch):
     )
     found = ranks.target_ranks(readout, rows, tokens, 10)[0]
     assert np.array_equal(found, np.where(places < 10, places + 1, 0))
-    assert (sum(in_full) == ranks.SEED_ROWS) == (noise < 0.1) or noise == 0.3
+    # The nearer the rows lie to a few directions, the fewer need the whole vocabulary.
+    low, high = {
+        0.02: (ranks.SEED_ROWS, ranks.SEED_ROWS),
+        0.3: (ranks.SEED_ROWS + 1, n / 3),
+        3: (0.9 * n, n),
+    }[noise]
+    assert low <= sum(in_full) <= high

@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import polars as pl
 import pytest
@@ -8,6 +6,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from midstream.extract import extract
 from midstream.schemas import ModelError
+from midstream.schemas.examples import Example, Verdict
+from midstream.tasks.arithmetic import Arithmetic
 from support import models
 
 
@@ -43,12 +43,46 @@ def assert_answers_match_plain(run, model, tokenizer):
         expected = sum(logprobs[i - 1, whole[i]].item() for i in range(len(prompt), len(whole)))
         assert row["answer_logprob"] == pytest.approx(expected, abs=1e-3)
         ids = list(prompt)
-        while len(ids) < len(prompt) + 12 and len(tokenizer.decode(ids[len(prompt) :])) < 5:
+        while len(ids) < len(prompt) + 12 and ids[-1] != tokenizer.eos_token_id:
             ids.append(model(torch.tensor([ids])).logits[0, -1].argmax().item())
-        text = tokenizer.decode(ids[len(prompt) :]).lstrip(" ")
-        assert text.startswith(row["prediction"].split("\ufffd")[0][:2])
-        if number := re.match(r"(\d+)(\s|\.\s)", text):
-            assert (row["prediction"], row["correct"]) == (number[1], int(number[1]) == row["answer"])
+        new = [token for token in ids[len(prompt) :] if token != tokenizer.eos_token_id]
+        assert (row["prediction"], row["correct"]) == first_answer(tokenizer, new, row["answer"])
+
+
+def first_answer(tokenizer, tokens, answer):
+    """What the task makes of plain transformers' greedy tokens, given one more of them until it is sure."""
+    allowed = Arithmetic.max_new_tokens + len(str(answer))
+    for count in range(min(len(tokens), 1), len(tokens) + 1):
+        ended = count in (len(tokens), allowed)
+        if verdict := Arithmetic.judge(str(answer), tokenizer.decode(tokens[:count]), ended):
+            return verdict.prediction, verdict.correct
+
+
+@pytest.mark.parametrize("family", models.CONFIGS)
+def test_stored_halves_and_long_answers_equal_plain_transformers(family, tmp_path, monkeypatch):
+    """A random model's answer mostly ends at its first token, so here each is made to run for eight."""
+
+    def judge(answer, text, ended):
+        return Verdict(text, None) if ended else None
+
+    monkeypatch.setattr(Arithmetic, "judge", staticmethod(judge))
+    monkeypatch.setattr(Arithmetic, "example", lambda _, labels, __: Example(f"{labels['expression']} ="))
+    model, tokenizer = models.build(family), models.tokenizer()
+    run = extract(model, tokenizer=tokenizer, out=tmp_path / "s", sample=4, sites="attn_out,mlp_out").run()
+    for example, ids in models.token_ids(run).items():
+        plain = models.plain_sites(model, ids)[0]
+        for site in run.manifest.sites:
+            assert (
+                models.error(run.activations(*site, where=f"example_id = {example}").values, plain[site])
+                < 1e-4
+            )
+        new = []
+        with torch.no_grad():
+            while len(new) < 8 and tokenizer.eos_token_id not in new:
+                new.append(model(torch.tensor([ids + new]), use_cache=False).logits[0, -1].argmax().item())
+        expected = tokenizer.decode([token for token in new if token != tokenizer.eos_token_id])
+        assert run.examples.filter(example_id=example)["prediction"].item() == expected
+    assert len(run.manifest.sites) == 6 and run.examples["prediction"].str.len_chars().max() >= 6
 
 
 def test_bfloat16_is_stored_exactly_even_beyond_float16s_range(tmp_path):

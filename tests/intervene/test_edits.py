@@ -19,25 +19,10 @@ def run(pristine):
 
 @torch.no_grad()
 def by_hand(model, ids, site, layer, change):
-    """One edit to a Llama through hooks of our own. `change` alters a site's values (positions, width) in place."""
-    block, seen = model.model.layers[layer], {}
-
-    def changed(values, offset=0):
-        whole = values[0] + offset
-        change(whole)
-        return (whole - offset)[None]
-
-    hooks = {
-        "resid_pre": lambda: block.register_forward_pre_hook(lambda _, args: (changed(args[0]),)),
-        "attn_out": lambda: block.self_attn.register_forward_hook(lambda _, a, out: (changed(out[0]), None)),
-        "resid_mid": lambda: block.self_attn.register_forward_hook(
-            lambda _, a, out: (changed(out[0], seen["pre"]), None)
-        ),
-        "mlp_out": lambda: block.mlp.register_forward_hook(lambda _, a, out: changed(out)),
-        "resid_post": lambda: block.register_forward_hook(lambda _, a, out: changed(out)),
-    }
-    with block.register_forward_pre_hook(lambda _, args: seen.update(pre=args[0][0])), hooks[site]():
-        return model(torch.tensor([ids])).logits[0, -1].numpy()
+    """`change` alters a site's values (positions, width) in place."""
+    return models.hooked_logits(model, ids, site, layer, lambda values: (change(values), values)[1])[
+        -1
+    ].numpy()
 
 
 def test_batched_variants_equal_a_hand_written_hook_one_at_a_time(run, llama):

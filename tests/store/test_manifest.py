@@ -68,12 +68,30 @@ def use(pristine, tmp_path_factory):
             place = place[key]
         place[path[-1]] = value
         write_sealed(file, manifest)
+        accepted = []
         for command in (lambda _: activations(), *commands):
             with suppress(MidstreamError):
                 command(store)
+                accepted.append(command)
+        return len(accepted)
 
     use.paths = [path for path in paths(json.loads(text)) if path != ("checksum",)]
     return use
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "accepted"),
+    [
+        (("device",), "abacus", 3),
+        (("task", "notes"), ["x"], 3),
+        (("newer",), {"x": 1}, 3),
+        (("layout", "n_rows"), 7, 0),
+        (("arrays",), {}, 0),
+        (("format",), 99, 0),
+    ],
+)
+def test_a_harmless_change_is_read_and_a_harmful_one_is_not(use, path, value, accepted):
+    assert use(path, value, (info, verify)) == accepted
 
 
 @settings(max_examples=150)
@@ -86,6 +104,7 @@ def test_no_size_in_a_manifest_moves_a_row_or_exhausts_memory(use):
     for path in (path for path in use.paths if path[0] == "layout" or path[-1] in ("width", "n_layers")):
         for size in (0, 1, 7, 256, 500, 511, 1024, 10**9, 10**30):
             use(path, size)
+    assert use(("layout", "part_rows"), 512) == 1  # as it was
 
 
 @given(st.binary(max_size=40) | st.sampled_from([b"[" * 10**5, b'{"checksum": 1}', b"1" * 10**5]))

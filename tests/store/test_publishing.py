@@ -1,10 +1,12 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 import uuid
+from pathlib import Path
 
 import boto3
 import huggingface_hub
@@ -320,3 +322,70 @@ def test_a_service_without_conditional_writes_takes_a_push(s3, store, monkeypatc
     monkeypatch.setattr(S3Remote, "__init__", start)
     push(store, f"{s3}/s")
     assert np.array_equal(values(f"{s3}/s"), values(store))
+
+
+@pytest.mark.parametrize("place", ["hub", "s3"])
+def test_a_few_rows_of_a_large_shard_are_fetched_alone_and_checked(place, request, tmp_path, monkeypatch):
+    model, server = models.build(hidden_size=1024, num_hidden_layers=1), request.getfixturevalue(place)
+    url, kind = (URL, HubRemote) if place == "hub" else (f"{server}/s", S3Remote)
+    local = extract(
+        model, tokenizer=models.tokenizer(), out=tmp_path / "s", sample=250, sites="resid_post", predict=False
+    )
+    push(local, url)
+    where, real, sizes = f"example_id = {local.run().examples['example_id'][9]}", kind.read, []
+    monkeypatch.setattr(
+        kind, "read", lambda self, name, start, size: sizes.append(size) or real(self, name, start, size)
+    )
+    found, expected = (
+        each.run().activations("resid_post", 0, at="last", where=where) for each in (open_store(url), local)
+    )
+    assert np.array_equal(found.values, expected.values) and not list((tmp_path / "cache").rglob("c.*"))
+    assert 0 < sum(sizes) < next(tmp_path.glob("s/runs/*/*/*/*/c.0.0")).stat().st_size / 10
+    monkeypatch.setattr(
+        kind, "read", lambda self, name, start, size: real(self, name, max(start - (size > 9000), 0), size)
+    )
+    with pytest.raises(DamageError):
+        open_store(url).run().activations("resid_post", 0, at="last", where=where)
+
+
+def test_a_model_with_another_config_does_not_overwrite_a_published_run(hub, store, tmp_path):
+    push(store, "me/acts")
+    before = hub.repos["me/acts"].head
+    other = extract(
+        models.save(tmp_path / "llama", rms_norm_eps=0.1), out=tmp_path / "s", sample=300, part_rows=512
+    )
+    with pytest.raises(StoreError, match="already has another run"):
+        push(other, "me/acts")
+    assert hub.repos["me/acts"].head == before
+
+
+def test_a_readout_goes_up_once_and_leaves_with_the_last_run_that_has_it(hub, store, llama, tmp_path):
+    def readouts():
+        return [name for name in hub.repos["me/acts"].files if name.startswith("readouts/")]
+
+    push(extract(llama, out=store, run="second", sample=5), "me/acts", with_readout=True)
+    assert len(readouts()) == 1 and pull("me/acts", out=tmp_path / "copy").run("second").readout.n_tokens
+    for name, left in (("second", 1), ("llama-arithmetic", 0)):
+        push(extract(llama, out=store, run=name, sample=6, overwrite=True), "me/acts")
+        assert len(readouts()) == left
+
+
+def test_a_store_of_format_1_is_pushed_and_pulled_as_one(hub, tmp_path):
+    old = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1.zarr", tmp_path / "old")
+    push(old, "me/acts", with_readout=True)
+    assert json.loads(hub.repos["me/acts"].files["index.json"])["format"] == 1
+    pull("me/acts", out=tmp_path / "copy")
+    assert contents(tmp_path / "copy") == {
+        name: sum_ for name, sum_ in contents(old).items() if "/parts/" not in name
+    }
+    remote, local = (open_store(each).run("language").activations("mlp_out", 0).values for each in (URL, old))
+    assert np.array_equal(remote, local)
+
+    # In format 1, a model with another config gave the same id.
+    (path,) = old.glob("runs/language/*/manifest.json")
+    manifest = json.loads(path.read_text())
+    manifest["model"]["config"]["rms_norm_eps"] = 0.1
+    write_sealed(path, {name: value for name, value in manifest.items() if name != "checksum"})
+    for move in (lambda: push(old, "me/acts"), lambda: pull("me/acts", out=old)):
+        with pytest.raises(StoreError, match="another rms_norm_eps"):
+            move()

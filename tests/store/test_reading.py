@@ -10,7 +10,7 @@ import zarr
 
 from midstream.extract import extract
 from midstream.schemas import InputError, StoreError
-from midstream.store import open_store, sql, stores, verify
+from midstream.store import catalog, open_store, sql, verify
 from support import models
 
 
@@ -95,12 +95,12 @@ def test_a_bad_request_lists_what_is_valid(arguments, words, pristine):
 
 
 def test_a_query_starts_again_if_its_run_is_replaced_under_it(store, llama, monkeypatch):
-    real, pending = stores.connect, [lambda: extract(llama, out=store, sample=7, overwrite=True)]
+    real, pending = catalog.connect, [lambda: extract(llama, out=store, sample=7, overwrite=True)]
 
     def connect(tables):
         while pending:
             pending.pop()()
         return real(tables)
 
-    monkeypatch.setattr(stores, "connect", connect)
+    monkeypatch.setattr(catalog, "connect", connect)
     assert open_store(store).sql("select count(*) from examples").item() == 7

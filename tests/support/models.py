@@ -155,3 +155,23 @@ def assert_matches_plain(run, model, layers=None):
         assert error(run.activations(site, layer).values, expected) < 1e-4, (site, layer)
     logits = run.readout(run.activations("resid_post", run.layers[-1]).values)
     assert error(logits, np.concatenate([each for _, each in plain])) < 1e-4
+
+
+def hooked_logits(model, ids, site, layer, change):
+    """A Llama's logits, with one site's values (positions, width) replaced by `change` of them."""
+    block, seen = model.model.layers[layer], {}
+
+    def changed(values, offset=0):
+        return (change(values[0] + offset) - offset)[None]
+
+    hooks = {
+        "resid_pre": lambda: block.register_forward_pre_hook(lambda _, args: (changed(args[0]),)),
+        "attn_out": lambda: block.self_attn.register_forward_hook(lambda _, a, out: (changed(out[0]), None)),
+        "resid_mid": lambda: block.self_attn.register_forward_hook(
+            lambda _, a, out: (changed(out[0], seen["pre"]), None)
+        ),
+        "mlp_out": lambda: block.mlp.register_forward_hook(lambda _, a, out: changed(out)),
+        "resid_post": lambda: block.register_forward_hook(lambda _, a, out: changed(out)),
+    }
+    with block.register_forward_pre_hook(lambda _, args: seen.update(pre=args[0][0])), hooks[site]():
+        return model(torch.tensor(np.array([ids])).long()).logits[0]

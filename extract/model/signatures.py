@@ -1,13 +1,10 @@
-"""Knowing a model by what it computes. Hooks, an adapter's scale and patched code change no weight."""
+"""A signature of what a model computes. Hooks, an adapter's scale and patched code change no weight."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ...schemas.manifest import Manifest, Signature
+from ...schemas.manifest import Signature
 from ...schemas.sites import Site
 from ...system.errors import ModelError
 from ..engine.edits import SiteEdit
@@ -21,10 +18,11 @@ OWN_LENGTH = 48
 MIN_TOLERANCE = 1e-4
 NUDGE = 1 + 2**-22
 """Scaling the embeddings by this changes nothing but how every later sum is rounded."""
-ROW_TOLERANCE = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05}
 
 
-def make_signature(adapter: Adapter, prompt: np.ndarray, context: int | None) -> Signature:
+def make_signature(
+    adapter: Adapter, prompt: np.ndarray, context: int | None, end_tokens: Iterable[int]
+) -> Signature:
     """From some fixed inputs, and from the start of one of the run's own."""
     sequences = [adapter.fixed_inputs(FIXED_LENGTH)[:context], prompt[:OWN_LENGTH]]
     with in_float32(adapter, SPARE_BYTES):
@@ -33,7 +31,19 @@ def make_signature(adapter: Adapter, prompt: np.ndarray, context: int | None) ->
         inputs=[each.tolist() for each in sequences],
         values=values.round(7).tolist(),
         tolerance=max(MIN_TOLERANCE, 10 * float(np.abs(values - again).max())),
+        hooks=users_hooks(adapter),
+        end_tokens=sorted(end_tokens),
     )
+
+
+def users_hooks(adapter: Adapter) -> list[str]:
+    """The modules that have hooks, other than those that transformers adds for itself."""
+    return [
+        name
+        for name, module in adapter.model.named_modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if not str(getattr(hook, "__module__", "")).startswith("transformers.")
+    ]
 
 
 def same_signature(adapter: Adapter, signature: Signature) -> bool:
@@ -73,56 +83,3 @@ def require_wide_weights(adapter: Adapter) -> None:
             "The model has FP8 weights, which lose their scales in the float32 that edits are computed in. "
             "Extract and edit a checkpoint that is not quantised."
         )
-
-
-class StoredRows(NamedTuple):
-    """What a run holds of one site, at some positions of some sequences."""
-
-    site: Site
-    sequences: list[np.ndarray]
-    positions: list[np.ndarray]
-    values: np.ndarray
-
-
-class RowCheck:
-    """Whether an unedited pass in float32 gives stored rows.
-
-    Make it while the model is in the run's dtype. How far 16 bits lie from float32 differs from model to
-    model, so that is measured, and four times as much is allowed.
-    """
-
-    def __init__(self, engine: Engine, stored: StoredRows) -> None:
-        self.engine, self.stored = engine, stored
-        self.rounded = None if engine.adapter.dtype == torch.float32 else self._compute()
-
-    def problem(self, manifest: Manifest) -> str | None:
-        """Call it while the model computes in float32."""
-        found, stored = self._compute(), torch.from_numpy(self.stored.values)
-        allowed = ROW_TOLERANCE[manifest.settings.dtype]
-        if self.rounded is None:
-            noise = max(manifest.checks.get(name) or 0 for name in ("causal", "sharing"))
-            error, allowed = float(_errors(found, stored).max()), max(allowed, 10 * noise)
-        else:  # one rounding can send a token to another expert, so the largest error says little
-            noise = float(_errors(found, self.rounded).median())
-            error, allowed = float(_errors(found, stored).median()), min(max(allowed, 4 * noise), 1)
-        if error <= allowed:
-            return None
-        site = self.stored.site
-        return (
-            f"gives other activations, unedited and in float32, than those stored ({site.name} of layer "
-            f"{site.layer} is off by {error:.2g} of its length, where rounding explains {allowed:.2g})"
-        )
-
-    def _compute(self) -> Tensor:
-        found = []
-        for sequence, positions in zip(self.stored.sequences, self.stored.positions, strict=True):
-            batch = self.engine.batch([sequence[: positions.max() + 1]])
-            found += self.engine.run(batch, [Read(self.stored.site, batch.slots[0][positions])])
-        return torch.cat(found).float().cpu()
-
-
-def _errors(found: Tensor, expected: Tensor) -> Tensor:
-    lengths = expected.norm(dim=-1)
-    return ((found - expected).norm(dim=-1) / (lengths + 1e-2 * lengths.median() + 1e-12)).nan_to_num(
-        nan=1e30
-    )

@@ -1,0 +1,112 @@
+"""What the report says of how its results were made."""
+
+import html
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import polars as pl
+
+from midstream.analyze import Result, apply_probe, probe
+from midstream.analyze.common.result import Findings
+from midstream.extract import extract
+from midstream.intervene import patch, steer
+from midstream.store import open_store
+from midstream.studies import evidence, report
+from midstream.studies.reports.commands import result_kinds
+from support.files import contents
+
+
+def commands_in(path):
+    found = re.findall(r"<pre><code>(.*?)</code>", path.read_text(), re.DOTALL)
+    return [shlex.split(html.unescape(each).removeprefix("midstream ")) for each in found]
+
+
+def test_the_reports_commands_make_the_store_again(llama, tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(llama, "llama")
+    lines = [
+        f"{n} {'is ' * (300 if n == 3 else n % 3)}x,{'True' if n % 2 else 'False'},{n % 5}" for n in range(40)
+    ]
+    Path("mine.csv").write_text("\n".join(["text,truth,topic", *lines, ",True,1"]))
+    own = dict(
+        prompts="mine.csv",
+        answer_column="truth",
+        choices=["True", "False"],
+        mark=["digit=/^[0-9]/", "number=/[0-9]+/"],
+    )
+    own |= dict(
+        skip_bad=True,
+        truncate=True,
+        prefix="Say:\n",
+        sites=["resid_mid", "mlp_out"],
+        layers=[0, 2],
+        codec="zstd",
+    )
+    mine = extract("llama", out="s.zarr", run="mine", bos=True, part_rows=64, **own).run()
+    sums = extract(
+        tmp_path / "llama", out="s.zarr", sample=150, shots=1, seed=3, at="last,op1", dtype="bfloat16"
+    ).run()
+    apply_probe(mine, probe=probe(mine, target="topic", kind="linear", layers=2), where="topic > 0")
+    steer(mine, layer=0, site="mlp_out", direction="truth", strengths=[-1, 2], sample=4)
+    patch(
+        sums,
+        source=int(sums.examples["example_id"][0]),
+        target=int(sums.examples["example_id"][9]),
+        at="last",
+    )
+    evidence(sums, target="intermediate", layers=1, sample=10)
+    commands = commands_in(report("s.zarr"))
+    assert [words[0] for words in commands].count("extract") == 2 and len(commands) == 7
+
+    first = contents(Path("s.zarr").rename("first.zarr"))
+    for words in sorted(commands, key=lambda words: (words[0] != "extract", words[0] == "apply-probe")):
+        cli(*words)
+    assert contents(Path("s.zarr")) == first
+
+
+def test_the_command_for_a_run_of_format_1_finds_it_complete(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    for name in ("format-1.zarr", "tiny-llama"):
+        shutil.copytree(Path(__file__).parents[1] / "fixtures" / name, name)
+    (words,) = (
+        each
+        for each in commands_in(report("format-1.zarr"))
+        if each[:3] == ["extract", "--model", "tiny-llama"]
+    )
+    assert "language is already complete" in cli(*words).err
+
+
+def test_every_kind_of_result_describes_itself():
+    kinds = result_kinds()
+    assert {"evidence", "lens", "patch", "probe", "regression", "steer", "swap", "umap"} <= set(kinds)
+    for kind in (each for name, each in kinds.items() if name != "regression"):  # which has five captions
+        assert kind.title and kind.caption and kind.sentence is not Result.sentence
+
+
+def test_a_new_kind_of_result_is_in_the_report_by_being_defined(store, tmp_path, monkeypatch):
+    import altair as alt
+
+    monkeypatch.setattr(Result, "kinds", dict(result_kinds()))
+
+    class Tally(Result):
+        kind, title, caption, shown = "tally", "A tally", "One bar.", ("tally_results",)
+
+        def sentence(self):
+            return f"It counts {self.table['n'][0]}."
+
+        def chart(self):
+            return alt.Chart(alt.InlineData(values=[{"n": 7}])).mark_bar().encode(x="n:Q")
+
+    saved = Tally.obtain(
+        open_store(store).run(),
+        {},
+        None,
+        lambda: Findings({"tally_results": pl.DataFrame({"n": [7]})}),
+        False,
+    )
+    page = report(store, out=tmp_path / "r.html").read_text()
+    assert all(text in page for text in ("A tally", "One bar.", "It counts 7."))
+    del Result.kinds["tally"]
+    assert f"{saved.id} is not shown" in report(store, out=tmp_path / "r.html").read_text()
