@@ -83,7 +83,7 @@ def test_the_catalog_page_has_every_fixed_column_and_its_queries_run(analysed):
 
 
 def test_the_arithmetic_for_a_70b_model_is_the_planners():
-    rows = -(-choose_part_rows(10**6, 10**6, 100, 161, 8192) // 8) * 8
+    rows = -(-choose_part_rows(10**6, 10**6, 100, 161, 8192, on_cpu=False) // 8) * 8
     assert f"of {rows:,} rows" in page("publishing.md") and f"{161 * -(-(10**6) // rows):,} shards" in page(
         "publishing.md"
     )

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ...store.disk.identity import OTHER_BEHAVIOUR
 from ...store.disk.journal import Journal
 from ...store.runs import Run
 from ...system.terminal import progress
@@ -49,11 +50,7 @@ class Editor:
             self.engine = rows.engine
             stack.enter_context(in_float32(adapter, 0.7 * free_bytes(adapter.device)))
             if manifest.signature and not same_signature(adapter, manifest.signature):
-                raise not_the_runs(
-                    self.run,
-                    self.loaded,
-                    "computes something else (a hook, an adapter's scale, or other code)",
-                )
+                raise not_the_runs(self.run, self.loaded, OTHER_BEHAVIOUR)
             if problem := rows.problem(self.loaded.alterable):
                 raise not_the_runs(self.run, self.loaded, problem)
             self.batcher = Batcher(adapter, self.engine.abilities.packs)

@@ -1,8 +1,12 @@
 """A signature of what a model computes. Hooks, an adapter's scale and patched code change no weight."""
 
+import itertools
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ...schemas.manifest import Signature
 from ...schemas.sites import Site
@@ -26,7 +30,7 @@ def make_signature(
     """From some fixed inputs, and from the start of one of the run's own."""
     sequences = [adapter.fixed_inputs(FIXED_LENGTH)[:context], prompt[:OWN_LENGTH]]
     with in_float32(adapter, SPARE_BYTES):
-        values, again = _sketch(adapter, sequences), _sketch(adapter, sequences, NUDGE)
+        values, again = _sketch(adapter, sequences, (1, NUDGE))
     return Signature(
         inputs=[each.tolist() for each in sequences],
         values=values.round(7).tolist(),
@@ -50,28 +54,33 @@ def same_signature(adapter: Adapter, signature: Signature) -> bool:
     """Call it while the model computes in float32."""
     if not all(len(each) <= OWN_LENGTH and adapter.can_take(np.array(each)) for each in signature.inputs):
         return False
-    values = _sketch(adapter, [np.array(each, adapter.kind.input_dtype) for each in signature.inputs])
+    (values,) = _sketch(
+        adapter, [np.array(each, adapter.kind.input_dtype) for each in signature.inputs], (1,)
+    )
     return signature.matches(signature.model_copy(update={"values": values.tolist()}))
 
 
-def _sketch(adapter: Adapter, sequences: Sequence[np.ndarray], nudge: float = 1.0) -> np.ndarray:
-    """The last layer's stream and the output, each as a number for each position and one for its size."""
+def _sketch(adapter: Adapter, sequences: Sequence[np.ndarray], scales: Sequence[float]) -> np.ndarray:
+    """For each scale of the embeddings, the last layer's stream and the output, summed up by `_summarise`."""
     engine, last = Engine(adapter, Abilities()), Site("resid_post", len(adapter.blocks) - 1)
+    cases = list(itertools.product(scales, sequences))
     edits = [
-        SiteEdit(Site("resid_pre", 0), index, range(len(each)), lambda values: values * nudge)
-        for index, each in enumerate(sequences)
+        SiteEdit(Site("resid_pre", 0), index, range(len(sequence)), partial(torch.mul, other=scale))
+        for index, (scale, sequence) in enumerate(cases)
     ]
-    batch = engine.batch(sequences, edits)
-    slots, found = np.concatenate(batch.slots), []
-    for values in engine.run(batch, [Read(last, slots), Read(OUTPUT, slots)], edits):
-        values = values.cpu().double().nan_to_num(0, 0, 0).numpy()
-        lengths = np.linalg.norm(values, axis=1)
-        usual = np.median(lengths) + 1e-6
-        direction = np.random.RandomState(0).standard_normal(
-            values.shape[1]
-        )  # NumPy never changes this stream
-        found += [values @ direction / np.hypot(lengths, usual), [np.log(usual)]]
-    return np.concatenate(found)
+    batch = engine.batch([sequence for _, sequence in cases], edits)
+    slots = np.concatenate(batch.slots)
+    found = engine.run(batch, [Read(last, slots), Read(OUTPUT, slots)], edits)
+    return np.hstack([list(map(_summarise, values.cpu().chunk(len(scales)))) for values in found])
+
+
+def _summarise(values_nd: Tensor) -> np.ndarray:
+    """A number of about 1 for each position, and one for the size of all."""
+    values = values_nd.double().nan_to_num(0, 0, 0).numpy()
+    lengths = np.linalg.norm(values, axis=1)
+    usual = np.median(lengths) + 1e-6
+    direction = np.random.RandomState(0).standard_normal(values.shape[1])  # NumPy never changes this stream
+    return np.append(values @ direction / np.hypot(lengths, usual), np.log(usual))
 
 
 def require_wide_weights(adapter: Adapter) -> None:

@@ -12,12 +12,12 @@ import numpy as np
 from ...schemas.manifest import FORMAT, Manifest, Settings
 from ...schemas.sites import SITE_KINDS
 from ...store.disk.identity import Identity
-from ...store.disk.layout import LOCAL, run_folder, run_manifests
+from ...store.disk.layout import LOCAL, readout_path, run_folder, run_manifests
 from ...store.disk.shards import ShardShape, read_whole
 from ...store.disk.vouchers import Vouchers
 from ...store.disk.writers import RunWriter, choose_id, format_of
 from ...store.readout import Readout
-from ...system.atomic import write_sealed
+from ...system.atomic import SCRATCH, write_sealed
 from ...system.errors import InputError, ModelError, StoreError
 from ...system.terminal import format_bytes, say
 from ..engine.passes import Engine
@@ -63,9 +63,13 @@ def _cannot_write(job: Job, error: OSError) -> StoreError:
 
 def _require_disk(job: Job, written: Path) -> None:
     root = job.root.root
-    needed = job.size - sum(
-        path.stat().st_size for path in written.rglob("[a-z]*.*") if ".partial" not in str(path)
-    )
+    files = {path for path in written.rglob("[a-z]*.*") if SCRATCH not in str(path)}
+    files |= {
+        job.root.path(readout_path(each))
+        for each in run_manifests(job.root, job.name).values()
+        if each and each.complete
+    }
+    needed = job.size - sum(path.stat().st_size for path in files if path.exists())
     free = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
     if needed > free:
         raise StoreError(

@@ -7,7 +7,7 @@ from typing import Any
 from ...schemas.manifest import Manifest, Settings, Signature
 from ...system.atomic import digest_json
 
-OTHER_BEHAVIOUR = "a model that computes something else (a hook, an adapter's scale, or other code)"
+OTHER_BEHAVIOUR = "computes something else (a hook, an adapter's scale, or other code)"
 DIFFERENCES = {
     "weights": "other weights",
     "examples": "other examples or tokens (--sample, --shots, --bos, the prompts)",
@@ -54,7 +54,7 @@ class Identity:
         if not found:
             mine, theirs = self.signature, manifest.signature
             if manifest.id in self.unlike or (mine and theirs and not theirs.matches(mine)):
-                found.append(OTHER_BEHAVIOUR)
+                found.append(f"a model that {OTHER_BEHAVIOUR}")
             elif mine and theirs and mine.end_tokens != theirs.end_tokens:
                 found.append("other tokens that end an answer")
         return found

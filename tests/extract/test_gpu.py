@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from midstream.extract import extract, train
+from midstream.extract.pipeline import parts
 from midstream.intervene import run_edits
 from midstream.schemas import Edit
 from support import models
@@ -61,3 +62,22 @@ def test_a_gpu_trains_as_a_cpu_does(tmp_path):
         for device in ("cuda", "cpu")
     )
     assert gpu == pytest.approx(cpu, rel=0.01)
+
+
+def test_without_predictions_the_launching_thread_never_waits_for_the_gpu(llama, tmp_path, monkeypatch):
+    real = parts.Computation._compute_part
+
+    def forbidding_waits(*args):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return real(*args)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(parts.Computation, "_compute_part", forbidding_waits)
+    for run, task in (
+        ("packed", dict(sample=200, shots=1)),
+        ("plain", dict(prompts=[f"{n} is" for n in range(10)])),
+    ):
+        found = extract(llama, out=tmp_path / "s", run=run, at="all,mean", predict=False, **task).run()
+        models.assert_matches_plain(found, models.load(llama))
