@@ -35,8 +35,9 @@ def default_batch_tokens(adapter: Adapter) -> int:
     """What half of the free memory holds, as a power of two so that it seldom varies. A CPU wants few."""
     cache_and_block = adapter.width * (2 * len(adapter.blocks) * adapter.dtype.itemsize + 32 * 4)
     fitting = 2 ** int(np.log2(max(free_bytes(adapter.device) / 2 / cache_and_block, 64)))
-    enough = max(2048, 2**19 // max(adapter.width, 16)) if adapter.device.type == "cpu" else 32_768
-    return min(fitting, enough)
+    if adapter.device.type == "cpu":
+        return min(fitting, max(1024, adapter.width, 2**19 // max(adapter.width, 16)))
+    return min(fitting, 32_768)
 
 
 class Batcher:

@@ -87,7 +87,10 @@ def test_workers_that_run_out_of_memory_become_fewer(batches, tmp_path, capsys):
     assert "from 4 parts at a time to 1" in said
 
 
-def test_an_interrupt_stops_every_worker_and_the_run_resumes(batches, tmp_path):
+def test_an_interrupt_stops_every_worker_and_the_run_resumes(batches, tmp_path, request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
+
     def interrupt(computation, part):
         if part == 5:
             os.kill(os.getpid(), signal.SIGINT)
