@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup lint check test demo bench
 

@@ -7,8 +7,15 @@ from hypothesis import settings
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` reports each load
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests run side by side, and idle threads would spin
+os.environ["NUMBA_OPT"] = "0"  # optimising UMAP takes far longer than running it here
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that the processes end together."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture(scope="session")

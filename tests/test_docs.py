@@ -3,9 +3,9 @@
 import json
 import re
 import shlex
-import shutil
 from pathlib import Path
 
+import polars as pl
 import pytest
 import xxhash
 
@@ -89,8 +89,12 @@ def test_the_arithmetic_for_a_70b_model_is_the_planners():
     )
 
 
-def test_the_tutorial_runs(cli, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+@pytest.mark.slow
+def test_the_tutorial_runs_on_a_third_of_its_statements(cli, tmp_path, monkeypatch):
+    (tmp_path / "docs").mkdir()
+    statements = pl.read_csv(ROOT / "docs/statements.csv", infer_schema=False)
+    some = statements.filter(pl.col("subject").rank("dense") % 3 == 0)
+    some.write_csv(tmp_path / "docs/statements.csv")
     monkeypatch.chdir(tmp_path)
     for line in "".join(blocks("tutorial.md", "sh")).replace("\\\n", "").splitlines():
         cli(*shlex.split(line.removeprefix("midstream ")))

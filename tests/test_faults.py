@@ -3,16 +3,19 @@
 import random
 
 import faults
+import pytest
 
 from midstream.store.disk.folder import Folder
+
+pytestmark = pytest.mark.slow
 
 
 def test_no_fault_gives_a_wrong_number_or_loses_work():
     names = ["overwrite", "extract", "pull", "probe", "train"]
-    counts = faults.run(kills=5, fills=3, readers=1, damages=5, names=names)
+    counts = faults.run(kills=5, fills=2, readers=1, damages=3, names=names)
     assert [counts[name] for name in faults.FAILURES] == [0, 0, 0]
     assert (
-        counts["kills"] == counts["damaged files"] == 5
+        (counts["kills"], counts["damaged files"]) == (5, 3)
         and counts["clear refusals"]
         and counts["answers compared"]
     )

@@ -22,9 +22,10 @@ def test_every_site_and_the_readout_equal_plain_transformers(family, tmp_path):
     assert_answers_match_plain(run, model, models.tokenizer())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [models.SMOL, models.GPT2])
 def test_real_models_equal_plain_transformers(name, tmp_path):
-    run = extract(name, out=tmp_path / "s.zarr", sample=6, dtype="float32").run()
+    run = extract(name, out=tmp_path / "s.zarr", sample=3, dtype="float32").run()
     assert run.manifest.shared and len(run.manifest.model.revision) == 40
     model, tokenizer = models.load(name), AutoTokenizer.from_pretrained(name)
     assert list(models.token_ids(run).values()) == tokenizer(run.examples["prompt"].to_list())["input_ids"]

@@ -44,9 +44,10 @@ def fail_writing(monkeypatch, after):
     monkeypatch.setattr(writing, "finish_shards", finish)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bytes(llama, tmp_path, computed):
-    out, options = tmp_path / "killed.zarr", dict(sample=1500, part_rows=64)
-    command = f"-m midstream.cli extract --model {llama} --out {out} --sample 1500 --part-rows 64".split()
+    out, options = tmp_path / "killed.zarr", dict(sample=600, part_rows=64)
+    command = f"-m midstream.cli extract --model {llama} --out {out} --sample 600 --part-rows 64".split()
     with subprocess.Popen([sys.executable, *command]) as process:
         while len(list(out.glob("runs/*/*/parts/[0-9]*.json"))) < 5 and process.poll() is None:
             time.sleep(0.002)

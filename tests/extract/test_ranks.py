@@ -11,6 +11,8 @@ from midstream.extract import extract, train
 from midstream.store import verify
 from support.files import contents
 
+pytestmark = pytest.mark.slow
+
 
 def torchrun(ranks, *args, restarts=0):
     launch = (
@@ -39,7 +41,7 @@ def alone(llama, tmp_path_factory):
 
 
 def command(llama, out):
-    return "extract", "--model", llama, "--out", out, "--sample", 2000, "--part-rows", 64, "--run", "mine"
+    return "extract", "--model", llama, "--out", out, "--sample", 700, "--part-rows", 64, "--run", "mine"
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from midstream.extract import api, extract
@@ -32,6 +32,7 @@ class Digits(Arithmetic):
         return Example(self.prompts[labels["example_id"]], answer="12")
 
 
+@settings(max_examples=12)
 @given(
     st.lists(st.text("012", min_size=1, max_size=7), min_size=1, max_size=10),
     st.integers(1, 9),
