@@ -49,8 +49,10 @@ def write_database(tables: Tables, path: Path) -> None:
     """Copy the tables into a new file that replaces `path`. A client with the old one open keeps it."""
     with replacing(path) as scratch, connect(tables) as connection:
         connection.execute(f"attach {quote_text(str(scratch))} as copied (storage_version 'v1.0.0')")
+        connection.begin()
         for name in map(quote_name, tables):
             connection.execute(f"create table copied.{name} as from memory.{name}")
+        connection.commit()
         connection.execute("detach copied")
 
 

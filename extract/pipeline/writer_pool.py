@@ -33,6 +33,7 @@ ALIGNMENT = 64
 
 class PoolSize(NamedTuple):
     writers: int
+    """With none, each worker writes its own rows. Where workers fill the cores, others would only displace them."""
     buffers: int
     buffer_bytes: int
     staged: bool
@@ -42,7 +43,7 @@ class PoolSize(NamedTuple):
     def of(cls, device: torch.device, workers: int) -> "PoolSize":
         writers = min(own_cores(), MAX_WRITERS)
         if device.type == "cpu":
-            return cls(writers, 8 + 4 * workers, CPU_BUFFER_BYTES, False)
+            return cls(writers if workers == 1 else 0, 8 + 4 * workers, CPU_BUFFER_BYTES, False)
         affordable = psutil.virtual_memory().total // 16 // ranks_here() // GPU_BUFFER_BYTES
         return cls(writers, min(max(affordable, 4), 64), GPU_BUFFER_BYTES, True)
 
@@ -113,6 +114,9 @@ class Delivery:
             self.settle()
         if self.pool.failure:
             raise self.pool.failure
+        if not self.pool.writers:
+            self.count += 1
+            return self._write([_Piece(self.count, group, site, values_nd, where)], None)
         row_bytes = values_nd.shape[1] * values_nd.element_size()
         while len(values_nd):
             if self.pool.size.buffer_bytes - self.used < row_bytes:
