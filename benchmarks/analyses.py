@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,14 @@ from timing import compare
 from midstream.analyze import lens, probe
 from midstream.analyze.common.samples import codes
 from midstream.analyze.lenses.spellings import Spellings
-from midstream.analyze.probes.folds import make_folds, permutation
+from midstream.analyze.probes.folds import make_folds
 from midstream.analyze.probes.solvers import classifiers, ridge
 from midstream.store import Run, open_store
 from midstream.system.terminal import hushed
 
 
 def time_lens(run: Run, every: int, repeats: int, k: int = 10) -> None:
-    """Ours also ranks shuffled targets, attributes, bootstraps and saves."""
+    """Ours also ranks shuffled targets, attributes, tests and saves."""
     where = f"intermediate between 0 and 9 and example_id % {every} = 0"
     index = run.samples(at="last", where=where)
     known = Spellings(run.tokenizer, run.readout.n_tokens).of(map(str, range(10)), False)
@@ -54,7 +55,7 @@ def time_lens(run: Run, every: int, repeats: int, k: int = 10) -> None:
 
 
 def time_probe(run: Run, target: str, layers: list[int], repeats: int) -> None:
-    """Ours also fits the baselines and a final probe, bootstraps and saves."""
+    """Ours also fits the baselines and a final probe and a control, gives intervals and p-values, and saves."""
     index = run.samples(at="last")
     linear, group = index[target].dtype.is_numeric(), codes(index["subexpression"])
     y = index[target].cast(pl.Float64).to_numpy() if linear else codes(index[target])
@@ -72,24 +73,28 @@ def time_probe(run: Run, target: str, layers: list[int], repeats: int) -> None:
             return mean_squared_error(labels, model.predict(values))
         return log_loss(labels, model.predict_proba(values), labels=model.classes_)
 
-    def at_site(layer: int) -> list[float]:
+    def at_site(layer: int) -> float:
         values = run.activations("resid_post", layer, at="last").values.astype(float)
-        targets, predicted = [y, y[permutation(y, group, group, 0)]], np.zeros((2, len(y)))
+        losses, predicted = np.zeros((len(folds.tested), len(penalties))), np.zeros(len(y))
+        for pair in combinations(folds.tested, 2):  # each inner training set serves two test folds
+            train = ~np.isin(folds.fold, pair)
+            scaled = StandardScaler().fit(values[train]).transform(values)
+            for place, penalty in enumerate(penalties):
+                model = fit(penalty, scaled[train], y[train])
+                for test, check in (pair, pair[::-1]):
+                    held = folds.fold == check
+                    losses[test, place] += held.sum() * loss(model, scaled[held], y[held])
         for test in folds.tested:
-            held, outer = folds.fold == folds.validation(test), folds.fold != test
-            inner = outer & ~held
-            trial, final = (StandardScaler().fit(values[train]).transform(values) for train in (inner, outer))
-            train, check = trial[inner], trial[held]
-            for labels, out in zip(targets, predicted, strict=True):
-                losses = [loss(fit(each, train, labels[inner]), check, labels[held]) for each in penalties]
-                out[~outer] = fit(penalties[np.argmin(losses)], final[outer], labels[outer]).predict(
-                    final[~outer]
-                )
-        return list(map(score, targets, predicted))
+            train = folds.fold != test
+            scaled = StandardScaler().fit(values[train]).transform(values)
+            predicted[~train] = fit(penalties[losses[test].argmin()], scaled[train], y[train]).predict(
+                scaled[~train]
+            )
+        return score(y, predicted)
 
     def ours() -> np.ndarray:
         table = probe(run, target=target, sites="resid_post", layers=layers, recompute=True).table
-        return table.filter(pl.col("metric").is_in(["r2", "accuracy"])).select("score", "control").to_numpy()
+        return table.filter(pl.col("metric").is_in(["r2", "accuracy"]))["score"].to_numpy()
 
     name = (
         f"{'linear' if linear else 'logistic'} probe of {target}, {len(y):,} samples at {len(layers)} sites"

@@ -17,10 +17,13 @@ TABLES = {
     "tokens": _columns("example_id BIGINT, position BIGINT, token_id BIGINT, token VARCHAR, row_id BIGINT"),
     "marks": _columns("example_id BIGINT, mark VARCHAR, position BIGINT"),
     "sites": _columns("site VARCHAR, layer BIGINT, path VARCHAR"),
-    "analyses": _columns("analysis_id VARCHAR, kind VARCHAR, params VARCHAR, summary VARCHAR, notes VARCHAR"),
+    "analyses": _columns(
+        "analysis_id VARCHAR, kind VARCHAR, params VARCHAR, summary VARCHAR, notes VARCHAR, version BIGINT"
+    ),
     "probe_results": _columns(
         "analysis_id VARCHAR, target VARCHAR, site VARCHAR, layer BIGINT, metric VARCHAR, score DOUBLE,"
-        "ci_low DOUBLE, ci_high DOUBLE, control DOUBLE, baseline DOUBLE, ceiling DOUBLE, n BIGINT"
+        "ci_low DOUBLE, ci_high DOUBLE, control DOUBLE, baseline DOUBLE, ceiling DOUBLE, n BIGINT,"
+        "p_value DOUBLE, chance DOUBLE, baseline_kind VARCHAR, margin DOUBLE, margin_low DOUBLE, margin_high DOUBLE"
     ),
     "lens_results": _columns(
         "analysis_id VARCHAR, example_id BIGINT, site VARCHAR, layer BIGINT, rank BIGINT"

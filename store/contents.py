@@ -36,7 +36,13 @@ class Contents:
             record = saved.record
             texts = {name: json.dumps(getattr(record, name)) for name in ("params", "summary", "notes")}
             self.lines["analyses"].append(
-                {"run": record.run, "analysis_id": record.id, "kind": record.kind, **texts}
+                {
+                    "run": record.run,
+                    "analysis_id": record.id,
+                    "kind": record.kind,
+                    **texts,
+                    "version": record.version,
+                }
             )
             for table in saved.table_names:
                 # A result adds lines to its own kind's tables only.

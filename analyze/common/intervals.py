@@ -1,7 +1,8 @@
-"""Intervals. A bootstrapped score is an array: the score first, then its resamples."""
+"""Intervals. A resampled score is an array: the score first, then its resamples."""
 
 import numpy as np
 from scipy import sparse
+from scipy.special import stdtrit
 
 RESAMPLES = 500
 MAX_GROUPS = 2000
@@ -29,6 +30,51 @@ class Bootstrap:
         return ratio(self.total(np.where(among, values, 0)), self.total(among))
 
 
+class Jackknife:
+    """Leaves out each group in turn. Very many are first pooled, and a lone one is not left out."""
+
+    def __init__(self, group: np.ndarray) -> None:
+        self.group = np.unique(group, return_inverse=True)[1] % MAX_GROUPS
+        self.members = sparse.csr_array((np.ones(len(group)), (self.group, np.arange(len(group)))))
+        sizes = np.bincount(self.group)
+        self.count = len(sizes)
+        self.effective = float(sizes.sum() ** 2 / (sizes**2).sum())
+        """As many equal groups would say as much."""
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        each = (self.members @ values.reshape(len(values), -1).astype(float)).reshape(-1, *values.shape[1:])
+        whole = each.sum(0, keepdims=True)
+        return np.concatenate([whole, whole - each]) if self.count > 1 else whole
+
+    def mean(self, values: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
+        among = np.ones(len(values)) if among is None else among
+        return ratio(self.total(np.where(among, values, 0)), self.total(among))
+
+    def variance(self, scores: np.ndarray) -> np.ndarray:
+        """It is NaN if a score cannot be had without some group."""
+        return (self.count - 1) * scores[1:].var(0) if self.count > 1 else scores[0] * np.nan
+
+    @property
+    def reach(self) -> float:
+        """How many standard errors a 95% interval spans on each side."""
+        return float(stdtrit(max(self.effective - 1, 1), 0.975))
+
+    def interval(self, scores: np.ndarray) -> dict[str, float | None]:
+        half = self.reach * np.sqrt(self.variance(scores))
+        return {"ci_low": number(scores[0] - half), "ci_high": number(scores[0] + half)}
+
+    def share_bounds(self, share: float, variance: float) -> tuple[float, float]:
+        """Wilson's interval, for as many independent trials as would give this variance."""
+        trials = share * (1 - share) / variance if min(variance, share, 1 - share) > 1e-12 else self.effective
+        return _wilson_bounds(share, trials, self.reach) if np.isfinite(variance) else (np.nan, np.nan)
+
+
+def _wilson_bounds(share: float, n: float, z: float) -> tuple[float, float]:
+    middle = (share * n + z**2 / 2) / (n + z**2)
+    half = z * max(n * share * (1 - share) + z**2 / 4, 0) ** 0.5 / (n + z**2)
+    return max(min(middle - half, share), 0.0), min(max(middle + half, share), 1.0)
+
+
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.divide(above, below, out=np.full(np.shape(above), np.nan), where=below > 0)
 
@@ -48,6 +94,5 @@ def wilson(count: int, n: int) -> dict[str, float | None]:
     """A share of independent trials with its 95% interval, which has a width even at 0 and 1."""
     if not n:
         return dict.fromkeys(("share", "ci_low", "ci_high"))
-    z2 = 1.959964**2
-    middle, half = (count + z2 / 2) / (n + z2), (z2 * (count * (n - count) / n + z2 / 4)) ** 0.5 / (n + z2)
-    return {"share": count / n, "ci_low": max(middle - half, 0.0), "ci_high": min(middle + half, 1.0)}
+    low, high = _wilson_bounds(count / n, n, 1.959964)
+    return {"share": count / n, "ci_low": low, "ci_high": high}

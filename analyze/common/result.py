@@ -140,6 +140,11 @@ class Result:
         return self[next(name for name in self.shown if name in self.tables)]
 
     @property
+    def outdated(self) -> bool:
+        """Whether an earlier version of its method made it."""
+        return any(each.record.version < self.version for each in self.saved)
+
+    @property
     def function_name(self) -> str:
         """The public function that, given `params`, repeats it."""
         return self.kind

@@ -16,6 +16,8 @@ from ...system.errors import InputError, require_choice
 RESULT_COLUMNS = {
     *("run", "analysis_id", "target", "site", "layer", "metric", "score", "ci_low", "ci_high", "control"),
     *("baseline", "ceiling", "n", "degree", "polynomial", "penalty", "within", "detected", "share", "pooled"),
+    *("p_value", "chance", "baseline_kind", "margin", "margin_low", "margin_high", "chosen_by"),
+    *("direction", "own_output", "n_own_output"),
     *("strength", "edit", "norm", "effect", "changed", "correct_before", "correct_after"),
     *(
         "shuffled",

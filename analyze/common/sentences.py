@@ -4,6 +4,13 @@ from typing import Any
 
 import polars as pl
 
+LEVEL = 0.05
+"""A sentence reports an effect when its p-value is at most this."""
+
+
+def p_text(p_value: float) -> str:
+    return f"p = {p_value:.2g}"
+
 
 def figure(value: float | None, form: str = ".2f") -> str:
     return "none" if value is None else format(value, f"z{form}")

@@ -1,5 +1,6 @@
 """`apply_probe`: a saved probe on other examples, or on another run."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
@@ -22,11 +23,14 @@ from ..common.samples import (
     row_keys,
     slices,
 )
-from .features import site_features
+from .cautions import of_the_groups
+from .features import Features, site_features, unit_of
 from .folds import Folds
-from .result import SCHEMA, ProbeResult
-from .scoresheet import Question, Scoresheet, describe
+from .question import Question
+from .result import HEADLINES, SCHEMA, FittedProbe, ProbeResult, results_table
+from .scoresheet import Scored, Scoresheet, with_p_values
 from .solvers.fits import Fit
+from .solvers.logistic import NEVER
 
 
 def apply_probe(
@@ -61,62 +65,48 @@ def apply_probe(
             f"The probe's classes are such as {classes[0]!r}, and here {target!r} is such as {unseen[0]!r}."
         )
     group = source.summary["group"] if source.summary["group"] in index.columns else None
-    question = Question(target, kind, classes + unseen, 1, [], group, params["seed"])
+    unit = unit_of(index[target].cast(pl.Float64).to_numpy()) if labelled and not classes else 1.0
+    question = Question(target, kind, classes + unseen, 1, [], group, params["seed"], unit)
     sites = [site for site in source.sites if site.layer in run.layers]
     if not sites:
         raise InputError(f"The run {run.name!r} has none of the probe's layers, {params['layers']}.")
 
     def compute() -> Findings:
         parts, rows = list(slices(index, by)), row_keys(run, index)
-        keys = [rows] + ([codes(index[group])] if group else [])
-        sheets = [
-            Scoresheet(
-                question,
-                index[lines],
-                rows[lines],
-                Folds(np.zeros(len(lines), int), (0,), link([key[lines] for key in keys])),
-                True,
-                fitting=False,
+        keys, sheets = [rows] + ([codes(index[group])] if group else []), []
+        for number, (_, lines) in enumerate(parts if labelled else []):
+            folds = Folds(np.zeros(len(lines), int), (0,), link([key[lines] for key in keys]))
+            options = {"sliced": True, "part": (number, len(parts)), "fitting": False}
+            sheets.append(
+                Scoresheet(question, index[lines], rows[lines], lambda _, own=folds: own, None, **options)
             )
-            for _, lines in (parts if labelled else [])
-        ]
-        results, predictions = [], []
+        scored, predictions = [], []
         for site in track(sites, f"Applying {source.id}"):
             for part, features in enumerate(site_features(run, site, index, [lines for _, lines in parts])):
                 value, lines = parts[part]
-                fitted = source.fitted(*site, by=value)
-                predicted = np.empty((len(lines), len(classes)) if classes else len(lines))
-                for block, values in features.blocks():
-                    predicted[block] = fitted(values)
-                if unseen:
-                    predicted = np.pad(predicted, ((0, 0), (0, len(unseen))), constant_values=-1e30)
-                place = {
-                    "target": target,
-                    **({by_column(by): value} if by else {}),
-                    "site": site.name,
-                    "layer": site.layer,
-                }
-                actual, control = sheets[part].problem.targets if labelled else (None, None)
-                if actual is None or control is None:
-                    results.append(
-                        place
-                        | {
-                            "metric": "accuracy" if classes else "r2",
-                            **dict.fromkeys(SCHEMA),
-                            "n": len(lines),
-                        }
-                    )
+                fit = _predict(question, source.fitted(*site, by=value), features)
+                if labelled:
+                    fit.actual, control = (each[:, None] for each in sheets[part].problem.targets)
+                    own = sheets[part].lines(fit, replace(fit, actual=control))
+                    found = Scored(own, sheets[part].agreement(fit, features))
                 else:
-                    results += [
-                        place | line
-                        for line in sheets[part].lines(Fit(actual, predicted), Fit(control, predicted))
-                    ]
-                columns = {
-                    "site": pl.lit(site.name),
-                    "layer": pl.lit(site.layer, pl.Int64),
-                    **describe(question, predicted, actual),
-                }
-                predictions.append(index[lines].select("example_id", "position").with_columns(**columns))
+                    line = {
+                        "metric": "accuracy" if classes else "r2",
+                        **dict.fromkeys(SCHEMA),
+                        "n": len(lines),
+                    }
+                    found = Scored([line], None)
+                place = {"site": site.name, "layer": site.layer}
+                scored.append(
+                    found.placed({"target": target, **({by_column(by): value} if by else {}), **place})
+                )
+                columns = question.describe(fit, np.zeros(len(lines), int), labelled)
+                predictions.append(
+                    index[lines]
+                    .select("example_id", "position")
+                    .with_columns(site=pl.lit(site.name), layer=pl.lit(site.layer, pl.Int64), **columns)
+                )
+        notes.extend(of_the_groups(sheets) if labelled else [])
         if not labelled:
             notes.append(
                 f"These samples have no {target}, so nothing is scored. See the table probe_predictions."
@@ -129,15 +119,45 @@ def apply_probe(
             notes.append(
                 f"The probe was fitted on {share:.0%} of these examples, so the scores are not held out."
             )
-        table = pl.DataFrame(results, schema_overrides=SCHEMA, infer_schema_length=None)
-        summary = source.summary | {"n_layers": run.manifest.model.n_layers}
-        return Findings({"probe_results": table, "probe_predictions": pl.concat(predictions)}, summary, notes)
+        table = results_table(with_p_values(scored))
+        tables = {"probe_results": table, "probe_predictions": pl.concat(predictions)}
+        if labelled:
+            tables["probe_best"] = _at_the_best_site(table, source)
+        return Findings(tables, source.summary | {"n_layers": run.manifest.model.n_layers}, notes)
 
     own = saved_arguments(apply_probe, locals()) | {"probe": source.id}
     own |= {name: params[name] for name in ("target", "kind", "by")}
     return ProbeResult.obtain(
         run, own, fingerprint(index, "example_id", "position"), compute, recompute, sites
     ).announce()
+
+
+def _predict(question: Question, fitted: FittedProbe, features: Features) -> Fit:
+    """With nothing yet for the actual values. Classes that the probe never saw come last."""
+    predicted = np.full((features.n, 1, max(len(question.classes), 1)), NEVER)
+    for lines, values in features.blocks():
+        predicted[lines, 0, : fitted.weights.shape[1]] = fitted(values).reshape(len(lines), -1)
+    fit = Fit(np.zeros((features.n, 1)), predicted if question.classes else predicted[..., 0] / question.unit)
+    if fitted.log_prior is not None:
+        fit.log_priors = np.pad(fitted.log_prior, (0, len(question.classes) - len(fitted.classes)))[
+            None, None
+        ]
+    return fit
+
+
+def _at_the_best_site(table: pl.DataFrame, source: ProbeResult) -> pl.DataFrame:
+    """The lines of the site that scored best on the probe's own samples, of those that it was applied at."""
+    by = [by_column(source.params["by"])] if source.params["by"] else []
+    keys = [*by, "site", "layer"]
+    own = source.table.filter(pl.col("metric").is_in(list(HEADLINES))).join(
+        table, on=keys[-2:], how="semi", maintain_order="left"
+    )
+    chosen = own.sort("score", descending=True, nulls_last=True, maintain_order=True).unique(
+        ["metric", *by], keep="first", maintain_order=True
+    )
+    chosen = chosen.select(pl.col(key).cast(table.schema[key], strict=False) for key in keys)
+    lines = table.join(chosen, on=keys, how="semi", nulls_equal=True, maintain_order="left")
+    return lines.with_columns(chosen_by=1.0).drop("penalty", "polynomial")
 
 
 def _trained_share(run: Run, index: pl.DataFrame, source: ProbeResult) -> float:

@@ -21,7 +21,7 @@ from ..common.samples import by_column
 
 METRICS = {
     "r2": "Held-out R²",
-    "accuracy": "Held-out accuracy",
+    "balanced_accuracy": "Held-out balanced accuracy",
     "variance_explained": "Share of variance explained",
 }
 SERIES = {"score": "probe", "baseline": "inputs alone", "control": "shuffled labels", "ceiling": "ceiling"}
@@ -32,7 +32,7 @@ TIPS = ("line", "site", "layer", "score", "ci_low", "ci_high", "control", "basel
 
 def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str, int]) -> Any:
     """Lines by depth, one for each run, degree or value of `by`; a heat map when there would be too many."""
-    metric, by = table["metric"][0], params["by"]
+    metric, by = next(name for name in METRICS if name in table["metric"]), params["by"]
     frame = with_depth(table.filter(metric=metric))
     axes = {"run": "run", "degree": "degree", **({by_column(by): by} if by else {})}
     varying = {column: title for column, title in axes.items() if frame[column].n_unique() > 1}

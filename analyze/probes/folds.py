@@ -1,6 +1,8 @@
-"""Folds that keep twins and groups together, and the permutation that is a probe's control."""
+"""Folds that keep twins and groups together."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import permutations
 
 import numpy as np
 
@@ -13,6 +15,12 @@ Subset = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Folds:
+    """A sample is predicted in five versions. Version 0 leaves its own fold out of training, and is its score.
+
+    Version j also leaves out the fold j places on. So a test fold's penalty and site can be chosen on all the
+    other folds, and the versions of one sample show how much depends on the training set.
+    """
+
     fold: np.ndarray
     """Each sample's fold, or -1 if it is not used."""
     tested: Subset
@@ -20,19 +28,48 @@ class Folds:
     """Samples that are not independent of each other have the same number."""
 
     def mask(self, subset: Subset) -> np.ndarray:
-        return np.isin(self.fold, subset)
+        chosen = np.zeros(N_FOLDS + 1, bool)
+        chosen[list(subset)] = True
+        return chosen[self.fold]
 
     def without(self, *folds: int) -> Subset:
         return tuple(fold for fold in range(N_FOLDS) if fold not in folds)
-
-    def validation(self, test: int) -> int:
-        """The fold on which the penalty for `test` is chosen. Folds pair up, and so share an inner fit."""
-        return test ^ 1 if test ^ 1 < N_FOLDS else 0
 
     @property
     def final(self) -> Subset:
         """The folds that the saved probe is fitted on."""
         return self.without() if len(self.tested) > 1 else self.without(*self.tested)
+
+    @cached_property
+    def lines(self) -> list[np.ndarray]:
+        """Each fold's samples."""
+        return [np.flatnonzero(self.fold == fold) for fold in range(N_FOLDS)]
+
+    @cached_property
+    def outer(self) -> dict[tuple[int, int], Subset]:
+        """The training set of version 0, by fold and version."""
+        return {(fold, 0): self.without(fold) for fold in self.tested}
+
+    @cached_property
+    def inner(self) -> dict[tuple[int, int], Subset]:
+        """The training sets of the other versions that are needed."""
+        return {
+            (fold, (other - fold) % N_FOLDS): self.without(fold, other)
+            for fold, other in permutations(range(N_FOLDS), 2)
+            if fold in self.tested or other in self.tested
+        }
+
+    @cached_property
+    def subsets(self) -> list[Subset]:
+        return sorted({*self.outer.values(), *self.inner.values(), self.final})
+
+    def validated(self, totals: np.ndarray) -> np.ndarray:
+        """From totals by fold and version, each fold's sum over the others, as predicted without it."""
+        return np.sum([np.roll(totals[:, j], j, axis=0) for j in range(1, N_FOLDS)], axis=0)
+
+    def totals(self, values: np.ndarray) -> np.ndarray:
+        """From (samples, ...) to (folds, ...)."""
+        return np.stack([values[lines].sum(0) for lines in self.lines])
 
 
 def _deal(
@@ -72,22 +109,3 @@ def make_folds(
     if cv == "random":
         return Folds(_deal(np.arange(len(group)), classes, every, rng), (0,), group)
     return Folds(_deal(group, classes, every, rng), every, group)
-
-
-def permutation(values: np.ndarray, rows: np.ndarray, group: np.ndarray | None, seed: int) -> np.ndarray:
-    """For each sample, the sample whose label it takes in the control.
-
-    Labels move within a group where they vary there, and whole groups trade labels where they do not.
-    With no group, rows trade labels, so that twins still agree and a probe that memorises shows it.
-    """
-    rng = np.random.default_rng([seed, 1])
-    unit = np.unique(rows if group is None else group, return_inverse=True)[1]
-    shuffled = np.lexsort((rng.random(len(unit)), unit))
-    sizes = np.bincount(unit)
-    starts = np.cumsum(sizes) - sizes
-    varies = np.bincount(unit, values != values[shuffled[starts]][unit]) > 0
-    trading = np.flatnonzero(~varies if group is not None else np.ones(len(sizes), bool))
-    partner = np.arange(len(sizes))
-    partner[trading] = rng.permutation(trading)
-    place = np.argsort(np.argsort(unit, kind="stable")) - starts[unit]
-    return shuffled[starts[partner[unit]] + place % sizes[partner[unit]]]

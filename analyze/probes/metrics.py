@@ -1,66 +1,86 @@
-"""Scores, each with a bootstrap over groups. Every function gives the score first, then its resamples."""
+"""A probe's scores. Each function gives the score first, then what it is without each group in turn."""
 
 import numpy as np
 from scipy import sparse
-from scipy.special import logsumexp
 
-from ..common.intervals import Bootstrap, number, ratio
-from .solvers.fits import Fit, powers
-from .solvers.regressions import best_polynomial
+from ..common.intervals import Jackknife, number, ratio
+from .solvers.fits import best_polynomial, powers, whitener
 
-
-def r2(boot: Bootstrap, actual: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    centred = actual - actual.mean()
-    columns = np.stack([np.ones(len(actual)), centred, centred**2, (actual - predicted) ** 2], axis=1)
-    n, sums, squares, errors = boot.total(columns).T
-    spread = squares - sums**2 / n
-    return 1 - ratio(errors, np.where(spread > 1e-12 * squares, spread, 0))
+SHARES = ("accuracy", "balanced_accuracy", "auroc")
 
 
-def auroc(boot: Bootstrap, positive: np.ndarray, score: np.ndarray) -> np.ndarray:
-    """The chance that a positive outscores a negative, with ties counting half."""
-    level = np.unique(score, return_inverse=True)[1]
-    shape = int(level.max()) + 1, boot.weights.shape[1]
-    ups, downs = (
-        sparse.csr_array((side.astype(float), (level, boot.group)), shape=shape)
-        for side in (positive, ~positive)
+def r2(jack: Jackknife, actual: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """Of values (n, versions)."""
+    centred = actual - actual.mean(0)
+    n, sums, squares, errors = (
+        jack.total(each)
+        for each in (np.ones((len(actual), 1)), centred, centred**2, (actual - predicted) ** 2)
     )
-    results = []
-    for weights in np.array_split(boot.weights, 1 + shape[0] * len(boot.weights) // 2**22):
-        up, down = ups @ weights.T, downs @ weights.T
-        results.append(ratio((up * (down.cumsum(0) - down / 2)).sum(0), up.sum(0) * down.sum(0)))
-    return np.concatenate(results)
+    spread = squares - sums**2 / n
+    return 1 - ratio(errors, np.where(spread > 1e-12 * squares[0], spread, 0))
+
+
+def _below(levels: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """For each sample, how many of the counted ones have a lower level. Ties count half."""
+    places = np.unique(levels, return_inverse=True)[1]
+    counts = np.bincount(places, counted)
+    return (counts.cumsum() - counts / 2)[places]
+
+
+def auroc(jack: Jackknife, positive: np.ndarray, score: np.ndarray) -> np.ndarray:
+    """The chance that a positive outscores a negative, with ties counting half."""
+    level, negative = np.unique(score, return_inverse=True)[1], ~positive
+    wins = _below(level, negative) * positive
+    losses = (positive.sum() - _below(level, positive)) * negative
+    of_earlier_groups = np.cumsum(each := np.bincount(jack.group, negative)) - each
+    within = (_below(jack.group * len(level) + level, negative) - of_earlier_groups[jack.group]) * positive
+    # A group takes with it its positives' wins and its negatives' losses. A pair within it is in both.
+    ups, downs, rest = jack.total(np.column_stack([positive, negative, wins + losses - within])).T
+    return ratio(rest - rest[0] + wins.sum(), ups * downs)
 
 
 def _mean_of_classes(scores: np.ndarray) -> np.ndarray:
-    return ratio(np.nansum(scores, axis=1), np.isfinite(scores).sum(1))
+    return ratio(np.nansum(scores, axis=-1), np.isfinite(scores).sum(-1))
 
 
-def class_scores(boot: Bootstrap, classes: np.ndarray, scores: np.ndarray) -> dict[str, np.ndarray]:
-    """AUROC is each class against the rest, by its log-odds, averaged."""
-    k = scores.shape[1]
-    members, right = np.eye(k)[classes], scores.argmax(1) == classes
+def log_odds(scores: np.ndarray, of: int) -> np.ndarray:
+    return scores[..., of] - np.logaddexp.reduce(np.delete(scores, of, axis=-1), axis=-1)
+
+
+def class_scores(
+    jack: Jackknife, classes: np.ndarray, scores: np.ndarray, balanced: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Of scores (n, versions, classes), and the same as if the classes were equally common.
+
+    AUROC is each class against the rest, by its log-odds, averaged.
+    """
+    k = scores.shape[2]
+    members, right = np.eye(k)[classes][:, None], balanced.argmax(2) == classes[:, None]
     areas = [
-        auroc(boot, classes == c, scores[:, c] - logsumexp(np.delete(scores, c, axis=1), axis=1))
+        [auroc(jack, classes == c, odds) for odds in log_odds(balanced, c).T]
         for c in ([1] if k == 2 else np.unique(classes))
     ]
     return {
-        "accuracy": boot.mean(right),
+        "accuracy": jack.total(scores.argmax(2) == classes[:, None]) / jack.total(np.ones((len(classes), 1))),
         "balanced_accuracy": _mean_of_classes(
-            ratio(boot.total(members * right[:, None]), boot.total(members))
+            ratio(jack.total(members * right[..., None]), jack.total(members))
         ),
-        "auroc": _mean_of_classes(np.stack(areas, axis=1)),
+        "auroc": _mean_of_classes(np.transpose(areas)),
     }
 
 
-def score_fit(kind: str, boot: Bootstrap, fit: Fit, tested: np.ndarray) -> dict[str, np.ndarray]:
-    actual, predicted = fit.actual[tested], fit.predicted[tested]
-    if kind == "reverse":
-        raw, standardised = (1 - ratio(boot.total(predicted), boot.total(actual))).T
-        return {"variance_explained": raw, "standardised_variance_explained": standardised}
-    return (
-        class_scores(boot, actual, predicted) if predicted.ndim == 2 else {"r2": r2(boot, actual, predicted)}
-    )
+def variance_scores(jack: Jackknife, without: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
+    explained = 1 - ratio(jack.total(errors), jack.total(without))
+    return {"variance_explained": explained[..., 0], "standardised_variance_explained": explained[..., 1]}
+
+
+def chance(metric: str, actual: np.ndarray) -> float:
+    """The best score that knows nothing of a sample."""
+    if metric == "accuracy":
+        return float(np.bincount(actual).max() / len(actual))
+    if metric == "balanced_accuracy":
+        return 1 / len(np.unique(actual))
+    return 0.5 if metric == "auroc" else 0.0
 
 
 def ceilings(target: np.ndarray, rows: np.ndarray, n_classes: int, degree: int) -> dict[str, float | None]:
@@ -68,14 +88,15 @@ def ceilings(target: np.ndarray, rows: np.ndarray, n_classes: int, degree: int) 
     rows = np.unique(rows, return_inverse=True)[1]
     if rows.max() + 1 == len(rows) or target.min() == target.max():
         return {}
-    boot = Bootstrap(rows, resamples=0)
+    whole = Jackknife(np.zeros(len(rows), int))
     columns = np.eye(n_classes)[target] if n_classes else powers(target, degree, target.mean(), target.std())
     members = sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))))
     means = (members @ columns / np.bincount(rows)[:, None])[rows]
     if not n_classes:
-        mix = best_polynomial(columns - columns.mean(0), means - columns.mean(0))
-        return {"r2": number(r2(boot, columns @ mix, means @ mix)[0])}
-    best = class_scores(boot, target, np.log(means + 1e-300))
-    balanced = class_scores(boot, target, np.log(means / np.maximum(columns.mean(0), 1e-300) + 1e-300))
-    best["balanced_accuracy"] = balanced["balanced_accuracy"]
-    return {metric: number(scores[0]) for metric, scores in best.items()}
+        centred = columns - columns.mean(0)
+        mix = best_polynomial(whitener(centred), centred.T @ means)[:, None]
+        return {"r2": number(r2(whole, columns @ mix, means @ mix)[0, 0])}
+    plain, balanced = (np.log(each + 1e-300)[:, None] for each in (means, means / (columns.mean(0) + 1e-300)))
+    best = class_scores(whole, target, plain, balanced)
+    best["auroc"] = class_scores(whole, target, plain, plain)["auroc"]
+    return {metric: number(scores[0, 0]) for metric, scores in best.items()}

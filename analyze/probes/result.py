@@ -10,18 +10,60 @@ import polars as pl
 from ...schemas.sites import Site
 from ...system.errors import InputError, require_choice
 from ..common.result import Result
-from ..common.sentences import highest, named_site, scope, with_interval
+from ..common.samples import by_column
+from ..common.sentences import LEVEL, figure, named_site, p_text, scope, with_interval
 from .solvers.fits import powers
 
 if TYPE_CHECKING:
     import altair as alt
 
 SCHEMA: dict[str, Any] = {
-    **dict.fromkeys(("score", "ci_low", "ci_high", "control", "baseline", "ceiling", "penalty"), pl.Float64),
+    **dict.fromkeys(("score", "ci_low", "ci_high", "p_value", "chance", "control", "baseline"), pl.Float64),
+    "baseline_kind": pl.String,
+    **dict.fromkeys(("margin", "margin_low", "margin_high", "ceiling", "penalty"), pl.Float64),
     "degree": pl.Int64,
     "polynomial": pl.List(pl.Float64),
 }
-METRICS = {"r2": "R²", "variance_explained": "a share of variance of"}
+HEADLINES = {
+    "r2": "R²",
+    "balanced_accuracy": "a balanced accuracy of",
+    "variance_explained": "a share of variance of",
+}
+"""The metrics that a sentence or a verdict rests on. Plain accuracy would reward unequal classes."""
+
+
+def results_table(lines: list[dict[str, Any]]) -> pl.DataFrame:
+    return pl.DataFrame(lines, schema_overrides=SCHEMA, infer_schema_length=None)
+
+
+def best_table(best: pl.DataFrame, results: pl.DataFrame, by: str | None) -> pl.DataFrame:
+    """A best site takes the least p-value of its sweep, and the control of the site that it names."""
+    keys = ["metric", "degree", *([by_column(by)] if by else [])]
+    known = results.select(*keys, "site", "layer", "control", pl.col("p_value").min().over(keys))
+    joined = best.drop("control", "p_value").join(
+        known, on=[*keys, "site", "layer"], nulls_equal=True, maintain_order="left"
+    )
+    return joined.select(best.columns).drop("penalty", "polynomial")
+
+
+def judge(row: dict[str, Any], against_inputs: bool = True) -> str:
+    """What a line's p-value, interval and margin support."""
+    if row["p_value"] is None:
+        return "With one group of samples, it cannot be tested."
+    if row["p_value"] > LEVEL:
+        return f"That is not distinguishable from noise ({p_text(row['p_value'])}; chance is {row['chance']:.2f})."
+    if row["ci_low"] is None or row["ci_low"] <= row["chance"]:
+        return (
+            f"The label is related to the activations ({p_text(row['p_value'])}), but this score is not shown to "
+            f"be above chance, {row['chance']:.2f}."
+        )
+    text = f"That is above chance ({row['chance']:.2f}; {p_text(row['p_value'])})"
+    if not against_inputs or row["margin_low"] is None:
+        return f"{text}."
+    inputs = f"the inputs alone, which give {row['baseline']:z.3f} ({row['baseline_kind']})"
+    if row["margin_low"] > 0:
+        return f"{text}, and better than {inputs}, by {row['margin_low']:.2g} to {row['margin_high']:.2g}."
+    return f"{text}, but {'no better' if row['margin'] <= 0 else 'not shown to be better'} than {inputs}."
 
 
 def array_name(site: Site, part: int, name: str) -> str:
@@ -38,9 +80,16 @@ class FittedProbe:
     """(width, k): one column for a number, one for each class, or for a reverse probe one for each power."""
     bias: np.ndarray
     scaling: np.ndarray | None = None
+    log_prior: np.ndarray | None = None
+    """For a logistic probe, how common each class was in training."""
+    spans: np.ndarray | None = None
+    """Along its directions, in training: the gap between each class's mean and the rest's, or one deviation."""
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        """Predictions (n,) or class scores (n, classes); for a reverse probe, activations for label values."""
+    def __call__(self, values: np.ndarray, balanced: bool = False) -> np.ndarray:
+        """Predictions (n,) or class scores (n, classes); for a reverse probe, activations for label values.
+
+        `balanced` scores are those of `balanced_accuracy`: as if the classes were equally common.
+        """
         if self.kind == "reverse":
             if self.classes:
                 for value in set(np.asarray(values).tolist()):
@@ -55,6 +104,8 @@ class FittedProbe:
         if values.shape[-1] != len(self.weights):
             raise InputError(f"The probe takes vectors of width {len(self.weights)}, not {values.shape[-1]}.")
         scores = values @ self.weights + self.bias
+        if balanced and self.log_prior is not None:
+            scores -= self.log_prior
         return scores if self.classes else scores[..., 0]
 
 
@@ -64,11 +115,13 @@ class ProbeResult(Result):
     caption = (
         "The score on samples that the probe was not fitted on. It means something only above the other "
         "lines: what the tokens give with no model, and what shuffled labels give. No function of the "
-        "activation can pass the ceiling. A peak is the best of many sites, so it is slightly optimistic."
+        "activation can pass the ceiling. The peak of the line is the best of many, and so too high: the "
+        "sentence scores a site that was chosen on other samples."
     )
     order = 2
+    version = 2
     about = "target"
-    shown = ("probe_results",)
+    shown = ("probe_results", "probe_best")
 
     @property
     def function_name(self) -> str:
@@ -92,41 +145,53 @@ class ProbeResult(Result):
             by = by if isinstance(by, bool | int | float | None) else str(by)
             require_choice(f"value of {self.params['by']} for this probe", by, values)
         prefix = array_name(Site(site, layer), values.index(by) if self.params["by"] else 0, "")
-        names = [name for name in ("weights", "bias", "scaling") if prefix + name in self._arrays]
-        return FittedProbe(
-            self.params["kind"], self.summary["classes"], *(self._arrays[prefix + name] for name in names)
-        )
+        own = {
+            name.removeprefix(prefix): each for name, each in self._arrays.items() if name.startswith(prefix)
+        }
+        return FittedProbe(self.params["kind"], self.summary["classes"], **own)
 
     def displays(self) -> list[pl.DataFrame]:
-        (table,) = super().displays()
+        table, *best = super().displays()
         if "polynomial" in table.columns:
             terms = [
-                " ".join(f"{c:+.3g}·t^{power}" if power else f"{c:+.3g}" for power, c in enumerate(each))
-                for each in table["polynomial"]
+                " ".join(
+                    f"{c:+.3g}·t^{power}" if power else f"{c:+.3g}" for power, c in enumerate(each or [])
+                )
+                for each in table["polynomial"].to_list()
             ]
             table = table.with_columns(polynomial=pl.Series(terms))
-        return [table.drop("target")]
+        return [each.drop("target") for each in (table, *(best if len(self.sites) > 1 else []))]
+
+    @property
+    def best(self) -> pl.DataFrame:
+        """The lines of `probe_best` that a sentence rests on: one for each run and value of `by`."""
+        return self["probe_best"].filter(
+            pl.col("metric").is_in(list(HEADLINES)), pl.col("degree").eq_missing(pl.col("degree").max())
+        )
 
     def sentence(self) -> str:
-        params, table = self.params, self.table
-        best = highest(table.filter(metric=table["metric"][0]), "score")
-        if best["score"] is None:
-            return f"A saved probe predicted {params['target']} for {best['n']:,} samples."
-        beside = [
-            f"{name} {best[column]:z.2f}"
-            for column, name in (
-                ("baseline", "inputs alone"),
-                ("control", "shuffled labels"),
-                ("ceiling", "ceiling"),
-            )
-            if best[column] is not None
-        ]
-        return (
+        params = self.params
+        if "probe_best" not in self.tables or not (rows := self.best.drop_nulls("score").to_dicts()):
+            return f"A probe predicted {params['target']} for {self.table['n'][0]:,} samples."
+        subject = (
             f"{'A saved' if 'probe' in params else 'A'} {params['kind']} probe for {params['target']} at "
-            f"{params['at']}{scope(params)} peaks at "
-            f"{METRICS.get(best['metric'], best['metric'])} {with_interval(best)}, at {named_site(best)}"
-            f"{' for one value of ' + params['by'] if params['by'] else ''}; {', '.join(beside)}."
+            f"{params['at']}{scope(params)}"
         )
+        metric = HEADLINES[rows[0]["metric"]]
+        if len(rows) > 1:
+            scores = [row["score"] for row in rows]
+            found = sum(row["p_value"] is not None and row["p_value"] <= LEVEL for row in rows)
+            return (
+                f"{subject}, for each of {len(rows)} {'values of ' + params['by'] if params['by'] else 'runs'}, scores "
+                f"{metric} {figure(min(scores))} to {figure(max(scores))}. "
+                f"The label is distinguishable from noise in {found}."
+            )
+        (row,) = rows
+        place = named_site(row)
+        if len(self.sites) > 1:
+            often = "most often " if row["chosen_by"] < 1 else ""
+            place = f"the site that does best on other samples ({often}{place})"
+        return f"{subject} scores {metric} {with_interval(row)} at {place}. {judge(row, params['kind'] != 'reverse')}"
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import probe_chart

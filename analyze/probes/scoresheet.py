@@ -1,22 +1,29 @@
 """One slice of a probe's samples: its folds, and each score with all that stands beside it."""
 
+from collections import Counter
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from ...schemas.sites import Site
 from ...system.errors import InputError
-from ..common.intervals import Bootstrap, interval, number
+from ..common.intervals import Jackknife, number, ratio
 from ..common.samples import codes
+from ..common.shuffling import donors
+from .controls.permutations import MAX_ROWS, MIN_ROWS, PermutationTest, family_wise, standardised
+from .controls.uncertainty import margin, score_interval
 from .features import Features, covariates, unexplained
-from .folds import Folds, permutation
-from .metrics import ceilings, score_fit
+from .folds import Folds
+from .metrics import ceilings, chance, class_scores, r2, variance_scores
+from .question import Question
 from .solvers.classifiers import fit_logistic, fit_means
-from .solvers.fits import Fit, Problem
-from .solvers.logistic import log_softmax
+from .solvers.fits import Fit, Problem, directions, powers
+from .solvers.logistic import NEVER
 from .solvers.regressions import fit_reverse, fit_ridge
 
 KINDS: dict[str, Callable[[Features, Problem], list[list[Fit]]]] = {
@@ -32,23 +39,29 @@ class NothingLeft(InputError):
     """The covariates give the target entirely."""
 
 
-@dataclass(frozen=True)
-class Question:
-    target: str
-    kind: str
-    classes: list[Any]
-    """Empty when the target is taken as a number."""
-    degree: int
-    given: list[str]
-    group: str | None
-    seed: int
+class Scored(NamedTuple):
+    """A site's lines of `probe_results` for one degree, but for the p-value, which needs all the sites."""
 
-    def values(self, index: pl.DataFrame) -> np.ndarray:
-        column = index[self.target]
-        if not self.classes:
-            return column.cast(pl.Float64).to_numpy()
-        places = {value: place for place, value in enumerate(self.classes)}
-        return np.array([places[value] for value in column])
+    lines: list[dict[str, Any]]
+    statistic: np.ndarray | None
+
+    def placed(self, keys: dict[str, Any]) -> "Scored":
+        return Scored([keys | line for line in self.lines], self.statistic)
+
+
+@dataclass
+class Best:
+    """Each test fold's predictions, from the site that did best on the other folds."""
+
+    fit: Fit
+    sites: dict[int, Site]
+
+    def consider(self, site: Site, fit: Fit, folds: Folds) -> None:
+        assert fit.losses is not None and self.fit.losses is not None
+        for fold in folds.tested:
+            if fit.losses[fold] < self.fit.losses[fold]:
+                lines, self.sites[fold], self.fit.losses[fold] = folds.lines[fold], site, fit.losses[fold]
+                self.fit.actual[lines], self.fit.predicted[lines] = fit.actual[lines], fit.predicted[lines]
 
 
 class Scoresheet:
@@ -57,13 +70,23 @@ class Scoresheet:
         question: Question,
         index: pl.DataFrame,
         rows: np.ndarray,
-        folds: Folds,
+        deal: Callable[[np.ndarray | None], Folds],
+        strata: np.ndarray | None,
+        *,
         sliced: bool,
+        part: tuple[int, int],
         fitting: bool = True,
     ) -> None:
-        """`sliced` says that the test samples are a slice that the user chose, and not a random share."""
-        self.question, self.index, self.folds = question, index, folds
-        actual, self.tested = question.values(index), folds.mask(folds.tested)
+        """`deal` makes folds that balance some classes, such as `strata`.
+
+        `sliced` says that the user chose the test samples. `part` is this slice's number, and how many the sweep has.
+        """
+        self.question, self.index, self.rows, self.sliced = question, index, rows, sliced
+        self.part, self.most_rows = part[0], max(MAX_ROWS // part[1], MIN_ROWS)
+        actual = question.values(index)
+        stratified = question.kind in ("logistic", "means")
+        self.folds = folds = deal(strata if stratified else None)
+        self.tested = folds.mask(folds.tested)
         if fitting and len(np.unique(actual[folds.mask(folds.final)])) < 2:
             what = "only one class" if question.classes else "one constant value"
             raise InputError(
@@ -74,12 +97,16 @@ class Scoresheet:
             columns = np.eye(len(question.classes))[actual] if question.classes else actual[:, None]
             if unexplained(columns, given, folds.fold >= 0).var(0).sum() < 1e-8 * columns.var(0).sum():
                 raise NothingLeft(f"--given explains all of {question.target!r}: nothing is left to probe.")
-        group = codes(index[question.group]) if question.group else None
-        control = actual[permutation(actual, rows, group, question.seed)]
-        self.problem = Problem(folds, [actual, control], len(question.classes), question.degree, given)
-        self.boot = Bootstrap(folds.group[self.tested], question.seed)
-        self.once = Bootstrap(folds.group[self.tested], resamples=0)
-        self.baselines: dict[tuple[int | None, str], float] = {}
+        self.examples = codes(index["example_id"])
+        control = actual[donors(folds.group, self.examples, 1, np.random.default_rng([question.seed, 1]))[0]]
+        control_folds = deal(control) if stratified else None
+        self.problem = Problem(
+            folds, [actual, control], len(question.classes), question.degree, given, control_folds
+        )
+        self.jack = Jackknife(folds.group[self.tested])
+        self.baselines: dict[tuple[int | None, str], tuple[str, np.ndarray]] = {}
+        self.best: dict[int | None, Best] = {}
+        self.unconverged: list[str] = []
         chosen = self.tested if sliced else slice(None)
         self.ceilings = {
             degree: ceilings(actual[chosen], rows[chosen], len(question.classes), degree)
@@ -111,57 +138,137 @@ class Scoresheet:
             ]
         )
 
-    def add_baseline(self, features: Features) -> None:
-        kind = self.question.kind
-        for fit in KINDS[kind](features, replace(self.problem, targets=self.problem.targets[:1]))[0]:
-            for metric, scores in score_fit(kind, self.once, fit, self.tested).items():
-                self.baselines[fit.degree, metric] = np.fmax(
-                    scores[0], self.baselines.get((fit.degree, metric), np.nan)
-                )
+    def add_baseline(self, name: str, features: Features) -> None:
+        alone = replace(self.problem, targets=self.problem.targets[:1])
+        for fit in KINDS[self.question.kind](features, alone)[0]:
+            self._check(fit, f"the baseline “{name}”")
+            for metric, scores in self._scores(fit, self.folds, self.jack).items():
+                known = self.baselines.get((fit.degree, metric))
+                if np.isfinite(scores[0, 0]) and (not known or scores[0, 0] > known[1][0, 0]):
+                    self.baselines[fit.degree, metric] = name, scores
 
-    def probe(self, features: Features) -> tuple[list[dict[str, Any]], Fit]:
-        """The lines of `probe_results` for a site, and its fit of the highest degree."""
+    def probe(self, site: Site, features: Features) -> tuple[list[Scored], Fit]:
+        """A site's scores for each degree, and its fit of the highest."""
         fits, controls = KINDS[self.question.kind](features, self.problem)
-        return [
-            line for fit, control in zip(fits, controls, strict=True) for line in self.lines(fit, control)
-        ], fits[-1]
+        for fit in fits:
+            self._check(fit, f"{site.name} of layer {site.layer}")
+            if fit.degree not in self.best:
+                self.best[fit.degree] = Best(deepcopy(fit), dict.fromkeys(self.folds.tested, site))
+            self.best[fit.degree].consider(site, fit, self.folds)
+        if self.problem.given is None and self.question.kind != "reverse":
+            fits[-1].arrays["spans"] = self._spans(features, fits[-1].arrays["weights"])
+        if self.sliced:
+            statistics = [self.agreement(fit, features) for fit in fits]
+        elif self.folds.group.min() == self.folds.group.max():
+            statistics = [None] * len(fits)
+        else:
+            found = self._test.association(features, self._label_columns)
+            statistics = [standardised(each) for each in found[-len(fits) :]]
+        lines = [self.lines(fit, control) for fit, control in zip(fits, controls, strict=True)]
+        return list(map(Scored, lines, statistics)), fits[-1]
 
-    def lines(self, fit: Fit, control: Fit) -> list[dict[str, Any]]:
-        kind = self.question.kind
-        chance = score_fit(kind, self.once, control, self.tested)
-        return [
-            {
+    def lines(self, fit: Fit, control: Fit | None) -> list[dict[str, Any]]:
+        crossed, lines, controls = len(self.folds.tested) > 1, [], {}
+        if control:
+            folds = self.problem.folds_of(1)
+            controls = self._scores(control, folds, Jackknife(np.zeros(folds.mask(folds.tested).sum(), int)))
+        for metric, scores in self._scores(fit, self.folds, self.jack).items():
+            line: dict[str, Any] = {
                 "metric": metric,
-                "score": number(scores[0]),
-                **interval(scores),
-                "control": number(chance[metric][0]),
-                "baseline": number(self.baselines.get((fit.degree, metric), np.nan)),
+                "score": number(scores[0, 0]),
+                **score_interval(self.jack, metric, scores, crossed),
+                "p_value": None,
+                "chance": chance(metric, self.problem.targets[0][self.tested]),
+                "control": number(controls[metric][0, 0]) if control else None,
+                **dict.fromkeys(("baseline", "baseline_kind", "margin", "margin_low", "margin_high")),
                 "ceiling": self.ceilings.get(fit.degree or 1, {}).get(metric),
                 "n": int(self.tested.sum()),
                 "degree": fit.degree,
                 "penalty": fit.penalty,
-                "polynomial": fit.polynomial,
+                "polynomial": self.question.polynomial(fit),
             }
-            for metric, scores in score_fit(kind, self.boot, fit, self.tested).items()
-        ]
+            if known := self.baselines.get((fit.degree, metric)):
+                line |= {"baseline": float(known[1][0, 0]), "baseline_kind": known[0]}
+                line |= margin(self.jack, scores, known[1], crossed)
+            lines.append(line)
+        return lines
+
+    def best_lines(self) -> list[dict[str, Any]]:
+        """The lines of `probe_best`. The site that it names is the one that most folds chose."""
+        found = []
+        for best in self.best.values():
+            ((site, votes),) = Counter(best.sites.values()).most_common(1)
+            place = {"site": site.name, "layer": site.layer, "chosen_by": votes / len(best.sites)}
+            found += [place | line for line in self.lines(best.fit, None)]
+        return found
 
     def predictions(self, fit: Fit) -> pl.DataFrame:
         table = self.index.select("example_id", "position").with_columns(fold=self.folds.fold)
-        return table.with_columns(**describe(self.question, fit.predicted, fit.actual)).filter(self.tested)
+        return table.with_columns(**self.question.describe(fit, self.folds.fold)).filter(self.tested)
+
+    def agreement(self, fit: Fit, features: Features) -> np.ndarray:
+        """The test of a held-out slice: its labels are permuted, and the predictions stay."""
+        labels, n_classes = self.problem.targets[0], self.problem.n_classes
+        if n_classes:
+            actual = np.eye(n_classes)[labels]
+        elif self.question.kind == "reverse":
+            actual = powers(labels, self.question.degree, *fit.arrays["scaling"])
+        else:
+            actual = fit.actual[:, :1]
+        if self.question.kind == "reverse":
+            predicted = features.dot(fit.arrays["weights"])
+        elif n_classes:
+            predicted = np.where(fit.predicted[:, 0] > NEVER / 2, fit.predicted[:, 0], np.nan)
+            predicted = np.nan_to_num(predicted - np.nanmean(predicted, axis=1, keepdims=True))
+        else:
+            predicted = fit.predicted[:, :1]
+        return standardised(self._test.agreement(actual[self.tested], predicted[self.tested]))
+
+    @cached_property
+    def _test(self) -> PermutationTest:
+        lines, given = self.tested if self.sliced else slice(None), self.problem.given
+        return PermutationTest(
+            self.problem.targets[0][lines],
+            self.rows[lines],
+            self.folds.group[lines],
+            self.examples[lines],
+            None if given is None else given[lines],
+            self.most_rows,
+            np.random.default_rng([self.question.seed, 7, self.part]),
+        )
+
+    @cached_property
+    def _label_columns(self) -> np.ndarray:
+        return self._test.label_columns(self.problem.n_classes, self.question.degree)
+
+    def _spans(self, features: Features, weights: np.ndarray) -> np.ndarray:
+        """See `FittedProbe.spans`."""
+        train = self.folds.mask(self.folds.final)
+        along = features.dot(directions(weights))[train]
+        if not self.problem.n_classes:
+            return along.std(0)
+        members = np.eye(self.problem.n_classes)[self.problem.targets[0][train]]
+        inside, outside = (ratio((along * side).sum(0), side.sum(0)) for side in (members, 1 - members))
+        return np.abs(inside - outside)
+
+    def _check(self, fit: Fit, name: str) -> None:
+        if not fit.converged:
+            self.unconverged.append(name)
+
+    def _scores(self, fit: Fit, folds: Folds, jack: Jackknife) -> dict[str, np.ndarray]:
+        tested = folds.mask(folds.tested)
+        actual, predicted = fit.actual[tested], fit.predicted[tested]
+        if self.question.kind == "reverse":
+            return variance_scores(jack, actual, predicted)
+        if self.question.classes:
+            return class_scores(jack, actual[:, 0], predicted, fit.balanced(folds.fold)[tested])
+        return {"r2": r2(jack, actual, predicted)}
 
 
-def describe(question: Question, predicted: np.ndarray, actual: np.ndarray | None) -> dict[str, Any]:
-    """The columns of `probe_predictions`. `error` is a squared error, or a class's negative log-probability."""
-    if question.kind == "reverse":
-        return {"error": predicted[:, 0].astype(np.float32)}
-    if question.classes:
-        names = pl.Series(question.classes).cast(pl.String)
-        columns: dict[str, Any] = {"predicted_class": names[predicted.argmax(1)]}
-        if actual is not None:
-            error = -log_softmax(predicted)[np.arange(len(actual)), actual]
-            columns |= {"actual_class": names[actual], "error": error.astype(np.float32)}
-        return columns
-    columns = {"predicted": predicted}
-    if actual is not None:
-        columns |= {"actual": actual, "error": (actual - predicted) ** 2}
-    return {name: values.astype(np.float32) for name, values in columns.items()}
+def with_p_values(scored: list[Scored]) -> list[dict[str, Any]]:
+    """The lines of a whole sweep, which is the family of its p-values."""
+    tested = [each for each in scored if each.statistic is not None]
+    for each, p_value in zip(tested, family_wise([each.statistic for each in tested]), strict=True):
+        for line in each.lines:
+            line["p_value"] = p_value
+    return [line for each in scored for line in each.lines]

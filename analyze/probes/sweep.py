@@ -18,10 +18,13 @@ from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
 from ..common.result import Findings, fingerprint
 from ..common.samples import by_column, choose_samples, codes, default_group, drop_missing, row_keys, slices
-from .features import input_features, site_features
+from .cautions import Sheets, cautions
+from .controls.baselines import baselines
+from .features import site_features, unit_of
 from .folds import make_folds
-from .result import SCHEMA, ProbeResult, array_name
-from .scoresheet import KINDS, Question, Scoresheet
+from .question import Question
+from .result import ProbeResult, array_name, best_table, results_table
+from .scoresheet import KINDS, Scoresheet, with_p_values
 
 MAX_CLASSES = 256
 MAX_DEGREE = 8
@@ -51,8 +54,8 @@ def probe(
 ) -> ProbeResult:
     """Fit a probe at each site and score it on samples that it has not seen.
 
-    Each score comes with an interval, a control, a baseline and a ceiling. Several runs are compared on
-    their common examples, with the same folds. docs/probes.md describes each option.
+    Each score comes with an interval, a p-value, a control, a baseline and a ceiling. Several runs are
+    compared on their common examples, with the same folds. docs/probes.md describes each option.
     """
     runs: list[Any] = list(run) if isinstance(run, Sequence) and not isinstance(run, str) and run else [run]
     require_choice("cv", cv, ("grouped", "random"))
@@ -76,28 +79,33 @@ def probe(
     keep_together = group or _default_group(runs[0], first, at, target, held_out, notes)
     rows = [row_keys(each, index) for each, index in zip(runs, indexes, strict=True)]
     keys = rows + ([codes(first[keep_together])] if keep_together else [])
-    strata = codes(first[target]) if kind in ("logistic", "means") else None
+    strata = codes(first[target])  # of the first run, so that the runs have the same folds
 
     def compute(run: Run, index: pl.DataFrame, rows: np.ndarray, chosen: list[Site]) -> Findings:
         classes = _classes(index[target], kind)
-        question = Question(target, kind, classes, degree, parse_names(given), keep_together, seed)
-        sheets = []
-        for value, lines in slices(first, by):
+        unit = 1.0 if classes else unit_of(index[target].cast(pl.Float64).to_numpy())
+        question = Question(target, kind, classes, degree, parse_names(given), keep_together, seed, unit)
+        sheets, parts = [], list(slices(first, by))
+        for number, (value, lines) in enumerate(parts):
+            own = None if held_out is None else held_out[lines]
+
+            deal = partial(make_folds, [key[lines] for key in keys], cv=cv, held_out=own, seed=seed)
             try:
-                parts = [None if each is None else each[lines] for each in (strata, held_out)]
-                folds = make_folds([key[lines] for key in keys], parts[0], cv, parts[1], seed)
-                sheets.append(
-                    (
-                        value,
-                        lines,
-                        Scoresheet(question, index[lines], rows[lines], folds, held_out is not None),
-                    )
+                sheet = Scoresheet(
+                    question,
+                    index[lines],
+                    rows[lines],
+                    deal,
+                    strata[lines],
+                    sliced=own is not None,
+                    part=(number, len(parts)),
                 )
+                sheets.append((value, lines, sheet))
             except InputError as error:
                 raise type(error)(f"Where {by} is {value}: {error}" if by else str(error)) from None
         found = _sweep(run, index, chosen, sheets, by)
         found.summary |= {"group": keep_together, "n_layers": run.manifest.model.n_layers}
-        found.notes += notes + _cautions(sheets, rows, cv, found.summary)
+        found.notes += notes + cautions(sheets, rows, cv, found.summary)
         return found
 
     asked = saved_arguments(probe, locals())
@@ -200,77 +208,37 @@ def _default_group(
     return None
 
 
-Sheets = list[tuple[Any, np.ndarray, Scoresheet]]
-
-
 def _sweep(run: Run, index: pl.DataFrame, sites: list[Site], sheets: Sheets, by: str | None) -> Findings:
     question = sheets[0][2].question
     for _, _, sheet in track(sheets, "Fitting baselines"):
-        for features in input_features(run, sheet.index, question.seed):
-            sheet.add_baseline(features)
-    lines, predictions, arrays = [], [], {}
+        for name, features in baselines(run, sheet.index, question.seed):
+            sheet.add_baseline(name, features)
+    keys = [{"target": question.target, **({by_column(by): value} if by else {})} for value, _, _ in sheets]
+    scored, predictions, arrays = [], [], {}
     for site in track(sites, f"Probing {run.name}"):
         place = {"site": site.name, "layer": site.layer}
         for part, features in enumerate(site_features(run, site, index, [each for _, each, _ in sheets])):
-            value, _, sheet = sheets[part]
-            scores, fit = sheet.probe(features)
-            lines += [
-                {"target": question.target, **({by_column(by): value} if by else {}), **place, **line}
-                for line in scores
-            ]
+            sheet = sheets[part][2]
+            found, fit = sheet.probe(site, features)
+            scored += [each.placed(keys[part] | place) for each in found]
             predictions.append(
                 sheet.predictions(fit).with_columns(
                     site=pl.lit(site.name), layer=pl.lit(site.layer, pl.Int64)
                 )
             )
-            arrays |= {array_name(site, part, name): values for name, values in fit.arrays.items()}
+            arrays |= {array_name(site, part, name): each for name, each in question.arrays(fit).items()}
+    results = results_table(with_p_values(scored))
+    best = [
+        key | line for key, (_, _, sheet) in zip(keys, sheets, strict=True) for line in sheet.best_lines()
+    ]
     summary = {"classes": question.classes, "by_values": [value for value, _, _ in sheets]}
     trained = [
         sheet.index.filter(sheet.folds.mask(sheet.folds.final))["example_id"] for _, _, sheet in sheets
     ]
     arrays["trained_on"] = pl.concat(trained).unique().sort().to_numpy()
     tables = {
-        "probe_results": pl.DataFrame(lines, schema_overrides=SCHEMA, infer_schema_length=None),
+        "probe_results": results,
+        "probe_best": best_table(results_table(best), results, by),
         "probe_predictions": pl.concat(predictions),
     }
     return Findings(tables, json.loads(json.dumps(summary, default=str)), arrays=arrays)
-
-
-def _cautions(sheets: Sheets, rows: np.ndarray, cv: str, summary: dict[str, Any]) -> list[str]:
-    """What could mislead in these folds. The figures also go into `summary`."""
-    notes = []
-    if absent := sorted({str(value) for _, _, sheet in sheets for value in sheet.absent_classes()}):
-        listed = ", ".join(absent[:10]) + (", …" if len(absent) > 10 else "")
-        notes.append(
-            f"{len(absent)} classes are absent from a fold's training samples, and count as errors there: {listed}."
-        )
-    first = sheets[0][2]
-    for label in (name for name in first.question.given if not first.index[name].dtype.is_numeric()):
-        share = np.concatenate([sheet.unseen(label) for _, _, sheet in sheets]).mean()
-        if share > 0.5:
-            raise InputError(
-                f"--given {label} cannot be allowed for: {share:.0%} of test samples have a value of "
-                "it that training lacks. Choose another --group."
-            )
-        if share:
-            notes.append(
-                f"For {share:.1%} of test samples, {label} has a value that training lacks, and is not allowed for."
-            )
-    if unused := sum(int((sheet.folds.fold < 0).sum()) for _, _, sheet in sheets):
-        notes.append(
-            f"Left {unused:,} samples out of training, since they share a row or a group with held-out ones."
-        )
-    if cv == "random":
-        twins = _share_in_training([(rows[lines], sheet.tested) for _, lines, sheet in sheets])
-        related = _share_in_training([(sheet.folds.group, sheet.tested) for _, _, sheet in sheets])
-        summary |= {"twin_share": twins, "group_share": related}
-        also = f", and {related:.0%} share a {summary['group']} with it" if summary["group"] else ""
-        notes.append(
-            f"Under this random split, {twins:.0%} of the test samples have an identical twin in training{also}."
-        )
-    return notes
-
-
-def _share_in_training(slices: list[tuple[np.ndarray, np.ndarray]]) -> float:
-    """Given each slice's keys and which samples it tests, the share of those whose key is also trained on."""
-    return float(np.concatenate([np.isin(keys[tested], keys[~tested]) for keys, tested in slices]).mean())

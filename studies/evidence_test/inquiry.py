@@ -7,6 +7,8 @@ from typing import Any
 import polars as pl
 
 from ...analyze import ProbeResult, probe
+from ...analyze.common.sentences import highest
+from ...analyze.probes.result import HEADLINES
 from ...catalog.database import quote_name, quote_text
 from ...schemas.sites import Site
 from ...store import Run
@@ -71,15 +73,11 @@ class Inquiry:
     def choose_and_score(self, run: Run, **options: Any) -> tuple[Site, ProbeResult, ProbeResult]:
         """The best site on the choosing half, that sweep, and the probe scored there."""
         swept = self.probe(run, **options)
-        best = (
-            headline(swept)
-            .sort("score", descending=True, nulls_last=True, maintain_order=True)
-            .row(0, named=True)
-        )
+        best = highest(headline(swept), "score")
         site = Site(best["site"], best["layer"])
         return site, swept, self.probe(run, site, **options)
 
 
 def headline(result: ProbeResult) -> pl.DataFrame:
-    """A probe's lines for the metric that a verdict rests on. Plain accuracy would reward unbalanced classes."""
-    return result.table.filter(pl.col("metric").is_in(["r2", "balanced_accuracy", "variance_explained"]))
+    """A probe's lines for the metric that a verdict rests on."""
+    return result.table.filter(pl.col("metric").is_in(list(HEADLINES)))

@@ -51,7 +51,7 @@ class EvidenceResult(Result):
     caption = RULE
     order = 0
     about = "target"
-    version = 2
+    version = 3
     shown = ("evidence_results", "evidence_outcomes", "evidence_verdicts")
 
     def sentence(self) -> str:

@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from midstream.analyze import apply_probe, probe
 from midstream.analyze.probes import features
-from midstream.analyze.probes.folds import permutation
+from midstream.analyze.probes.controls import baselines
 from midstream.analyze.probes.solvers import classifiers, ridge
 from midstream.schemas import InputError
 from midstream.store import open_store
@@ -44,7 +44,7 @@ def line(result, **only):
 
 
 def nested(values, target, fold, make, penalties, loss, predict):
-    """Out-of-fold predictions from scikit-learn, with each penalty chosen on a training fold."""
+    """Out-of-fold predictions from scikit-learn, with each penalty chosen on all the training folds."""
     out = [None] * len(target)
 
     def fit(penalty, train):
@@ -52,14 +52,17 @@ def nested(values, target, fold, make, penalties, loss, predict):
             values[train].astype(float), target[train]
         )
 
-    for test, held in enumerate([1, 0, 3, 2, 0]):
-        inner = ~np.isin(fold, [test, held])
-        best = min(
-            penalties,
-            key=lambda p: loss(
-                target[fold == held], predict(fit(p, inner), values[fold == held].astype(float))
-            ),
+    def validated(penalty, test):
+        others = [held for held in range(5) if held != test]
+        models = [fit(penalty, ~np.isin(fold, [test, held])) for held in others]
+        return sum(
+            (fold == held).sum()
+            * loss(target[fold == held], predict(model, values[fold == held].astype(float)))
+            for held, model in zip(others, models, strict=True)
         )
+
+    for test in range(5):
+        best = min(penalties, key=lambda penalty: validated(penalty, test))
         for i, value in zip(
             np.flatnonzero(fold == test),
             predict(fit(best, fold != test), values[fold == test].astype(float)),
@@ -101,10 +104,12 @@ def test_logistic_equals_scikit_learn(run, target):
     np.testing.assert_allclose(
         np.exp(-result["probe_predictions"]["error"]), chances[np.arange(N), y], atol=1e-3
     )
+    even = chances / np.array([np.bincount(y[fold != test]) for test in range(5)])[fold]
+    even /= even.sum(1, keepdims=True)
     expected = {
         "accuracy": metrics.accuracy_score(y, chances.argmax(1)),
-        "balanced_accuracy": metrics.balanced_accuracy_score(y, chances.argmax(1)),
-        "auroc": metrics.roc_auc_score(y, chances[:, 1] if target == "sign" else chances, multi_class="ovr"),
+        "balanced_accuracy": metrics.balanced_accuracy_score(y, even.argmax(1)),
+        "auroc": metrics.roc_auc_score(y, even[:, 1] if target == "sign" else even, multi_class="ovr"),
     }
     assert dict(result.table.select("metric", "score").rows()) == pytest.approx(expected, abs=1e-3)
 
@@ -135,7 +140,8 @@ def test_means_equals_nearest_centroid_and_reverse_equals_least_squares(run):
 def test_a_planted_signal_is_found_and_noise_is_not(run):
     signal, noise = line(probe(run, target="y", **SITE)), line(probe(run, target="noise", **SITE))
     assert signal["ci_low"] < 10 / 11 < signal["ci_high"] < signal["ci_low"] + 0.06
-    assert max(signal["control"], signal["baseline"], noise["score"], noise["ci_low"]) < 0.02
+    assert max(signal["control"], noise["score"], noise["ci_low"]) < 0.02
+    assert signal["p_value"] == 1 / 200 and noise["p_value"] > 0.05
     assert signal["ceiling"] is None and signal["n"] == N
 
 
@@ -184,6 +190,7 @@ def test_duplicated_rows_with_random_labels_score_chance_unless_the_split_is_ran
     assert "No group is known" in " ".join(grouped.notes)
 
 
+@pytest.mark.slow
 def test_the_precedence_ceiling_is_found_unasked(llama, tmp_path):
     from midstream.extract import extract
 
@@ -221,15 +228,6 @@ def test_nothing_is_learned_from_the_held_out_slice(run, tmp_path):
     assert "Left 57 samples out of training" in " ".join(shared.notes)
 
 
-def test_the_control_permutes_within_groups_or_between_them():
-    group, rows = np.arange(60) // 6, np.arange(60)
-    within, between = permutation(rows, rows, group, 0), permutation(group, rows, group, 0)
-    assert np.array_equal(group[within], group) and sorted(within) == list(rows) != list(within)
-    assert (
-        all(len(set(group[between][group == g])) == 1 for g in range(10)) and (group[between] != group).any()
-    )
-
-
 @pytest.mark.parametrize("kind", ["linear", "reverse", "means", "logistic"])
 def test_a_site_larger_than_memory_is_streamed_to_the_same_scores(kind, store, monkeypatch):
     options = dict(
@@ -241,7 +239,7 @@ def test_a_site_larger_than_memory_is_streamed_to_the_same_scores(kind, store, m
     )
     whole = probe(open_store(store).run(), **options).table
     monkeypatch.setattr(features, "MEMORY_BYTES", 5_000 if kind == "logistic" else 30_000)
-    monkeypatch.setattr(features, "MAX_INPUT_FEATURES", 24)
+    monkeypatch.setattr(baselines, "MAX_INPUT_FEATURES", 24)
     np.testing.assert_allclose(
         probe(open_store(store).run(), **options).table["score"],
         whole["score"],

@@ -27,6 +27,7 @@ from support import models
 from support.files import contents, damage
 from support.hub import TOKEN, Hub
 
+pytestmark = pytest.mark.slow
 URL = "hf://datasets/me/acts"
 QUICK = dict(target="intermediate", layers=1, sites="resid_mid")
 
@@ -147,7 +148,10 @@ def test_a_remote_store_fetches_only_what_is_read_and_only_once(hub, store, cli)
     assert [name.rpartition("/")[2] for name, _ in hub.downloaded] == ["index.json", "examples.parquet"]
     hub.downloaded.clear()
     probe(open_store(URL).run(), **QUICK)
-    needed = sum(path.stat().st_size for path in store.glob("runs/*/*/activations/resid_mid_1/c.*"))
+    arrays = ("resid_mid_1", "resid_pre_0")  # the second is for the baselines
+    needed = sum(
+        path.stat().st_size for each in arrays for path in store.glob(f"runs/*/*/activations/{each}/c.*")
+    )
     assert needed <= sum(size for name, size in hub.downloaded if "/tables/" not in name) <= 1.2 * needed
     hub.downloaded.clear()
     probe(open_store(URL).run(), seed=1, **QUICK)

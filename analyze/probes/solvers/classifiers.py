@@ -1,29 +1,21 @@
 """The logistic and difference-of-means probes. Both give a score for each class."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 
 import numpy as np
 
 from ...common.samples import distinct_rows
 from ..features import MEMORY_BYTES, Features, unexplained
-from ..folds import Subset
+from ..folds import N_FOLDS, Subset
 from .fits import Fit, Problem, middle
-from .logistic import NEVER, Axes, Model, log_softmax, refit, together
+from .logistic import NEVER, Axes, Model, log_softmax, refit
 
 PENALTIES = (100.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)
 """Per training sample: scikit-learn's `C` is 1 / (this times their number)."""
+ROUGH, FINE = 1e-3, 1e-5
+"""Tolerances: for choosing a penalty and for the control, and for the probes that are scored or saved."""
 
 Probe = tuple[np.ndarray, np.ndarray]
-Key = tuple[Subset, int]
-"""A training set and a target."""
-
-
-def _seen_from(features: Features, problem: Problem) -> Callable[[Subset], Features]:
-    """The features as a training set sees them: without what `--given` explains there."""
-    if problem.given is None:
-        return lambda _: features
-    values = features.dense()
-    return lambda subset: Features.of(unexplained(values, problem.given, problem.folds.mask(subset)))
 
 
 def _without_twins(features: Features) -> tuple[Features, np.ndarray]:
@@ -35,75 +27,149 @@ def _without_twins(features: Features) -> tuple[Features, np.ndarray]:
     return Features.of(values.astype(float) if 2 * values.nbytes <= MEMORY_BYTES else values), rows
 
 
-def _paths(
-    features: Features, problem: Problem, lowest: dict[Key, float]
-) -> Iterator[tuple[Key, float, Probe, np.ndarray]]:
-    """Each key's probe and scores at each penalty down to its lowest. A fit starts from the one before."""
-    seen, k = _seen_from(features, problem), problem.n_classes
-    subsets = list(dict.fromkeys(subset for subset, _ in lowest))
-    for sharing in [subsets] if problem.given is None else [[subset] for subset in subsets]:
-        distinct, rows = _without_twins(seen(sharing[0]))
-        keys: dict[Model, Key] = {}
-        for subset in sharing:
-            train = problem.folds.mask(subset)
-            axes = Axes.of(distinct, np.bincount(rows[train], minlength=distinct.n) / train.sum())
-            for target in (target for own, target in lowest if own == subset):
-                keys[Model(axes, distinct.n, rows[train], problem.targets[target][train])] = subset, target
-        for group in together(list(keys)):
-            for penalty in PENALTIES:
-                if not (models := [model for model in group if penalty >= lowest[keys[model]]]):
-                    break
-                refit(distinct, models, penalty)
-                probes = [model.probe(k) for model in models]
-                products = np.split(distinct.dot(np.hstack([w for w, _ in probes])), len(models), axis=1)
-                for model, probe, product in zip(models, probes, products, strict=True):
-                    yield keys[model], penalty, probe, (product + probe[1])[rows]
+class _Logistic:
+    def __init__(self, features: Features, problem: Problem) -> None:
+        self.problem, self.converged = problem, True
+        self.distinct, self.rows = _without_twins(features)
+        if problem.given is not None:
+            both = np.hstack([features.dense(), problem.given])
+            first, self.rows = distinct_rows(both)
+            self.distinct = Features.of(both[first])
+
+    def model(self, subset: Subset, target: int = 0) -> Model:
+        problem, train = self.problem, self.problem.folds_of(target).mask(subset)
+        observed = np.zeros((problem.n_classes, self.distinct.n))
+        np.add.at(observed, (problem.targets[target][train], self.rows[train]), 1 / train.sum())
+        if problem.given is None:
+            return Model(Axes.of(self.distinct, observed.sum(0)), observed)
+        return Model(Axes.given(self.distinct, problem.given.shape[1], observed.sum(0)), observed)
+
+    def scores(
+        self, models: Mapping[Subset, Model], trainings: Mapping[tuple[int, int], Subset], target: int = 0
+    ) -> np.ndarray:
+        """(n, versions, classes)"""
+        weights, biases = zip(*(model.probe() for model in models.values()), strict=True)
+        products = np.split(self.distinct.dot(np.hstack(weights)) + np.hstack(biases), len(models), axis=1)
+        own = dict(zip(models, products, strict=True))
+        out = np.zeros((len(self.rows), 1 + max(version for _, version in trainings), self.problem.n_classes))
+        for (fold, version), subset in trainings.items():
+            lines = self.problem.folds_of(target).lines[fold]
+            out[lines, version] = own[subset][self.rows[lines]]
+        return out
+
+    def choose(self, fit: Fit) -> np.ndarray:
+        """Each test fold's penalty. It fills in the fit's losses and its later versions.
+
+        The penalty falls until every fold's loss has risen twice running. Each fit starts from the one before.
+        """
+        folds, classes = self.problem.folds, self.problem.targets[0]
+        models = {subset: self.model(subset) for subset in sorted(set(folds.inner.values()))}
+        chosen, fit.losses, history = np.zeros(N_FOLDS), np.full(N_FOLDS, np.inf), []
+        for penalty in PENALTIES:
+            self.converged &= refit(self.distinct, list(models.values()), [penalty] * len(models), ROUGH)
+            scores = self.scores(models, folds.inner)
+            surprise = -np.take_along_axis(log_softmax(scores, 2), classes[:, None, None], 2)[..., 0]
+            losses = folds.validated(folds.totals(np.where(surprise < -NEVER / 2, surprise, 0)))
+            for fold in folds.tested:
+                if losses[fold] < fit.losses[fold]:
+                    chosen[fold], fit.losses[fold] = penalty, losses[fold]
+                    fit.predicted[folds.lines[fold]] = scores[folds.lines[fold]]
+            history.append(losses[list(folds.tested)])
+            if len(history) > 2 and (np.diff(history[-3:], axis=0) > 0).all():
+                break
+        return chosen
+
+    def fit(self, penalties: Mapping[Subset, float], target: int) -> dict[Subset, Model]:
+        models = {subset: self.model(subset, target) for subset in penalties}
+        for start in PENALTIES[3:]:  # a small penalty is reached sooner by way of larger ones
+            if early := [models[subset] for subset, own in penalties.items() if own < start]:
+                refit(self.distinct, early, [start] * len(early), ROUGH)
+        tolerance = ROUGH if target else FINE
+        self.converged &= refit(self.distinct, list(models.values()), list(penalties.values()), tolerance)
+        return models
 
 
 def fit_logistic(features: Features, problem: Problem) -> list[list[Fit]]:
-    folds, targets = problem.folds, range(len(problem.targets))
-    inner = {test: folds.without(test, folds.validation(test)) for test in folds.tested}
-    losses: dict[tuple[int, int], list[float]] = {(target, test): [] for target in targets for test in inner}
-    trials = {(subset, target): PENALTIES[-1] for subset in inner.values() for target in targets}
-    for (subset, target), _, (_, bias), scores in _paths(features, problem, trials):
-        classes = problem.targets[target]
-        surprise = -log_softmax(scores)[np.arange(features.n), classes] * (bias[classes] > NEVER)
-        for test in (test for test in inner if inner[test] == subset):
-            losses[target, test].append(surprise[folds.fold == folds.validation(test)].sum())
-    chosen = {
-        (folds.without(test), target): PENALTIES[np.argmin(each)] for (target, test), each in losses.items()
-    }
-
-    fits = [Fit(classes, np.zeros((features.n, problem.n_classes))) for classes in problem.targets]
-    fits[0].penalty = chosen[folds.final, 0] = middle([chosen[folds.without(test), 0] for test in inner])
-    for (subset, target), penalty, (weights, bias), scores in _paths(features, problem, chosen):
-        if penalty == chosen[subset, target]:
-            held = folds.mask(folds.tested) & ~folds.mask(subset)
-            fits[target].predicted[held] = scores[held]
-            if (subset, target) == (folds.final, 0):
-                fits[0].arrays = {"weights": weights, "bias": bias}
+    """The control takes the penalties that the real labels chose."""
+    folds, logistic, fits = problem.folds, _Logistic(features, problem), _blank_fits(problem)
+    chosen = logistic.choose(fits[0])
+    penalties = {subset: float(chosen[fold]) for (fold, _), subset in folds.outer.items()}
+    fits[0].penalty = middle(list(penalties.values()))
+    for target, fit in enumerate(fits):
+        models = logistic.fit(penalties if target else penalties | {folds.final: fits[0].penalty}, target)
+        fit.predicted[:, :1] = logistic.scores(models, folds.outer, target)
+        fit.log_priors = np.zeros((N_FOLDS, *fit.predicted.shape[1:]))
+        for place, subset in (folds.outer if target else folds.outer | folds.inner).items():
+            fit.log_priors[place] = _log_prior(problem, subset, target)
+        if not target:
+            weights, bias = models[folds.final].probe()
+            log_prior = _log_prior(problem, folds.final, target)
+            fit.arrays = {"weights": weights[: features.width], "bias": bias, "log_prior": log_prior}
+    fits[0].converged = logistic.converged
     return [[fit] for fit in fits]
 
 
-def nearest_mean(features: Features, classes: np.ndarray, n_classes: int, train: np.ndarray) -> Probe:
-    """Scores that are highest for the nearest class mean. Two columns differ by a difference of means."""
-    members = np.eye(n_classes)[classes] * train[:, None]
-    counts = members.sum(0)
-    sums = np.sum([values.T @ members[lines] for lines, values in features.blocks()], axis=0)
+def _log_prior(problem: Problem, subset: Subset, target: int) -> np.ndarray:
+    classes = problem.targets[target][problem.folds_of(target).mask(subset)]
+    return np.log(np.maximum(np.bincount(classes, minlength=problem.n_classes), 1) / len(classes))
+
+
+def _blank_fits(problem: Problem) -> list[Fit]:
+    return [
+        Fit.of_classes(classes, 1 if target else N_FOLDS, problem.n_classes)
+        for target, classes in enumerate(problem.targets)
+    ]
+
+
+def nearest_mean(sums: np.ndarray, counts: np.ndarray) -> Probe:
+    """From each class's sum (width, classes), scores that are highest for the nearest class mean."""
     centre = sums.sum(1) / counts.sum()
     weights = np.where(counts > 0, sums / np.maximum(counts, 1) - centre[:, None], 0)
     return weights, np.where(counts > 0, -centre @ weights - (weights**2).sum(0) / 2, NEVER)
 
 
 def fit_means(features: Features, problem: Problem) -> list[list[Fit]]:
-    folds, k = problem.folds, problem.n_classes
-    seen = _seen_from(features, problem)
-    fits = [Fit(classes, np.zeros((features.n, k))) for classes in problem.targets]
-    for test in folds.tested:
-        values = seen(subset := folds.without(test))
-        for fit in fits:
-            weights, bias = nearest_mean(values, fit.actual, k, folds.mask(subset))
-            fit.predicted[folds.fold == test] = (values.dot(weights) + bias)[folds.fold == test]
-    weights, bias = nearest_mean(seen(folds.final), fits[0].actual, k, folds.mask(folds.final))
-    fits[0].arrays = {"weights": weights, "bias": bias}
+    fits = _blank_fits(problem)
+    for target, fit in enumerate(fits):
+        folds = problem.folds_of(target)
+        trainings = folds.outer if target else folds.outer | folds.inner
+        (_means_alone if problem.given is None else _means_given)(features, problem, target, trainings, fit)
+    folds, classes = problem.folds, problem.targets[0]
+    wrong = fits[0].predicted.argmax(2) != classes[:, None]
+    fits[0].losses = folds.validated(folds.totals(wrong / np.bincount(classes)[classes, None]))
     return [[fit] for fit in fits]
+
+
+def _means_alone(
+    features: Features, problem: Problem, target: int, trainings: Mapping[tuple[int, int], Subset], fit: Fit
+) -> None:
+    folds, members = problem.folds_of(target), np.eye(problem.n_classes)[problem.targets[target]]
+    sums, counts = np.zeros((N_FOLDS, features.width, problem.n_classes)), folds.totals(members)
+    for lines, values in features.blocks():
+        for fold in range(N_FOLDS):
+            here = folds.fold[lines] == fold
+            sums[fold] += values[here].T @ members[lines[here]]
+    probes = {
+        subset: nearest_mean(sums[list(subset)].sum(0), counts[list(subset)].sum(0))
+        for subset in {*trainings.values(), folds.final}
+    }
+    weights = np.zeros((N_FOLDS, features.width, *fit.predicted.shape[1:]))
+    for (fold, version), subset in trainings.items():
+        weights[fold, :, version], fit.predicted[folds.lines[fold], version] = probes[subset]
+    fit.predicted += features.dot_by_fold(folds.fold, weights)
+    fit.arrays = dict(zip(("weights", "bias"), probes[folds.final], strict=True))
+
+
+def _means_given(
+    features: Features, problem: Problem, target: int, trainings: Mapping[tuple[int, int], Subset], fit: Fit
+) -> None:
+    """Each training set sees the features without what the covariates explain there."""
+    folds, members = problem.folds_of(target), np.eye(problem.n_classes)[problem.targets[target]]
+    values = features.dense()
+    for subset in set(trainings.values()):
+        train = folds.mask(subset)
+        left = unexplained(values, problem.given, train)
+        weights, bias = nearest_mean(left[train].T @ members[train], members[train].sum(0))
+        for (fold, version), own in trainings.items():
+            if own == subset:
+                fit.predicted[folds.lines[fold], version] = left[folds.lines[fold]] @ weights + bias

@@ -8,13 +8,16 @@ import numpy as np
 from scipy.optimize import minimize
 from threadpoolctl import ThreadpoolController
 
-from ..features import Features
+from ..features import Features, regress
 from .ridge import safe_scale
 
 NEVER = -1e30
 """The score of a class that was absent from training."""
 VALUES_AT_ONCE = 2**21
 """Bounds the weights and scores of the models that share a pass."""
+MAX_ITERATIONS = 3000
+SETTLED = 1e-2
+"""A search that ends with a larger gradient, in units of the curvature, has not converged."""
 
 
 def log_softmax(scores: np.ndarray, axis: int = 1) -> np.ndarray:
@@ -57,45 +60,43 @@ class Axes:
         real = variances > 1e-10 * max(variances[-1], 1)
         return cls(mean, axes[:, real] / scale[:, None], variances[real])
 
+    @classmethod
+    def given(cls, features: Features, n_covariates: int, share: np.ndarray) -> "Axes":
+        """Of what the last features, the covariates, leave unexplained in the others."""
+        both = np.concatenate([values for _, values in features.blocks()], dtype=float)
+        mean = share @ both
+        both -= mean
+        values, covariates = np.split(both, [features.width - n_covariates], axis=1)
+        slopes = regress(values, covariates, share)
+        left = values - covariates @ slopes
+        left *= share @ left**2 > 1e-10 * (share @ values**2)
+        own = cls.of(Features.of(left), share)
+        return cls(mean, np.vstack([own.directions, -slopes @ own.directions]), own.variances)
+
 
 class Model:
-    """One target on one training set. `solution` is (free classes, axes + 1), with the intercept last."""
+    """One target on one training set. `solution` is (free classes, axes + 1), with the intercept first."""
 
-    def __init__(self, axes: Axes, n_lines: int, lines: np.ndarray, classes: np.ndarray) -> None:
-        self.axes = axes
-        self.present, numbered = np.unique(classes, return_inverse=True)
-        self.observed = np.zeros((len(self.present), n_lines))
-        np.add.at(self.observed, (numbered, lines), 1 / len(classes))
-        self.share = self.observed.sum(0)
-        self.free = 1 if len(self.present) == 2 else len(self.present)  # two classes need one direction
+    def __init__(self, axes: Axes, observed: np.ndarray) -> None:
+        """`observed` (classes, lines) is each pair's share of the training set."""
+        self.axes, self.observed = axes, observed
+        prior = observed.sum(1)
+        self.absent = np.where(prior > 0, 0, NEVER)
+        self.free = 1 if len(prior) == 2 else len(prior)  # two classes need one direction
         self.solution = np.zeros((self.free, len(axes.variances) + 1))
-        prior = self.observed.sum(1, keepdims=True)[-self.free :]
-        self.curvature = prior * (1 - prior)
+        logs = np.log(np.where(prior > 0, prior, 1))
+        self.solution[:, 0] = logs[1] - logs[0] if self.free == 1 else logs
+        self.curvature = (prior * (1 - prior))[-self.free :]
 
-    def raw(self) -> tuple[np.ndarray, np.ndarray]:
-        """The free classes' weights (free, width) and intercepts, on the raw features."""
-        weights = self.solution[:, :-1] @ self.axes.directions.T
-        return weights, self.solution[:, -1] - weights @ self.axes.mean
-
-    def probe(self, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
-        """The weights (width, classes) and intercepts of all classes."""
-        weights, bias = np.zeros((n_classes, len(self.axes.mean))), np.full(n_classes, NEVER)
-        bias[self.present] = 0
-        weights[self.present[-self.free :]], bias[self.present[-self.free :]] = self.raw()
-        return weights.T, bias
-
-    def errors(self, scores: np.ndarray, lines: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        """For some lines' scores (free, lines): the loss, its gradient by them, and its curvature by class."""
-        if self.free < len(self.present):
-            scores = np.vstack([np.zeros_like(scores), scores])
-        logprobs, observed = log_softmax(scores, 0), self.observed[:, lines]
-        chances = np.exp(logprobs[-self.free :])
-        expected = chances * self.share[lines]
-        curvature = (expected * (1 - chances)).sum(1, keepdims=True)
-        return -float(np.vdot(observed, logprobs)), expected - observed[-self.free :], curvature
+    def probe(self) -> tuple[np.ndarray, np.ndarray]:
+        """The weights (width, classes) and intercepts of all classes, on the raw features."""
+        weights, bias = np.zeros((len(self.axes.mean), len(self.absent))), self.absent.copy()
+        weights[:, -self.free :] = self.axes.directions @ self.solution[:, 1:].T
+        bias[-self.free :] += self.solution[:, 0] - self.axes.mean @ weights[:, -self.free :]
+        return weights, bias
 
 
-def together(models: Sequence[Model]) -> Iterator[Sequence[Model]]:
+def _together(models: Sequence[Model]) -> Iterator[Sequence[Model]]:
     step = max(1, VALUES_AT_ONCE // max(model.observed.size + model.solution.size for model in models))
     return (models[start : start + step] for start in range(0, len(models), step))
 
@@ -109,52 +110,57 @@ def _optimiser_threads() -> ThreadpoolController:
     )
 
 
-def refit(features: Features, models: Sequence[Model], penalty: float) -> None:
-    """Move each model to its optimum for this penalty. They are independent, so one search finds them all."""
-    # The Hessian's diagonal sets each axis's scale.
-    steps = [
-        ((model.curvature + 1e-3) * np.append(model.axes.variances, 1) + penalty * _penalised(model)) ** -0.5
-        for model in models
-    ]
-    sizes, rows = (np.cumsum(each)[:-1] for each in ([s.size for s in steps], [m.free for m in models]))
+def refit(features: Features, models: Sequence[Model], penalties: Sequence[float], tolerance: float) -> bool:
+    """Move each model to its optimum for its penalty, and say whether all got there."""
+    own = dict(zip(models, penalties, strict=True))
+    settled = [_search(features, some, [own[each] for each in some], tolerance) for some in _together(models)]
+    return all(settled)
 
-    def adopt(flat: np.ndarray) -> None:
-        for model, step, own in zip(models, steps, np.split(flat, sizes), strict=True):
-            model.solution = own.reshape(step.shape) * step
+
+def _search(
+    features: Features, models: Sequence[Model], penalties: Sequence[float], tolerance: float
+) -> bool:
+    """The models are independent, so one search finds them all. Arrays are (models, free classes, ...)."""
+    free, sizes = models[0].free, [model.solution.shape[1] for model in models]
+    start, variances, shrinking = np.zeros((3, len(models), free, max(sizes)))
+    for place, (model, size) in enumerate(zip(models, sizes, strict=True)):
+        start[place, :, :size], shrinking[place, :, 1:] = model.solution, penalties[place]
+        variances[place, :, :size] = np.append(1, model.axes.variances)
+    curvature = np.stack([model.curvature for model in models])
+    steps = ((curvature[..., None] + 1e-3) * variances + shrinking) ** -0.5  # from the Hessian's diagonal
+    observed = np.stack([model.observed for model in models])
+    shares, absent = observed.sum(1, keepdims=True), np.stack([model.absent for model in models])[..., None]
+    means = np.stack([model.axes.mean for model in models])[:, None]
 
     def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        adopt(flat)
-        for model in models:
-            model.curvature = np.zeros((model.free, 1))
-        weights, bias = (
-            np.concatenate(each) for each in zip(*(model.raw() for model in models), strict=True)
-        )
-        total, by_weights, by_bias = 0.0, np.zeros(weights.shape), np.zeros(bias.shape)
+        solution, weights = flat.reshape(steps.shape) * steps, np.empty((len(models), free, features.width))
+        for place, (model, size) in enumerate(zip(models, sizes, strict=True)):
+            weights[place] = solution[place, :, 1:size] @ model.axes.directions.T
+        biases = solution[..., :1] - (weights * means).sum(2, keepdims=True)
+        gradient, by_weights = shrinking * solution, np.zeros(weights.shape)
+        total, curvature[:] = np.vdot(gradient, solution) / 2, 0
         for lines, block in features.blocks():
-            values = block.astype(float, copy=False)
-            scores = weights @ values.T + bias[:, None]
-            for model, own in zip(models, np.split(scores, rows), strict=True):
-                part, own[:], curvature = model.errors(own, lines)
-                total, model.curvature = total + part, model.curvature + curvature
-            by_weights += scores @ values
-            by_bias += scores.sum(1)
-        gradients = []
-        for model, step, raw, sums in zip(
-            models, steps, np.split(by_weights, rows), np.split(by_bias[:, None], rows), strict=True
-        ):
-            shrunk = penalty * model.solution * _penalised(model)
-            total += np.vdot(shrunk, model.solution) / 2
-            gradient = np.hstack([(raw - sums * model.axes.mean) @ model.axes.directions, sums])
-            gradients.append(((gradient + shrunk) * step).ravel())
-        return float(total), np.concatenate(gradients)
+            values, seen = block.astype(float, copy=False), observed[..., lines]
+            scores = np.zeros(seen.shape) + absent
+            products = weights.reshape(-1, features.width) @ values.T
+            scores[:, -free:] += products.reshape(len(models), free, -1) + biases
+            logprobs = log_softmax(scores)
+            chances = np.exp(logprobs[:, -free:])
+            expected = chances * shares[..., lines]
+            errors = expected - seen[:, -free:]
+            total -= (seen * logprobs).sum()
+            curvature[:] += (expected * (1 - chances)).sum(2)
+            gradient[..., 0] += errors.sum(2)
+            by_weights += (errors.reshape(-1, len(lines)) @ values).reshape(weights.shape)
+        by_weights -= gradient[..., :1] * means
+        for place, (model, size) in enumerate(zip(models, sizes, strict=True)):
+            gradient[place, :, 1:size] += by_weights[place] @ model.axes.directions
+        return float(total), (gradient * steps).ravel()
 
-    start = np.concatenate(
-        [(model.solution / step).ravel() for model, step in zip(models, steps, strict=True)]
-    )
-    options = {"gtol": 1e-5, "ftol": 1e-10, "maxiter": 3000}
+    options = {"gtol": tolerance, "ftol": tolerance**2, "maxiter": MAX_ITERATIONS}
     with _optimiser_threads().limit(limits=1):
-        adopt(minimize(loss, start, jac=True, method="L-BFGS-B", options=options).x)
-
-
-def _penalised(model: Model) -> np.ndarray:
-    return np.append(np.ones(len(model.axes.variances)), 0)
+        found = minimize(loss, (start / steps).ravel(), jac=True, method="L-BFGS-B", options=options)
+    solution = found.x.reshape(steps.shape) * steps
+    for place, (model, size) in enumerate(zip(models, sizes, strict=True)):
+        model.solution, model.curvature = solution[place, :, :size], curvature[place]
+    return found.nit < MAX_ITERATIONS and np.abs(found.jac).max() < SETTLED

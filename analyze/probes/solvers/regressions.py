@@ -1,117 +1,123 @@
 """The linear, Taylor and reverse probes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from ..features import Features, unexplained
-from ..folds import Subset
-from .fits import Fit, Problem, middle, powers
+from ..features import Features
+from ..folds import N_FOLDS, Subset
+from .fits import Fit, Problem, best_polynomial, middle, powers
 from .ridge import PENALTIES, Ridge, safe_scale
 
 
-def best_polynomial(basis: np.ndarray, fitted: np.ndarray) -> np.ndarray:
-    """Canonical correlation: the mix of the basis's columns, of variance 1, that `fitted` explains best."""
-    variances, axes = np.linalg.eigh(basis.T @ basis / len(basis))
-    real = variances > 1e-10 * variances[-1]  # a target with few values has fewer independent powers
-    if not real.any():
-        return np.eye(basis.shape[1])[0]
-    whiten = axes[:, real] / np.sqrt(variances[real])
-    explained = whiten.T @ (basis.T @ fitted) @ whiten
-    mix = whiten @ np.linalg.eigh(explained + explained.T)[1][:, -1]
-    return mix * np.sign(mix[np.abs(mix).argmax()])
+class _Probes(NamedTuple):
+    """One training set's probes. The last two axes are the penalty and the task."""
+
+    mixes: np.ndarray
+    """Of the basis's columns: what each probe predicts."""
+    centres: np.ndarray
+    weights: np.ndarray
+    biases: np.ndarray
 
 
-@dataclass(frozen=True)
-class _Basis:
-    """Every target's powers, side by side, prepared on one training set."""
+class _Regression:
+    """Ridge for each task, which is a target and a degree."""
 
-    columns: np.ndarray
-    scalings: list[tuple[float, float]]
-
-    @classmethod
-    def of(cls, problem: Problem, subset: Subset) -> "_Basis":
-        train = problem.folds.mask(subset)
-        scalings = [(float(y[train].mean()), float(y[train].std()) or 1.0) for y in problem.targets]
-        raw = [
-            powers(y, problem.degree, *scaling) for y, scaling in zip(problem.targets, scalings, strict=True)
+    def __init__(self, features: Features, problem: Problem, taylor: bool) -> None:
+        self.features = features if problem.given is None else features.beside(problem.given)
+        self.problem, self.folds, self.taylor = problem, problem.folds, taylor
+        self.tasks = [
+            (target, degree)
+            for target in range(len(problem.targets))
+            for degree in range(1, problem.degree + 1)
         ]
-        columns = unexplained(np.hstack(raw), problem.given, train)
-        return cls(columns - columns[train].mean(0), scalings)
+        columns = {subset: basis.columns for subset, basis in problem.bases.items()}
+        self.ridge = Ridge(self.features, self.folds, columns)
+
+    def fit(self, subset: Subset, penalties: Sequence[float]) -> _Probes:
+        basis, solved = self.problem.bases[subset], self.ridge.solve(subset, penalties)
+        mixes = np.zeros((len(penalties), basis.columns.shape[1], len(self.tasks)))
+        centres = np.zeros((len(penalties), len(self.tasks)))
+        for place, (target, degree) in enumerate(self.tasks):
+            own = self.problem.columns_of(target, degree)
+            if self.taylor:
+                explained = solved.explained[:, own, own]
+                mixes[:, own, place] = best_polynomial(basis.whiteners[target, degree], explained)
+            else:
+                mixes[:, own, place] = basis.scalings[target][1]
+                if self.problem.given is None:
+                    centres[:, place] = basis.scalings[target][0]
+        biases = (solved.intercepts[:, None] @ mixes)[:, 0] + centres
+        return _Probes(mixes.swapaxes(0, 1), centres, (solved.weights @ mixes).swapaxes(0, 1), biases)
+
+    def fit_chosen(self, subset: Subset, penalties: Sequence[float]) -> _Probes:
+        """With a penalty for each task. The penalty axis has one place."""
+        distinct, places = np.unique(penalties, return_inverse=True)
+        every, tasks = self.fit(subset, distinct.tolist()), np.arange(len(penalties))
+        return _Probes(*(each[..., places[None], tasks[None]] for each in every))
+
+    def predict(
+        self, trainings: Mapping[tuple[int, int], Subset], probes: Mapping[Subset, _Probes]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The actual and the predicted values (n, versions, penalties, tasks)."""
+        versions = 1 + max(version for _, version in trainings)
+        weights = np.zeros(
+            (N_FOLDS, self.features.width, versions, *next(iter(probes.values())).biases.shape)
+        )
+        for (fold, version), subset in trainings.items():
+            weights[fold, :, version] = probes[subset].weights
+        predicted = self.features.dot_by_fold(self.folds.fold, weights)
+        actual = np.zeros(predicted.shape)
+        for (fold, version), subset in trainings.items():
+            lines, own = self.folds.lines[fold], probes[subset]
+            columns = self.problem.bases[subset].columns[lines]
+            actual[lines, version] = np.einsum("nc,cpt->npt", columns, own.mixes) + own.centres
+            predicted[lines, version] += own.biases
+        return actual, predicted
 
 
 def fit_ridge(features: Features, problem: Problem, taylor: bool = False) -> list[list[Fit]]:
     """For each target, a fit of each degree. The linear probe is the Taylor probe of degree 1, in its units."""
-    folds, top = problem.folds, problem.degree
-    if problem.given is not None:
-        features = features.beside(problem.given)
-    inner = {test: folds.without(test, folds.validation(test)) for test in folds.tested}
-    outer = {test: folds.without(test) for test in folds.tested}
-    bases = {subset: _Basis.of(problem, subset) for subset in {*inner.values(), *outer.values(), folds.final}}
-    ridge = Ridge(features, folds, {subset: bases[subset].columns for subset in sorted(bases)})
-    tasks = [(target, degree) for target in range(len(problem.targets)) for degree in range(1, top + 1)]
+    folds, regression = problem.folds, _Regression(features, problem, taylor)
+    penalties = np.array(PENALTIES[::-1])  # a tie goes to the larger
+    trials = {subset: regression.fit(subset, penalties.tolist()) for subset in set(folds.inner.values())}
+    actual, predicted = regression.predict(folds.inner, trials)
+    errors = [((actual[lines] - predicted[lines]) ** 2).sum(0) for lines in folds.lines]
+    losses = folds.validated(np.stack(errors))
+    chosen = losses.argmin(1)
+    actual, predicted = (
+        np.take_along_axis(each, chosen[folds.fold][:, None, None], 2)[:, :, 0]
+        for each in (actual, predicted)
+    )
 
-    def fit_all(wanted: dict[Subset, set[float]]) -> dict[tuple[Subset, float], tuple[np.ndarray, ...]]:
-        """The weights, intercepts and fitted values for each training set and penalty, in one pass."""
-        probes = {}
-        for subset, penalties in wanted.items():
-            solve = ridge.solver(subset)
-            probes |= {(subset, penalty): solve(penalty, slice(None)) for penalty in sorted(penalties)}
-        products = np.split(features.dot(np.hstack([w for w, _ in probes.values()])), len(probes), axis=1)
-        return {
-            key: (w, b, product + b) for (key, (w, b)), product in zip(probes.items(), products, strict=True)
-        }
-
-    def project(subset: Subset, fitted: np.ndarray, target: int, degree: int) -> tuple[np.ndarray, ...]:
-        """The task's mix of all columns, and with it the actual and the predicted values."""
-        basis, own = bases[subset], slice(target * top, target * top + degree)
-        mix = np.zeros(fitted.shape[1])
-        if taylor:
-            train = folds.mask(subset)
-            mix[own] = best_polynomial(basis.columns[train, own], fitted[train, own])
-        else:
-            mix[own] = basis.scalings[target][1]
-        return mix, basis.columns @ mix, fitted @ mix
-
-    trials = fit_all({subset: set(PENALTIES) for subset in inner.values()})
-
-    def choose(test: int, target: int, degree: int) -> float:
-        held = folds.fold == folds.validation(test)
-        errors = {}
-        for penalty in reversed(PENALTIES):
-            _, actual, predicted = project(inner[test], trials[inner[test], penalty][2], target, degree)
-            errors[penalty] = np.mean((actual - predicted)[held] ** 2)
-        return min(errors, key=errors.__getitem__)
-
-    chosen = {task: {test: choose(test, *task) for test in folds.tested} for task in tasks}
-    wanted = {outer[test]: {chosen[task][test] for task in tasks} for test in folds.tested}
-    typical = {task: middle(list(chosen[task].values())) for task in tasks}
-    wanted[folds.final] = wanted.get(folds.final, set()) | {typical[task] for task in tasks if task[0] == 0}
-    probes = fit_all(wanted)
+    outer = {
+        subset: regression.fit_chosen(subset, penalties[chosen[fold]].tolist())
+        for (fold, _), subset in folds.outer.items()
+    }
+    actual[:, 0], predicted[:, 0] = (each[:, 0, 0] for each in regression.predict(folds.outer, outer))
+    typical = [middle(each) for each in penalties[chosen[list(folds.tested)]].T.tolist()]
+    final = outer.get(folds.final) or regression.fit_chosen(folds.final, typical)
 
     fits: list[list[Fit]] = [[] for _ in problem.targets]
-    in_units = not taylor and problem.given is None
-    for target, degree in tasks:
-        fit = Fit(np.zeros(features.n), np.zeros(features.n), degree=degree if taylor else None)
-        for test, penalty in chosen[target, degree].items():
-            _, actual, predicted = project(outer[test], probes[outer[test], penalty][2], target, degree)
-            held, centre = folds.fold == test, bases[outer[test]].scalings[target][0] * in_units
-            fit.actual[held], fit.predicted[held] = actual[held] + centre, predicted[held] + centre
-        if target == 0:
-            fit.penalty = typical[target, degree]
-            weights, intercepts, fitted = probes[folds.final, fit.penalty]
-            mix, (centre, spread) = project(folds.final, fitted, 0, degree)[0], bases[folds.final].scalings[0]
-            fit.arrays = {
-                "weights": weights @ mix[:, None],
-                "bias": np.array([intercepts @ mix + centre * in_units]),
-            }
-            if taylor:
-                polynomial = Polynomial([0, *mix[:degree]])(Polynomial([-centre / spread, 1 / spread]))
-                polynomial -= polynomial(problem.targets[0][folds.mask(folds.final)]).mean()
-                fit.polynomial = polynomial.coef.tolist()
+    for place, (target, degree) in enumerate(regression.tasks):
+        versions = 1 if target else N_FOLDS
+        fit = Fit(actual[:, :versions, place], predicted[:, :versions, place], losses[..., place].min(1))
+        fit.degree, fit.penalty = degree if taylor else None, typical[place]
+        fit.arrays = {"weights": final.weights[..., place], "bias": final.biases[:, place]}
+        if taylor and not target:
+            fit.polynomial = _coefficients(problem, final.mixes[:degree, 0, place])
         fits[target].append(fit)
     return fits
+
+
+def _coefficients(problem: Problem, mix: np.ndarray) -> np.ndarray:
+    """A mix of the standardised target's powers, as a polynomial in the target, with a mean of 0."""
+    final = problem.folds.final
+    centre, spread = problem.bases[final].scalings[0]
+    polynomial = Polynomial([0, *mix])(Polynomial([-centre / spread, 1 / spread]))
+    return (polynomial - polynomial(problem.targets[0][problem.folds.mask(final)]).mean()).coef
 
 
 def fit_reverse(features: Features, problem: Problem) -> list[list[Fit]]:
@@ -129,48 +135,60 @@ def fit_reverse(features: Features, problem: Problem) -> list[list[Fit]]:
         )
         for y in problem.targets
     ]
-    subsets = list(dict.fromkeys([*(folds.without(test) for test in folds.tested), folds.final]))
-    masks = np.stack([folds.mask(subset) for subset in subsets], axis=1).astype(float)
-    stacked = np.hstack(designs)
-    cross = np.zeros((len(subsets), stacked.shape[1], features.width))
-    squares, shift = np.zeros((len(subsets), features.width)), None
+    crosses = [np.zeros((N_FOLDS, design.shape[1], features.width)) for design in designs]
+    squares, shift = np.zeros((N_FOLDS, features.width)), None
     for lines, values in features.blocks():
         shift = values[0].astype(float) if shift is None else shift
-        shifted = values - shift
-        squares += masks[lines].T @ shifted**2
-        for s in range(len(subsets)):
-            cross[s] += (stacked[lines] * masks[lines, s, None]).T @ shifted
-    bounds = np.cumsum([0, *(design.shape[1] for design in designs)])
+        for fold in range(N_FOLDS):
+            here = folds.fold[lines] == fold
+            shifted = values[here] - shift
+            squares[fold] += (shifted**2).sum(0)
+            for design, cross in zip(designs, crosses, strict=True):
+                cross[fold] += design[lines[here]].T @ shifted
 
-    def solve(s: int, d: int) -> np.ndarray:
-        design = designs[d][masks[:, s] > 0]
-        norms = np.where(design.any(0), np.linalg.norm(design, axis=0), np.inf)[
-            :, None
-        ]  # a class can be absent
-        gram = (design.T / norms) @ (design.T / norms).T
-        return (
-            np.linalg.pinv(gram, 1e-12, hermitian=True)
-            @ (cross[s, bounds[d] : bounds[d + 1]] / norms)
-            / norms
-        )
+    included = np.array([[fold in subset for fold in range(N_FOLDS)] for subset in folds.subsets], float)
+    coefficients = []
+    for design, cross in zip(designs, crosses, strict=True):
+        grams = np.stack([design[lines].T @ design[lines] for lines in folds.lines])
+        solved = _least_squares(np.tensordot(included, grams, 1), np.tensordot(included, cross, 1))
+        coefficients.append(dict(zip(folds.subsets, solved, strict=True)))
+    counts = included @ np.array([[len(lines)] for lines in folds.lines])
+    means, mean_squares = included @ crosses[0][:, 0] / counts, included @ squares / counts
+    scales = safe_scale(mean_squares - means**2, mean_squares)
+    weightings = dict(zip(folds.subsets, np.stack([np.ones(scales.shape), scales**-2], -1), strict=True))
 
-    coefficients = [[solve(s, d) for d in range(len(designs))] for s in range(len(subsets))]
-    mean_squares = squares / masks.sum(0)[:, None]
-    scales = safe_scale(mean_squares - (cross[:, 0] / masks.sum(0)[:, None]) ** 2, mean_squares)
-    errors = np.zeros((len(designs), n, 2))
+    errors = [np.zeros((n, versions, 2)) for versions in (N_FOLDS, N_FOLDS, 1)[: len(designs)]]
+    trainings = folds.outer | folds.inner
     for lines, values in features.blocks():
-        for s, test in enumerate(folds.tested):
-            held = folds.fold[lines] == test
-            weighting = np.stack([np.ones(features.width), scales[s] ** -2], axis=1)
-            for d, design in enumerate(designs):
-                errors[d, lines[held]] = (
-                    values[held] - shift - design[lines[held]] @ coefficients[s][d]
-                ) ** 2 @ weighting
-    fits = [Fit(errors[0], each, degree=None if problem.n_classes else problem.degree) for each in errors[1:]]
-    final = coefficients[subsets.index(folds.final)][1]
+        held = [folds.fold[lines] == fold for fold in range(N_FOLDS)]
+        shifted = [values[here] - shift for here in held]
+        for (fold, version), subset in trainings.items():
+            own = lines[held[fold]]
+            for design, solved, out in zip(designs, coefficients, errors, strict=True):
+                if version < out.shape[1]:
+                    left = design[own] @ solved[subset]
+                    left -= shifted[fold]
+                    out[own, version] = np.square(left, out=left) @ weightings[subset]
+
+    degree = None if problem.n_classes else problem.degree
+    fits = [Fit(errors[0][:, : each.shape[1]], each, degree=degree) for each in errors[1:]]
+    without, with_target = (folds.validated(folds.totals(each[..., 0])) for each in errors[:2])
+    fits[0].losses = np.divide(with_target, without, out=np.full(N_FOLDS, np.inf), where=without > 0)
+    final = coefficients[1][folds.final]
     fits[0].arrays = {
         "weights": final[base.shape[1] :].T,
         "bias": final[0] + shift,
         "scaling": np.array(scaling),
     }
     return [[fit] for fit in fits]
+
+
+def _least_squares(grams: np.ndarray, crosses: np.ndarray) -> np.ndarray:
+    """For several training sets. A class can be absent from one."""
+    squares = np.diagonal(grams, axis1=1, axis2=2)[..., None]
+    norms = np.where(squares > 0, np.sqrt(squares), np.inf)
+    return (
+        np.linalg.pinv(grams / norms / norms.swapaxes(1, 2), 1e-12, hermitian=True)
+        @ (crosses / norms)
+        / norms
+    )

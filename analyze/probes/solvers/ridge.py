@@ -1,9 +1,10 @@
 """Ridge regression on standardised features, for many training sets, penalties and targets at once."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg.lapack import dposv  # pyright: ignore[reportAttributeAccessIssue]
 
 from ..features import Features
 from ..folds import N_FOLDS, Folds, Subset
@@ -11,8 +12,15 @@ from ..folds import N_FOLDS, Folds, Subset
 PENALTIES = (1e-5, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 1e3)
 """Per training sample: scikit-learn's `alpha` is this times their number."""
 
-Solve = Callable[[float, slice], tuple[np.ndarray, np.ndarray]]
-"""From a penalty and some of the target columns, to the weights and intercepts on the raw features."""
+
+class Solutions(NamedTuple):
+    """For each of some penalties, the fit of every target column."""
+
+    weights: np.ndarray
+    """(penalties, width, columns), on the raw features."""
+    intercepts: np.ndarray
+    explained: np.ndarray
+    """(penalties, columns, columns): on the training set, the columns times their fitted values."""
 
 
 def safe_scale(variance: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
@@ -20,12 +28,16 @@ def safe_scale(variance: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
     return np.where(variance > 1e-12 * mean_square, np.sqrt(np.abs(variance)), np.inf)
 
 
-def _solve(gram: np.ndarray, penalty: float, right: np.ndarray) -> np.ndarray:
-    shifted = gram.copy().T  # symmetric, and LAPACK works in place on this order
-    shifted.flat[:: len(shifted) + 1] += penalty
-    return cho_solve(
-        cho_factor(shifted, lower=True, overwrite_a=True, check_finite=False), right, check_finite=False
-    )
+def _solve(gram: np.ndarray, penalties: Sequence[float], right: np.ndarray) -> np.ndarray:
+    out = np.empty((len(penalties), *right.shape))
+    for place, penalty in enumerate(penalties):
+        shifted = gram.copy()
+        shifted.flat[:: len(shifted) + 1] += penalty
+        # The matrix is symmetric, and LAPACK works in place on its transpose.
+        _, out[place], failure = dposv(shifted.T, right, lower=True, overwrite_a=True)
+        if failure:
+            raise np.linalg.LinAlgError("The features' covariance is not positive definite.")
+    return out
 
 
 class Ridge:
@@ -55,37 +67,28 @@ class Ridge:
         self.shift = shift
         self.cross = dict(zip(targets, np.split(cross, len(targets), axis=1), strict=True))
 
-    def solver(self, subset: Subset) -> Solve:
+    def solve(self, subset: Subset, penalties: Sequence[float]) -> Solutions:
         train = self.folds.mask(subset)
         n = int(train.sum())
+        alphas = [penalty * n for penalty in penalties]
         if self.wide is not None:
-            return self._dual(self.wide[train].astype(float), self.targets[subset][train])
+            return _dual(self.wide[train].astype(float), self.targets[subset][train], alphas)
         mean = self.sums[list(subset)].sum(0) / n
-        gram = -n * np.outer(mean, mean)
+        gram = np.outer(-n * mean, mean)
         for fold in subset:
             gram += self.grams[fold]
-        scale = safe_scale(np.diag(gram) / n, np.diag(gram) / n + mean**2)
+        scale = safe_scale(np.diag(gram) / n, np.diag(gram) / n + mean**2)[:, None]
         gram /= scale
-        gram /= scale[:, None]
+        gram /= scale.T
+        weights = _solve(gram, alphas, self.cross[subset] / scale) / scale
+        return Solutions(weights, -(mean + self.shift) @ weights, self.cross[subset].T @ weights)
 
-        def solve(penalty: float, columns: slice) -> tuple[np.ndarray, np.ndarray]:
-            weights = (
-                _solve(gram, penalty * n, self.cross[subset][:, columns] / scale[:, None]) / scale[:, None]
-            )
-            return weights, -(mean + self.shift) @ weights
 
-        return solve
-
-    @staticmethod
-    def _dual(values: np.ndarray, targets: np.ndarray) -> Solve:
-        """With fewer samples than features, the kernel is the smaller matrix."""
-        mean = values.mean(0)
-        scale = safe_scale(values.var(0), ((values - values[0]) ** 2).mean(0) + 1e-12 * mean**2)
-        z = (values - mean) / scale
-        kernel = z @ z.T
-
-        def solve(penalty: float, columns: slice) -> tuple[np.ndarray, np.ndarray]:
-            weights = z.T @ _solve(kernel, penalty * len(z), targets[:, columns]) / scale[:, None]
-            return weights, -mean @ weights
-
-        return solve
+def _dual(values: np.ndarray, targets: np.ndarray, alphas: Sequence[float]) -> Solutions:
+    """With fewer samples than features, the kernel is the smaller matrix."""
+    mean = values.mean(0)
+    scale = safe_scale(values.var(0), ((values - values[0]) ** 2).mean(0) + 1e-12 * mean**2)
+    z = (values - mean) / scale
+    standard = z.T @ _solve(z @ z.T, alphas, targets)
+    weights = standard / scale[:, None]
+    return Solutions(weights, -mean @ weights, targets.T @ z @ standard)

@@ -1,0 +1,1 @@
+"""What stands beside a probe's score: its interval, its p-value, its control and its baselines."""

@@ -1,0 +1,65 @@
+"""What a probe is asked, and how its answers are put in the label's own terms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from .solvers.fits import Fit
+from .solvers.logistic import log_softmax
+
+
+@dataclass(frozen=True)
+class Question:
+    target: str
+    kind: str
+    classes: list[Any]
+    """Empty when the target is taken as a number."""
+    degree: int
+    given: list[str]
+    group: str | None
+    seed: int
+    unit: float = 1.0
+    """A number is fitted and scored as a multiple of this, so that its scale cannot matter."""
+
+    def values(self, index: pl.DataFrame) -> np.ndarray:
+        column = index[self.target]
+        if not self.classes:
+            return column.cast(pl.Float64).to_numpy() / self.unit
+        places = {value: place for place, value in enumerate(self.classes)}
+        return np.array([places[value] for value in column])
+
+    def arrays(self, fit: Fit) -> dict[str, np.ndarray]:
+        """The probe to save."""
+        scaled = {"linear": ("weights", "bias"), "reverse": ("scaling",)}.get(self.kind, ())
+        return {name: each * self.unit if name in scaled else each for name, each in fit.arrays.items()}
+
+    def polynomial(self, fit: Fit) -> list[float] | None:
+        if fit.polynomial is None:
+            return None
+        with np.errstate(all="ignore"):
+            coefficients = fit.polynomial * self.unit ** -np.arange(len(fit.polynomial), dtype=float)
+        return coefficients.tolist() if np.isfinite(coefficients).all() else None
+
+    def describe(self, fit: Fit, fold: np.ndarray, labelled: bool = True) -> dict[str, Any]:
+        """The columns of `probe_predictions`. `error` is a squared error, or a class's negative log-probability."""
+        actual, predicted = fit.actual[:, 0], fit.predicted[:, 0]
+        if self.kind == "reverse":
+            return {"error": predicted[:, 0]}
+        if self.classes:
+            names = pl.Series(self.classes).cast(pl.String)
+            columns: dict[str, Any] = {
+                "predicted_class": names[predicted.argmax(1)],
+                "balanced_class": names[fit.balanced(fold)[:, 0].argmax(1)],
+            }
+            if labelled:
+                error = -log_softmax(predicted)[np.arange(len(actual)), actual]
+                columns |= {"actual_class": names[actual], "error": error}
+            return columns
+        unit = self.unit if self.kind == "linear" else 1
+        columns = {"predicted": predicted * unit}
+        if labelled:
+            with np.errstate(over="ignore"):
+                columns |= {"actual": actual * unit, "error": ((actual - predicted) * unit) ** 2}
+        return columns
