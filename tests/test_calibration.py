@@ -1,0 +1,42 @@
+"""A short, seeded run of benchmarks/calibration.py. With so few trials it sees only gross faults."""
+
+from pathlib import Path
+
+import calibration
+import numpy as np
+import pytest
+
+from midstream.analyze.probes import scoresheet
+
+pytestmark = pytest.mark.slow
+TRIALS = 12
+QUICK = [
+    "linear probe, n = 60, in groups of 6",
+    "means probe, n = 60",
+    "lens, n = 60",
+    "steering along a label's difference of means",
+    "patching, 20 pairs with small gaps",
+    "swap, 3 prompts with 3 controls of each kind",
+]
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_a_claim_is_rarely_made_of_noise_and_mostly_of_a_planted_effect(name):
+    rates = calibration.run_cell(name, TRIALS, seed=0)
+    assert rates.alarms or rates.intervals
+    assert sum(rates.alarms) <= 3  # at a true 5%, more has a chance of 0.2%
+    if rates.finds:
+        assert sum(rates.finds) >= TRIALS / 2
+    if rates.intervals:
+        assert np.mean(list(rates.coverage().values())) > 0.8
+
+
+def test_the_script_sees_a_test_that_is_too_eager(monkeypatch):
+    monkeypatch.setattr(scoresheet, "family_wise", lambda tests: [0.01] * len(tests))
+    rates = calibration.run_cell("reverse probe, n = 60", 2, seed=0)
+    assert rates.alarms == [True, True] and rates.misses()[0]
+
+
+def test_the_docs_have_a_line_for_every_cell():
+    page = (Path(__file__).parents[1] / "docs/calibration.md").read_text()
+    assert [name for name in calibration.CELLS if f"| {name} |" not in page] == []
