@@ -21,6 +21,7 @@ from ..common.drawing import (
 from ..common.samples import by_column
 
 MAX_PANELS = 6
+SHADES = {"share": BLUE, "shuffled": GREY, "decoy": ORANGE, "every": PINK}
 
 
 def lens_chart(detection: pl.DataFrame, first: pl.DataFrame, params: dict[str, Any]) -> Any:
@@ -41,6 +42,8 @@ def lens_chart(detection: pl.DataFrame, first: pl.DataFrame, params: dict[str, A
         for name, part in parts.items()
     ]
     first = first.filter(targets="target").drop_nulls("source")
+    if "own_output" in first.columns:
+        first = first.filter(~pl.col("own_output"))
     if first.height:
         rows.insert(
             1,
@@ -65,13 +68,21 @@ def _detection(frame: pl.DataFrame, params: dict[str, Any], title: str) -> Any:
         **({"decoy": f"decoy: {params['against']}"} if params["against"] else {}),
     }
     tips = ("site", "layer", "detected", "n", "share", "ci_low", "ci_high", "shuffled", "decoy")
-    frame = with_depth(frame).select(*tips, "depth")
+    frame, extra = with_depth(frame), []
+    if "own_output" in frame.columns and frame["own_output"].sum():
+        names["every"], extra = "with its own output", ["every"]
+        frame = frame.with_columns(
+            every=(pl.col("detected") + pl.col("own_output")) / (pl.col("n") + pl.col("n_own_output"))
+        )
+    frame = frame.select(*tips, *extra, "depth")
     long = pl.concat(
         frame.with_columns(series=pl.lit(name), value=pl.col(column)) for column, name in names.items()
     )
     x = alt.X("depth:Q", title="Depth", scale=alt.Scale(zero=False, nice=False))
     y = {"title": "Share of samples", "axis": alt.Axis(format="%")}
-    colour = alt.Color("series:N", title=None, scale=colours(list(names.values()), [BLUE, GREY, ORANGE]))
+    colour = alt.Color(
+        "series:N", title=None, scale=colours(list(names.values()), [SHADES[each] for each in names])
+    )
     band = (
         chart_of(frame)
         .mark_area(opacity=0.15, color=BLUE)

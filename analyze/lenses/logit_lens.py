@@ -6,28 +6,26 @@ import numpy as np
 import polars as pl
 
 from ...schemas import options as o
-from ...schemas.examples import as_text
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Site, format_numbers
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
-from ..common.intervals import Bootstrap
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import (
     choose_samples,
     codes,
     default_group,
-    drop_missing,
     find_examples,
     link,
     require_run,
     row_keys,
 )
-from ..common.sentences import figure, pooled, scope, with_interval
-from .ranks import target_ranks, top_tokens
+from ..common.sentences import LEVEL, figure, p_text, pooled, scope, with_interval
+from .ranks import leaders, target_ranks, top_tokens
 from .spellings import Spellings
-from .tables import count_tables, first_sites, first_table, found, rank_table
+from .tables import Sightings, count_tables, first_sites, first_table, found, rank_table
+from .targets import find_targets, texts_of
 
 if TYPE_CHECKING:
     import altair as alt
@@ -38,12 +36,13 @@ class LensResult(Result):
     title = "Logit lens"
     caption = (
         "The share of samples whose target is among the top tokens at each depth. Only the gap above the "
-        "shuffled targets and the decoy says that the model holds this example's value. The bars show where"
-        " it first appears."
+        "shuffled targets and the decoy says that the model holds this example's value. Samples whose "
+        "target begins the model's own output are left out, but for the line that says so. The bars show where "
+        "it first appears."
     )
     order = 1
     about = "target"
-    version = 2
+    version = 3
     shown = ("lens_detection", "lens_summary", "lens_grid")
 
     def displays(self) -> list[pl.DataFrame]:
@@ -55,18 +54,28 @@ class LensResult(Result):
     def sentence(self) -> str | None:
         if "lens_summary" not in self.tables:
             return None
-        rows = {
-            row["targets"]: row for row in pooled(self["lens_summary"]).filter(within=1).iter_rows(named=True)
-        }
-        own = rows["target"]
+        rows = {row["targets"]: row for row in pooled(self["lens_summary"]).filter(within=1).to_dicts()}
+        own, target = rows["target"], self.params["target"]
+        if not own["n"]:
+            return f"In every sample{scope(self.params)}, {target} begins the model's own output."
         decoy = f", decoy {figure(rows['decoy']['share'], '.0%')}" if "decoy" in rows else ""
         text = (
-            f"The lens puts {self.params['target']} on top in some layer for {own['detected']:,} of {own['n']:,} "
+            f"The lens puts {target} on top in some layer for {own['detected']:,} of {own['n']:,} "
             f"samples{scope(self.params)}: {with_interval(own, 'share', '.0%')}; shuffled targets "
-            f"{rows['shuffled']['share']:.0%}{decoy}."
+            f"{figure(rows['shuffled']['share'], '.0%')}{decoy}."
         )
-        if own["detected"] and own.get("mlp") is not None:
-            text += f" An MLP brings it there in {own['mlp'] / own['detected']:.0%} of those."
+        if (p_value := own.get("p_value")) is None:
+            text += " That is not tested."
+        elif p_value > LEVEL:
+            text += f" That is not distinguishable from shuffled targets ({p_text(p_value)})."
+        else:
+            text += f" That is more than shuffled targets give ({p_text(p_value)})."
+            if own.get("mlp") is not None:
+                text += f" An MLP brings it there in {own['mlp'] / own['detected']:.0%} of those."
+        if own.get("own_output"):
+            text += (
+                f" Not counted: {own['own_output']:,} hits whose token also begins the model's own output."
+            )
         return text
 
     def chart(self) -> "alt.TopLevelMixin":
@@ -90,6 +99,7 @@ def lens(
     match: Annotated[str, Flag("whole, or first-token to score targets of several tokens.")] = "whole",
     against: Annotated[str | None, Flag("A decoy label to look for as well.", "LABEL")] = None,
     by: o.By = None,
+    group: Annotated[str | None, Flag("Samples with one value of this label are related.", "LABEL")] = None,
     example: o.ExampleIds = None,
     prompt: o.Prompt = None,
     norm: Annotated[bool, Flag("Apply the final norm.")] = True,
@@ -113,8 +123,8 @@ def lens(
     if not sites:  # after a gap in the layers, a target may have arrived earlier
         gaps = [Site("resid_pre", layer) for layer in kept if layer and layer - 1 not in kept]
         chosen = sorted(chosen + gaps, key=lambda site: site.order)
-    index = choose_samples(run, at, where, [target, against, by])
-    params = saved_arguments(lens, locals(), apart=("example", "prompt", "exact", "by", "seed"))
+    index = choose_samples(run, at, where, [target, against, by, group])
+    params = saved_arguments(lens, locals(), apart=("example", "prompt", "exact", "by", "group", "seed"))
     params["layers"] = format_numbers(kept)
     if example is not None or prompt is not None:
         ids = find_examples(run, example, prompt)
@@ -125,7 +135,7 @@ def lens(
         params["example"] = format_numbers(ids)
         compute = _grid
     else:
-        params |= {"exact": exact, "by": by, "seed": seed}
+        params |= {"exact": exact, "by": by, "group": group, "seed": seed}
         compute = _detect
     reads = chosen
     if not sites and compute is _detect:  # it also decodes what each half of a layer added
@@ -136,16 +146,12 @@ def lens(
     ).announce()
 
 
-def _texts(column: pl.Series) -> list[str | None]:
-    return [None if value is None else as_text(value) for value in column]
-
-
 def _grid(run: Run, index: pl.DataFrame, sites: list[Site], params: dict[str, Any]) -> Findings:
     readout = run.readout
     spellings, k = Spellings(run.tokenizer, readout.n_tokens), min(params["top_k"], readout.n_tokens)
     values = np.concatenate([run.values(site, index) for site in track(sites, "Reading")])
     tokens, probabilities = top_tokens(readout, readout.normalise(values, norm=params["norm"]), k)
-    labels = {name: _texts(index[name]) for name in (params["target"], params["against"]) if name}
+    labels = {name: texts_of(index[name]) for name in (params["target"], params["against"]) if name}
     known = spellings.of(
         (text for texts in labels.values() for text in texts if text), params["match"] != "whole"
     )
@@ -164,53 +170,10 @@ def _grid(run: Run, index: pl.DataFrame, sites: list[Site], params: dict[str, An
     return Findings({"lens_grid": pl.DataFrame(lines)})
 
 
-def _shuffle(texts: list[str | None], numeric: bool, seed: int) -> list[str | None]:
-    """Each sample takes another's target: for numbers, one with as many digits."""
-    rng, order = np.random.default_rng(seed), np.arange(len(texts))
-    sizes = np.array([len(text or "") * numeric for text in texts])
-    for size in np.unique(sizes):
-        order[sizes == size] = rng.permutation(order[sizes == size])
-    return [texts[line] for line in order]
-
-
-def _targets(
-    run: Run, index: pl.DataFrame, params: dict[str, Any], notes: list[str]
-) -> tuple[pl.DataFrame, list[str], np.ndarray]:
-    """The samples that can be scored, the names of the sets of targets, and their tokens (n, sets, spellings)."""
-    target, against, first_token = params["target"], params["against"], params["match"] == "first-token"
-    index = drop_missing(index, [target], notes)
-    texts = [text for name in filter(None, (target, against)) for text in _texts(index[name]) if text]
-    known = Spellings(run.tokenizer, run.readout.n_tokens).of(texts, first_token)
-    usable = pl.Series([text in known for text in _texts(index[target])])
-    reason = (
-        "shares its first token with another value"
-        if first_token
-        else "takes several tokens (see --match first-token)"
-    )
-    if not usable.any():
-        raise InputError(f"Every value of {target!r} {reason}.")
-    if not usable.all():
-        notes.append(f"Left out {(~usable).sum():,} of {index.height:,} samples whose {target} {reason}.")
-    index = index.filter(usable)
-    sets = {"target": _texts(index[target])}
-    sets["shuffled"] = _shuffle(sets["target"], index[target].dtype.is_numeric(), params["seed"])
-    if against:
-        pairs = zip(_texts(index[against]), sets["target"], strict=True)
-        sets["decoy"] = [decoy if decoy in known and decoy != own else None for decoy, own in pairs]
-        if unscored := sets["decoy"].count(None):
-            notes.append(
-                f"The decoy leaves out {unscored:,} samples whose {against} is missing, equals the target, or {reason}."
-            )
-    tokens = np.full((index.height, len(sets), max(map(len, known.values()))), -1)
-    for s, each in enumerate(sets.values()):
-        for line, text in enumerate(each):
-            tokens[line, s, : len(known.get(text or "", ()))] = known.get(text or "", ())
-    return index, list(sets), tokens
-
-
 def _detect(run: Run, chosen: pl.DataFrame, sites: list[Site], params: dict[str, Any]) -> Findings:
     notes: list[str] = []
-    index, names, tokens = _targets(run, chosen, params, notes)
+    targets = find_targets(run, chosen, params, notes)
+    index, names, tokens = targets.index, targets.names, targets.tokens
     readout, top_k = run.readout, params["top_k"]
 
     def rank(
@@ -220,11 +183,12 @@ def _detect(run: Run, chosen: pl.DataFrame, sites: list[Site], params: dict[str,
             readout, readout.normalise(run.values(site, samples), norm=params["norm"]), wanted, k
         )
 
-    swept = [
-        rank(site, index, tokens, None if params["exact"] else top_k)
-        for site in track(sites, f"Lens on {run.name}")
-    ]
-    ranks, logprobs = (np.stack(each) for each in zip(*swept, strict=True))
+    swept, candidates = [], targets.candidates
+    for site in track(sites, f"Lens on {run.name}"):
+        normalised = readout.normalise(run.values(site, index), norm=params["norm"])
+        found_here = target_ranks(readout, normalised, tokens, None if params["exact"] else top_k)
+        swept.append((*found_here, leaders(readout, normalised, candidates)))
+    ranks, logprobs, on_top = (np.stack(each) for each in zip(*swept, strict=True))
     firsts = {within: first_sites(ranks, within) for within in dict.fromkeys((1, top_k))}
 
     alone = None
@@ -242,20 +206,15 @@ def _detect(run: Run, chosen: pl.DataFrame, sites: list[Site], params: dict[str,
                     )[0]
                     alone[t, half, lines] |= found(own, within)
 
-    group = default_group(run, params["at"]) or "example_id"
+    group = params["group"] or default_group(run, params["at"]) or "example_id"
     units = link([row_keys(run, index), codes(index[group])])
-    first = first_table(index, sites, firsts, alone, names)
-    tables = count_tables(
-        index,
-        sites,
-        ranks,
-        tokens.max(2) >= 0,
-        first,
-        names,
-        list(firsts),
-        params["by"],
-        lambda lines: Bootstrap(units[lines], params["seed"]),
-    )
+    first = first_table(targets, sites, firsts, alone)
+    tables = count_tables(targets, sites, Sightings(ranks, on_top, first), units, params)
+    if apart := int(targets.own[:, 0].sum()):
+        notes.append(
+            f"In {apart:,} of {index.height:,} samples the {params['target']} begins the model's own output. They are "
+            "left out of `n` and `share`, and their hits are counted in `own_output`."
+        )
     tables |= {
         "lens_results": rank_table(index, sites, ranks, logprobs, names),
         "lens_first": first.drop("_line"),

@@ -21,8 +21,11 @@ def _best(logits: np.ndarray, tokens: np.ndarray) -> np.ndarray:
     return np.where(tokens >= 0, picked, -np.inf)
 
 
-def _above(logits: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    return np.column_stack([(logits > level[:, None]).sum(1, dtype=np.int32) for level in levels.T])
+def _above(logits: np.ndarray, spellings: np.ndarray, margin: np.ndarray | float = 0) -> np.ndarray:
+    """(n, sets): how many other tokens reach each set's best spelling. A tie is no lead."""
+    levels = spellings.max(2) + margin
+    reaching = np.column_stack([(logits >= level[:, None]).sum(1, dtype=np.int32) for level in levels.T])
+    return reaching - (spellings >= levels[..., None]).sum(2)
 
 
 def blocks(lines: np.ndarray, n_tokens: int) -> list[np.ndarray]:
@@ -33,11 +36,11 @@ def blocks(lines: np.ndarray, n_tokens: int) -> list[np.ndarray]:
 def _above_in(
     readout: Readout, normalised: np.ndarray, tokens: np.ndarray, among: np.ndarray, margin: float
 ) -> np.ndarray:
-    """(n, sets): how many of some tokens beat each set's best spelling, by a share of the largest logit."""
+    """(n, sets): how many of some tokens reach each set's best spelling, by a share of the largest logit."""
     among = np.union1d(among, tokens[tokens >= 0])
     logits = readout.logits(normalised, among)
-    levels = _best(logits, np.where(tokens >= 0, np.searchsorted(among, tokens), -1)).max(2)
-    return _above(logits, levels + margin * np.abs(logits).max(1, keepdims=True))
+    spellings = _best(logits, np.where(tokens >= 0, np.searchsorted(among, tokens), -1))
+    return _above(logits, spellings, margin * np.abs(logits).max(1, keepdims=True))
 
 
 class Ceilings:
@@ -102,7 +105,7 @@ def target_ranks(
     def in_full(lines: np.ndarray) -> np.ndarray:
         logits = readout.logits(normalised[lines])
         spellings = _best(logits, tokens[lines])
-        settle(lines, _above(logits, spellings.max(2)))
+        settle(lines, _above(logits, spellings))
         if top_k is None:
             logprobs[lines] = np.logaddexp.reduce(spellings[:, 0], axis=1) - np.asarray(
                 logsumexp(logits, axis=1)
@@ -128,6 +131,17 @@ def target_ranks(
         in_full(lines)
     ranks[ranks > (top_k or np.inf)] = BEYOND
     return ranks, logprobs
+
+
+def leaders(readout: Readout, normalised: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """For each row, the candidate that is alone on top of all tokens, or -1."""
+    best = np.concatenate(
+        [
+            candidates[readout.logits(normalised[lines], candidates).argmax(1)]
+            for lines in blocks(np.arange(len(normalised)), len(candidates))
+        ]
+    )
+    return np.where(target_ranks(readout, normalised, best[:, None, None], 1)[0][:, 0] == 1, best, -1)
 
 
 def top_tokens(readout: Readout, normalised: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

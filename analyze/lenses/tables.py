@@ -1,18 +1,20 @@
 """From the lens's ranks to its counts."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from ...schemas.sites import Site
-from ..common.intervals import Bootstrap, interval, number
+from ..common.intervals import Jackknife, number
 from ..common.samples import by_column, slices
 from .ranks import BEYOND
+from .targets import Targets
 
 SOURCES = {"resid_pre": "earlier", "resid_mid": "attention", "resid_post": "mlp"}
-FLOATS = dict.fromkeys(("share", "ci_low", "ci_high", "shuffled", "decoy", "first_layer"), pl.Float64)
+FLOATS = dict.fromkeys(
+    ("share", "ci_low", "ci_high", "shuffled", "decoy", "first_layer", "p_value"), pl.Float64
+)
 
 
 def found(ranks: np.ndarray, within: int) -> np.ndarray:
@@ -40,11 +42,10 @@ def rank_table(
 
 
 def first_table(
-    index: pl.DataFrame,
+    targets: Targets,
     sites: list[Site],
     firsts: dict[int, np.ndarray],
     alone: np.ndarray | None,
-    names: list[str],
 ) -> pl.DataFrame:
     """A line for each target that is found. `alone` is (thresholds, 2, n, sets): found in `attn_out`, in `mlp_out`."""
     frames = []
@@ -53,11 +54,12 @@ def first_table(
         at = [sites[site] for site in first[lines, sets]]
         unknown = pl.lit(None, pl.Boolean)
         frames.append(
-            index[lines]
+            targets.index[lines]
             .select("example_id", "position")
             .with_columns(
                 _line=lines,
-                targets=pl.Series(names)[sets],
+                targets=pl.Series(targets.names)[sets],
+                own_output=targets.own[lines, sets],
                 within=pl.lit(within, pl.Int64),
                 site=pl.Series([site.name for site in at], dtype=pl.String),
                 layer=pl.Series([site.layer for site in at], dtype=pl.Int64),
@@ -71,50 +73,52 @@ def first_table(
     return pl.concat(frames)
 
 
+class Sightings(NamedTuple):
+    ranks: np.ndarray
+    """(sites, n, sets)"""
+    on_top: np.ndarray
+    """(sites, n): the token of any sample's target that leads, or -1."""
+    first: pl.DataFrame
+
+
+def _counts(jack: Jackknife, hits: np.ndarray, scored: np.ndarray, own: np.ndarray) -> dict[str, Any]:
+    counted = scored & ~own
+    shares = jack.mean(hits, counted)
+    low, high = jack.share_bounds(shares[0], float(jack.variance(shares)))
+    return {
+        "n": int(counted.sum()),
+        "detected": int((hits & counted).sum()),
+        "share": number(shares[0]),
+        "ci_low": number(low),
+        "ci_high": number(high),
+        "n_own_output": int(own.sum()),
+        "own_output": int((hits & own).sum()),
+    }
+
+
 def count_tables(
-    index: pl.DataFrame,
-    sites: list[Site],
-    ranks: np.ndarray,
-    scored: np.ndarray,
-    first: pl.DataFrame,
-    names: list[str],
-    thresholds: list[int],
-    by: str | None,
-    bootstrap: Callable[[np.ndarray], Bootstrap],
+    targets: Targets, sites: list[Site], seen: Sightings, units: np.ndarray, params: dict[str, Any]
 ) -> dict[str, pl.DataFrame]:
     """Detection at each site, and anywhere: for all samples, then for each value of `by`."""
-    detection, summary = [], []
-    parts = [(True, *part) for part in slices(index, None)] + [
-        (False, *part) for part in slices(index, by) if by
-    ]
+    detection, summary, by, first = [], [], params["by"], seen.first
+    parts = [(True, *part) for part in slices(targets.index, None)]
+    if by:
+        parts += [(False, *part) for part in slices(targets.index, by)]
     for pooled, value, lines in parts:
-        boot, here = bootstrap(lines), first.filter(pl.col("_line").is_in(lines))
+        jack, here = (
+            Jackknife(units[lines]),
+            first.filter(pl.col("_line").is_in(lines), ~pl.col("own_output")),
+        )
+        scored, own = targets.tokens[lines].max(2) >= 0, targets.own[lines]
         part: dict[str, Any] = {"pooled": pooled, by_column(by): value} if by else {}
-        for within in thresholds:
-            hits = found(ranks[:, lines], within)
-
-            def counts(
-                hit: np.ndarray, s: int, lines: np.ndarray = lines, boot: Bootstrap = boot
-            ) -> dict[str, Any]:
-                shares = boot.mean(hit[:, s], scored[lines, s])
-                return {
-                    "n": int(scored[lines, s].sum()),
-                    "detected": int(hit[:, s].sum()),
-                    "share": number(shares[0]),
-                    **interval(shares),
-                }
-
+        for within in dict.fromkeys((1, params["top_k"])):
+            hits = found(seen.ranks[:, lines], within)
             for site, hit in zip(sites, hits, strict=True):
-                others = {name: counts(hit, s)["share"] for s, name in enumerate(names) if s}
-                detection.append(
-                    part
-                    | {"within": within, "site": site.name, "layer": site.layer}
-                    | counts(hit, 0)
-                    | {"decoy": None}
-                    | others
-                )
-            for s, name in enumerate(names):
-                known = first["source"].null_count() == 0
+                counts, *others = (_counts(jack, *each) for each in zip(hit.T, scored.T, own.T, strict=True))
+                shares = {name: each["share"] for name, each in zip(targets.names[1:], others, strict=True)}
+                place = {"within": within, "site": site.name, "layer": site.layer}
+                detection.append(part | place | counts | {"decoy": None} | shares)
+            for s, name in enumerate(targets.names):
                 sources = here.filter(targets=name, within=within).select(
                     first_layer=pl.col("layer").median(),
                     attention=(pl.col("source") == "attention").sum(),
@@ -122,8 +126,12 @@ def count_tables(
                     attention_alone=pl.col("attention_alone").sum(),
                     mlp_alone=pl.col("mlp_alone").sum(),
                 )
-                line = (sources if known else sources.select("first_layer")).row(0, named=True)
-                summary.append(part | {"within": within, "targets": name} | counts(hits.max(0), s) | line)
+                if first["source"].null_count():
+                    sources = sources.select("first_layer")
+                line = _counts(jack, hits.max(0)[:, s], scored[:, s], own[:, s]) | {"p_value": None}
+                if within == 1 and name == "target":
+                    line["p_value"] = targets.p_value(seen.on_top, units, lines, params["seed"])
+                summary.append(part | {"within": within, "targets": name} | line | sources.row(0, named=True))
     return {
         name: pl.DataFrame(lines, infer_schema_length=None).cast(
             {k: v for k, v in FLOATS.items() if k in lines[0]}

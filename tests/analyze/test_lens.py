@@ -2,6 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from simulations.worlds import World
 from transformers import AutoTokenizer
 
 from midstream.analyze import lens
@@ -64,9 +65,12 @@ def test_ranks_and_log_probabilities_equal_the_live_models(store, live):
 
 
 def test_counts_and_attribution_follow_from_the_live_ranks(store, live):
-    result = lens(
-        open_store(store).run(), target="intermediate", top_k=40, by="form", against="swapped_intermediate"
-    )
+    run = open_store(store).run()
+    result = lens(run, target="intermediate", top_k=40, by="form", against="swapped_intermediate")
+    begun = run.examples.filter(pl.col("prediction").str.head(1) == pl.col("intermediate").cast(pl.String))
+    live = {
+        e: live[e] for e in live if live_rank(live, e, "resid_post", 2) > 1 and e not in begun["example_id"]
+    }
     order = [("resid_pre", 0), *((site, layer) for layer in range(3) for site in ("resid_mid", "resid_post"))]
     firsts = {e: s for e in live if (s := next((s for s in order if live_rank(live, e, *s) <= 40), None))}
     own = result["lens_summary"].filter(targets="target", within=40)
@@ -172,3 +176,47 @@ def test_ceilings_rule_out_tokens_and_change_no_rank(noise, info, monkeypatch):
         3: (0.9 * n, n),
     }[noise]
     assert low <= sum(in_full) <= high
+
+
+@pytest.mark.parametrize("top_k", [None, 1, 3])
+def test_a_tie_is_not_rank_one(top_k):
+    unembedding = np.float32([[1, 0], [1, 0], [0, 1], [-1, -1]])
+    readout = Readout(ReadoutInfo(norm="none"), {"unembedding": unembedding})
+    rows = np.float32([[2, 1], [2, 1], [0, 0], [1, 2]])
+    tokens = np.array(
+        [[[0, -1]], [[0, 1]], [[2, -1]], [[2, -1]]]
+    )  # the second's tie is between its own spellings
+    expected = [rank if rank <= (top_k or 4) else 0 for rank in (2, 1, 4, 1)]
+    assert ranks.target_ranks(readout, rows, tokens, top_k)[0][:, 0].tolist() == expected
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    """A run with the labels `early`, the top token after the first layer; `said`, that after the last; and `noise`."""
+    world = World(tmp_path_factory.mktemp("digits"), 0, 200, n_layers=3)
+    world.model.lm_head.weight[10:] = 0
+    prompts = world.random_prompts(200, 3)
+    found = world.model(world.tokenizer(prompts, return_tensors="pt")["input_ids"], output_hidden_states=True)
+    early = world.model.lm_head(world.model.model.norm(found.hidden_states[1][:, -1])).argmax(1).numpy()
+    labels = dict(
+        early=early, said=found.logits[:, -1].argmax(1).numpy(), noise=world.rng.integers(10, size=200)
+    )
+    columns = pl.DataFrame({"prompt": prompts, **labels}).filter(pl.col("early") < 10, pl.col("said") < 10)
+    return world.run(columns.with_columns(answer="noise").to_dict())
+
+
+def test_hits_that_begin_the_models_own_output_are_counted_apart(digits):
+    same, n = (digits.examples["early"] == digits.examples["said"]).sum(), digits.examples.height
+    result = lens(digits, target="early")
+    found = result["lens_summary"].row(0, named=True)
+    assert (found["n"], found["detected"], found["own_output"]) == (n - same, n - same, same) and 0 < same < n
+    assert f"{n - same} of {n - same}" in result.sentence() and "more than shuffled" in result.sentence()
+    assert "In every sample" in lens(digits, target="said").sentence()
+    assert "not distinguishable" in lens(digits, target="noise").sentence()
+
+
+def test_a_decoy_that_equals_the_answer_is_left_out(digits):
+    others = digits.examples.filter(*(pl.col("said") != pl.col(name) for name in ("answer", "early")))
+    decoy = lens(digits, target="early", against="said")["lens_summary"].filter(targets="decoy", within=1)
+    assert decoy["n"][0] + decoy["n_own_output"][0] == others.height
+    assert lens(digits, target="early", against="noise")["lens_summary"].filter(targets="decoy")["n"][0] == 0

@@ -1,0 +1,152 @@
+"""What the lens looks for in each sample: its target and its controls, and how far to trust a hit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+
+from ...schemas.examples import as_text
+from ...schemas.sites import Site
+from ...store.runs import Run
+from ...system.errors import InputError
+from ..common.samples import codes, drop_missing
+from ..common.shuffling import donors, varies_within
+from .ranks import leaders
+from .spellings import Spellings
+
+DRAWS = 199
+
+
+def texts_of(column: pl.Series) -> list[str | None]:
+    return [None if value is None else as_text(value) for value in column]
+
+
+@dataclass(frozen=True)
+class Targets:
+    index: pl.DataFrame
+    """The samples that can be scored."""
+    names: list[str]
+    """Of the sets: the target, the shuffled targets, and any decoy."""
+    tokens: np.ndarray
+    """(n, sets, spellings), padded with -1."""
+    outputs: np.ndarray
+    """(n, some): the tokens that begin each sample's own output, padded with -2."""
+    own: np.ndarray
+    """(n, sets): whether a hit could be the model's own output, and so is counted apart."""
+    sizes: np.ndarray
+    """Samples trade targets only where this is equal: for numbers, how many digits they have."""
+
+    @property
+    def candidates(self) -> np.ndarray:
+        return np.unique(self.tokens[:, 0][self.tokens[:, 0] >= 0])
+
+    def p_value(self, on_top: np.ndarray, units: np.ndarray, lines: np.ndarray, seed: int) -> float | None:
+        """How often permuted targets come out on top as much. `on_top` (sites, n) is from `leaders`."""
+        lines, rng = lines[~self.own[lines, 0]], np.random.default_rng([seed, 8])
+        if len(np.unique(units[lines])) < 2:
+            return None
+        spellings, values = np.unique(self.tokens[lines, 0], axis=0, return_inverse=True)
+        values, examples = values.ravel(), codes(self.index["example_id"])[lines]
+        drawn = np.tile(values.astype(np.int32), (1 + DRAWS, 1))
+        for size in np.unique(self.sizes[lines]):
+            alike = np.flatnonzero(self.sizes[lines] == size)
+            group = units[lines][alike]
+            by_size = varies_within(group, values[alike])
+            drawn[1:, alike] = values[alike][donors(group, examples[alike], DRAWS, rng, by_size)]
+
+        def spelled(tokens: np.ndarray) -> np.ndarray:
+            """(draws, lines): whether one of a line's tokens spells the value that it has drawn."""
+            width = 1 + max(spellings.max(), tokens.max())
+            pairs = (_marked(tokens, width) @ _marked(spellings, width).T).tocoo()
+            keys = pairs.row.astype(int) * len(spellings) + pairs.col
+            return np.isin(np.arange(len(lines)) * len(spellings) + drawn, keys)
+
+        counted = ~spelled(self.outputs[lines])
+        shares = (spelled(on_top.T[lines]) & counted).sum(1) / np.maximum(counted.sum(1), 1)
+        return float(np.mean(shares >= shares[0]))
+
+
+def _marked(tokens: np.ndarray, width: int) -> sparse.csr_array:
+    lines, places = np.nonzero(tokens >= 0)
+    return sparse.csr_array((np.ones(len(lines)), (lines, tokens[lines, places])), shape=(len(tokens), width))
+
+
+def _padded(lists: list[list[int]], filler: int) -> np.ndarray:
+    out = np.full((len(lists), max(1, *map(len, lists))), filler)
+    for line, tokens in zip(out, lists, strict=True):
+        line[: len(tokens)] = tokens
+    return out
+
+
+def _answer_label(run: Run) -> str:
+    return run.manifest.task.options.get("answer_column") or "answer"
+
+
+def _own_outputs(
+    run: Run, index: pl.DataFrame, spellings: Spellings, candidates: np.ndarray
+) -> np.ndarray | None:
+    """The model's top token at each sample, and the first of its answer, as far as the run has either."""
+    final, found = Site("resid_post", run.manifest.model.n_layers - 1), []
+    if run.has(final):
+        top = leaders(run.readout, run.readout.normalise(run.values(final, index)), candidates)
+        found.append(np.where(top >= 0, top, -2)[:, None])
+    if index["prediction"].null_count() < index.height:
+        firsts = {text: spellings.first(text) for text in index["prediction"].drop_nulls().unique()}
+        found.append(_padded([firsts.get(text, []) for text in index["prediction"]], -2))
+    return np.hstack(found) if found else None
+
+
+def find_targets(run: Run, index: pl.DataFrame, params: dict[str, Any], notes: list[str]) -> Targets:
+    target, against, first_token = params["target"], params["against"], params["match"] == "first-token"
+    index, answer = drop_missing(index, [target], notes), _answer_label(run)
+    spellings = Spellings(run.tokenizer, run.readout.n_tokens)
+    texts = [text for name in filter(None, (target, against)) for text in texts_of(index[name]) if text]
+    known = spellings.of(texts, first_token)
+    usable = pl.Series([text in known for text in texts_of(index[target])])
+    reason = "takes several tokens (see --match first-token)"
+    if first_token:
+        reason = "shares its first token with another value"
+    if not usable.any():
+        raise InputError(f"Every value of {target!r} {reason}.")
+    if not usable.all():
+        notes.append(f"Left out {(~usable).sum():,} of {index.height:,} samples whose {target} {reason}.")
+    index = index.filter(usable)
+
+    sets = {"target": texts_of(index[target])}
+    sizes = np.array([len(text or "") for text in sets["target"]]) * index[target].dtype.is_numeric()
+    rng, order = np.random.default_rng(params["seed"]), np.arange(index.height)
+    for size in np.unique(sizes):
+        order[sizes == size] = rng.permutation(order[sizes == size])
+    sets["shuffled"] = [sets["target"][line] for line in order]
+    if against:
+        answers = texts_of(index[answer]) if answer in index.columns and answer != against else sets["target"]
+        triples = zip(texts_of(index[against]), sets["target"], answers, strict=True)
+        sets["decoy"] = [
+            decoy if decoy in known and decoy not in others else None for decoy, *others in triples
+        ]
+        if unscored := sets["decoy"].count(None):
+            notes.append(
+                f"The decoy leaves out {unscored:,} samples whose {against} is missing, equals the target or the "
+                f"answer, or {reason}."
+            )
+    tokens = _padded(
+        [known.get(text or "", []) for line in zip(*sets.values(), strict=True) for text in line], -1
+    )
+    tokens = tokens.reshape(index.height, len(sets), -1)
+
+    # Where the label is the answer, the model's own output is the very thing that is looked for.
+    outputs = np.full((index.height, 1), -2)
+    if target not in (answer, "prediction"):
+        found = _own_outputs(run, index, spellings, np.unique(tokens[tokens >= 0]))
+        if found is None:
+            notes.append(
+                "The run has neither its last layer nor its predictions, so hits that are only the model's own "
+                "output cannot be counted apart."
+            )
+        outputs = outputs if found is None else found
+    own = (tokens[..., None] == outputs[:, None, None]).any((2, 3))
+    if against in (answer, "prediction"):
+        own[:, -1] = False
+    return Targets(index, list(sets), tokens, outputs, own, sizes)
