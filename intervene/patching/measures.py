@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import polars as pl
+
 from ...schemas.kinds import NUMBERS, TEXT
 from ..cases import Case
 
@@ -23,6 +25,10 @@ class Measure(ABC):
     @abstractmethod
     def of(self, outcome: "Outcome") -> float: ...
 
+    @abstractmethod
+    def right_sign(self, gap: pl.Expr) -> pl.Expr:
+        """The sign that the source's measure less the target's should have."""
+
 
 class LogitDifference(Measure):
     def tells_apart(self, answers: Sequence[Any]) -> bool:
@@ -34,6 +40,9 @@ class LogitDifference(Measure):
     def of(self, outcome: "Outcome") -> float:
         return outcome.logprobs[0] - outcome.logprobs[1]
 
+    def right_sign(self, gap: pl.Expr) -> pl.Expr:
+        return pl.lit(1.0)
+
 
 class LastPrediction(Measure):
     def tells_apart(self, answers: Sequence[Any]) -> bool:
@@ -44,6 +53,9 @@ class LastPrediction(Measure):
 
     def of(self, outcome: "Outcome") -> float:
         return outcome.values[0]
+
+    def right_sign(self, gap: pl.Expr) -> pl.Expr:
+        return gap.sign()
 
 
 MEASURES = {TEXT: LogitDifference(), NUMBERS: LastPrediction()}

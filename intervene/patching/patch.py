@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import polars as pl
 
-from ...analyze.common.intervals import Bootstrap, interval
 from ...analyze.common.result import Findings, Result
 from ...analyze.common.samples import find_examples, require_run
-from ...analyze.common.sentences import highest, named_site, with_interval
+from ...analyze.common.sentences import named_site, with_interval
 from ...schemas import options as o
 from ...schemas.edits import Edit
 from ...schemas.examples import common_prefix
@@ -20,6 +19,7 @@ from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ..cases import Case, draw, load_cases, matching_ids, partners
 from ..experiment import Loading, answer_label, experiment
+from .effects import average, best_cell
 from .measures import MEASURES
 
 if TYPE_CHECKING:
@@ -39,16 +39,29 @@ class PatchResult(Result):
         "the source's."
     )
     order = 5
+    version = 2
     shown = ("patch_results",)
 
     def displays(self) -> list[pl.DataFrame]:
         return [self.table.pivot("place", index=["site", "layer"], values="effect")]
 
-    def sentence(self) -> str:
-        best = highest(self.table, "effect")
+    def sentence(self) -> str | None:
+        if not (best := self.summary.get("best")):
+            return None
+        place, effect = f"{named_site(best)}, position {best['place']}", with_interval(best, "effect")
+        if best["n"] == 1:
+            return f"In this one pair, patching does most at {place}: {effect} of the way to the source."
+        often = "most often " if best["chosen_by"] < 1 else ""
+        text = (
+            f"Over {best['n']} pairs, patching where it does most for the other pairs ({often}{place}) moves the "
+            f"output {effect} of the way to the source."
+        )
+        if best["ci_low"] is None:
+            return f"{text} The pairs' mean gap cannot be told from zero, so that share has no interval."
         return (
-            f"Over {best['n']} pairs, patching does most at {named_site(best)}, position {best['place']}: "
-            f"{with_interval(best, 'effect')} of the way to the source."
+            f"{text} That is not distinguishable from no effect."
+            if best["ci_low"] <= 0 <= best["ci_high"]
+            else text
         )
 
     def chart(self) -> "alt.TopLevelMixin":
@@ -145,11 +158,25 @@ def patch(
                 f"the run was computed in {run.manifest.settings.dtype}. Choose examples that the model tells "
                 "apart more clearly, or extract with --dtype float32."
             )
+        signed = table.with_columns(_way=MEASURES[run.kind].right_sign(pl.col("gap")))
+        results = average(signed)
+        if wrong := signed.filter(pl.col("gap") * pl.col("_way") < 0)["example_id"].n_unique():
+            notes.append(
+                f"In {wrong} of {table['example_id'].n_unique()} pairs the gap has the wrong sign: the source's "
+                "answer does better in the target than in the source. They count in the means as they are."
+            )
+        if table["example_id"].n_unique() > 1 and results["ci_low"].null_count():
+            notes.append(
+                "The pairs' mean gap cannot be told from zero, so effects that are shares of it have no interval, "
+                "and can be far off. Choose more pairs, or ones that the model tells apart."
+            )
         summary = {
+            "wrong_sign": wrong,
+            "best": best_cell(signed),
             "pairs": table["example_id"].n_unique(),
             "prompts": [usable[0].source.labels["prompt"], usable[0].target.labels["prompt"]],
         }
-        return Findings({"patch_results": _average(table, seed), "patch_pairs": table}, summary, notes)
+        return Findings({"patch_results": results, "patch_pairs": table}, summary, notes)
 
     return experiment(
         PatchResult, run, params, ids, work, Loading(model, device, trust_remote_code), recompute, swept
@@ -245,20 +272,3 @@ def _sweep(editor: "Editor", pair: Pair, sites: list[Site]) -> list[dict[str, An
         for site in sites
         for place, (_, other) in pair.places.items()
     ]
-
-
-def _average(table: pl.DataFrame, seed: int) -> pl.DataFrame:
-    lines = []
-    for (site, layer, place), cell in table.partition_by("site", "layer", "place", as_dict=True).items():
-        effects = Bootstrap(cell["example_id"].to_numpy(), seed).mean(cell["effect"].to_numpy())
-        lines.append(
-            {
-                "site": site,
-                "layer": layer,
-                "place": place,
-                "effect": effects[0],
-                **interval(effects),
-                "n": cell.height,
-            }
-        )
-    return pl.DataFrame(lines, schema_overrides=dict.fromkeys(("ci_low", "ci_high"), pl.Float64))

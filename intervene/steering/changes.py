@@ -9,6 +9,7 @@ import polars as pl
 
 from ...analyze.common.samples import drop_missing, slices
 from ...analyze.probes.result import ProbeResult
+from ...analyze.probes.solvers.fits import directions
 from ...schemas.examples import as_text
 from ...schemas.sites import Site
 from ...store.runs import Run
@@ -23,11 +24,14 @@ class Change:
     values: np.ndarray
     strength: float | None = None
 
-    def norms(self, stored: np.ndarray) -> np.ndarray:
-        """How far it moves each sample."""
+    def moves(self, stored: np.ndarray) -> np.ndarray:
+        """What it adds to each sample."""
         if self.operation == "project":
-            return np.abs((stored * self.values).sum(1)) / np.linalg.norm(self.values, axis=1)
-        return np.linalg.norm(self.values - stored if self.operation == "set" else self.values, axis=1)
+            return -self.values * ((stored * self.values).sum(1) / (self.values**2).sum(1))[:, None]
+        return self.values - stored if self.operation == "set" else self.values
+
+    def norms(self, stored: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(self.moves(stored), axis=1)
 
 
 def parse_value(value: Any, classes: list[Any]) -> Any:
@@ -86,15 +90,23 @@ def mean_values(run: Run, site: Site, index: pl.DataFrame) -> np.ndarray:
     )
 
 
-def _sides(reference: pl.DataFrame, label: str, value: Any) -> tuple[Any, np.ndarray]:
-    """The class to move toward (by default the last of two), and which samples have it."""
-    classes = reference[label].unique().sort().to_list()
+def _toward(classes: list[Any], label: str, value: Any) -> Any:
+    """The class to move toward: by default the last of two."""
     if len(classes) < 2:
         raise InputError(f"{label!r} has only one class, so it gives no direction.")
     if value is None and len(classes) > 2:
         raise InputError(f"{label!r} has {len(classes)} values. Name the one to move toward with --value.")
-    toward = classes[-1] if value is None else parse_value(value, classes)
-    return toward, (reference[label] == toward).to_numpy()
+    return classes[-1] if value is None else parse_value(value, classes)
+
+
+def _gap(run: Run, site: Site, reference: pl.DataFrame, label: str, value: Any) -> tuple[Any, np.ndarray]:
+    """A class, and its mean less that of the other samples."""
+    reference = drop_missing(reference, [label], [])
+    toward = _toward(reference[label].unique().sort().to_list(), label, value)
+    has = reference[label] == toward
+    return toward, mean_values(run, site, reference.filter(has)) - mean_values(
+        run, site, reference.filter(~has)
+    )
 
 
 def find_direction(
@@ -112,33 +124,47 @@ def find_direction(
     """
     if probe is None and (not isinstance(direction, str) or direction.endswith(".npy")):
         return given_vector(direction, run.width)
-    label = probe.params["target"] if probe else direction
-    fitted = probe and probe.fitted(*site)
-    if fitted and len(fitted.weights) != run.width:
-        raise InputError(f"The probe has width {len(fitted.weights)}, and the model has width {run.width}.")
-    if fitted and not fitted.classes:
-        unit = _unit(fitted.weights[:, 0])
-        along = np.concatenate([values @ unit for _, values in run.stream(site, reference)])
+    if probe is None:
+        require_choice("label", direction, reference.columns)
+        toward, gap = _gap(run, site, reference, direction, value)
         notes.append(
-            f"A strength of 1 raises the probe's {label} by {along.std() * np.linalg.norm(fitted.weights):.3g}."
+            f"Positive strengths move toward {direction} = {toward}; 1 is the gap between the class means."
         )
-        return unit * along.std()
-    require_choice("label", label, reference.columns)
-    reference = drop_missing(reference, [label], [])
-    toward, has = _sides(reference, label, value)
-    gap = mean_values(run, site, reference.filter(has)) - mean_values(run, site, reference.filter(~has))
-    notes.append(f"Positive strengths move toward {label} = {toward}; 1 is the gap between the class means.")
-    if not fitted:
-        return _unit(gap) * np.linalg.norm(gap)
-    place = fitted.classes.index(parse_value(toward, fitted.classes))
-    unit = _unit(fitted.weights[:, place] - np.delete(fitted.weights, place, axis=1).mean(1))
-    return unit * abs(gap @ unit)
+        return _nonzero(gap)
+
+    label, fitted, record = probe.params["target"], probe.fitted(*site), probe.saved[0].record
+    if len(fitted.weights) != run.width:
+        raise InputError(f"The probe has width {len(fitted.weights)}, and the model has width {run.width}.")
+    toward = _toward(fitted.classes, label, value) if fitted.classes else None
+    place = fitted.classes.index(toward) if fitted.classes else 0
+    unit, whose = _nonzero(directions(fitted.weights)[:, place]), run.name
+    if record.run_id != run.id and fitted.spans is not None:
+        span, whose = fitted.spans[place], record.run
+    elif fitted.classes:
+        require_choice("label", label, reference.columns)
+        span = abs(_gap(run, site, reference, label, toward)[1] @ unit)
+    else:
+        span = np.concatenate([values @ unit for _, values in run.stream(site, reference)]).std()
+    if not span > 0:
+        raise InputError(
+            f"The samples of {whose!r} do not vary along the probe's direction, so it has no scale."
+        )
+    if fitted.classes:
+        notes.append(
+            f"Positive strengths move toward {label} = {toward}; 1 is the gap between the class means in {whose!r}."
+        )
+    else:
+        notes.append(
+            f"A strength of 1 is a standard deviation in {whose!r}, and raises the probe's {label} by "
+            f"{span * (unit @ fitted.weights[:, 0]):.3g}."
+        )
+    return unit * span
 
 
-def _unit(vector: np.ndarray) -> np.ndarray:
+def _nonzero(vector: np.ndarray) -> np.ndarray:
     if not vector.any():
         raise InputError("The direction is zero at this site. Choose a later one.")
-    return vector / np.linalg.norm(vector)
+    return vector
 
 
 def given_vector(direction: Any, width: int) -> np.ndarray:

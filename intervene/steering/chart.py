@@ -28,8 +28,10 @@ def steer_chart(table: pl.DataFrame, params: dict[str, Any]) -> Any:
         )
         rows.append(titled(alt.hconcat(*panels), f"{by} is {part[by_column(by)][0]}" if by else ""))
     how = f"{params['ablate']} ablation" if params["ablate"] else params.get("direction") or params["probe"]
-    subtitle = f"{params['site']} of layer {params['layer']} at {params['at']}; {how}; bars are 95% intervals"
-    return titled(alt.vconcat(*rows), "Steering, beside a random direction of the same norm", subtitle)
+    subtitle = f"{params['site']} of layer {params['layer']} at {params['at']}; {how}"
+    bars = "Bars: the edit's 95% interval, and the middle 95% of the random directions"
+    subtitles = [subtitle, bars if "controls" in params else "Bars are 95% intervals"]
+    return titled(alt.vconcat(*rows), "Steering, beside random directions of the same norm", subtitles)
 
 
 def _steer_panel(part: pl.DataFrame, column: str, title: str) -> Any:

@@ -1,4 +1,4 @@
-"""`steer`: set a label, add a direction or ablate, beside a random direction of the same norm."""
+"""`steer`: set a label, add a direction or ablate, beside random directions of the same norm."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,67 +7,27 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import polars as pl
 
-from ...analyze.common.intervals import Bootstrap, interval, number
-from ...analyze.common.result import Findings, Result, fingerprint
-from ...analyze.common.samples import by_column, choose_samples, require_run, slices
-from ...analyze.common.sentences import figure, highest, named_site, with_interval
+from ...analyze.common.result import Findings, fingerprint
+from ...analyze.common.samples import choose_samples, require_run
 from ...analyze.probes.result import ProbeResult
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Names, Site, format_numbers
 from ...store.runs import Run
 from ...system.atomic import digest
-from ...system.errors import InputError, require_choice
+from ...system.errors import InputError, require_at_least, require_choice
 from ..cases import edited_samples
 from ..experiment import Loading, experiment
 from .changes import Change, find_direction, mean_values, parse_value, set_label
+from .null import distances, overlap_notes, random_directions
+from .result import SteerResult, summarise
 
 if TYPE_CHECKING:
-    import altair as alt
-
     from ...extract.engine.editor import Editor
 
 MIN_REFERENCE = 20
-
-
-class SteerResult(Result):
-    kind = "steer"
-    title = "Steering"
-    caption = (
-        "The edit's effect on the output. Only the gap from the random direction is due to the direction "
-        "itself."
-    )
-    order = 6
-    shown = ("steer_results",)
-
-    def displays(self) -> list[pl.DataFrame]:
-        outputs = self["steer_outputs"]
-        if "after" not in outputs.columns:
-            return super().displays()
-        some = outputs.filter(pl.col("example_id").is_in(outputs["example_id"].unique().sort()[:3].implode()))
-        return [
-            *super().displays(),
-            some.pivot("edit", index=["example_id", "prompt", "strength", "before"], values="after"),
-        ]
-
-    def sentence(self) -> str:
-        table = self.table.with_columns(random=pl.col("effect").shift(-1), size=pl.col("effect").abs())
-        best = highest(table.filter(edit="steered"), "size")
-        strength = "" if best["strength"] is None else f" at strength {best['strength']:g}"
-        if best["effect"] is None:
-            changed = figure(best.get("changed"), ".0%")
-            return f"Editing {named_site(self.params)}{strength} changes {changed} of answers."
-        watched = "the right answer" if self.params["watch"] is None else f"“{self.params['watch']}”"
-        what = "the squared error" if "mse_after" in best else f"the log-probability of {watched}"
-        return (
-            f"Editing {named_site(self.params)}{strength} changes {what} by "
-            f"{with_interval(best, 'effect', '.3g')}; a random direction by {figure(best['random'], '.3g')}."
-        )
-
-    def chart(self) -> "alt.TopLevelMixin":
-        from .chart import steer_chart
-
-        return steer_chart(self.table, self.params)
+ANSWERED = 5
+"""How many of the random directions generate answers, where the test needs only log-probabilities."""
 
 
 def steer(
@@ -90,6 +50,7 @@ def steer(
     sample: o.Sample = 50,
     watch: Annotated[str | None, Flag("Follow this answer. Default: the right one.", "TEXT")] = None,
     by: o.By = None,
+    controls: Annotated[int, Flag("How many random directions to rank the edit among.")] = 39,
     seed: o.Seed = 0,
     model: o.MovedModel = None,
     device: o.Device = None,
@@ -103,9 +64,10 @@ def steer(
     direction. docs/interventions.md describes each option.
     """
     require_run(run).choose_layers(layer)
+    require_at_least(1, controls=controls)
     place, notes = Site(site, layer), []
     index = edited_samples(run, at, where, example, prompt, sample, seed)
-    stored = run.values(place, index)
+    stored, reference = run.values(place, index), _reference(run, at, index)
     saved = None if probe is None else ProbeResult.find(run, probe)
     if by:
         require_choice("label of an example", by, run.examples.columns)
@@ -139,7 +101,10 @@ def steer(
     elif ablate == "zero":
         changes = [Change("set", np.zeros_like(stored))]
     else:
-        reference = _reference(run, at, index, notes)
+        if reference.join(index, on="example_id", how="semi").height:
+            notes.append(
+                "Means are taken over all examples, the steered ones included, since few others are left."
+            )
         vector = (
             mean_values(run, place, reference)
             if ablate == "mean"
@@ -159,30 +124,30 @@ def steer(
         )
 
     def work(editor: "Editor") -> Findings:
-        from .trials import try_changes, with_control
+        from .trials import try_changes
 
-        trials = [
-            (place, each)
-            for change in changes
-            for each in (change, with_control(change, stored, index, seed))
-        ]
-        settings = pl.DataFrame(
-            [
-                (i, each.strength, ("steered", "random")[i % 2], float(each.norms(stored).mean()))
-                for i, (_, each) in enumerate(trials)
-            ],
-            {"trial": pl.Int64, "strength": pl.Float64, "edit": pl.String, "norm": pl.Float64},
-            orient="row",
-        )
-        outputs = settings.join(try_changes(editor, index, trials, watch), on="trial", maintain_order="right")
+        null = random_directions(run, place, reference, controls, seed, notes)
+        notes.extend(overlap_notes(null, changes, stored))
+        trials, lines = [], []
+        for change in changes:
+            along, norm = distances(change, stored)[:, None], float(change.norms(stored).mean())
+            for number, each in enumerate([change, *(Change("add", along * one) for one in null)]):
+                lines.append((len(trials), number, change.strength, "random" if number else "steered", norm))
+                trials.append((place, each))
+        types = {"trial": pl.Int64, "direction": pl.Int64, "strength": pl.Float64, "edit": pl.String}
+        settings = pl.DataFrame(lines, types | {"norm": pl.Float64}, orient="row")
+        answered = set(settings.filter(pl.col("direction") <= ANSWERED)["trial"])
+        found = try_changes(editor, index, trials, watch, answered=answered)
         labels = run.examples.select("example_id", "prompt", *([pl.col(by).alias("_by")] if by else []))
-        outputs = outputs.join(labels, on="example_id", maintain_order="left")
-        results = _summarise(outputs, by, seed)
-        summary = {"stream_norm": float(np.linalg.norm(stored, axis=1).mean())}
+        outputs = settings.join(found, on="trial", maintain_order="right").join(
+            labels, on="example_id", maintain_order="left"
+        )
+        tables, summary = summarise(outputs, by)
+        tables["steer_outputs"] = outputs.filter(pl.col("direction") <= 1).drop(
+            "trial", "direction", "_by", strict=False
+        )
         return Findings(
-            {"steer_results": results, "steer_outputs": outputs.drop("trial", "_by", strict=False)},
-            summary,
-            notes,
+            tables, summary | {"stream_norm": float(np.linalg.norm(stored, axis=1).mean())}, notes
         )
 
     chosen = [
@@ -209,43 +174,8 @@ def _parse_strengths(strengths: str | Sequence[float]) -> list[float]:
     return numbers
 
 
-def _reference(run: Run, at: Names, steered: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
+def _reference(run: Run, at: Names, steered: pl.DataFrame) -> pl.DataFrame:
     """The samples on which means and directions are measured: other examples than the steered, if there are enough."""
     every = choose_samples(run, at, None, [])
     others = every.join(steered.select("example_id"), on="example_id", how="anti", maintain_order="left")
-    if others["example_id"].n_unique() >= MIN_REFERENCE:
-        return others
-    notes.append("Means are taken over all examples, the steered ones included, since few others are left.")
-    return every
-
-
-def _summarise(outputs: pl.DataFrame, by: str | None, seed: int) -> pl.DataFrame:
-    """`effect` is the mean change in the watched answer's log-probability, or in a toy model's squared error."""
-    col = pl.col
-    if "after" in outputs.columns:
-        effect = col("logprob_after") - col("logprob_before")
-        means = {
-            "changed": col("after") != col("before"),
-            "correct_before": col("correct_before"),
-            "correct_after": col("correct_after"),
-        }
-    else:
-        means = {
-            f"mse_{when}": (col(f"output_{when}") - col("expected")) ** 2 for when in ("before", "after")
-        }
-        effect = means["mse_after"] - means["mse_before"]
-    lines = []
-    for value, rows in slices(outputs, by and "_by"):
-        for part in outputs[rows].partition_by("trial"):
-            ids, effects = part["example_id"], part.select(effect).to_series()
-            boot = Bootstrap(ids.to_numpy(), seed)
-            scores = boot.mean(effects.fill_null(0).to_numpy(), effects.is_not_null().to_numpy())
-            lines.append(
-                ({by_column(by): value} if by else {})
-                | part.select("strength", "edit", "norm").row(0, named=True)
-                | {"n": ids.n_unique(), "effect": number(scores[0]), **interval(scores)}
-                | part.select(**{name: each.mean() for name, each in means.items()}).row(0, named=True)
-            )
-    return pl.DataFrame(
-        lines, schema_overrides=dict.fromkeys(("strength", "effect", "ci_low", "ci_high", *means), pl.Float64)
-    )
+    return others if others["example_id"].n_unique() >= MIN_REFERENCE else every

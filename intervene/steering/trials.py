@@ -1,6 +1,6 @@
 """Trying changes on examples, and tabulating what the model says before and after."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,11 +35,13 @@ def try_changes(
     trials: Sequence[Trial],
     watch: str | None = None,
     expect: Expected | None = None,
+    answered: Container[int] | None = None,
 ) -> pl.DataFrame:
     """Apply each trial to all of each example's samples at once.
 
     Gives a line for each `trial` and example; for a toy model, for each of its predictions from the first
-    edited position on. `index` is sorted by example.
+    edited position on. `index` is sorted by example. Where there is an answer to watch, only the trials in
+    `answered` generate their own.
     """
     run = editor.run
     ids, starts = np.unique(index["example_id"].to_numpy(), return_index=True)
@@ -59,11 +61,16 @@ def try_changes(
         ]
         for case, lines in zip(cases, np.split(np.arange(index.height), starts[1:]), strict=True)
     ]
-    return TABULATE[run.kind](editor, cases, edits, watch, expect)
+    return TABULATE[run.kind](editor, cases, edits, watch, expect, answered)
 
 
 def _try_text(
-    editor: Editor, cases: list[Case], edits: list[list[Edit]], watch: str | None, expect: Expected | None
+    editor: Editor,
+    cases: list[Case],
+    edits: list[list[Edit]],
+    watch: str | None,
+    expect: Expected | None,
+    answered: Container[int] | None,
 ) -> pl.DataFrame:
     run, owners, variants = editor.run, [], []
     for case, own in zip(cases, edits, strict=True):
@@ -72,17 +79,29 @@ def _try_text(
         owners += [case] * (1 + len(own))
         variants += [Variant(case.tokens, each, spelled) for each in [[], *([edit] for edit in own)]]
     found = editor.outcomes(variants, "Editing")
-    said = answers(
-        editor, owners, variants, "Answering", found, expect or {case.id: [watch] for case in cases}
+    step, watching = 1 + len(edits[0]), any(each.continuations for each in variants)
+    asked = [
+        i
+        for i in range(len(variants))
+        if answered is None or not watching or not i % step or i % step - 1 in answered
+    ]
+    texts = answers(
+        editor,
+        [owners[i] for i in asked],
+        [variants[i] for i in asked],
+        "Answering",
+        [found[i] for i in asked],
+        expect or {case.id: [watch] for case in cases},
     )
+    said = dict(zip(asked, texts, strict=True))
     lines: list[dict[str, Any]] = []
     for i, (case, outcome) in enumerate(zip(owners, found, strict=True)):
-        if trial := i % (1 + len(edits[0])):
-            answer, before = right_answer(case), said[i - trial]
+        if trial := i % step:
+            answer, before, after = right_answer(case), said[i - trial], said.get(i)
             lines.append(
-                {"trial": trial - 1, "example_id": case.id, "before": before, "after": said[i]}
+                {"trial": trial - 1, "example_id": case.id, "before": before, "after": after}
                 | {"correct_before": None if answer is None else says(run, before, answer)}
-                | {"correct_after": None if answer is None else says(run, said[i], answer)}
+                | {"correct_after": None if answer is None or after is None else says(run, after, answer)}
                 | {
                     "logprob_before": next(iter(outcome.base.logprobs), None),
                     "logprob_after": next(iter(outcome.logprobs), None),

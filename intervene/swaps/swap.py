@@ -9,7 +9,7 @@ import polars as pl
 from ...analyze.common.intervals import wilson
 from ...analyze.common.result import Findings, Result
 from ...analyze.common.samples import require_run
-from ...analyze.common.sentences import named_site
+from ...analyze.common.sentences import LEVEL, named_site, p_text
 from ...schemas import options as o
 from ...schemas.edits import Edit
 from ...schemas.examples import as_text
@@ -19,6 +19,7 @@ from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ..cases import Case, draw, load_cases, matching_ids, named_cases
 from ..experiment import Loading, answer_label, experiment
+from .ranking import rank_test
 
 if TYPE_CHECKING:
     import altair as alt
@@ -37,6 +38,7 @@ class SwapResult(Result):
         "each dimension alone."
     )
     order = 4
+    version = 2
     about = "target"
     shown = ("swap_results", "swap_summary")
     shown_when_null = ("least_k",)
@@ -66,7 +68,24 @@ class SwapResult(Result):
             for name, row in counts.items()
             if name != "influence"
         )
-        return f"Swapping {named_site(self.params)} {text}{controls}."
+        return f"Swapping {named_site(self.params)} {text}{controls}. {self.verdict()}".strip()
+
+    def verdict(self) -> str:
+        """The target must come sooner than by both controls: its dimensions matter, and it is not any answer."""
+        own, *controls = self["swap_summary"].to_dicts()
+        if not own["reached"] or "p_value" not in own:
+            return ""
+        if len(controls) < 2:
+            return "Without both controls, that says nothing of what those dimensions hold."
+        p_value, least = (max(row[name] for row in controls) for name in ("p_value", "least_p"))
+        if p_value <= LEVEL:
+            return f"The target comes sooner than by random orders, and sooner than decoys do ({p_text(p_value)})."
+        if least > LEVEL:
+            return (
+                f"That is too little for a verdict ({p_text(p_value)}): with so few prompts and controls, p cannot "
+                f"fall below {least:.2g}."
+            )
+        return f"That is not distinguishable from the controls ({p_text(p_value)})."
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import swap_chart
@@ -228,13 +247,22 @@ def _summarise(
         tried = part.filter(pl.col("least_k").ne_missing(0))
         ks = tried["least_k"].drop_nulls()
         line = {"search": name, "n": tried.height, "reached": len(ks), **wilson(len(ks), tried.height)}
-        lines.append(line | {"min_k": ks.min(), "median_k": ks.median(), "max_k": ks.max()})
+        line |= {
+            "min_k": ks.min(),
+            "median_k": ks.median(),
+            "max_k": ks.max(),
+            "p_value": None,
+            "least_p": None,
+        }
+        lines.append(line if name == "influence" else line | rank_test(results, name))
     top = max(1, round(TOP_SHARE * width))
     leaders = [
         set(part["dimension"]) for part in influence.filter(pl.col("rank") <= top).partition_by("example_id")
     ]
     overlaps = [len(one & other) / top for one, other in itertools.combinations(leaders, 2)]
-    types: dict[str, Any] = dict.fromkeys(("share", "ci_low", "ci_high", "median_k"), pl.Float64)
+    types: dict[str, Any] = dict.fromkeys(
+        ("share", "ci_low", "ci_high", "median_k", "p_value", "least_p"), pl.Float64
+    )
     types |= {"min_k": pl.Int64, "max_k": pl.Int64}
     summary = {"top": top, "recurrence": float(np.mean(overlaps)) if overlaps else None, "width": width}
     return pl.DataFrame(lines, schema_overrides=types), summary

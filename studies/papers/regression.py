@@ -159,6 +159,7 @@ def _study_model(run: Run, untrained: Run, ood: Run, device: str | None) -> Find
         layer=site["layers"],
         at="x",
         sample=STEERED,
+        controls=1,
         device=device,
     )
     edit = partial(edit, where=f"{SCORING} and context > 0")

@@ -73,6 +73,7 @@ def test_swapping_all_dimensions_is_the_prompt_with_its_operators_exchanged(run,
 
 
 @pytest.mark.parametrize("family", models.CONFIGS)
+@pytest.mark.slow
 def test_in_every_family_an_edit_changes_the_stream_itself(family, tmp_path):
     folder = models.save(tmp_path / "model", family)
     run = extract(folder, out=tmp_path / "s.zarr", sample=12, shots=1, predict=False).run()

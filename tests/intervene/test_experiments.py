@@ -203,6 +203,7 @@ def test_steer_equals_a_plain_hook(how, store, llama):
     )
 
 
+@pytest.mark.slow
 def test_a_watched_answer_of_several_words_is_read_whole(tmp_path):
     rows = [{"prompt": "The capital of Japan is Tokyo. The capital of India is", "answer": "Mumbai"}]
     run = extract(models.SMOL, out=tmp_path / "s", prompts=rows, answer_column="answer", layers=0).run()

@@ -28,6 +28,7 @@ def toy_run(kind, folder):
         ("nothing", False, False),
     ],
 )
+@pytest.mark.slow
 def test_only_the_model_that_uses_the_quantity_passes_in_full(kind, encoded, causal, tmp_path):
     run, model = toy_run(kind, tmp_path)
     result = evidence(run, target="w", where="context < 12", model=model)
@@ -53,15 +54,14 @@ def test_setting_w_in_a_hand_built_model_gives_that_slope(mode, tmp_path):
     run, model = toy_run("uses", tmp_path)
     where = dict(at="x", where="context between 30 and 40")
     reverse = probe(run, target="w", kind="reverse", by="context", sites="attn_out", layers=0, **where)
-    outputs = steer(run, probe=reverse, site="attn_out", layer=0, value=0.5, mode=mode, model=model, **where)[
-        "steer_outputs"
-    ]
-    slopes = (
-        outputs.filter(pl.col("position") <= 80)
-        .group_by("edit")
-        .agg(((pl.col("output_after") / pl.col("input")) - 0.5).abs().median())
+    options = dict(site="attn_out", layer=0, value=0.5, mode=mode, controls=3, model=model)
+    result = steer(run, probe=reverse, **options, **where)
+    outputs = result["steer_outputs"].filter(pl.col("position") <= 80, edit="steered")
+    before, after = (
+        (outputs[name] / outputs["input"] - 0.5).abs().median() for name in ("output_before", "output_after")
     )
-    assert dict(slopes.rows())["steered"] < 0.01 < 0.1 < dict(slopes.rows())["random"]
+    assert after < 0.01 < 0.1 < before
+    assert "much like it" in " ".join(result.notes)  # this site holds w and nothing else
 
 
 def test_arithmetic_cases_have_the_right_counterfactuals_and_distinct_outcomes(store, cli):
