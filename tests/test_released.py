@@ -7,10 +7,11 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import typer
 
-from midstream.analyze import probe
+from midstream.analyze import apply_probe, probe
 from midstream.cli.app import make_app
 from midstream.cli.commands import COMMANDS
 from midstream.extract import extract, load_model
@@ -102,12 +103,10 @@ def test_a_released_store_opens_whole(format, tmp_path):
         values = first.values[(first.index["example_id"] == first.index["example_id"][0]).to_numpy()][-1:]
         np.testing.assert_allclose(values[0], want["resid_post"], atol=1e-5)
         np.testing.assert_allclose(run.readout(values)[0, :4], want["logits"], atol=1e-4)
-    old = store.sql("select score from probe_results where target = 'a' and run = 'language'")[
-        "score"
-    ].to_list()
-    assert probe(store.run("language"), target="a", recompute=True).table["score"].to_list() == pytest.approx(
-        old, abs=1e-6
-    )
+    for saved in store.analyses():
+        for table in saved.table_names:
+            count = store.sql(f"select count(*) from {table} where analysis_id = '{saved.record.id}'").item()
+            assert count == pl.read_parquet(saved.folder.path(f"{table}.parquet")).height
     assert "Findings" in report(store, out=tmp_path / "r.html").read_text()
 
 
@@ -162,13 +161,22 @@ def test_a_store_of_format_1_takes_new_results_and_new_runs(old):
 
 
 @pytest.mark.parametrize("format", [1, 2])
-def test_a_released_result_is_served_and_not_computed_again(format, tmp_path):
+def test_a_result_of_an_older_method_is_not_served_and_can_still_be_used(format, tmp_path):
     path = shutil.copytree(FIXTURES / f"format-{format}.zarr", tmp_path / "old.zarr")
     store, functions = open_store(path), dict(probe=probe, patch=patch, steer=steer, swap=swap)
-    asked = [each.record for each in store.analyses() if each.record.kind in functions]
+    run = store.run("language")
+    asked = [
+        each.record for each in store.analyses([store.run_files("language")]) if each.record.kind in functions
+    ]
     assert {record.kind for record in asked} == set(functions)
-    for record in asked:  # with no model to compute them with
-        assert functions[record.kind](store.run(record.run), **record.params).id == record.id
+    for record in asked:
+        model = {} if record.kind == "probe" else {"model": TINY}
+        renewed = functions[record.kind](run, **record.params, **model)
+        assert renewed.id != record.id and not renewed.outdated
+        assert type(renewed).find(run, record.id).outdated
+    old = next(each for each in asked if each.kind == "probe" and each.params["target"] == "a")
+    assert apply_probe(run, probe=old.id).sentence()
+    assert steer(run, probe=old.id, layer=0, sample=2, model=TINY).table["norm"].min() > 0
 
 
 @pytest.mark.parametrize("finished", [True, False])

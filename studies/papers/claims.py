@@ -6,7 +6,8 @@ from typing import Any
 import polars as pl
 
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import figure, highest, pooled, with_interval
+from ...analyze.common.sentences import figure, highest, p_text, pooled, with_interval
+from ...analyze.probes.result import judge
 from ...schemas.sites import format_numbers
 from .regression_classes import CLASSES
 
@@ -22,7 +23,7 @@ COLUMNS = ("The paper", "Here", "Control")
 Row = tuple[str, str, str, str]
 
 
-def _of(results: Sequence[Result], kind: str, /, **params: Any) -> list[Result]:
+def _of(results: Sequence[Result], kind: str, /, **params: Any) -> list[Any]:
     return [
         each
         for each in results
@@ -41,6 +42,10 @@ def _lens_rows(result: Result) -> Iterator[Row]:
             controls = ", ".join(
                 f"{kind} {figure(row['share'], '.0%')}" for kind, row in rows.items() if kind != "target"
             )
+            if own["p_value"] is not None:
+                controls += f" ({p_text(own['p_value'])})"
+            if own["own_output"]:
+                controls += f"; not counted: {own['own_output']:,} that begin the model's own output"
             paper = "not reported" if name else "2,799 of 4,401 (64%)"
             yield (
                 f"The intermediate is the top token in some layer{name}",
@@ -91,13 +96,13 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
         yield from _lens_rows(result)
     plain = {"by": None, "given": None, "test_where": None, "probe": None}
     for result in _of(results, "probe", target="intermediate", at="last", kind="linear", **plain):
-        best, first = highest(result.table, "score"), result.table.filter(site="resid_post", layer=0)["score"]
+        best, first = result.best.row(0, named=True), result.table.filter(site="resid_post", layer=0)["score"]
         early = f"{figure(first[0])} after layer 0; " if len(first) else ""
         yield (
             f"A linear probe reads it ({_split(result)})",
             "high R² after layer 0",
-            f"{early}at best {with_interval(best)}, in layer {best['layer']}",
-            f"inputs alone {figure(best['baseline'])}, shuffled {figure(best['control'])}",
+            f"{early}{with_interval(best)} at a site chosen on other samples, in layer {best['layer']}",
+            judge(best),
         )
     for result in _of(results, "probe", target="evaluated", kind="logistic", **plain):
         rows = {
@@ -149,7 +154,7 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
                 f"A partial swap at {result.params['site']} turns “{own['prompt'].strip()[-12:]}” into {own['goal']}",
                 "yes, with few dimensions",
                 here,
-                control,
+                f"{control}. {result.verdict()}".strip(),
             )
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 class RegressionResult(Result):
     kind = "regression"
+    version = 2
     title = "The linear-regression study"
     shown = ("regression_models",)
 

@@ -26,6 +26,11 @@ from ..papers.regression_result import RegressionResult
 from .commands import command, extract_command, result_command, result_kinds
 from .page import Page
 
+OUTDATED = (
+    "An earlier version of this method made these numbers, and its controls and intervals can mislead. They are "
+    "left out of the findings. The command below renews them."
+)
+
 
 def report(
     store: StoreLike,
@@ -51,14 +56,16 @@ def report(
             page.text(f"{record.id} is not shown: this version of midstream does not know its kind.", "note")
         elif record.id not in inner and record.kind != RegressionResult.kind:
             results.append(kinds[record.kind]([each]))
-    results.sort(key=lambda result: result.order)
+    results = sorted((each for each in results if not _renewed(each, results)), key=lambda each: each.order)
     if studied := [each for each in saved if each.record.kind == RegressionResult.kind]:
-        _regression(page, RegressionResult(studied), name)
+        newest = {each.record.run: each for each in sorted(studied, key=lambda each: each.record.version)}
+        kept = [each for each in studied if each.record.version == newest[each.record.run].record.version]
+        _regression(page, RegressionResult(kept), name)
     for run in runs.values():
         own = [each for each in results if each.saved[0].record.run == run.name]
         if own or (run.kind == TEXT and not run.manifest.model.random_init):
             _run(page, run, own, name)
-    _comparisons(page, results)
+    _comparisons(page, [each for each in results if not each.outdated])
     page.heading("Runs")
     page.table(
         store.sql(
@@ -76,12 +83,24 @@ def report(
     return out
 
 
+def _renewed(old: Result, results: Sequence[Result]) -> bool:
+    """Whether an outdated result's question has been asked again of today's method."""
+    return old.outdated and any(
+        not new.outdated
+        and (new.kind, new.saved[0].record.run) == (old.kind, old.saved[0].record.run)
+        and all(new.params.get(name) == value for name, value in old.params.items())
+        for new in results
+    )
+
+
 def _regression(page: Page, result: RegressionResult, store: str) -> None:
     models = result.table.sort("depth", "width", "seed")
     rows = list(regression_rows(models, result["regression_curves"]))
-    for question, _, here, _ in rows:
+    for question, _, here, _ in [] if result.outdated else rows:
         page.finding("Linear regression in toy transformers", f"{question} {here[0].upper()}{here[1:]}.")
-    page.heading(result.title)
+    page.heading(f"{result.title} (outdated)" if result.outdated else result.title)
+    if result.outdated:
+        page.text(OUTDATED, "note")
     page.text(f"Beside {REGRESSION}. Models are named (layers, width).")
     page.rows(("Question", *COLUMNS), rows)
     for name, (chart, caption) in result.figures().items():
@@ -116,7 +135,9 @@ def _run(page: Page, run: Run, results: Sequence[Result], store: str) -> None:
         )
         page.heading("Beside the paper", 3)
         page.text(PRECEDENCE)
-        page.rows(("Claim", *COLUMNS), precedence_rows(accuracy, results))
+        page.rows(
+            ("Claim", *COLUMNS), precedence_rows(accuracy, [each for each in results if not each.outdated])
+        )
         page.heading("Accuracy by form", 3)
         page.table(accuracy.sort("form", "first operator"))
     for result in results:
@@ -125,10 +146,11 @@ def _run(page: Page, run: Run, results: Sequence[Result], store: str) -> None:
 
 def _result(page: Page, run: Run, result: Result, store: str) -> None:
     params = result.params
-    if finding := result.sentence():
+    finding, mark = (None, " (outdated)") if result.outdated else (result.sentence(), "")
+    if finding:
         page.finding(run.name, finding)
     if "lens_grid" in result.tables:
-        page.heading("Lens explorer", 3)
+        page.heading(f"Lens explorer{mark}", 3)
         page.text(
             "Choose a prompt to see the likeliest tokens at each site, last layer first. Darker is "
             "likelier; · is a space."
@@ -136,9 +158,16 @@ def _result(page: Page, run: Run, result: Result, store: str) -> None:
         page.explorer(result.table, [label for label in (params["target"], params["against"]) if label])
     else:
         subject = result.about and params[result.about]
-        page.heading((f"{result.title}: {subject}" if subject else result.title) + scope(params), 3)
-        page.text(finding or "")
-        page.figure(f"{result.kind}-{subject or 'result'}-{run.name}", result.chart(), result.caption)
+        page.heading((f"{result.title}: {subject}" if subject else result.title) + scope(params) + mark, 3)
+        if result.outdated:
+            page.text(OUTDATED, "note")
+        else:
+            page.text(finding or "")
+        page.figure(
+            f"{result.kind}-{subject or 'result'}-{run.name}",
+            result.chart(),
+            "" if result.outdated else result.caption,
+        )
         for frame in result.displays():
             page.table(frame, folded=result.kind != "evidence")
     for note in result.notes:

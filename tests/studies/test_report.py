@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import polars as pl
+import pytest
 
 from midstream.analyze import Result, apply_probe, probe
 from midstream.analyze.common.result import Findings
@@ -23,6 +24,7 @@ def commands_in(path):
     return [shlex.split(html.unescape(each).removeprefix("midstream ")) for each in found]
 
 
+@pytest.mark.slow
 def test_the_reports_commands_make_the_store_again(llama, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(llama, "llama")
@@ -110,3 +112,14 @@ def test_a_new_kind_of_result_is_in_the_report_by_being_defined(store, tmp_path,
     assert all(text in page for text in ("A tally", "One bar.", "It counts 7."))
     del Result.kinds["tally"]
     assert f"{saved.id} is not shown" in report(store, out=tmp_path / "r.html").read_text()
+
+
+def test_an_outdated_result_is_marked_until_its_command_renews_it(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1.zarr", "s.zarr")
+    before = report("s.zarr").read_text()
+    assert "Probe: a (grouped folds) (outdated)" in before and "A linear probe for a " not in before
+    (words,) = (each for each in commands_in(report("s.zarr")) if each[0] == "probe" and "a" in each)
+    cli(*words)
+    after = report("s.zarr").read_text()
+    assert "Probe: a (grouped folds) (outdated)" not in after and "A linear probe for a " in after
