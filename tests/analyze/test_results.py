@@ -67,6 +67,7 @@ def test_a_read_only_store_is_analysed_with_a_results_folder(store, tmp_path, mo
     assert contents(store) == before
 
 
+@pytest.mark.slow
 def test_umap_embeds_each_distinct_vector_once_and_scores_the_original_space(tmp_path):
     rng = np.random.default_rng(0)
     kinds, rows = np.arange(60) % 3, np.arange(180) % 60
@@ -83,6 +84,7 @@ def test_umap_embeds_each_distinct_vector_once_and_scores_the_original_space(tmp
     assert umap(run, color="kind", recompute=True, **SITE)["umap_points"].equals(points)
 
 
+@pytest.mark.slow
 def test_every_analysis_runs_without_transformers_or_torch_and_draws(store, tmp_path):
     script = f"""
 import sys

@@ -60,6 +60,7 @@ def first_answer(tokenizer, tokens, answer):
 
 
 @pytest.mark.parametrize("family", models.CONFIGS)
+@pytest.mark.slow
 def test_stored_halves_and_long_answers_equal_plain_transformers(family, tmp_path, monkeypatch):
     """A random model's answer mostly ends at its first token, so here each is made to run for eight."""
 

@@ -58,6 +58,7 @@ def pair(run):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_changed_model_is_never_taken_for_the_first(change, dtype, tmp_path):
     model, options = with_adapter().to(dtype), OPTIONS | dict(layers=0)
     first = extract(model, out=tmp_path / "one", **options).run()

@@ -27,6 +27,7 @@ def marked(run, mark):
 
 
 @pytest.mark.parametrize("name", [models.SMOL, models.GPT2])
+@pytest.mark.slow
 def test_real_models_match_on_accents_emoji_and_cjk(name, tmp_path):
     rows = [{"text": text, "word": word} for text, word in TEXTS]
     run = extract(
@@ -114,6 +115,7 @@ def test_a_choice_that_extends_another_can_win():
     assert best_choice([[1], [1, 0], [1, 0, 0]], np.log([0.9, 0.4, 0.3])) == 0
 
 
+@pytest.mark.slow
 def test_a_real_model_is_judged_on_a_template(tmp_path):
     rows = [("France", "paris"), ("France", "Par"), ("India", "New Delhi")]
     options = dict(

@@ -16,6 +16,7 @@ from midstream.schemas import InputError, ModelError
 from midstream.tasks.sequences import sequences
 from support.files import damage
 
+pytestmark = pytest.mark.slow
 QUICK = fitting.PRESETS["quick"]
 
 

@@ -44,6 +44,7 @@ def batches(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "bloom"])
+@pytest.mark.slow
 def test_workers_that_run_at_once_give_what_one_gives(family, batches, tmp_path, monkeypatch):
     model, threads, together = models.build(family), set(), threading.Barrier(4, timeout=60)
     batches.append(

@@ -21,6 +21,7 @@ from midstream.studies.papers import precedence, regression
 from midstream.studies.papers.regression_classes import classify
 from support import models
 
+pytestmark = pytest.mark.slow
 HOSTILE = "</script><img src=x onerror=alert(1)><b>\x16"
 
 
