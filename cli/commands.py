@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from ..system.terminal import printable
 from .output import print_records, print_table
 
 Flags = dict[str, Any]
@@ -17,6 +18,8 @@ def _result(result: Any, flags: Flags) -> None:
         if index:
             print()
         print_table(frame, flags["format"])
+    if sentence := result.sentence():
+        print(printable(sentence), file=sys.stderr)
     message = "Saved as " + ", ".join(each.record.id for each in result.saved)
     if flags["chart"]:
         result.save_chart(flags["chart"])

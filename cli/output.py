@@ -4,6 +4,8 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ..system.terminal import printable
+
 if TYPE_CHECKING:
     import polars as pl
 
@@ -13,8 +15,7 @@ def _cell(value: Any) -> str:
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, float):
         return f"{value:.1f}" if abs(value) >= 1000 else f"{value:.4g}"
-    # A user's text never reaches the terminal as control characters.
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(value))
+    return printable(str(value))
 
 
 def _aligned(frame: "pl.DataFrame") -> str:

@@ -13,13 +13,18 @@ LOG_EVERY_SECONDS = 20
 _hushed = ContextVar("hushed", default=False)
 
 
+def printable(text: str) -> str:
+    """A user's text never reaches the terminal as control characters."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
 def caution(note: str) -> None:
     if not _hushed.get():
-        say(f"Note: {note}")
+        say(f"Note: {printable(note)}")
 
 
 @contextmanager

@@ -50,6 +50,8 @@ def judge(row: dict[str, Any], against_inputs: bool = True) -> str:
     """What a line's p-value, interval and margin support."""
     if row["p_value"] is None:
         return "With one group of samples, it cannot be tested."
+    if row["ci_high"] is not None and row["ci_high"] < row["chance"]:
+        return f"That is below chance, {row['chance']:.2f}: what the probe learns does not carry over to these samples."
     if row["p_value"] > LEVEL:
         return f"That is not distinguishable from noise ({p_text(row['p_value'])}; chance is {row['chance']:.2f})."
     if row["ci_low"] is None or row["ci_low"] <= row["chance"]:

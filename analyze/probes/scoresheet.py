@@ -188,6 +188,8 @@ class Scoresheet:
                 "polynomial": self.question.polynomial(fit),
             }
             if known := self.baselines.get((fit.degree, metric)):
+                if known[1][0, 0] < line["chance"]:  # a margin over a baseline that misleads would flatter
+                    known = "constant guess", np.full(scores.shape, line["chance"])
                 line |= {"baseline": float(known[1][0, 0]), "baseline_kind": known[0]}
                 line |= margin(self.jack, scores, known[1], crossed)
             lines.append(line)

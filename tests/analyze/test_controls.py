@@ -159,3 +159,36 @@ def test_a_label_of_the_current_token_is_in_the_baseline_on_running_text(tmp_pat
     run = extract(models.build(), out=tmp_path / "s", **options).run()
     found = line(probe(run, target="token", at="all", kind="means", group="example_id"), metric="accuracy")
     assert found["baseline"] == 1 and found["margin"] <= 0
+
+
+def test_a_margin_is_never_taken_from_below_chance(run):
+    found = line(probe(run, target="noise", **SITE))
+    assert (found["baseline"], found["baseline_kind"], found["margin"]) == (
+        0,
+        "constant guess",
+        found["score"],
+    )
+
+
+def test_a_probe_that_is_reversed_on_a_slice_is_not_called_noise(tmp_path, cli):
+    later = np.arange(N) >= 400
+    planted(tmp_path / "s", X, up=(X[:, 0] > 0) != later, later=later)
+    printed = cli(
+        "probe",
+        tmp_path / "s",
+        "--target",
+        "up",
+        "--test-where",
+        "later",
+        "--sites",
+        "resid_pre",
+        "--layers",
+        0,
+    )
+    assert "That is below chance, 0.50" in printed.err
+
+
+def test_a_labels_name_reaches_the_terminal_as_text(tmp_path, cli):
+    planted(tmp_path / "s", X, **{"bit\x1b[2J": LABELS["bit"]})
+    printed = cli("probe", tmp_path / "s", "--target", "bit\x1b[2J", "--sites", "resid_pre", "--layers", 0)
+    assert "\x1b" not in printed.err and printed.err.count("bit\\x1b[2J") == 2  # the note, and the sentence
