@@ -43,19 +43,26 @@ def _steer_panel(part: pl.DataFrame, column: str, title: str) -> Any:
         )
         frame = pl.concat([frame.filter(pl.col("strength") != 0), unedited], how="diagonal")
     x = (
-        alt.X("strength:Q", title="Strength")
+        alt.X("strength:Q", title="Strength", scale=alt.Scale(padding=16, nice=False))
         if swept
         else alt.X("edit:N", title="Edit", axis=alt.Axis(labelAngle=0))
     )
     base = chart_of(frame).encode(
-        x, alt.Color("edit:N", title=None, scale=colours(["steered", "random"], [BLUE, GREY]))
+        x,
+        alt.Color(
+            "edit:N",
+            title=None,
+            scale=colours(["steered", "random"], [BLUE, GREY]),
+            legend=alt.Legend(symbolOpacity=1),
+        ),
     )
     y = alt.Y(f"{column}:Q", title=title)
-    layers = [base.mark_circle(size=60, opacity=1).encode(y, tooltip=tooltips(frame, *frame.columns))]
+    layers = []
+    if column == "effect":
+        bounds = alt.Y("ci_low:Q", title=title), alt.Y2("ci_high:Q")
+        for edit, width, opacity in (("random", 12, 0.4), ("steered", 2, 1)):
+            bars = base.transform_filter(alt.datum.edit == edit)
+            layers.append(bars.mark_rule(strokeWidth=width, opacity=opacity).encode(*bounds))
     layers += [base.mark_line().encode(y)] if swept else []
-    layers += (
-        [base.mark_rule().encode(alt.Y("ci_low:Q", title=title), alt.Y2("ci_high:Q"))]
-        if column == "effect"
-        else []
-    )
+    layers.append(base.mark_circle(size=60, opacity=1).encode(y, tooltip=tooltips(frame, *frame.columns)))
     return alt.layer(*layers).properties(width=280, height=240)

@@ -39,11 +39,11 @@ def _lens_rows(result: Result) -> Iterator[Row]:
     for name, part in parts.items():
         rows = {row["targets"]: row for row in part.iter_rows(named=True)}
         if own := rows.get("target"):
-            controls = ", ".join(
-                f"{kind} {figure(row['share'], '.0%')}" for kind, row in rows.items() if kind != "target"
-            )
+            controls = f"shuffled {figure(rows['shuffled']['share'], '.0%')}"
             if own["p_value"] is not None:
                 controls += f" ({p_text(own['p_value'])})"
+            if "decoy" in rows:
+                controls += f", decoy {figure(rows['decoy']['share'], '.0%')}"
             if own["own_output"]:
                 controls += f"; not counted: {own['own_output']:,} that begin the model's own output"
             paper = "not reported" if name else "2,799 of 4,401 (64%)"
