@@ -208,6 +208,11 @@ def _detect(run: Run, chosen: pl.DataFrame, sites: list[Site], params: dict[str,
 
     group = params["group"] or default_group(run, params["at"]) or "example_id"
     units = link([row_keys(run, index), codes(index[group])])
+    if units.min() == units.max():
+        notes.append(
+            f"The samples form one group, linked by their {group} or by rows that they share, such as a common first "
+            "token. So there is no interval and no p-value. Choose later marks, or a finer --group."
+        )
     first = first_table(targets, sites, firsts, alone)
     tables = count_tables(targets, sites, Sightings(ranks, on_top, first), units, params)
     if apart := int(targets.own[:, 0].sum()):

@@ -43,9 +43,13 @@ class Targets:
         return np.unique(self.tokens[:, 0][self.tokens[:, 0] >= 0])
 
     def p_value(self, on_top: np.ndarray, units: np.ndarray, lines: np.ndarray, seed: int) -> float | None:
-        """How often permuted targets come out on top as much. `on_top` (sites, n) is from `leaders`."""
-        lines, rng = lines[~self.own[lines, 0]], np.random.default_rng([seed, 8])
-        if len(np.unique(units[lines])) < 2:
+        """How often permuted targets come out on top as much. `on_top` (sites, n) is from `leaders`.
+
+        All samples trade targets, and each draw then leaves out its own. To leave out the real labels' first
+        would rob the draws of the values that the model favours.
+        """
+        rng = np.random.default_rng([seed, 8])
+        if len(np.unique(units[lines][~self.own[lines, 0]])) < 2:
             return None
         spellings, values = np.unique(self.tokens[lines, 0], axis=0, return_inverse=True)
         values, examples = values.ravel(), codes(self.index["example_id"])[lines]

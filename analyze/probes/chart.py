@@ -23,7 +23,9 @@ METRICS = {
     "r2": "Held-out R²",
     "balanced_accuracy": "Held-out balanced accuracy",
     "variance_explained": "Share of variance explained",
+    "accuracy": "Held-out accuracy",
 }
+"""The first of these that a table has is drawn."""
 SERIES = {"score": "probe", "baseline": "inputs alone", "control": "shuffled labels", "ceiling": "ceiling"}
 FLOOR = -0.25
 MAX_LINES = 8

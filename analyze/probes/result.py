@@ -46,15 +46,25 @@ def best_table(best: pl.DataFrame, results: pl.DataFrame, by: str | None) -> pl.
     return joined.select(best.columns).drop("penalty", "polynomial")
 
 
+def _above_chance(row: dict[str, Any]) -> bool:
+    return (
+        None not in (row["p_value"], row["ci_low"])
+        and row["p_value"] <= LEVEL
+        and row["ci_low"] > row["chance"]
+    )
+
+
 def judge(row: dict[str, Any], against_inputs: bool = True) -> str:
     """What a line's p-value, interval and margin support."""
+    if row["chance"] == 1:
+        return "These samples are all of one class, so that cannot be told from a constant guess."
     if row["p_value"] is None:
         return "With one group of samples, it cannot be tested."
     if row["ci_high"] is not None and row["ci_high"] < row["chance"]:
         return f"That is below chance, {row['chance']:.2f}: what the probe learns does not carry over to these samples."
     if row["p_value"] > LEVEL:
         return f"That is not distinguishable from noise ({p_text(row['p_value'])}; chance is {row['chance']:.2f})."
-    if row["ci_low"] is None or row["ci_low"] <= row["chance"]:
+    if not _above_chance(row):
         return (
             f"The label is related to the activations ({p_text(row['p_value'])}), but this score is not shown to "
             f"be above chance, {row['chance']:.2f}."
@@ -180,20 +190,29 @@ class ProbeResult(Result):
             f"{params['at']}{scope(params)}"
         )
         metric = HEADLINES[rows[0]["metric"]]
-        if len(rows) > 1:
-            scores = [row["score"] for row in rows]
-            found = sum(row["p_value"] is not None and row["p_value"] <= LEVEL for row in rows)
-            return (
-                f"{subject}, for each of {len(rows)} {'values of ' + params['by'] if params['by'] else 'runs'}, scores "
-                f"{metric} {figure(min(scores))} to {figure(max(scores))}. "
-                f"The label is distinguishable from noise in {found}."
-            )
+        if self.best.height > 1:
+            return f"{subject} scores {metric} {self._of_several(rows)}"
         (row,) = rows
         place = named_site(row)
         if len(self.sites) > 1:
             often = "most often " if row["chosen_by"] < 1 else ""
-            place = f"the site that does best on other samples ({often}{place})"
+            how = "did best where it was fitted" if "probe" in params else "does best on other samples"
+            place = f"the site that {how} ({often}{place})"
         return f"{subject} scores {metric} {with_interval(row)} at {place}. {judge(row, params['kind'] != 'reverse')}"
+
+    def _of_several(self, rows: list[dict[str, Any]]) -> str:
+        """The end of a sentence, from the lines of `best` that have a score."""
+        parts = [f"{len(self.saved)} runs"] if len(self.saved) > 1 else []
+        if by := self.params["by"]:
+            parts.append(f"{self.best[by_column(by)].n_unique()} values of {by}")
+        scores, above = [row["score"] for row in rows], list(filter(_above_chance, rows))
+        text = f"{figure(min(scores))} to {figure(max(scores))} over {' and '.join(parts)}. "
+        text += f"It is shown to be above chance in {len(above)} of {self.best.height}"
+        if self.params["kind"] != "reverse" and any(row["margin_low"] is not None for row in above):
+            better = sum((row["margin_low"] or 0) > 0 for row in above)
+            text += f", and better than the inputs alone in {better}"
+        unscored = self.best.height - len(rows)
+        return f"{text}; {unscored} cannot be scored." if unscored else f"{text}."
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import probe_chart

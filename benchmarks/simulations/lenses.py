@@ -11,16 +11,20 @@ from .rates import LEVEL, Rates, just_detectable
 from .worlds import World, forget
 
 
-def detection(n: int, size: int, folder: Path, trials: int, seed: int) -> Rates:
+def detection(n: int, size: int, skewed: bool, folder: Path, trials: int, seed: int) -> Rates:
     """With no effect, a label is a random digit; without groups, it is a third of the time the model's own output.
 
     Prompts of a group end alike, and have one label. A planted label is the top token after the first layer.
+    If `skewed`, all prompts end alike, so the model favours a few digits; and no label is copied from its output.
     """
     world, rates, count = World(folder, seed, 200, n_layers=3), Rates(), n * trials
     world.model.lm_head.weight[:10] *= 2
     rng, group = world.rng, np.arange(count) // size
     words = rng.integers(world.n_words, size=(count, 4))
     words[:, 2:] = words[group * size, 2:]
+    if skewed:
+        words[:, -1], world.model.lm_head.weight[10:] = 0, 0
+        world.embeddings[0] *= 2
     columns = {"prompt": world.prompts(words), "trial": np.arange(count) // n, "family": group}
     run = world.run(columns, at="last")
     tops = np.array(
@@ -44,7 +48,7 @@ def detection(n: int, size: int, folder: Path, trials: int, seed: int) -> Rates:
         found = [shares(labels[lines][draws], lines) for lines in np.arange(count).reshape(trials, n)]
         return float(np.mean([np.mean(each >= each[0]) <= LEVEL for each in found]))
 
-    none = random if size > 1 else np.where((copied < 1 / 3) & (own < 10), own, random)
+    none = random if size > 1 or skewed else np.where((copied < 1 / 3) & (own < 10), own, random)
     labels = {"none": none, "planted": label(just_detectable(plain_power, 1))}
     run = world.run(columns | labels, at="last")
     with run.store.one_refresh():
@@ -60,7 +64,8 @@ def detection(n: int, size: int, folder: Path, trials: int, seed: int) -> Rates:
 
 
 CELLS = {
-    "lens, n = 60": partial(detection, 60, 1),
-    "lens, n = 300": partial(detection, 300, 1),
-    "lens, n = 300, in groups of 6": partial(detection, 300, 6),
+    "lens, n = 60": partial(detection, 60, 1, False),
+    "lens, n = 300": partial(detection, 300, 1, False),
+    "lens, n = 300, a model that favours a few digits": partial(detection, 300, 1, True),
+    "lens, n = 300, in groups of 6": partial(detection, 300, 6, False),
 }

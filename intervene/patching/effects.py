@@ -53,7 +53,7 @@ def best_cell(table: pl.DataFrame) -> dict[str, Any]:
     """Each pair's effect in the cell that does most for the other pairs, and the cell most often chosen."""
     table = table.with_columns(_couple=_couples(table))
     sums = [(pl.col(name) * pl.col("_way")).sum() for name in ("change", "gap")]
-    if table["_couple"].n_unique() > 1:
+    if (couples := table["_couple"].n_unique()) > 1:
         sums = [each.over(CELL) - each.over(*CELL, "_couple") for each in sums]
     else:
         sums = [each.over(CELL) for each in sums]
@@ -62,6 +62,5 @@ def best_cell(table: pl.DataFrame) -> dict[str, Any]:
     )
     chosen = ranked.unique(["example_id", "source_id"], keep="first", maintain_order=True)
     votes = chosen.group_by(CELL, maintain_order=True).len().sort("len", descending=True, maintain_order=True)
-    return votes.select(*CELL, chosen_by=pl.col("len") / chosen.height).row(0, named=True) | ratio_of_means(
-        chosen
-    )
+    cell = votes.select(*CELL, chosen_by=pl.col("len") / chosen.height).row(0, named=True)
+    return cell | ratio_of_means(chosen) | {"couples": couples}

@@ -49,7 +49,7 @@ class PatchResult(Result):
         if not (best := self.summary.get("best")):
             return None
         place, effect = f"{named_site(best)}, position {best['place']}", with_interval(best, "effect")
-        if best["n"] == 1:
+        if best["couples"] == 1:
             return f"In this one pair, patching does most at {place}: {effect} of the way to the source."
         often = "most often " if best["chosen_by"] < 1 else ""
         text = (
@@ -165,14 +165,15 @@ def patch(
                 f"In {wrong} of {table['example_id'].n_unique()} pairs the gap has the wrong sign: the source's "
                 "answer does better in the target than in the source. They count in the means as they are."
             )
-        if table["example_id"].n_unique() > 1 and results["ci_low"].null_count():
+        best = best_cell(signed)
+        if best["couples"] > 1 and results["ci_low"].null_count():
             notes.append(
                 "The pairs' mean gap cannot be told from zero, so effects that are shares of it have no interval, "
                 "and can be far off. Choose more pairs, or ones that the model tells apart."
             )
         summary = {
             "wrong_sign": wrong,
-            "best": best_cell(signed),
+            "best": best,
             "pairs": table["example_id"].n_unique(),
             "prompts": [usable[0].source.labels["prompt"], usable[0].target.labels["prompt"]],
         }

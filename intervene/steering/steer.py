@@ -65,6 +65,7 @@ def steer(
     """
     require_run(run).choose_layers(layer)
     require_at_least(1, controls=controls)
+    require_at_least(0, seed=seed)
     place, notes = Site(site, layer), []
     index = edited_samples(run, at, where, example, prompt, sample, seed)
     stored, reference = run.values(place, index), _reference(run, at, index)

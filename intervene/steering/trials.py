@@ -11,6 +11,7 @@ from ...extract.engine.variants import Variant
 from ...schemas.edits import Edit
 from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
+from ...system.errors import InputError
 from ..cases import Case, load_cases
 from ..experiment import answers, right_answer, says
 from .changes import Change
@@ -40,7 +41,7 @@ def try_changes(
     """Apply each trial to all of each example's samples at once.
 
     Gives a line for each `trial` and example; for a toy model, for each of its predictions from the first
-    edited position on. `index` is sorted by example. Where there is an answer to watch, only the trials in
+    edited position on. `index` is sorted by example. If every example has an answer to watch, only the trials in
     `answered` generate their own.
     """
     run = editor.run
@@ -79,7 +80,7 @@ def _try_text(
         owners += [case] * (1 + len(own))
         variants += [Variant(case.tokens, each, spelled) for each in [[], *([edit] for edit in own)]]
     found = editor.outcomes(variants, "Editing")
-    step, watching = 1 + len(edits[0]), any(each.continuations for each in variants)
+    step, watching = 1 + len(edits[0]), all(each.continuations for each in variants)
     asked = [
         i
         for i in range(len(variants))
@@ -120,6 +121,8 @@ def _try_numbers(editor: Editor, cases: list[Case], edits: list[list[Edit]], *_:
     asked = asked.filter(pl.col("position") >= pl.col("_first")).select(
         "example_id", "position", "input", "expected"
     )
+    if asked.is_empty():
+        raise InputError("No prediction follows the edited position. Choose an earlier mark, such as --at x.")
     reads = dict(asked.group_by("example_id").agg("position").rows())
     variants = [
         Variant(case.tokens, [edit], read=reads.get(case.id, []))

@@ -134,7 +134,10 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
             "shuffled " + ", ".join(f"{row['control']:z.2f}" for row in rows),
         )
     for result in _of(results, "swap", target="swapped_answer", layer=0):
-        for part in result.table.partition_by("example_id")[:3]:
+        prompts, verdict = result.table.partition_by("example_id"), result.verdict()
+        if verdict and len(prompts) > 1:
+            verdict = f"Over all {len(prompts)} prompts: {verdict}"
+        for part in prompts[:3]:
             own = part.row(0, named=True)
             reached = (
                 part.filter(pl.col("search") != "influence")
@@ -154,7 +157,7 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
                 f"A partial swap at {result.params['site']} turns “{own['prompt'].strip()[-12:]}” into {own['goal']}",
                 "yes, with few dimensions",
                 here,
-                f"{control}. {result.verdict()}".strip(),
+                f"{control}. {verdict}".strip(),
             )
 
 

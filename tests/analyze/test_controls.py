@@ -192,3 +192,22 @@ def test_a_labels_name_reaches_the_terminal_as_text(tmp_path, cli):
     planted(tmp_path / "s", X, **{"bit\x1b[2J": LABELS["bit"]})
     printed = cli("probe", tmp_path / "s", "--target", "bit\x1b[2J", "--sites", "resid_pre", "--layers", 0)
     assert "\x1b" not in printed.err and printed.err.count("bit\\x1b[2J") == 2  # the note, and the sentence
+
+
+def test_sentences_over_slices_count_what_each_supports(tmp_path):
+    half = np.arange(N) % 2
+    run = planted(
+        tmp_path / "s", X, y=np.where(half, Y, LABELS["noise"]), up=X[:, 0] > 0, half=half, i=np.arange(N)
+    )
+    sentence = probe(run, target="y", by="half", **SITE).sentence()
+    assert (
+        "2 values of half" in sentence
+        and "above chance in 1 of 2, and better than the inputs alone in 0" in sentence
+    )
+    assert "all of one class" in probe(run, target="up", test_where="up and i > 400", **SITE).sentence()
+
+
+def test_a_class_probe_on_unlabelled_samples_can_be_drawn(tmp_path):
+    fitted = probe(planted(tmp_path / "s", X, up=X[:, 0] > 0), target="up", **SITE)
+    applied = apply_probe(planted(tmp_path / "other", X[:50]), probe=fitted)
+    assert applied.chart().to_dict() and "predicted up for 50 samples" in applied.sentence()

@@ -220,3 +220,19 @@ def test_a_decoy_that_equals_the_answer_is_left_out(digits):
     decoy = lens(digits, target="early", against="said")["lens_summary"].filter(targets="decoy", within=1)
     assert decoy["n"][0] + decoy["n_own_output"][0] == others.height
     assert lens(digits, target="early", against="noise")["lens_summary"].filter(targets="decoy")["n"][0] == 0
+
+
+def test_noise_is_not_found_in_a_model_that_favours_a_few_tokens(tmp_path):
+    world = World(tmp_path, 0, 200, n_layers=3)
+    world.model.lm_head.weight[10:] = 0
+    world.embeddings[0] *= 2
+    labels = {f"noise{each}": world.rng.integers(10, size=1000) for each in range(6)}
+    run = world.run({"prompt": [f"{each} w0" for each in world.random_prompts(1000, 3)], **labels}, at="last")
+    found = [lens(run, target=name, top_k=1)["lens_summary"]["p_value"][0] for name in labels]
+    assert np.median(found) > 0.1
+
+
+def test_a_shared_first_token_that_links_all_samples_is_named(tmp_path):
+    world = World(tmp_path, 0, 200, n_layers=1)
+    run = world.run({"prompt": [f"w0 {each}" for each in world.random_prompts(9, 2)], "digit": range(9)})
+    assert "a common first token" in " ".join(lens(run, target="digit", at="all").notes)

@@ -13,6 +13,7 @@ from midstream.intervene import patch, steer, swap
 from midstream.intervene.patching.effects import ratio_of_means
 from midstream.intervene.steering.null import random_directions
 from midstream.intervene.swaps.ranking import rank_test
+from midstream.schemas import InputError
 from midstream.schemas.sites import Site
 from support.planted import planted
 
@@ -126,3 +127,19 @@ def test_one_prompt_with_three_controls_gets_no_verdict(world):
         run, example=int(np.argmax(said != exchanged)), at="one,two", target="goal", model=world.loaded
     )
     assert result.table["least_k"][0] and "p cannot fall below 0.25" in result.sentence()
+
+
+def test_examples_with_no_answer_are_ranked_among_all_the_directions(world):
+    columns = {"prompt": world.random_prompts(60, 2), "odd": [False, True] * 30, "answer": ["3", None] * 30}
+    run = world.run(columns, answer_column="answer", choices="3,7")
+    options = dict(layer=0, direction=3 * world.rng.standard_normal(32), strengths="1", controls=9, sample=60)
+    null = steer(run, by="odd", model=world.loaded, **options)["steer_null"]
+    assert null.height == 18 and null["changed"].null_count() == 0
+    with pytest.raises(InputError, match="seed"):
+        steer(run, example=0, seed=-1, **options)
+
+
+def test_a_pair_and_its_reverse_are_one_pair(world):
+    run = world.run({"prompt": world.random_prompts(2, 2), "digit": [3, 7], "partner": [1, 0]})
+    result = patch(run, pairs="partner", answer="digit", layers=0, model=world.loaded)
+    assert result.sentence().startswith("In this one pair") and "from zero" not in " ".join(result.notes)

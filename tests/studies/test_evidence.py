@@ -4,6 +4,7 @@ import pytest
 from midstream.analyze import probe
 from midstream.extract import extract
 from midstream.intervene import steer
+from midstream.schemas import InputError
 from midstream.store import open_store
 from midstream.studies import evidence
 from midstream.studies.evidence_test.causal import find_cases
@@ -62,6 +63,8 @@ def test_setting_w_in_a_hand_built_model_gives_that_slope(mode, tmp_path):
     )
     assert after < 0.01 < 0.1 < before
     assert "much like it" in " ".join(result.notes)  # this site holds w and nothing else
+    with pytest.raises(InputError, match="No prediction follows"):
+        steer(run, ablate="zero", layer=0, model=model)
 
 
 def test_arithmetic_cases_have_the_right_counterfactuals_and_distinct_outcomes(store, cli):
