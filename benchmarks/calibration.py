@@ -42,6 +42,8 @@ if __name__ == "__main__":
     with ProcessPoolExecutor(args.jobs, env=threads) as pool:
         for future in as_completed([pool.submit(_timed, name, args.trials, args.seed) for name in names]):
             name, rates, seconds = future.result()
-            print(f"{rates.line(name)} <!-- {seconds:.0f} s -->", flush=True)
+            coverage = rates.coverage()
+            least = f"; least covered: {min(coverage, key=coverage.__getitem__)}" if coverage else ""
+            print(f"{rates.line(name)} <!-- {seconds:.0f} s{least} -->", flush=True)
             missed = missed or bool(rates.misses())
     sys.exit(missed)
