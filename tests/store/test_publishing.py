@@ -148,11 +148,12 @@ def test_a_remote_store_fetches_only_what_is_read_and_only_once(hub, store, cli)
     assert [name.rpartition("/")[2] for name, _ in hub.downloaded] == ["index.json", "examples.parquet"]
     hub.downloaded.clear()
     probe(open_store(URL).run(), **QUICK)
-    arrays = ("resid_mid_1", "resid_pre_0")  # the second is for the baselines
-    needed = sum(
-        path.stat().st_size for each in arrays for path in store.glob(f"runs/*/*/activations/{each}/c.*")
+    site, embeddings = (  # the baselines read some of the embeddings
+        sum(path.stat().st_size for path in store.glob(f"runs/*/*/activations/{array}/c.*"))
+        for array in ("resid_mid_1", "resid_pre_0")
     )
-    assert needed <= sum(size for name, size in hub.downloaded if "/tables/" not in name) <= 1.2 * needed
+    assert sum(size for name, size in hub.downloaded if "/resid_mid_1/" in name) == site
+    assert sum(size for name, size in hub.downloaded if "/tables/" not in name) <= 1.1 * (site + embeddings)
     hub.downloaded.clear()
     probe(open_store(URL).run(), seed=1, **QUICK)
     assert [name for name, _ in hub.downloaded] == ["index.json"] and open_store(URL).sql(
