@@ -194,8 +194,12 @@ class Manifest(BaseModel):
         return stored_sites(self.settings.layers, self.settings.sites)
 
     @property
+    def is_toy(self) -> bool:
+        return self.model.family == "toy"
+
+    @property
     def kind(self) -> ModelKind:
-        return NUMBERS if self.model.family == "toy" else TEXT
+        return NUMBERS if self.is_toy else TEXT
 
 
 class Analysis(BaseModel):

@@ -99,6 +99,7 @@ def test_a_released_store_opens_whole(format, tmp_path):
     assert kinds == ["evidence", "lens", "patch", "probe", "regression", "steer", "swap", "umap"]
     for name, want in expected.items():  # from plain PyTorch, when the store was written
         run = store.run(name)
+        assert run.manifest.is_toy == (name == "toy")
         first = run.activations("resid_post", 0, at="x" if name == "toy" else "last")
         values = first.values[(first.index["example_id"] == first.index["example_id"][0]).to_numpy()][-1:]
         np.testing.assert_allclose(values[0], want["resid_post"], atol=1e-5)
