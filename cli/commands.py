@@ -82,6 +82,8 @@ COMMANDS = [
     _analysis("swap", "intervene", "Swap dimensions between two marks until the answer changes."),
     _analysis("patch", "intervene", "Patch one example's activations into another."),
     _analysis("steer", "intervene", "Set a label, add a direction, or ablate."),
+    _analysis("align", "intervene", "Learn the subspace whose interchange gives the counterfactual."),
+    _analysis("erase", "intervene", "Erase a label from a site, and see what is left."),
     _analysis("evidence", "studies", "Test whether the model uses a quantity."),
     Command(
         "report",

@@ -1,19 +1,23 @@
-"""Experiments that go back to the model: the partial embedding swap, patching and steering."""
+"""Experiments that go back to the model: swaps, patching, steering, alignment and erasure."""
 
 from typing import TYPE_CHECKING
 
 from ..system.lazy import exports
 
 if TYPE_CHECKING:
+    from .alignment.align import align
+    from .erasure.erase import erase
     from .own_edits import EditedOutputs, run_edits
     from .patching.patch import patch
     from .steering.steer import steer
     from .swaps.swap import swap
 
-__all__ = ["EditedOutputs", "patch", "run_edits", "steer", "swap"]
+__all__ = ["EditedOutputs", "align", "erase", "patch", "run_edits", "steer", "swap"]
 __getattr__ = exports(
     __name__,
     {
+        "alignment.align": ["align"],
+        "erasure.erase": ["erase"],
         "own_edits": ["EditedOutputs", "run_edits"],
         "patching.patch": ["patch"],
         "steering.steer": ["steer"],

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from ..analyze.common.result import Findings, Result
 from ..schemas.examples import as_text
@@ -29,6 +30,12 @@ class Loading(NamedTuple):
     trust_remote_code: bool
 
 
+class OpenEditor(Protocol):
+    def __call__(self, other: Run | None = None) -> "Editor":
+        """The model of the experiment's run, or of an untrained twin of it."""
+        ...
+
+
 def experiment(
     result: type[R],
     run: Run,
@@ -41,7 +48,7 @@ def experiment(
 ) -> R:
     """The saved result, or else that of `work`. `reads` are the stored sites that it rests on."""
 
-    def compute(open_editor: Callable[[], "Editor"]) -> Findings:
+    def compute(open_editor: OpenEditor) -> Findings:
         with open_editor() as editor:
             found = work(editor)
         found.summary["noise_floor"] = editor.noise_floor
@@ -56,7 +63,7 @@ def obtain_with_model(
     run: Run,
     params: dict[str, Any],
     chosen: Any,
-    compute: Callable[[Callable[[], "Editor"]], Findings],
+    compute: Callable[[OpenEditor], Findings],
     loading: Loading,
     recompute: bool,
     reads: Sequence[Site],
@@ -68,12 +75,13 @@ def obtain_with_model(
     name = f"{result.kind}-{digest_json([result.version, run.name, run.id, params])[:12]}"
     journal, checked = Journal(run.store.results, name), False
 
-    def open_editor() -> "Editor":
+    def open_editor(other: Run | None = None) -> "Editor":
         from ..extract.engine.editor import Editor
 
         nonlocal checked
         checked = True
-        return Editor(run, journal=journal, **loading._asdict())
+        own = Journal(run.store.results, f"{name}/{other.id}") if other else journal
+        return Editor(other or run, journal=own, **loading._asdict())
 
     saved = result.obtain(run, params, chosen, lambda: compute(open_editor), recompute, reads)
     if loading.model is not None and not checked:
@@ -129,12 +137,16 @@ def answers(
 
     reader = AnswerReader(run.tokenizer, task.judge, task.max_new_tokens)
     wanted = [
-        [as_text(each) for each in (right_answer(case), *expect.get(case.id, ())) if each is not None]
+        tuple(as_text(each) for each in (right_answer(case), *expect.get(case.id, ())) if each is not None)
         for case in cases
     ]
 
-    def read(i: int, tokens: list[int], ended: bool) -> str | None:
-        verdict = reader.read(wanted[i], tokens, ended)
+    @cache
+    def judged(wanted: tuple[str, ...], tokens: tuple[int, ...], ended: bool) -> str | None:
+        verdict = reader.read(wanted, list(tokens), ended)
         return None if verdict is None else verdict.prediction
+
+    def read(i: int, tokens: list[int], ended: bool) -> str | None:
+        return judged(wanted[i], tuple(tokens), ended)
 
     return editor.generate(variants, read, title, first, digest_json(wanted))

@@ -93,6 +93,15 @@ Sample = Annotated[int, _SAMPLE]
 SampleOrAll = Annotated[int | None, _SAMPLE]
 Recompute = Annotated[bool, Flag("Do not return a saved result.", saved=False)]
 
+Subspace = Annotated[Any, Flag("Keep to a subspace that align saved.", "ID[:RANK]")]
+EditedSites = Annotated[Names | None, Flag("The sites to try. Default: resid_post.", "SITES", listed=True)]
+Edited = Annotated[int, Flag("How many examples to edit.", "N")]
+Inputs = Annotated[Names | None, Flag("The labels that state the input.", "LABELS", listed=True)]
+Group = Annotated[str | None, Flag("Keep each value of this label together.", "LABEL")]
+Untrained = Annotated[str | None, Flag("The untrained run. Default: one that matches.", "NAME")]
+Donor = Annotated[str | None, Flag("A label that names each example's donor.", "LABEL[=KEY]")]
+Counterfactual = Annotated[str | None, Flag("The answer under the donor's value.", "LABEL")]
+
 MovedModel = Annotated[Any, Flag("Where the run's model is now, if it has moved.", saved=False)]
 Device = Annotated[
     str | None, Flag("cuda, cuda:1, mps or cpu. Default: the first that is available.", saved=False)

@@ -38,6 +38,8 @@ def scope(params: dict[str, Any]) -> str:
     words = []
     if params.get("where"):
         words.append(f"where {params['where']}")
+    if params.get("subspace"):
+        words.append(f"within {params['subspace']}")
     if params.get("given"):
         words.append(f"given {params['given']}")
     if params.get("test_where"):

@@ -43,6 +43,9 @@ class Features:
 
         return Features(self.n, self.width + extra.shape[1], blocks)
 
+    def within(self, basis: np.ndarray) -> "Features":
+        return Features.of(self.dot(basis).astype(np.float32))
+
     @property
     def can_be_dense(self) -> bool:
         return 4 * self.n * self.width <= 4 * MEMORY_BYTES

@@ -18,6 +18,7 @@ from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
 from ..common.result import Findings, fingerprint
 from ..common.samples import by_column, choose_samples, codes, default_group, drop_missing, row_keys, slices
+from ..common.subspaces import Subspaces
 from .cautions import Sheets, cautions
 from .controls.baselines import baselines
 from .features import site_features, unit_of
@@ -49,6 +50,7 @@ def probe(
     group: Annotated[str | None, Flag("Keep each value of this label within one fold.", "LABEL")] = None,
     cv: Annotated[str, Flag("grouped, or random for an 80/20 split.")] = "grouped",
     test_where: Annotated[str | None, Flag("Hold out the samples for which this holds.", "SQL")] = None,
+    subspace: o.Subspace = None,
     seed: o.Seed = 0,
     recompute: o.Recompute = False,
 ) -> ProbeResult:
@@ -68,9 +70,14 @@ def probe(
         [drop_missing(choose_samples(each, at, where, labels), labels, notes) for each in runs], notes
     )
     first = indexes[0]
+    if within := Subspaces.find(runs[0], subspace):
+        if len(runs) > 1:
+            raise InputError("A subspace belongs to one model, so --subspace takes one run.")
+        sites, layers = within.defaults(sites, layers)
+        notes.append(within.note)
     if by and not all(index[by].equals(first[by]) for index in indexes):
         raise InputError(f"The runs differ in {by}, so --by cannot split them alike. Probe each run alone.")
-    kind, degree = _choose_kind(first[target], kind, degree)
+    kind, degree = choose_kind(first[target], kind, degree)
     held_out = None if test_where is None else runs[0].store.matches(first, test_where).to_numpy()
     if test_where and any(
         (runs[0].store.matches(index, test_where).to_numpy() != held_out).any() for index in indexes[1:]
@@ -82,7 +89,7 @@ def probe(
     strata = codes(first[target])  # of the first run, so that the runs have the same folds
 
     def compute(run: Run, index: pl.DataFrame, rows: np.ndarray, chosen: list[Site]) -> Findings:
-        classes = _classes(index[target], kind)
+        classes = choose_classes(index[target], kind)
         unit = 1.0 if classes else unit_of(index[target].cast(pl.Float64).to_numpy())
         question = Question(target, kind, classes, degree, parse_names(given), keep_together, seed, unit)
         sheets, parts = [], list(slices(first, by))
@@ -103,12 +110,15 @@ def probe(
                 sheets.append((value, lines, sheet))
             except InputError as error:
                 raise type(error)(f"Where {by} is {value}: {error}" if by else str(error)) from None
-        found = _sweep(run, index, chosen, sheets, by)
+        bases = {site: within.basis(site, at) for site in chosen} if within else {}
+        found = _sweep(run, index, chosen, sheets, by, bases)
         found.summary |= {"group": keep_together, "n_layers": run.manifest.model.n_layers}
         found.notes += notes + cautions(sheets, rows, cv, found.summary)
         return found
 
-    asked = saved_arguments(probe, locals())
+    asked = saved_arguments(probe, locals(), apart=["subspace"]) | (
+        {"subspace": within.name} if within else {}
+    )
     asked["degree"] = degree if kind in ("taylor", "reverse") else None
     results = []
     with runs[0].store.one_refresh():
@@ -154,7 +164,7 @@ def _common(indexes: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]
     return aligned
 
 
-def _choose_kind(target: pl.Series, kind: str | None, degree: int | None) -> tuple[str, int]:
+def choose_kind(target: pl.Series, kind: str | None, degree: int | None) -> tuple[str, int]:
     kind = kind or ("linear" if target.dtype.is_numeric() else "logistic")
     require_choice("kind", kind, KINDS)
     if kind in ("linear", "taylor") and not (target.dtype.is_numeric() or target.dtype == pl.Boolean):
@@ -166,7 +176,7 @@ def _choose_kind(target: pl.Series, kind: str | None, degree: int | None) -> tup
     return kind, degree or {"taylor": 5, "reverse": 2}.get(kind, 1)
 
 
-def _classes(target: pl.Series, kind: str) -> list[Any]:
+def choose_classes(target: pl.Series, kind: str) -> list[Any]:
     if kind in ("linear", "taylor") or (kind == "reverse" and target.dtype.is_numeric()):
         return []
     classes = target.unique().sort().to_list()
@@ -208,7 +218,14 @@ def _default_group(
     return None
 
 
-def _sweep(run: Run, index: pl.DataFrame, sites: list[Site], sheets: Sheets, by: str | None) -> Findings:
+def _sweep(
+    run: Run,
+    index: pl.DataFrame,
+    sites: list[Site],
+    sheets: Sheets,
+    by: str | None,
+    bases: dict[Site, np.ndarray],
+) -> Findings:
     question = sheets[0][2].question
     for _, _, sheet in track(sheets, "Fitting baselines"):
         for name, features in baselines(run, sheet.index, question.seed):
@@ -219,7 +236,10 @@ def _sweep(run: Run, index: pl.DataFrame, sites: list[Site], sheets: Sheets, by:
         place = {"site": site.name, "layer": site.layer}
         for part, features in enumerate(site_features(run, site, index, [each for _, each, _ in sheets])):
             sheet = sheets[part][2]
-            found, fit = sheet.probe(site, features)
+            found, fit = sheet.probe(site, features.within(bases[site]) if bases else features)
+            if bases:  # so that the saved probe applies to whole activations
+                mapped = ("weights", "bias") if question.kind == "reverse" else ("weights",)
+                fit.arrays |= {name: bases[site] @ fit.arrays[name] for name in mapped if not question.given}
             scored += [each.placed(keys[part] | place) for each in found]
             predictions.append(
                 sheet.predictions(fit).with_columns(

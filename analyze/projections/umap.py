@@ -17,6 +17,7 @@ from ..common.intervals import Bootstrap, interval, number
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import choose_samples, codes, distinct_rows, drop_missing, require_run
 from ..common.sentences import highest, named_site, with_interval
+from ..common.subspaces import Subspaces
 
 if TYPE_CHECKING:
     import altair as alt
@@ -63,21 +64,31 @@ def umap(
     sites: o.Sites = None,
     layers: Annotated[Numbers | None, Flag("Layers. Default: the first, middle and last.", "RANGES")] = None,
     neighbors: Annotated[int, Flag("The size of UMAP's neighbourhoods.")] = 15,
+    subspace: o.Subspace = None,
     seed: o.Seed = 0,
     recompute: o.Recompute = False,
 ) -> UmapResult:
     """Embed sites in two dimensions, side by side; by default those of the first, middle and last layers."""
     require_at_least(2, neighbors=neighbors)
     require_at_least(0, seed=seed)
-    kept = require_run(run).choose_layers(layers)
+    if within := Subspaces.find(require_run(run), subspace):
+        sites, layers = within.defaults(sites, layers)
+    kept = run.choose_layers(layers)
     if layers is None:
         kept = sorted({kept[0], kept[len(kept) // 2], kept[-1]})
     chosen, notes = run.sweep(sites, kept), []
     index = drop_missing(choose_samples(run, at, where, [color]), [color], notes)
-    params = saved_arguments(umap, locals()) | {"layers": format_numbers(kept)}
+    params = saved_arguments(umap, locals(), apart=["subspace"]) | {"layers": format_numbers(kept)}
+    bases = {site: within.basis(site, at) for site in chosen} if within else {}
+    if within:
+        params["subspace"] = within.name
+        notes.append(within.note)
 
     def compute() -> Findings:
-        done = [_embed_site(run, site, index, params, notes) for site in track(chosen, f"UMAP of {run.name}")]
+        done = [
+            _embed_site(run, site, index, bases.get(site), params, notes)
+            for site in track(chosen, f"UMAP of {run.name}")
+        ]
         floats: dict[str, Any] = dict.fromkeys(("silhouette", "ci_low", "ci_high", "control"), pl.Float64)
         results = pl.DataFrame([line for line, _ in done], schema_overrides=floats)
         return Findings(
@@ -129,9 +140,15 @@ def cluster_score(
 
 
 def _embed_site(
-    run: Run, site: Site, index: pl.DataFrame, params: dict[str, Any], notes: list[str]
+    run: Run,
+    site: Site,
+    index: pl.DataFrame,
+    basis: np.ndarray | None,
+    params: dict[str, Any],
+    notes: list[str],
 ) -> tuple[dict[str, Any], pl.DataFrame]:
     values = run.values(site, index)
+    values = values if basis is None else values @ basis
     first, rows = distinct_rows(values)
     places, method = embed(values[first], params["neighbors"], params["seed"])
     if method == "pca":

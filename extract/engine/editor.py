@@ -114,6 +114,10 @@ class Editor:
             answers |= zip(left, self.batcher.run(sizes_of(bare), compute), strict=True)
         return [answers[i] for i in range(len(variants))]
 
+    def recall(self, key: str, compute: Callable[[], Any]) -> Any:
+        """The JSON that `compute` gives, or gave before a kill."""
+        return self.journal.recall(key, compute) if self.journal else compute()
+
     def _outcomes(self, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
         found = self._recall(variants, packed, partial(run_variants, self.engine, variants, packed))
         outcomes = [Outcome(**each) for each in found["outcomes"]]
@@ -122,4 +126,4 @@ class Editor:
         ]
 
     def _recall(self, variants: Sequence[Variant], purpose: object, compute: Callable[[], Any]) -> Any:
-        return self.journal.recall(digest_variants(variants, purpose), compute) if self.journal else compute()
+        return self.recall(digest_variants(variants, purpose), compute) if self.journal else compute()

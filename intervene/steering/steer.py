@@ -9,6 +9,7 @@ import polars as pl
 
 from ...analyze.common.result import Findings, fingerprint
 from ...analyze.common.samples import choose_samples, require_run
+from ...analyze.common.subspaces import Subspaces, marks_of, project
 from ...analyze.probes.result import ProbeResult
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
@@ -51,6 +52,7 @@ def steer(
     watch: Annotated[str | None, Flag("Follow this answer. Default: the right one.", "TEXT")] = None,
     by: o.By = None,
     controls: Annotated[int, Flag("How many random directions to rank the edit among.")] = 39,
+    subspace: o.Subspace = None,
     seed: o.Seed = 0,
     model: o.MovedModel = None,
     device: o.Device = None,
@@ -77,7 +79,7 @@ def steer(
     if (saved is not None) + (direction is not None) + (ablate in ("zero", "mean")) != 1:
         raise InputError("Give one of --probe, --direction, --ablate zero and --ablate mean.")
     params = saved_arguments(
-        steer, locals(), apart=("prompt", "example", "sample", "direction", "mode", "strengths")
+        steer, locals(), apart=("prompt", "example", "sample", "direction", "mode", "strengths", "subspace")
     )
     params |= {"probe": saved and saved.id, "value": None if value is None else str(value)}
     if example is None and prompt is None:
@@ -123,6 +125,12 @@ def steer(
         raise InputError(
             f"The probe has width {changes[0].values.shape[1]}, and the model has width {run.width}."
         )
+    if within := Subspaces.find(run, subspace):
+        params["subspace"] = within.name
+        bases = {mark: within.basis(place, mark) for mark in marks_of(index).unique()}
+        changes = [
+            Change("add", project(each.moves(stored), index, bases), each.strength) for each in changes
+        ]
 
     def work(editor: "Editor") -> Findings:
         from .trials import try_changes

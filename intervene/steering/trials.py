@@ -21,15 +21,6 @@ Expected = Mapping[int, Sequence[Any]]
 """For each example, answers that generating must go on long enough to recognise."""
 
 
-def with_control(change: Change, stored: np.ndarray, index: pl.DataFrame, seed: int) -> Change:
-    """A random direction for each example, added with the norm that `change` has at each position."""
-    ids, examples = np.unique(index["example_id"].to_numpy(), return_inverse=True)
-    directions = np.random.default_rng([seed, 4]).standard_normal((len(ids), stored.shape[1]))
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    directions *= np.sign(change.strength or 1)
-    return Change("add", directions[examples] * change.norms(stored)[:, None], change.strength)
-
-
 def try_changes(
     editor: Editor,
     index: pl.DataFrame,

@@ -1,163 +1,182 @@
 """The fourth criterion: does setting the quantity change the output as it should?"""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import product
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
-from ...analyze import ProbeResult
-from ...analyze.common.intervals import Bootstrap, interval, wilson
-from ...extract.engine.editor import Editor
-from ...intervene.cases import partners
-from ...intervene.steering.changes import Change, set_label
-from ...intervene.steering.trials import try_changes, with_control
+from ...analyze.common.sentences import LEVEL
+from ...intervene.alignment import learning
+from ...intervene.counterfactuals.pairs import Pairing, TooFewCases
+from ...intervene.counterfactuals.scoring import DONORS, OUTCOMES, VALUE, Trial, share_of
+from ...intervene.counterfactuals.value_edits import ValueEdits, random_edits
+from ...intervene.erasure.effects import Erasing
+from ...schemas import ModelError
 from ...schemas.sites import Site
-from ...tasks.registry import task_class
-from .inquiry import METHODS, NOT_SHOWN, PASSES, Inquiry, line
-from .outcomes import OUTCOMES, OUTCOMES_OF, Cases
+from .inquiry import ALIGNED, DESCRIBES, ERASURE, NOT_SHOWN, PASSES, PATCH, UNTESTED, VALUE_EDIT, line
+from .search import CASES, Search, best
 
-MIN_CASES = 10
-DONOR_TRIES = 50
+if TYPE_CHECKING:
+    from ...extract.engine.editor import Editor
+
+CONTROLS, FEW_CONTROLS = 39, 3
+RANK = 8
+USED, CARRIED, UNSHOWN, UNTESTABLE = "used", "carried", "not shown", "not testable"
 
 
-def find_cases(
-    inquiry: Inquiry,
-    held_out: bool,
-    count: int,
-    donor: str | None,
-    counterfactual: str | None,
-    classes: Sequence[Any] = (),
-) -> Cases | None:
-    """Up to `count` examples with donors, such that no two of the outcomes coincide."""
-    run, target = inquiry.run, inquiry.target
-    task, rng = task_class(run.manifest.task.name), np.random.default_rng([inquiry.seed, held_out])
-    index = inquiry.samples(held_out).drop_nulls(target)
-    pool = run.samples(at=inquiry.at).drop_nulls(target) if donor else index
-    if classes:  # the reverse probe knows only those of the choosing half
-        index, pool = (each.filter(pl.col(target).is_in(list(classes))) for each in (index, pool))
-    spans = dict(pool.with_row_index("_line").group_by("example_id", maintain_order=True).agg("_line").rows())
-    firsts = {
-        row["example_id"]: row for row in pool[[lines[-1] for lines in spans.values()]].iter_rows(named=True)
-    }
-    alike: dict[Any, list[int]] = defaultdict(list)
-    for example_id, row in firsts.items():
-        alike[tuple(row[name] for name in task.strata)].append(example_id)
-    named, kind = partners(run, donor) if donor else {}, OUTCOMES_OF[run.kind]
+@dataclass
+class Causal:
+    conclusion: str
+    reason: str | None
+    lines: list[dict[str, Any]]
+    tables: dict[str, pl.DataFrame] = field(default_factory=dict)
 
-    def outcomes(own: int, other: int) -> list[dict[str, Any]]:
-        lines, value = [], firsts[other][target]
-        pairs = zip(*(pool[spans[each]].iter_rows(named=True) for each in (own, other)), strict=True)
-        for mine, theirs in list(pairs)[kind.answered]:
-            goal = mine[counterfactual] if counterfactual else task.counterfactual(target, mine, value)
-            if seen := kind.expected(run, goal, value, mine, theirs):
-                lines.append(
-                    {
-                        "example_id": own,
-                        "position": mine["position"],
-                        **dict(zip(OUTCOMES, seen, strict=False)),
-                    }
-                )
-        return lines
 
-    # An edit says most where the model was right without it.
-    ids = rng.permutation(index["example_id"].unique().sort().to_numpy()).tolist()
-    chosen: dict[int, int] = {}
-    expected: list[dict[str, Any]] = []
-    for own in sorted(ids, key=lambda each: firsts[each]["correct"] is False):
-        similar = alike[tuple(firsts[own][name] for name in task.strata)]
-        for other in [named.get(own, -1)] if donor else rng.choice(similar, DONOR_TRIES).tolist():
-            if (
-                other in firsts
-                and len(spans[other]) == len(spans[own])
-                and firsts[other][target] != firsts[own][target]
-                and (found := outcomes(own, other))
-            ):
-                chosen[own] = other
-                expected += found
-                break
-        if len(chosen) == count:
-            break
-    if len(chosen) < MIN_CASES:
-        return None
-    own_lines, donor_lines = (
-        [n for each in side for n in spans[each]] for side in zip(*sorted(chosen.items()), strict=True)
+def untested(reason: str) -> Causal:
+    return Causal(
+        UNTESTABLE, reason, [line(4, method, UNTESTED, detail=reason) for method in (VALUE_EDIT, PATCH)]
     )
-    return Cases(pool[own_lines], pool[donor_lines], pl.DataFrame(expected))
 
 
-def _change(method: str, inquiry: Inquiry, reverse: ProbeResult, site: Site, cases: Cases) -> Change:
-    if method == METHODS[1]:
-        return Change("set", inquiry.run.values(site, cases.donors))
-    return set_label(reverse, site, cases.index, cases.donors[inquiry.target], "difference")
+class CausalTest:
+    """Making one finds the cases, and needs no model. It raises `TooFewCases`."""
 
+    def __init__(
+        self,
+        pairing: Pairing,
+        index: pl.DataFrame,
+        group: str,
+        covariates: Sequence[str],
+        rival: str | None,
+        sample: int,
+    ) -> None:
+        self.pairing, self.group, self.sample = pairing, group, sample
+        self.run, self.scoring, target = pairing.run, pairing.scoring, pairing.target
+        self.inputs = "prompt" if group == target else group
+        values = ValueEdits(self.run, index, target, self.inputs, covariates, rival, pairing.seed)
+        halves = (False, CASES), (True, sample)
+        try:
+            choosing, self.pairs = (pairing.find(*half, allowed=values.allows) for half in halves)
+        except TooFewCases:
+            choosing, self.pairs = (pairing.find(*half) for half in halves)
+            values = None
+        self.search = Search(pairing, index, values, choosing)
+        self.unable = self.scoring.inability(pairing.asked)
+        self._counts: list[dict[str, Any]] = []
 
-def causal(
-    editor: Editor, inquiry: Inquiry, reverse: ProbeResult, choosing: Cases, scoring: Cases
-) -> tuple[list[dict[str, Any]], pl.DataFrame]:
-    """Criterion 4's lines, and the count of each outcome."""
-    run, sites, kind = inquiry.run, reverse.sites, OUTCOMES_OF[inquiry.run.kind]
-    candidates = [
-        (site, _change(method, inquiry, reverse, site, choosing)) for method in METHODS for site in sites
-    ]
-    best = [
-        sites[place]
-        for place in kind.merits(editor, choosing, candidates).reshape(len(METHODS), -1).argmax(1)
-    ]
-    trials = []
-    for method, site in zip(METHODS, best, strict=True):
-        change = _change(method, inquiry, reverse, site, scoring)
-        trials += [
-            (site, change),
-            (site, with_control(change, run.values(site, scoring.index), scoring.index, inquiry.seed)),
-        ]
-    expect = {row[0]: row[1:] for row in scoring.expected.select("example_id", *OUTCOMES[:4]).rows()}
-    table = kind.count(run, try_changes(editor, scoring.index, trials, expect=expect), scoring.expected)
+    def conclude(self, editor: "Editor", marks: Sequence[str], sites: Sequence[Site]) -> Causal:
+        tried = self.search.table(editor, marks, sites)
+        edit, patch = best(tried, VALUE_EDIT), best(tried, PATCH)
+        lines = [self._value_edit(editor, edit), self._patch(editor, patch)]
+        if (place := edit or patch) and not self.unable:
+            if all(each["verdict"] != PASSES for each in lines):
+                lines.append(self._aligned(editor, place))
+            lines.append(self._erasure(editor, place))
+        tables = {"evidence_sites": tried}
+        if self._counts:
+            tables["evidence_outcomes"] = pl.DataFrame(
+                self._counts, schema_overrides=dict.fromkeys(("share", "ci_low", "ci_high"), pl.Float64)
+            )
+        if lines[0]["verdict"] == PASSES:
+            return Causal(USED, None, lines, tables)
+        if any(each["verdict"] == PASSES for each in lines):
+            return Causal(
+                CARRIED, lines[0]["detail"] if lines[0]["verdict"] == UNTESTED else None, lines, tables
+            )
+        if self.unable:
+            return Causal(UNTESTABLE, f"the model cannot do the task: {self.unable}", lines, tables)
+        if lines[0]["verdict"] == UNTESTED:
+            return Causal(UNTESTABLE, lines[0]["detail"], lines, tables)
+        return Causal(UNSHOWN, None, lines, tables)
 
-    def share(part: pl.DataFrame, outcome: str) -> dict[str, Any]:
-        hits = (part["outcome"] == outcome).to_numpy()
-        if part["example_id"].is_unique().all() or not hits.any():
-            return wilson(int(hits.sum()), part["example_id"].n_unique())
-        shares = Bootstrap(part["example_id"].to_numpy(), inquiry.seed).mean(hits)
-        return {"share": shares[0], **interval(shares)}
-
-    lines, counts = [], []
-    for place, (method, site) in enumerate(zip(METHODS, best, strict=True)):
-        edited, random = (table.filter(trial=2 * place + offset) for offset in (0, 1))
-        counts += [
-            {
-                "method": method,
-                "edit": name,
-                "outcome": outcome,
-                "count": int((part["outcome"] == outcome).sum()),
-                **share(part, outcome),
-            }
-            for name, part in (("edit", edited), ("random", random))
-            for outcome in OUTCOMES
-        ]
-        own, control = share(edited, OUTCOMES[0]), share(random, OUTCOMES[0])
-        bounded = None not in (own["ci_low"], control["ci_high"])  # one example has no interval
-        shown = (
-            bounded
-            and own["ci_low"] > control["ci_high"]
-            and all(own["share"] > share(edited, rival)["share"] for rival in OUTCOMES[1:3])
-        )
-        figures = {
-            "metric": "share counterfactual",
-            "score": own.pop("share"),
-            **own,
-            "control": control["share"],
-            "n": edited.height,
-        }
-        lines.append(
-            line(
+    def _nowhere(self, method: str) -> dict[str, Any]:
+        if self.search.telling is None:
+            return line(
                 4,
                 method,
-                PASSES if shown else NOT_SHOWN,
-                site,
-                **figures,
-                detail="against a random edit of the same norm",
+                UNTESTED,
+                detail="too few donors' answers differ from the counterfactual to show where the answer is formed",
+            )
+        return line(4, method, NOT_SHOWN, detail="the answer is already formed at every site tried")
+
+    def _value_edit(self, editor: "Editor", place: dict[str, Any] | None) -> dict[str, Any]:
+        if self.search.values is None:
+            detail = f"too few of its values come with more than one {self.inputs}, and apart from any rival"
+            return line(4, VALUE_EDIT, UNTESTED, detail=detail)
+        if place is None:
+            return self._nowhere(VALUE_EDIT)
+        unit = self.search.value_edit(place["at"], Site(place["site"], place["layer"]), self.pairs)
+        trial = unit._replace(moves=place["strength"] * unit.moves)
+        return self._judge(editor, VALUE_EDIT, place["at"], trial, CONTROLS) | {"strength": place["strength"]}
+
+    def _patch(self, editor: "Editor", place: dict[str, Any] | None) -> dict[str, Any]:
+        if place is None:
+            return self._nowhere(PATCH)
+        site, index = Site(place["site"], place["layer"]), self.search.samples(place["at"])
+        return self._judge(
+            editor, PATCH, place["at"], learning.interchange(self.run, site, index, self.pairs), FEW_CONTROLS
+        )
+
+    def _aligned(self, editor: "Editor", place: dict[str, Any]) -> dict[str, Any]:
+        site, index = Site(place["site"], place["layer"]), self.search.samples(place["at"])
+        taught = self.pairing.find(False, learning.EXAMPLES, donors=learning.DONORS)
+        try:
+            learner = learning.Learner(editor, index, taught, self.pairing.seed)
+            bases = learner.learn(site, min(RANK, max(self.run.width // 2, 1))).bases
+        except ModelError as error:
+            return line(4, ALIGNED, UNTESTED, detail=str(error))
+        trial = learning.interchange(self.run, site, index, self.pairs, bases)
+        return self._judge(editor, ALIGNED, place["at"], trial, FEW_CONTROLS)
+
+    def _erasure(self, editor: "Editor", place: dict[str, Any]) -> dict[str, Any]:
+        pairing, site, index = (
+            self.pairing,
+            Site(place["site"], place["layer"]),
+            self.search.samples(place["at"]),
+        )
+        held_out = pl.col("example_id").is_in(pairing.ids[pairing.held_out].tolist())
+        classes = not index[pairing.target].dtype.is_numeric()
+        halves = index.filter(~held_out), index.filter(held_out)
+        erasing = Erasing(self.run, *halves, pairing.target, self.group, classes, self.sample, pairing.seed)
+        found, _ = erasing.effect(editor, site, erasing.erasers(site, erasing.shuffles(FEW_CONTROLS)))
+        figures = {name: found[name] for name in ("ci_low", "ci_high", "control", "n")}
+        figures |= {
+            "metric": found["measure"],
+            "score": found["harm"],
+            "detail": "against erasures of shuffled labels",
+        }
+        return line(4, ERASURE, DESCRIBES, site, at=place["at"], **figures)
+
+    def _judge(self, editor: "Editor", method: str, at: str, trial: Trial, controls: int) -> dict[str, Any]:
+        """An edit's line. A p-value is asked only of one with enough random edits to give it."""
+        pairs, index, target = self.pairs, self.search.samples(at), self.pairing.target
+        old, new = (each[target] for each in pairs.samples(index))
+        values = self.search.values
+        changes = values.basis(new) - values.basis(old) if values else np.ones((len(old), 1))
+        null = random_edits(self.run, index, trial, changes, controls, self.pairing.seed)
+        outputs = self.scoring.outputs(editor, pairs, [trial, *null])
+        own, *random = (self.scoring.score(pairs, each) for each in outputs)
+        scores = np.array([each["score"] or 0 for each in (own, *random)])
+        p_value = float(np.mean(scores >= scores[0])) if controls == CONTROLS else None
+        for (name, part), outcome in product(zip(("edit", "random"), outputs, strict=False), OUTCOMES):
+            share, count = share_of(outcome, pairs, part), int((part["outcome"] == outcome).sum())
+            key = {"method": method, "edit": name, "outcome": outcome}
+            self._counts.append(key | {"count": count, "share": share.pop("score")} | share)
+        shown = (
+            (p_value is None or p_value <= LEVEL)
+            and (own["ci_low"] or 0) > max(scores[1:].mean(), 0) + self.scoring.floor
+            and all(
+                scores[0] > (share_of(other, pairs, outputs[0])["score"] or 0) for other in (DONORS, VALUE)
             )
         )
-    return lines, pl.DataFrame(counts)
+        figures = own | {
+            "metric": self.scoring.metric,
+            "control": scores[1:].mean(),
+            "p_value": p_value,
+            "n": len(pairs),
+        }
+        detail = f"against {controls} random edits of the same norm"
+        return line(4, method, PASSES if shown else NOT_SHOWN, trial.site, at=at, **figures, detail=detail)

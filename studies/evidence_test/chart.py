@@ -1,16 +1,38 @@
-"""Each test's figure beside its control, and what the edits made the model say."""
+"""Each test's figure beside its control, what the edits made the model say, and where they were tried."""
 
 from typing import Any
 
 import altair as alt
 import polars as pl
 
-from ...analyze.common.drawing import BLUE, GREEN, GREY, ORANGE, PINK, chart_of, colours, titled, tooltips
+from ...analyze.common.drawing import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PALETTE,
+    PINK,
+    chart_of,
+    colours,
+    titled,
+    tooltips,
+)
+from .inquiry import ERASURE
+
+SKY = PALETTE[5]
 
 
-def evidence_chart(table: pl.DataFrame, outcomes: pl.DataFrame | None, target: str) -> Any:
-    frame = table.drop("run", "analysis_id").with_columns(
-        name=pl.format("{}. {}: {}", "criterion", "test", "verdict")
+def evidence_chart(
+    table: pl.DataFrame,
+    outcomes: pl.DataFrame | None,
+    sites: pl.DataFrame | None,
+    target: str,
+    conclusion: str | None,
+) -> Any:
+    frame = (
+        table.drop("run", "analysis_id")
+        .filter(pl.col("test") != ERASURE)
+        .with_columns(name=pl.format("{}. {}: {}", "criterion", "test", "verdict"))
     )
     y = alt.Y(
         "name:N",
@@ -64,4 +86,44 @@ def evidence_chart(table: pl.DataFrame, outcomes: pl.DataFrame | None, target: s
             )
         )
         panels.append(bars.properties(width=380, height=alt.Step(24)))
-    return titled(alt.vconcat(*panels).resolve_scale(color="independent"), f"Is {target} used?")
+    if sites is not None:
+        panels.append(_search_panel(sites, table.filter(criterion=4).drop_nulls("site")))
+    title = f"Is {target} used?" + (f" {conclusion.capitalize()}" if conclusion else "")
+    return titled(alt.vconcat(*panels).resolve_scale(color="independent"), title)
+
+
+def _search_panel(sites: pl.DataFrame, scored: pl.DataFrame) -> Any:
+    """The search at the mark that was chosen."""
+    at = scored["at"][0] if scored.height else sites["at"][-1]
+    name = pl.coalesce(pl.format("{} × {}", "method", pl.col("strength").cast(pl.Int64)), "method")
+    several = sites["site"].n_unique() > 1
+    place = pl.format("{} {}", "layer", "site") if several else pl.col("layer").cast(pl.String)
+    frame = sites.filter(at=at).select("merit", "donors_answer", "formed", "n", name=name, place=place)
+    x = alt.X(
+        "place:N",
+        title="Layer and site" if several else f"Layer ({sites['site'][0]})",
+        scale=alt.Scale(domain=frame["place"].unique(maintain_order=True).to_list(), type="band", padding=0),
+        axis=alt.Axis(labelAngle=-45 if several else 0, labelOverlap=True, labelSeparation=4),
+    )
+    progress = "progress" in scored["metric"]
+    scale = alt.Scale(domain=[-0.25 if progress else 0, 1], clamp=True)
+    y = alt.Y("merit:Q", title="Progress" if progress else "Probability of the counterfactual", scale=scale)
+    colour = alt.Color(
+        "name:N",
+        title="Edit",
+        scale=colours(frame["name"].unique(maintain_order=True).to_list(), [ORANGE, SKY, BLUE, "#000000"]),
+    )
+    shade = (
+        chart_of(frame.filter("formed").unique("place", maintain_order=True))
+        .mark_rect(color=GREY, opacity=0.25)
+        .encode(x)
+    )
+    curves = (
+        chart_of(frame).mark_line(point=True).encode(x, y, colour, tooltip=tooltips(frame, *frame.columns))
+    )
+    shaded = "; shaded where the answer is formed" if frame["formed"].any() else ""
+    return titled(
+        (shade + curves).properties(width=380, height=200),
+        f"The search at {at}",
+        f"On {frame['n'][0]} cases of the other half{shaded}",
+    )

@@ -9,6 +9,7 @@ from ...analyze import ProbeResult
 from ...analyze.common.intervals import Bootstrap, interval, number, ratio
 from ...analyze.common.samples import codes
 from ...analyze.probes.scoresheet import NothingLeft
+from ...schemas import InputError
 from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
 from ...store import Run
@@ -162,9 +163,8 @@ def tracks_performance(
     return line(2, test, verdict, site, **figures, n=n, detail=detail)
 
 
-def explains_variance(inquiry: Inquiry) -> tuple[list[dict[str, Any]], ProbeResult]:
-    """Criterion 3's lines, and the reverse probes of the choosing half."""
-    site, swept, result = inquiry.choose_and_score(inquiry.run, kind="reverse")
+def explains_variance(inquiry: Inquiry) -> list[dict[str, Any]]:
+    site, _, result = inquiry.choose_and_score(inquiry.run, kind="reverse")
     return [
         line(
             3,
@@ -175,4 +175,16 @@ def explains_variance(inquiry: Inquiry) -> tuple[list[dict[str, Any]], ProbeResu
             detail="against shuffled labels",
         )
         for row in result.table.iter_rows(named=True)
-    ], swept
+    ]
+
+
+def describe(
+    inquiry: Inquiry, untrained: Run | None, given: list[str], strata: list[str]
+) -> list[dict[str, Any]]:
+    """The lines of all three. A label that no probe can take may still be edited."""
+    try:
+        lines, site, scored = encoded(inquiry, untrained, given)
+        lines += [tracks_performance(inquiry, site, scored, strata), *explains_variance(inquiry)]
+    except InputError as error:
+        return [line(criterion, "a probe", UNTESTED, detail=str(error)) for criterion in (1, 2, 3)]
+    return [each | {"at": each["site"] and inquiry.at} for each in lines]

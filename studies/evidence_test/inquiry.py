@@ -7,15 +7,16 @@ from typing import Any
 import polars as pl
 
 from ...analyze import ProbeResult, probe
+from ...analyze.common.samples import held_out_half
 from ...analyze.common.sentences import highest
 from ...analyze.probes.result import HEADLINES
-from ...catalog.database import quote_name, quote_text
+from ...catalog.database import quote_text
 from ...schemas.sites import Site
 from ...store import Run
 
 PASSES, FAILS, UNTESTED, DESCRIBES = "passes", "fails", "not tested", "describes"
 NOT_SHOWN = "not shown at these sites"
-METHODS = ("reverse-probe edit", "patch from a donor")
+VALUE_EDIT, PATCH, ALIGNED, ERASURE = "value edit", "patch from a donor", "learned subspace", "erasure"
 OUTCOMES = re.compile(r"\b(correct|prediction|answer_logprob)\b", re.IGNORECASE)
 
 
@@ -46,7 +47,7 @@ class Inquiry:
     @property
     def held_out(self) -> str:
         """The half of the groups on which sites are scored. They are chosen on the other half."""
-        return f"md5({quote_name(self.group)}::varchar || '{self.seed}') >= '8'"
+        return held_out_half(self.group, self.seed)
 
     def half(self, held_out: bool, where: str | None) -> str:
         return f"({where or 'true'}) and {'' if held_out else 'not '}{self.held_out}"

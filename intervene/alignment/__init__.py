@@ -1,0 +1,1 @@
+"""Distributed alignment search: the subspace whose interchange gives the counterfactual."""

@@ -1,0 +1,71 @@
+"""The result of `align`."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from ...analyze.common.result import Result
+from ...analyze.common.sentences import figure, named_site, scope, with_interval
+from ...analyze.common.subspaces import Subspaces
+from ...schemas.sites import Site
+
+if TYPE_CHECKING:
+    import altair as alt
+
+CONTROLS = {"control": "a random subspace", "decoy": "a decoy", "untrained": "an untrained model"}
+
+
+class AlignResult(Result):
+    kind = "align"
+    title = "Alignment"
+    caption = (
+        "How near the model comes to the counterfactual answer when a learned subspace is taken from a donor, on "
+        "groups that it was not learned on. A high score shows that the subspace carries the label or whatever "
+        "determines it, and not that the model uses the label itself."
+    )
+    order = 7
+    about = "target"
+    shown = ("align_results",)
+
+    def basis(self, site: str, layer: int, *, rank: int | None = None, mark: str | None = None) -> np.ndarray:
+        """(width, rank), with orthonormal columns. The rank and the mark are needed if there are several."""
+        return Subspaces(self.saved[0], rank).basis(Site(site, layer), mark)
+
+    def sentence(self) -> str:
+        row, target = self.table.row(by_predicate=pl.col("chosen"), named=True), self.params["target"]
+        controls = {name: row[column] for column, name in CONTROLS.items() if row[column] is not None}
+        how = ", which did best in training," if self.table.height > 1 else ""
+        score = (
+            f"makes progress of {with_interval(row)} toward the counterfactual"
+            if row["metric"] == "progress"
+            else f"gives the counterfactual in a share of {with_interval(row)}"
+        )
+        text = (
+            f"A subspace of rank {row['rank']} for {target} at {self.params['at']}{scope(self.params)}, in "
+            f"{named_site(row)}{how} {score} on held-out groups; "
+            + ", ".join(f"{name} {figure(value)}" for name, value in controls.items())
+        )
+        bar = max(*controls.values(), max(row["control"] or 0, 0) + self.summary["floor"])
+        if row["ci_low"] is None or row["ci_low"] <= bar:
+            return f"{text}. That does not show that it carries {target}."
+        return f"{text}. So it carries {target}, or what determines it."
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from ..charts import scores_by_site
+
+        series: dict[str, Any] = {
+            "score": "learned",
+            "complement": "its complement",
+            "whole": "the whole site",
+        }
+        panels = {
+            f"Rank {rank}": part for (rank,), part in self.table.partition_by("rank", as_dict=True).items()
+        }
+        return scores_by_site(
+            [
+                (name, part, series | CONTROLS, part["metric"][0].capitalize())
+                for name, part in panels.items()
+            ],
+            f"Interchanging {self.params['target']} at {self.params['at']}",
+        )

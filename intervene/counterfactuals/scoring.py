@@ -1,0 +1,299 @@
+"""How near an edit brings a model to the counterfactual, for a language model and for a toy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import combinations
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from ...analyze.common.intervals import Jackknife, number, ratio
+from ...schemas.edits import Edit
+from ...schemas.examples import as_text
+from ...schemas.kinds import NUMBERS, TEXT
+from ...schemas.sites import Site
+from ...store.runs import Run
+from ..cases import Case, load_cases
+from ..experiment import answer_label, answers, says
+from .rules import Line
+
+if TYPE_CHECKING:
+    from ...extract.engine.editor import Editor
+    from .pairs import Pairs
+
+OUTCOMES = ["counterfactual", "donor's answer", "new value itself", "unchanged", "other"]
+GOAL, DONORS, VALUE, UNCHANGED, OTHER = OUTCOMES
+NEAR = 0.05
+
+
+class Expected(NamedTuple):
+    """What the first four outcomes would look like, and the example's right answer."""
+
+    goal: Any
+    donors: Any
+    value: Any
+    unchanged: Any
+    right: Any
+
+    def columns(self) -> dict[str, Any]:
+        return dict(zip(OUTCOMES[:4], self, strict=False))
+
+
+class Trial(NamedTuple):
+    """An edit of every pair: a vector to add to each of its samples."""
+
+    site: Site
+    samples: pl.DataFrame
+    """From `Pairs.samples`."""
+    moves: np.ndarray
+
+
+def edits_of(run: Run, pairs: "Pairs", trials: Sequence[Trial]) -> list[tuple[int, int, Case, Edit]]:
+    """Each pair under each trial, with their numbers. A pair's edits are together, as they share its prompt."""
+    found, cases = [], load_cases(run, pairs.own.tolist())
+    for place, (site, samples, moves) in enumerate(trials):
+        positions, bounds = (
+            samples["position"].to_list(),
+            np.searchsorted(samples["_pair"], range(len(cases) + 1)),
+        )
+        for pair, case in enumerate(cases):
+            own = slice(*bounds[pair : pair + 2])
+            edit = Edit(
+                site=site.name, layer=site.layer, at=positions[own], operation="add", values=moves[own]
+            )
+            found.append((pair, place, case, case.place(edit)))
+    return sorted(found, key=lambda each: each[:2])
+
+
+class Scoring(ABC):
+    metric: str
+    default_sites: str
+    default_marks: str
+    floor: float
+    """How far above its random edits an edit's interval must lie."""
+    can_move_answers: bool
+    """Whether an edit that knows the value alone could write the answer itself."""
+
+    @abstractmethod
+    def asked(self, run: Run, index: pl.DataFrame) -> pl.DataFrame:
+        """The samples whose answers are scored when those of `index` are edited."""
+
+    @abstractmethod
+    def answer_label(self, run: Run) -> str | None: ...
+
+    def answer(self, run: Run, line: Line) -> Any:
+        return line[self.answer_label(run) or "prediction"]
+
+    @abstractmethod
+    def expected(self, run: Run, goal: Any, value: Any, mine: Line, theirs: Line) -> Expected: ...
+
+    @abstractmethod
+    def grade(self, seen: Expected) -> int:
+        """0 if the counterfactual is unknown or no change; 2 if no outcomes can be mistaken; otherwise 1."""
+
+    @abstractmethod
+    def tells(self, seen: Expected) -> bool:
+        """Whether the donor's answer would show that a site holds the answer."""
+
+    @abstractmethod
+    def inability(self, asked: pl.DataFrame) -> str | None:
+        """How it is known that the model cannot do the task."""
+
+    @abstractmethod
+    def lessons(self, cases: list[Case], pairs: "Pairs") -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """To train on each pair: the input, the positions at which to read, and what should be there."""
+
+    @abstractmethod
+    def outputs(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[pl.DataFrame]:
+        """For each trial, the `outcome` of each line of `pairs.expected`, and what `score` needs."""
+
+    @abstractmethod
+    def score(self, pairs: "Pairs", outputs: pl.DataFrame) -> dict[str, Any]:
+        """`score` and its interval."""
+
+    @abstractmethod
+    def merits(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[float]:
+        """A smooth score for each trial, by which to choose among them."""
+
+
+def share_of(outcome: str, pairs: "Pairs", outputs: pl.DataFrame) -> dict[str, Any]:
+    """Its interval takes each group as one unit."""
+    if (outputs := outputs.drop_nulls("outcome")).is_empty():
+        return dict.fromkeys(("score", "ci_low", "ci_high"))
+    jack = Jackknife(pairs.group[outputs["pair"].to_numpy()])
+    shares = jack.mean((outputs["outcome"] == outcome).to_numpy())
+    low, high = jack.share_bounds(shares[0], float(jack.variance(shares)))
+    return {"score": float(shares[0]), "ci_low": number(low), "ci_high": number(high)}
+
+
+class TextScoring(Scoring):
+    metric = "share counterfactual"
+    default_sites = "resid_post"
+    default_marks = "last"
+    floor = 0.1
+    can_move_answers = True
+
+    def asked(self, run: Run, index: pl.DataFrame) -> pl.DataFrame:
+        return index.unique("example_id", keep="last", maintain_order=True)
+
+    def answer_label(self, run: Run) -> str | None:
+        return answer_label(run)
+
+    def expected(self, run: Run, goal: Any, value: Any, mine: Line, theirs: Line) -> Expected:
+        def said(line: Line) -> Any:
+            return line["prediction"] if line["correct"] is False else self.answer(run, line)
+
+        found = goal, said(theirs), value, said(mine), self.answer(run, mine)
+        return Expected(*(None if each is None else as_text(each) for each in found))
+
+    def grade(self, seen: Expected) -> int:
+        seen = _folded(seen)
+        if seen.goal in (None, seen.unchanged, seen.right):
+            return 0
+        return 1 + (len(set(seen[:4])) == 4)
+
+    def tells(self, seen: Expected) -> bool:
+        seen = _folded(seen)
+        return None not in seen[:2] and seen.donors not in (seen.goal, seen.unchanged)
+
+    def inability(self, asked: pl.DataFrame) -> str | None:
+        judged = asked.drop_nulls("correct")
+        if judged.is_empty():
+            return None
+        right = judged["correct"].sum() / judged.height
+        # As good as the commonest of its right answers, given every time.
+        guess = (
+            np.max(judged.filter("correct")["prediction"].unique_counts().to_numpy(), initial=0)
+            / judged.height
+        )
+        if right - guess >= 0.2 * (1 - guess):
+            return None
+        return f"it gets {right:.0%} right, and one answer accounts for {guess:.0%}"
+
+    def lessons(self, cases: list[Case], pairs: "Pairs") -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        goals = [
+            np.array(case.spell(goal), np.int32)
+            for case, goal in zip(cases, pairs.expected[GOAL], strict=True)
+        ]
+        return [
+            (np.append(case.tokens, goal[:-1]), len(case.tokens) - 1 + np.arange(len(goal)), goal)
+            for case, goal in zip(cases, goals, strict=True)
+        ]
+
+    def outputs(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[pl.DataFrame]:
+        from ...extract.engine.variants import Variant
+
+        expected, edits = pairs.expected.to_dicts(), edits_of(editor.run, pairs, trials)
+        expect = dict(zip(pairs.own.tolist(), pairs.expected.select(OUTCOMES[:4]).rows(), strict=True))
+        variants = [Variant(case.tokens, [edit]) for _, _, case, edit in edits]
+        said = answers(editor, [case for _, _, case, _ in edits], variants, "Editing", expect=expect)
+
+        def outcome(text: str, line: Line) -> str:
+            if text == line[UNCHANGED]:
+                return UNCHANGED
+            return next(
+                (name for name in (GOAL, UNCHANGED, DONORS, VALUE) if says(editor.run, text, line[name])),
+                OTHER,
+            )
+
+        return [
+            pairs.expected.with_columns(outcome=pl.Series(map(outcome, said[place :: len(trials)], expected)))
+            for place in range(len(trials))
+        ]
+
+    def score(self, pairs: "Pairs", outputs: pl.DataFrame) -> dict[str, Any]:
+        return share_of(GOAL, pairs, outputs)
+
+    def merits(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[float]:
+        """The mean probability of the counterfactual."""
+        from ...extract.engine.variants import Variant
+
+        edits = edits_of(editor.run, pairs, trials)
+        goals = [case.spell(pairs.expected[GOAL][pair]) for pair, _, case, _ in edits[:: len(trials)]]
+        variants = [Variant(case.tokens, [edit], [goals[pair]]) for pair, _, case, edit in edits]
+        found = editor.outcomes(variants, "Choosing a site")
+        return np.exp([each.logprobs[0] for each in found]).reshape(len(pairs), -1).mean(0).tolist()
+
+
+def _folded(seen: Expected) -> Expected:
+    return Expected(*(each and each.strip().casefold() for each in seen))
+
+
+class NumberScoring(Scoring):
+    metric = "progress"
+    default_sites = "attn_out,resid_post"
+    default_marks = "x,y"
+    floor = 0.3
+    """An edit that only silences the model makes progress of 1 − 1/√2."""
+    can_move_answers = False
+    """What the answer must change by depends on x, and the edit does not."""
+
+    def asked(self, run: Run, index: pl.DataFrame) -> pl.DataFrame:
+        spans = index.group_by("example_id").agg(_first=pl.min("position"), _last=pl.max("position") + 1)
+        asked = run.samples(at="x").join(spans, on="example_id", maintain_order="left")
+        return asked.filter(pl.col("position").is_between("_first", "_last")).drop_nulls("expected")
+
+    def answer_label(self, run: Run) -> str | None:
+        return "expected"
+
+    def expected(self, run: Run, goal: Any, value: Any, mine: Line, theirs: Line) -> Expected:
+        return Expected(goal, theirs["expected"], value, mine["output"], mine["expected"])
+
+    def grade(self, seen: Expected) -> int:
+        return 0 if seen.goal is None else 2
+
+    def tells(self, seen: Expected) -> bool:
+        return False
+
+    def inability(self, asked: pl.DataFrame) -> str | None:
+        error, zero = asked.select(pl.col("error", "expected").pow(2).mean()).row(0)
+        if error is None or error <= zero / 2:
+            return None
+        return f"its squared error is {error:.2g}, and that of predicting zero {zero:.2g}"
+
+    def lessons(self, cases: list[Case], pairs: "Pairs") -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        parts = pairs.expected.partition_by("pair")
+        return [
+            (case.tokens, part["position"].to_numpy(), part[GOAL].to_numpy())
+            for case, part in zip(cases, parts, strict=True)
+        ]
+
+    def outputs(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[pl.DataFrame]:
+        """An outcome is the one within `NEAR` of the output. There is none where two could be."""
+        from ...extract.engine.variants import Variant
+
+        reads = dict(pairs.expected.group_by("pair").agg("position").rows())
+        edits = edits_of(editor.run, pairs, trials)
+        found = editor.outcomes(
+            [Variant(case.tokens, [edit], read=reads[pair]) for pair, _, case, edit in edits], "Editing"
+        )
+        before = np.concatenate([each.base.values for each in found[:: len(trials)]])
+        expected = pairs.expected.with_columns(pl.Series(UNCHANGED, before))
+        apart = [
+            (pl.col(one) - pl.col(other)).abs() > 2 * NEAR for one, other in combinations(OUTCOMES[:4], 2)
+        ]
+        near = [
+            pl.when((pl.col("after") - pl.col(name)).abs() < NEAR).then(pl.lit(name)) for name in OUTCOMES[:4]
+        ]
+        return [
+            expected.with_columns(
+                after=np.concatenate([each.values for each in found[place :: len(trials)]])
+            ).with_columns(outcome=pl.when(*apart).then(pl.coalesce(*near, pl.lit(OTHER))))
+            for place in range(len(trials))
+        ]
+
+    def score(self, pairs: "Pairs", outputs: pl.DataFrame) -> dict[str, Any]:
+        """The share by which the edit cuts the outputs' root-mean-square distance from the counterfactual."""
+        jack = Jackknife(pairs.group[outputs["pair"].to_numpy()])
+        after, before = jack.total(
+            outputs.select((pl.col("after", UNCHANGED) - pl.col(GOAL)) ** 2).to_numpy()
+        ).T
+        progress = 1 - np.sqrt(ratio(after, before))
+        return {"score": number(progress[0]), **jack.interval(progress)}
+
+    def merits(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[float]:
+        return [self.score(pairs, each)["score"] or 0.0 for each in self.outputs(editor, pairs, trials)]
+
+
+SCORING = {TEXT: TextScoring(), NUMBERS: NumberScoring()}

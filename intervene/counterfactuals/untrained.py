@@ -1,0 +1,38 @@
+"""Finding a run's untrained twin."""
+
+from ...schemas.sites import Site, parse_names
+from ...store import Run, open_store
+from ...system.errors import InputError
+
+
+def untrained_run(run: Run, name: str | None, sites: list[Site], marks: str) -> Run | None:
+    """The named run, or else one of the same model and examples with untrained weights."""
+
+    def same_examples(other: Run) -> bool:
+        return other.manifest.complete and other.manifest.settings.examples == run.manifest.settings.examples
+
+    if name is not None:
+        if not same_examples(named := Run.open(run.store, name)):
+            raise InputError(
+                f"The run {name!r} has other examples than {run.name!r}, so it is no fair control."
+            )
+        return named
+    others = [
+        each
+        for each in open_store(run.store).all_runs()
+        if each.manifest.model.random_init and each.name != run.name
+    ]
+    others = [each for each in others if all(map(each.has, sites)) and stores(each, marks)]
+    return next(
+        (
+            each
+            for each in others
+            if same_examples(each) and each.manifest.model.config == run.manifest.model.config
+        ),
+        None,
+    )
+
+
+def stores(run: Run, marks: str) -> bool:
+    kept = run.manifest.settings.at
+    return all(mark in kept or ("all" in kept and mark != "mean") for mark in parse_names(marks))

@@ -1,0 +1,102 @@
+"""The result of `evidence`: its verdicts, and the sentence that says them."""
+
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from ...analyze.common.result import Result
+from ...analyze.common.sentences import figure, named_site, p_text, with_interval
+from .causal import CARRIED, UNSHOWN, UNTESTABLE, USED
+from .inquiry import DESCRIBES, FAILS, NOT_SHOWN, PASSES, UNTESTED, VALUE_EDIT
+
+if TYPE_CHECKING:
+    import altair as alt
+
+CRITERIA = {1: "encoded", 2: "tracks performance", 3: "explains variance", 4: "causal"}
+INPUT_TESTS = ("beats the inputs", "adds to the inputs and the answer")
+SCHEMA: dict[str, Any] = {
+    "criterion": pl.Int64,
+    **dict.fromkeys(("test", "verdict", "site"), pl.String),
+    "layer": pl.Int64,
+    "metric": pl.String,
+    **dict.fromkeys(("score", "ci_low", "ci_high", "control"), pl.Float64),
+    "n": pl.Int64,
+    **dict.fromkeys(("detail", "at"), pl.String),
+    **dict.fromkeys(("strength", "p_value"), pl.Float64),
+}
+
+
+def verdicts_of(table: pl.DataFrame, conclusion: str) -> pl.DataFrame:
+    first, (second,), (third,), edits = (
+        set(table.filter(criterion=number)["verdict"]) for number in CRITERIA
+    )
+    encoded = FAILS if FAILS in first else first.pop() if len(first) == 1 else "passes as far as tested"
+    causal = PASSES if conclusion == USED else NOT_SHOWN if edits - {UNTESTED, DESCRIBES} else UNTESTED
+    if causal == PASSES:
+        whole = "passes in full"
+    else:
+        whole = (
+            "use is not shown" if causal == NOT_SHOWN or FAILS in (encoded, second) else "not fully tested"
+        )
+    return pl.DataFrame(
+        {
+            "criterion": [*CRITERIA, None],
+            "name": [*CRITERIA.values(), "the whole test"],
+            "verdict": [encoded, second, third, causal, whole],
+        }
+    )
+
+
+class EvidenceResult(Result):
+    kind = "evidence"
+    title = "Evidence"
+    caption = (
+        "Used: an edit that knows only the label's value gives the counterfactual answer, above random edits, at a "
+        "site where the answer is not yet formed. Carried: only a donor's activations do, so the site holds the label "
+        "or what determines it. Places are chosen on half of the groups, and scored on the other half. Criteria 1 to 3 "
+        "describe, and have no veto."
+    )
+    order = 0
+    about = "target"
+    version = 4
+    shown = ("evidence_results", "evidence_outcomes", "evidence_verdicts")
+
+    def sentence(self) -> str:
+        question, conclusion = f"Is {self.params['target']} used?", self.summary.get("conclusion")
+        if conclusion is None:
+            return f"{question} An earlier version of the test said: {self.summary['verdict']}."
+        if conclusion == UNTESTABLE:
+            return f"{question} Not testable: {self.summary['reason'].rstrip('.')}."
+        edits = self.table.filter(criterion=4)
+        edit = edits.row(by_predicate=pl.col("test") == VALUE_EDIT, named=True)
+        tried = f"No value edit was scored: {edit['detail']}." if edit["site"] is None else _found(edit)
+        if conclusion == UNSHOWN:
+            return f"{question} Not shown at these sites. {tried}"
+        if conclusion == CARRIED:
+            found = _found(edits.filter(verdict=PASSES).row(0, named=True))
+            return f"{question} Carried: a site holds it or what determines it; use is not shown. {found} {tried}"
+        tied = self.table.filter(pl.col("test").is_in(INPUT_TESTS), verdict=FAILS).height
+        rival = f", apart from {self.params['rival']}" if self.params["rival"] else ""
+        return f"{question} Used{rival}{', and not separable from the inputs by a probe' if tied else ''}. {tried}"
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from .chart import evidence_chart
+
+        outcomes, sites = (
+            self[name] if name in self.tables else None for name in ("evidence_outcomes", "evidence_sites")
+        )
+        return evidence_chart(
+            self.table, outcomes, sites, self.params["target"], self.summary.get("conclusion")
+        )
+
+
+def _found(row: dict[str, Any]) -> str:
+    strength = f" of strength {row['strength']:g}" if row["strength"] else ""
+    if row["metric"] == "progress":
+        score = f"makes progress of {with_interval(row)} toward the counterfactual"
+        score += f"; random edits {figure(row['control'])}"
+    else:
+        score = f"gives the counterfactual in {with_interval(row, form='.0%')} of {row['n']} cases"
+        score += f"; random edits in {row['control']:.0%}"
+    p_value = "" if row["p_value"] is None else f" ({p_text(row['p_value'])})"
+    return f"A {row['test']}{strength} at {row['at']}, in {named_site(row)}, {score}{p_value}."
