@@ -145,7 +145,7 @@ def align(
         )
         table = pl.DataFrame(lines, schema_overrides=FIGURES)
         table = table.with_columns(chosen=pl.int_range(pl.len()) == pl.col("loss").arg_min())
-        summary = {"group": together, "floor": scoring.floor}
+        summary = {"group": together, "chance": scoring.chance(scored)}
         return Findings(
             {"align_results": table, "align_losses": pl.DataFrame(curves)}, summary, notes, arrays
         )

@@ -9,6 +9,7 @@ from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure, named_site, scope, with_interval
 from ...analyze.common.subspaces import Subspaces
 from ...schemas.sites import Site
+from ..counterfactuals.scoring import MARGIN
 
 if TYPE_CHECKING:
     import altair as alt
@@ -46,7 +47,7 @@ class AlignResult(Result):
             f"{named_site(row)}{how} {score} on held-out groups; "
             + ", ".join(f"{name} {figure(value)}" for name, value in controls.items())
         )
-        bar = max(*controls.values(), max(row["control"] or 0, 0) + self.summary["floor"])
+        bar = max(self.summary["chance"], *controls.values()) + MARGIN
         if row["ci_low"] is None or row["ci_low"] <= bar:
             return f"{text}. That does not show that it carries {target}."
         return f"{text}. So it carries {target}, or what determines it."

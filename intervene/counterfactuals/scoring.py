@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 OUTCOMES = ["counterfactual", "donor's answer", "new value itself", "unchanged", "other"]
 GOAL, DONORS, VALUE, UNCHANGED, OTHER = OUTCOMES
 NEAR = 0.05
+MARGIN = 0.1
+"""How far an edit's interval must lie above its controls."""
 
 
 class Expected(NamedTuple):
@@ -70,8 +72,6 @@ class Scoring(ABC):
     metric: str
     default_sites: str
     default_marks: str
-    floor: float
-    """How far above its random edits an edit's interval must lie."""
     can_move_answers: bool
     """Whether an edit that knows the value alone could write the answer itself."""
 
@@ -99,6 +99,10 @@ class Scoring(ABC):
     @abstractmethod
     def inability(self, asked: pl.DataFrame) -> str | None:
         """How it is known that the model cannot do the task."""
+
+    @abstractmethod
+    def chance(self, pairs: "Pairs") -> float:
+        """The score of an edit that only confuses the model."""
 
     @abstractmethod
     def lessons(self, cases: list[Case], pairs: "Pairs") -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -131,7 +135,6 @@ class TextScoring(Scoring):
     metric = "share counterfactual"
     default_sites = "resid_post"
     default_marks = "last"
-    floor = 0.1
     can_move_answers = True
 
     def asked(self, run: Run, index: pl.DataFrame) -> pl.DataFrame:
@@ -170,6 +173,9 @@ class TextScoring(Scoring):
         if right - guess >= 0.2 * (1 - guess):
             return None
         return f"it gets {right:.0%} right, and one answer accounts for {guess:.0%}"
+
+    def chance(self, pairs: "Pairs") -> float:
+        return 1 / max(pairs.expected[GOAL].n_unique(), 2)
 
     def lessons(self, cases: list[Case], pairs: "Pairs") -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         goals = [
@@ -224,8 +230,6 @@ class NumberScoring(Scoring):
     metric = "progress"
     default_sites = "attn_out,resid_post"
     default_marks = "x,y"
-    floor = 0.3
-    """An edit that only silences the model makes progress of 1 − 1/√2."""
     can_move_answers = False
     """What the answer must change by depends on x, and the edit does not."""
 
@@ -251,6 +255,10 @@ class NumberScoring(Scoring):
         if error is None or error <= zero / 2:
             return None
         return f"its squared error is {error:.2g}, and that of predicting zero {zero:.2g}"
+
+    def chance(self, pairs: "Pairs") -> float:
+        """That of predicting zero, when the old and new answers are unrelated."""
+        return 1 - 0.5**0.5
 
     def lessons(self, cases: list[Case], pairs: "Pairs") -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         parts = pairs.expected.partition_by("pair")

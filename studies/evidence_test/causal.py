@@ -11,7 +11,7 @@ import polars as pl
 from ...analyze.common.sentences import LEVEL
 from ...intervene.alignment import learning
 from ...intervene.counterfactuals.pairs import Pairing, TooFewCases
-from ...intervene.counterfactuals.scoring import DONORS, OUTCOMES, VALUE, Trial, share_of
+from ...intervene.counterfactuals.scoring import DONORS, MARGIN, OUTCOMES, VALUE, Trial, share_of
 from ...intervene.counterfactuals.value_edits import ValueEdits, random_edits
 from ...intervene.erasure.effects import Erasing
 from ...schemas import ModelError
@@ -167,7 +167,7 @@ class CausalTest:
             self._counts.append(key | {"count": count, "share": share.pop("score")} | share)
         shown = (
             (p_value is None or p_value <= LEVEL)
-            and (own["ci_low"] or 0) > max(scores[1:].mean(), 0) + self.scoring.floor
+            and (own["ci_low"] or 0) > max(scores[1:].mean(), self.scoring.chance(pairs)) + MARGIN
             and all(
                 scores[0] > (share_of(other, pairs, outputs[0])["score"] or 0) for other in (DONORS, VALUE)
             )

@@ -46,6 +46,8 @@ class Search:
             values,
             pairs,
         )
+        # With few answers, an edit that goes too far gives the same one as an edit that is right.
+        self.strengths = STRENGTHS if self.scoring.chance(pairs) < 1 / 3 else STRENGTHS[:1]
         self.telling = None
         if self.scoring.can_move_answers:
             with suppress(TooFewCases):
@@ -63,13 +65,15 @@ class Search:
     def table(self, editor: "Editor", marks: Sequence[str], sites: Sequence[Site]) -> pl.DataFrame:
         """`evidence_sites`. Among many places, a few cases and layers first choose the mark."""
         if len(marks) == 1 or len(marks) * len(sites) <= MAX_PLACES:
-            return pl.concat(self._try(editor, at, sites, CASES, STRENGTHS) for at in marks)
+            return pl.concat(self._try(editor, at, sites, CASES, self.strengths) for at in marks)
         layers = sorted({site.layer for site in sites})
         few = {part[len(part) // 2] for part in np.array_split(layers, min(FEW_LAYERS, len(layers)))}
         some = [site for site in sites if site.layer in few]
-        coarse = pl.concat(self._try(editor, at, some, FEW_CASES, STRENGTHS[1:2]) for at in marks)
+        coarse = pl.concat(self._try(editor, at, some, FEW_CASES, self.strengths[:2][-1:]) for at in marks)
         at = (best(coarse, VALUE_EDIT) or best(coarse, PATCH) or {"at": marks[-1]})["at"]
-        return pl.concat([coarse.filter(pl.col("at") != at), self._try(editor, at, sites, CASES, STRENGTHS)])
+        return pl.concat(
+            [coarse.filter(pl.col("at") != at), self._try(editor, at, sites, CASES, self.strengths)]
+        )
 
     def _try(
         self, editor: "Editor", at: str, sites: Sequence[Site], count: int, strengths: Sequence[float]
