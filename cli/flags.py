@@ -26,12 +26,12 @@ EXTRAS = {
 
 
 def _typed_as(option: Option) -> Any:
-    """What the command line makes of a value. All but whole numbers and switches arrive as text."""
+    """What the command line makes of a value. All but numbers and switches arrive as text."""
     if option.flag.repeated:
         return list[str]
     if get_origin(option.kind) is Literal:
         return option.kind
-    return next((kind for kind in (bool, int, Path) if option.kind in (kind, kind | None)), str)
+    return next((kind for kind in (bool, int, float, Path) if option.kind in (kind, kind | None)), str)
 
 
 def _parameter(name: str, option: Option) -> Parameter:

@@ -212,14 +212,15 @@ class TextScoring(Scoring):
         return share_of(GOAL, pairs, outputs)
 
     def merits(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[float]:
-        """The mean probability of the counterfactual."""
+        """A case counts 1 if the counterfactual leads, and otherwise its probability."""
         from ...extract.engine.variants import Variant
 
         edits = edits_of(editor.run, pairs, trials)
         goals = [case.spell(pairs.expected[GOAL][pair]) for pair, _, case, _ in edits[:: len(trials)]]
         variants = [Variant(case.tokens, [edit], [goals[pair]]) for pair, _, case, edit in edits]
         found = editor.outcomes(variants, "Choosing a site")
-        return np.exp([each.logprobs[0] for each in found]).reshape(len(pairs), -1).mean(0).tolist()
+        merits = [1.0 if each.greedy[0] else np.exp(each.logprobs[0]) for each in found]
+        return np.reshape(merits, (len(pairs), -1)).mean(0).tolist()
 
 
 def _folded(seen: Expected) -> Expected:
@@ -234,8 +235,9 @@ class NumberScoring(Scoring):
     """What the answer must change by depends on x, and the edit does not."""
 
     def asked(self, run: Run, index: pl.DataFrame) -> pl.DataFrame:
+        """The first prediction is left out, as nothing could inform it."""
         spans = index.group_by("example_id").agg(_first=pl.min("position"), _last=pl.max("position") + 1)
-        asked = run.samples(at="x").join(spans, on="example_id", maintain_order="left")
+        asked = run.samples(at="x", where="context > 0").join(spans, on="example_id", maintain_order="left")
         return asked.filter(pl.col("position").is_between("_first", "_last")).drop_nulls("expected")
 
     def answer_label(self, run: Run) -> str | None:

@@ -107,7 +107,7 @@ def _search_panel(sites: pl.DataFrame, scored: pl.DataFrame) -> Any:
     )
     progress = "progress" in scored["metric"]
     scale = alt.Scale(domain=[-0.25 if progress else 0, 1], clamp=True)
-    y = alt.Y("merit:Q", title="Progress" if progress else "Probability of the counterfactual", scale=scale)
+    y = alt.Y("merit:Q", title="Progress" if progress else "Share counterfactual (smoothed)", scale=scale)
     colour = alt.Color(
         "name:N",
         title="Edit",

@@ -121,9 +121,12 @@ class Search:
 
 
 def best(table: pl.DataFrame, method: str) -> dict[str, Any] | None:
-    """An edit's best line where the answer is not formed. Of two that do about as well, the weaker is taken."""
+    """An edit's best line where the answer is not formed, at the least strength that does nearly as well as any.
+
+    A strong edit can work at a site that the model does not otherwise read.
+    """
     lines = table.filter(~pl.col("formed"), method=method)
     if lines.is_empty():
         return None
-    near = lines.filter(pl.col("merit") >= pl.col("merit").max() - 0.02 * pl.col("merit").max().abs())
+    near = lines.filter(pl.col("merit") >= pl.col("merit").max() - 0.2 * pl.col("merit").max().abs())
     return near.sort("strength", "merit", descending=[False, True], maintain_order=True).row(0, named=True)

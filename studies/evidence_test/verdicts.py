@@ -64,8 +64,10 @@ def evidence(
     probed, notes = ",".join(parse_names(at)) or task.answer_mark, []
     labels = [target, group, counterfactual, rival, *parse_names(given)]
     described = drop_missing(choose_samples(run, probed, where, labels), [target], [])
-    marks = parse_names(at) or _usual_marks(run, described, probed)
+    marks = parse_names(at) or _usual_marks(run, described, where)
     index = drop_missing(choose_samples(run, marks, where, labels), [target, rival], notes)
+    if len(marks) > 1:  # so that each mark is tried on the same examples
+        index = index.filter(pl.col("mark").n_unique().over("example_id") == len(marks))
     covariates = [*(parse_names(given) or task.inputs), scoring.answer_label(run)]
     covariates = [
         name
@@ -90,7 +92,9 @@ def evidence(
             untested("a mean is not a position, so it cannot be edited"),
         )
         try:
-            if marks != ["mean"]:
+            if index.is_empty():
+                fourth = untested(f"no example has all of the marks {', '.join(marks)}")
+            elif marks != ["mean"]:
                 sources = {"donor": donor, "counterfactual": counterfactual, "rival": rival}
                 pairing = Pairing(run, index, target, together, seed, given=parse_names(given), **sources)
                 test = CausalTest(pairing, index, together, covariates, rival, sample)
@@ -130,12 +134,16 @@ def evidence(
     return obtain_with_model(EvidenceResult, run, params, key, compute, loading, recompute, swept)
 
 
-def _usual_marks(run: Run, described: pl.DataFrame, answer_mark: str) -> list[str]:
+def _usual_marks(run: Run, described: pl.DataFrame, where: str | None) -> list[str]:
     """The stored marks that all of these examples have, in their order; of very many, the last."""
-    marks = run.marks.join(described, on="example_id", how="semi")
-    found = (
-        marks.group_by("mark").agg(pl.n_unique("example_id"), pl.mean("position")).sort("position", "mark")
+    names = (
+        run.marks["mark"].unique() if run.kind.has_tokenizer else parse_names(SCORING[run.kind].default_marks)
     )
-    names = found.filter(example_id=described["example_id"].n_unique())["mark"]
-    others = [name for name in names if name != answer_mark and stores(run, name)]
-    return [*others[1 - MAX_MARKS :], answer_mark]
+    samples = run.samples(at=[name for name in names if stores(run, name)], where=where)
+    found = (
+        samples.join(described, on="example_id", how="semi")
+        .group_by("mark")
+        .agg(pl.n_unique("example_id"), pl.mean("position"))
+    )
+    common = found.filter(example_id=described["example_id"].n_unique()).sort("position", "mark")["mark"]
+    return common.tail(MAX_MARKS).to_list()

@@ -264,6 +264,18 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
             f"{counts}. Succeeding: {names(models.filter(**{f'{mode}_class': 'succeeds'}))}",
             "the true w, and a random edit: figure 5",
         )
+    if "align_score" in models.columns:
+        top, others = (
+            highest(models, "align_score"),
+            models.select(pl.max("align_decoy", "align_untrained")).row(0),
+        )
+        yield (
+            "Does interchanging a learned subspace?",
+            "not tried",
+            f"progress of 0.5 or more in {(models['align_score'] >= 0.5).sum()} of {n}; at most "
+            f"{figure(top['align_score'])}, in ({top['depth']}, {top['width']})",
+            f"toward a decoy: at most {figure(others[0])}; untrained: at most {figure(others[1])}",
+        )
     pair = models.filter(pl.col("width").is_in([2, 8]), depth=4)
     if pair.height:
         yield (

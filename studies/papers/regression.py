@@ -10,21 +10,20 @@ import polars as pl
 
 from ...analyze import ProbeResult, apply_probe, probe
 from ...analyze.common.result import Findings
-from ...intervene import steer
+from ...intervene import align
 from ...schemas import InputError, ModelError
 from ...schemas import options as o
 from ...schemas.options import Flag
 from ...store import Run
 from ...system.terminal import hushed, say
 from ..reports.report import report as write_report
-from .regression_classes import NEW_W, classify
+from .regression_edits import set_w
 from .regression_result import RegressionResult
 
 CHOOSING, SCORING = "example_id % 2 = 0", "example_id % 2 = 1"
 EVEN_CONTEXTS = "context > 0 and context % 8 = 0"
 CURVE_CONTEXTS = f"(context in (1, 2, 4) or {EVEN_CONTEXTS})"
 SITES = "attn_out,resid_mid,mlp_out,resid_post"
-STEERED = 200
 MIN_SAMPLE = 40
 
 by_context = partial(probe, target="w", at="x", by="context")
@@ -64,7 +63,7 @@ def study_regression(
         raise ModelError("Every model of the grid diverged, so there is nothing to study.")
     run_all = partial(extract, toys, out=out, task="regression", sample=sample, device=device)
     trained = run_all()
-    controls = run_all(random_init=True, at="x").extracted, run_all(split="ood", at="x").extracted
+    controls = run_all(random_init=True).extracted, run_all(split="ood", at="x").extracted
     saved = []
     with trained.one_refresh(), hushed():
         for count, names in enumerate(zip(trained.extracted, *controls, strict=True), 1):
@@ -93,6 +92,8 @@ def _best(result: ProbeResult, **only: Any) -> dict[str, Any]:
 
 def _study_model(run: Run, untrained: Run, ood: Run, device: str | None) -> Findings:
     """Every site is chosen on the even sequences, and scored on the odd ones."""
+    from ...extract.engine.editor import Editor
+
     parts: list[str] = []
 
     def kept(result: Any) -> Any:
@@ -148,46 +149,31 @@ def _study_model(run: Run, untrained: Run, ood: Run, device: str | None) -> Find
         "variance_site": f"{best['site']} {best['layer']}",
     }
 
-    # Overwriting the stream itself would erase x too, so the edit goes to what attention adds.
-    site = _best(reverse, metric="variance_explained", site="attn_out")
-    encoder = kept(by_context(run, kind="reverse", where=f"{CHOOSING} and context > 0", **site))
-    edit = partial(
-        steer,
-        run,
-        probe=encoder,
-        site="attn_out",
-        layer=site["layers"],
-        at="x",
-        sample=STEERED,
-        controls=1,
-        device=device,
+    fitted, scored_on = (
+        run.samples(at="x,y", where=f"{half} and context > 0") for half in (CHOOSING, SCORING)
     )
-    edit = partial(edit, where=f"{SCORING} and context > 0")
-    intact = kept(edit(mode="overwrite")).table.filter(edit="steered")["mse_after"][0]
-    outputs = {
-        mode: kept(edit(mode=mode, value=NEW_W))["steer_outputs"] for mode in ("overwrite", "difference")
+    with Editor(run, device=device) as editor:
+        edited, slopes = set_w(editor, fitted, scored_on, run.sweep(SITES, run.choose_layers(None)))
+    line |= edited
+
+    learned = kept(
+        align(
+            run,
+            target="w",
+            rank=min(2, run.width // 2) or 1,
+            sites="resid_mid",
+            layers=run.choose_layers(None)[:2],
+            untrained=untrained.name,
+            device=device,
+        )
+    )
+    best = learned.table.row(by_predicate=pl.col("chosen"), named=True)
+    line |= {
+        f"align_{name}": best[name] for name in ("rank", "score", "ci_low", "ci_high", "decoy", "untrained")
     }
-    slopes = pl.concat(_slopes(run, each, mode) for mode, each in outputs.items())
-    line |= {"edit_site": f"attn_out {site['layers']}", "true_w_mse": intact}
-    for mode in outputs:
-        own = slopes.filter(mode=mode, edit="steered")
-        line |= {
-            f"{mode}_w": own["w_after"].median(),
-            f"{mode}_class": classify(own, line["mse"], intact if mode == "overwrite" else None),
-        }
+    line["align_site"] = f"{best['site']} {best['layer']}"
     table = pl.DataFrame([line], schema_overrides={"tracking_r": pl.Float64, "steps": pl.Int64})
     return Findings(
         {"regression_models": table, "regression_curves": curves, "regression_slopes": slopes},
         {"parts": parts},
     )
-
-
-def _slopes(run: Run, outputs: pl.DataFrame, mode: str) -> pl.DataFrame:
-    """The slope that the model acts on in each sequence, by least squares: ŷ / x is wild where x is small."""
-    x = pl.col("input")
-    slopes = outputs.group_by("edit", "example_id", maintain_order=True).agg(
-        **{f"w_{when}": (x * pl.col(f"output_{when}")).sum() / (x * x).sum() for when in ("before", "after")}
-    )
-    return slopes.join(
-        run.examples.select("example_id", "w"), on="example_id", maintain_order="left"
-    ).with_columns(mode=pl.lit(mode))

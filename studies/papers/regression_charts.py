@@ -56,8 +56,11 @@ def figures(models: pl.DataFrame, curves: pl.DataFrame, slopes: pl.DataFrame) ->
         ),
         "intervention": (
             titled(_intervention(models, slopes), f"5. The slope ŵ after setting w to {NEW_W}"),
-            "The median and the quartiles of ŵ over sequences, after editing the attention output that w explains "
-            "best. Grey is a random edit of the same norm. " + RULE + spread,
+            "The median and the quartiles of ŵ over sequences, after editing every x and y at the site that does "
+            "best on other sequences. Grey is a random edit of the same norm. "
+            + RULE
+            + " Last is the progress, in "
+            "root-mean-square distance, when a learned subspace is taken from a donor." + spread,
         ),
     }
 
@@ -197,10 +200,10 @@ def _intervention(models: pl.DataFrame, slopes: pl.DataFrame) -> Any:
         frame = frame.join(models, on="run", maintain_order="left").select(
             "model",
             "seed",
-            "edit_site",
             "median",
             "low",
             "high",
+            site=f"{mode}_site" if f"{mode}_site" in models.columns else "edit_site",
             slot=pl.format("{} {}", "edit", "seed"),
             outcome=pl.when(edit="steered").then(f"{mode}_class").otherwise(pl.lit("random edit")),
         )
@@ -209,7 +212,7 @@ def _intervention(models: pl.DataFrame, slopes: pl.DataFrame) -> Any:
             _model_axis(models),
             alt.XOffset("slot:N"),
             alt.Color("outcome:N", title="Class", scale=scale),
-            tooltip=tooltips(frame, "model", "seed", "edit_site", "outcome", "median", "low", "high"),
+            tooltip=tooltips(frame, "model", "seed", "site", "outcome", "median", "low", "high"),
         )
         goal = (
             chart_of(pl.DataFrame({"goal": [NEW_W]}))
@@ -226,4 +229,29 @@ def _intervention(models: pl.DataFrame, slopes: pl.DataFrame) -> Any:
                 width=max(27 * models["model"].n_unique(), 260), height=200, title=title
             )
         )
-    return alt.vconcat(*panels)
+    if "align_score" in models.columns:
+        panels.append(_aligned(models))
+    return alt.vconcat(*panels).resolve_scale(color="independent")
+
+
+def _aligned(models: pl.DataFrame) -> Any:
+    series = {"align_score": "learned", "align_decoy": "toward a decoy", "align_untrained": "untrained model"}
+    frame = pl.concat(
+        models.select("model", "seed", "align_site", series=pl.lit(name), progress=column)
+        for column, name in series.items()
+    )
+    return (
+        chart_of(frame.reverse())
+        .mark_circle(size=45, opacity=1)
+        .encode(
+            _model_axis(models),
+            alt.Y("progress:Q", title="Progress", scale=alt.Scale(domain=[-0.25, 1], clamp=True)),
+            alt.Color("series:N", title=None, scale=colours(list(series.values()), [BLUE, ORANGE, GREY])),
+            tooltip=tooltips(frame, *frame.columns),
+        )
+        .properties(
+            width=max(27 * models["model"].n_unique(), 260),
+            height=200,
+            title="Interchanging a learned subspace",
+        )
+    )

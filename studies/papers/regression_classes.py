@@ -15,12 +15,13 @@ RULE = (
 )
 
 
+def progress(before: np.ndarray | pl.Series, after: np.ndarray | pl.Series) -> float:
+    return float(1 - np.median(np.abs(after - NEW_W)) / np.median(np.abs(before - NEW_W)))
+
+
 def classify(slopes: pl.DataFrame, mse: float, true_w_mse: float | None) -> str:
     """`RULE`, given each sequence's slope before and after the edit."""
     before, after = slopes["w_before"].to_numpy(), slopes["w_after"].to_numpy()
-
-    def progress(before: np.ndarray, after: np.ndarray) -> float:
-        return float(1 - np.median(np.abs(after - NEW_W)) / np.median(np.abs(before - NEW_W)))
 
     if mse > ZERO_MSE / 2:
         return "fails"

@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 
 class RegressionResult(Result):
     kind = "regression"
-    version = 2
+    version = 3
     title = "The linear-regression study"
     shown = ("regression_models",)
 
     def displays(self) -> list[pl.DataFrame]:
         columns = ("depth", "width", "seed", "mse", "linear_r2", "quadratic_r2", "quadratic_site", "variance")
         return [
-            self.table.select(*columns, "overwrite_w", "overwrite_class", "difference_w", "difference_class")
+            self.table.select(*columns, pl.col("^(overwrite|difference)_(w|class)$"), pl.col("^align_score$"))
         ]
 
     def figures(self) -> dict[str, tuple[Any, str]]:

@@ -1,15 +1,21 @@
+import known_models
+import numpy as np
 import polars as pl
 import pytest
+from simulations import circuits
+from simulations.mechanisms import MECHANISMS, Sums
 
 from midstream.analyze import probe
 from midstream.extract import extract
 from midstream.intervene import steer
+from midstream.intervene.counterfactuals.pairs import Pairing
+from midstream.intervene.counterfactuals.rules import NoCounterfactual, find_rule
+from midstream.intervene.counterfactuals.value_edits import ValueEdits
 from midstream.schemas import InputError
+from midstream.schemas.sites import Site
 from midstream.store import open_store
 from midstream.studies import evidence
-from midstream.studies.evidence_test.causal import find_cases
-from midstream.studies.evidence_test.inquiry import Inquiry
-from midstream.studies.evidence_test.outcomes import OUTCOMES
+from midstream.studies.evidence_test import verdicts
 from support.toys import hand_built
 
 
@@ -20,24 +26,25 @@ def toy_run(kind, folder):
 
 
 @pytest.mark.parametrize(
-    ("kind", "encoded", "causal"),
+    ("kind", "encoded", "conclusion"),
     [
-        ("uses", True, True),
-        ("ignores", True, False),
-        ("inputs", False, False),
-        ("answer", False, False),
-        ("nothing", False, False),
+        ("uses", True, "used"),
+        ("ignores", True, "not shown"),
+        ("inputs", False, "not testable"),
+        ("answer", False, "not shown"),
+        ("nothing", False, "not testable"),
     ],
 )
 @pytest.mark.slow
-def test_only_the_model_that_uses_the_quantity_passes_in_full(kind, encoded, causal, tmp_path):
+def test_only_the_model_that_uses_the_quantity_passes_in_full(kind, encoded, conclusion, tmp_path):
     run, model = toy_run(kind, tmp_path)
-    result = evidence(run, target="w", where="context < 12", model=model)
-    verdicts = result["evidence_verdicts"]["verdict"].to_list()
-    assert verdicts[0] == ("passes" if encoded else "fails")
-    assert verdicts[3] == ("passes" if causal else "not shown at these sites")
-    assert verdicts[4] == ("passes in full" if kind == "uses" else "use is not shown")
-    assert result.chart().to_dict() and (not causal or verdicts[1] == "passes")
+    result = evidence(run, target="w", where="context < 12", sample=30, model=model)
+    found = result["evidence_verdicts"]["verdict"].to_list()
+    assert found[0] == ("passes" if encoded else "fails")
+    assert found[3] == ("passes" if conclusion == "used" else "not shown at these sites")
+    assert found[4] == ("passes in full" if kind == "uses" else "use is not shown")
+    assert result.summary["conclusion"] == conclusion and conclusion in result.sentence().lower()
+    assert result.chart().to_dict() and (conclusion != "used" or found[1] == "passes")
 
 
 def test_without_the_model_the_fourth_criterion_waits_for_it(tmp_path):
@@ -69,14 +76,15 @@ def test_setting_w_in_a_hand_built_model_gives_that_slope(mode, tmp_path):
 
 def test_arithmetic_cases_have_the_right_counterfactuals_and_distinct_outcomes(store, cli):
     run = open_store(store).run()
-    inquiry = Inquiry(run, "intermediate", "last", None, "resid_post", "0", "subexpression", 0)
-    cases, others = (find_cases(inquiry, half, 40, None, None) for half in (True, False))
-    assert not set(cases.index["subexpression"]) & set(others.index["subexpression"])
+    pairing = Pairing(run, run.samples(at="last"), "intermediate", "subexpression", 0)
+    pairs, others = (pairing.find(half, 40) for half in (True, False))
+    rows = {row["example_id"]: row for row in run.examples.to_dicts()}
+    one, other = (
+        {rows[each]["subexpression"] for each in [*half.own, *half.donor]} for half in (pairs, others)
+    )
+    assert not one & other
     for own, donor, expected in zip(
-        cases.index.to_dicts(),
-        cases.donors.to_dicts(),
-        cases.expected.sort("example_id").to_dicts(),
-        strict=True,
+        map(rows.get, pairs.own), map(rows.get, pairs.donor), pairs.expected.to_dicts(), strict=True
     ):
         at = (
             own["expression"].find
@@ -85,12 +93,10 @@ def test_arithmetic_cases_have_the_right_counterfactuals_and_distinct_outcomes(s
         )
         start = at(own["subexpression"])
         rewritten = own["expression"][:start] + str(donor["intermediate"]) + own["expression"][start + 5 :]
-        assert (
-            eval(rewritten) == int(expected["counterfactual"])
-            and len({expected[name] for name in OUTCOMES[:4]}) == 4
-        )
+        assert eval(rewritten) == int(expected["counterfactual"]) != own["answer"]
     printed = cli("evidence", store, "--target", "intermediate", "--sample", 20).out
     assert "donor's answer" in printed and "--random-init" in printed and "use is not shown" in printed
+    assert evidence(run, target="intermediate", sample=20).summary["reason"].startswith("the model cannot do")
 
 
 def test_users_columns_name_the_donor_and_the_counterfactual(llama, tmp_path):
@@ -109,3 +115,80 @@ def test_users_columns_name_the_donor_and_the_counterfactual(llama, tmp_path):
         "evidence_outcomes"
     ]
     assert counts.group_by("method", "edit").agg(pl.sum("count"))["count"].to_list() == [12] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "conclusion"),
+    [
+        ("uses it, and slips after", "used"),
+        ("uses it for a yes or no", "used"),
+        ("uses a sum", "used"),
+        ("holds it, and looks the answer up", "carried"),
+        ("holds it, and looks up a yes or no", "carried"),
+        ("holds it, and uses a proxy", "not shown"),
+        ("holds only the answer", "not shown"),
+        ("holds nothing", "not testable"),
+    ],
+)
+def test_the_conclusion_is_right_on_a_model_built_by_hand(name, conclusion, tmp_path):
+    sums = Sums(MECHANISMS[name], 0)
+    run, model = sums.run(circuits.build(sums), tmp_path / "s")
+    options = dict(
+        target="intermediate", group="operands", rival=sums.mechanism.rival, sample=40, model=model
+    )
+    result = evidence(run, **options)
+    assert result.summary["conclusion"] == conclusion
+    assert (result.summary["verdict"] == "passes in full") == (conclusion == "used")
+    if conclusion == "used":
+        assert "at last, in resid_post of layer 0" in result.sentence()
+        assert result["evidence_sites"].filter("formed")["at", "layer"].unique().rows() == [("last", 1)]
+
+
+@pytest.mark.slow
+def test_the_conclusion_is_right_on_a_trained_model():
+    (line,) = known_models.conclude("uses it", "trained", 0)
+    assert line["conclusion"] == "used" and line["accuracy"] > 0.9
+
+
+def test_a_value_edit_moves_the_value_and_not_what_comes_with_it(tmp_path):
+    """Here c is made to follow the value, so a plain difference of means would move c too."""
+    sums = Sums(MECHANISMS["uses it"], 0)
+    run, _ = sums.run(circuits.build(sums), tmp_path / "s")
+    index = run.samples(at="last", where="(intermediate > 20) = (c > 3) or example_id % 5 = 0")
+    held = np.column_stack([index["intermediate"], index["c"]]).astype(float)
+    run.values = lambda site, lines: np.pad(
+        held[np.searchsorted(index["example_id"], lines["example_id"])], [(0, 0), (0, 254)]
+    )
+    edits = ValueEdits(run, index, "intermediate", "operands", [], None, 0)
+    pairs = Pairing(run, index, "intermediate", "operands", 0).find(True, 50, allowed=edits.allows)
+    own, donors = pairs.samples(index)
+    moves = edits.moves(Site("resid_post", 0), own, donors)
+    np.testing.assert_allclose(moves[:, 0], donors["intermediate"] - own["intermediate"], atol=1e-3)
+    assert np.abs(moves[:, 1]).max() < 0.15 and np.corrcoef(held.T)[0, 1] > 0.4
+    assert not {25, 49, 64, 81} & {
+        *own["intermediate"],
+        *donors["intermediate"],
+    }  # one pair of operands gives each
+
+
+def test_counterfactuals_are_found_from_templates_and_their_lack_is_said_first(
+    llama, tmp_path, monkeypatch, capsys
+):
+    rows = [
+        dict(prompt=f"the {ask} of {i} is", thing=i, answer=i + shift, ask=ask, noise=(7 * i + shift) % 11)
+        for i in range(10, 40)
+        for ask, shift in (("a", 100), ("b", 200))
+    ]
+    run = extract(llama, out=tmp_path / "s", prompts=rows, answer_column="answer").run()
+    lines = run.samples(at="last")
+    rule = find_rule(run, lines, "thing", [])
+    assert [rule.answer(lines.row(line, named=True), 25) for line in (0, 1)] == [125, 225]
+    assert "same template" in rule.notes[0] and rule.answer(lines.row(0, named=True), 99) is None
+    with pytest.raises(NoCounterfactual, match="it alone decides the answer"):
+        find_rule(run, lines.filter(ask="a"), "thing", [])
+
+    monkeypatch.setattr(verdicts, "describe", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        evidence(run, target="noise")
+    assert "No counterfactual is known for noise" in capsys.readouterr().err

@@ -12,7 +12,7 @@ import pytest
 from midstream.analyze import Result, apply_probe, probe
 from midstream.analyze.common.result import Findings
 from midstream.extract import extract
-from midstream.intervene import patch, steer
+from midstream.intervene import align, erase, patch, steer
 from midstream.store import open_store
 from midstream.studies import evidence, report
 from midstream.studies.reports.commands import result_kinds
@@ -59,6 +59,8 @@ def test_the_reports_commands_make_the_store_again(llama, tmp_path, monkeypatch,
         at="last",
     )
     evidence(sums, target="intermediate", layers=1, sample=10)
+    learned = align(sums, target="intermediate", layers=0, rank=2, steps=2, sample=10)
+    probe(sums, target="a", subspace=learned), erase(sums, target="a", layers=0, sample=5, controls=2)
     commands = commands_in(report("s.zarr"))
     assert [words[0] for words in commands].count("extract") == 2 and len(commands) == 7
 
@@ -82,7 +84,18 @@ def test_the_command_for_a_run_of_format_1_finds_it_complete(tmp_path, monkeypat
 
 def test_every_kind_of_result_describes_itself():
     kinds = result_kinds()
-    assert {"evidence", "lens", "patch", "probe", "regression", "steer", "swap", "umap"} <= set(kinds)
+    assert {
+        "align",
+        "erase",
+        "evidence",
+        "lens",
+        "patch",
+        "probe",
+        "regression",
+        "steer",
+        "swap",
+        "umap",
+    } <= set(kinds)
     for kind in (each for name, each in kinds.items() if name != "regression"):  # which has five captions
         assert kind.title and kind.caption and kind.sentence is not Result.sentence
 

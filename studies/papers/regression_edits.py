@@ -1,0 +1,103 @@
+"""Setting w as the paper's authors do: a reverse probe for each position, written at x and y alike, at any site."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from ...intervene.steering.changes import Change
+from ...intervene.steering.null import distances, random_directions
+from ...schemas.sites import Site
+from .regression_classes import NEW_W, classify, progress
+
+if TYPE_CHECKING:
+    from ...extract.engine.editor import Editor
+
+MODES = ("overwrite", "difference")
+TRIED, STEERED = 50, 200
+
+
+class SettingW:
+    """Probes are fitted, and a site is chosen, on the sequences of `choosing`."""
+
+    def __init__(self, editor: "Editor", choosing: pl.DataFrame) -> None:
+        self.editor, self.run, self.choosing = editor, editor.run, choosing
+
+    def changes(self, site: Site, index: pl.DataFrame) -> dict[str, Change]:
+        """Each mode's change, and the overwriting of each sequence's own w."""
+        fitted = _powers(self.choosing)
+        values = self.run.values(site, self.choosing).reshape(len(fitted), -1)
+        weights, own = np.linalg.lstsq(fitted, values)[0], _powers(index)
+        true, new = (
+            (each @ weights).reshape(index.height, -1) for each in (own, np.vander([NEW_W] * len(own), 3))
+        )
+        return {
+            "overwrite": Change("set", new),
+            "difference": Change("add", new - true),
+            "true": Change("set", true),
+        }
+
+    def outputs(self, index: pl.DataFrame, trials: list[tuple[Site, Change]]) -> list[pl.DataFrame]:
+        from ...intervene.steering.trials import try_changes
+
+        return try_changes(self.editor, index, trials).partition_by("trial")
+
+    def best_sites(self, sites: list[Site]) -> dict[str, Site]:
+        """For each mode, where it makes most progress."""
+        tried = _first(self.choosing, TRIED)
+        changes = [self.changes(site, tried) for site in sites]
+        best = {}
+        for mode in MODES:
+            found = self.outputs(
+                tried, [(site, each[mode]) for site, each in zip(sites, changes, strict=True)]
+            )
+            best[mode] = sites[
+                int(np.argmax([progress(*_slopes(each)["w_before", "w_after"]) for each in found]))
+            ]
+        return best
+
+
+def set_w(
+    editor: "Editor", choosing: pl.DataFrame, scoring: pl.DataFrame, sites: list[Site]
+) -> tuple[dict[str, Any], pl.DataFrame]:
+    """A model's columns of `regression_models`, and its lines of `regression_slopes`."""
+    run, setting, index = editor.run, SettingW(editor, choosing), _first(scoring, STEERED)
+    line, slopes = {}, []
+    for mode, site in setting.best_sites(sites).items():
+        changes, direction = setting.changes(site, index), random_directions(run, site, choosing, 1, 0, [])
+        random = Change("add", distances(changes[mode], run.values(site, index))[:, None] * direction)
+        edited, control, true = setting.outputs(
+            index, [(site, each) for each in (changes[mode], random, changes["true"])]
+        )
+        own, intact = _slopes(edited), None
+        line["edit_site" if mode == "overwrite" else "difference_site"] = f"{site.name} {site.layer}"
+        if mode == "overwrite":
+            line["true_w_mse"] = intact = true.select(
+                (pl.col("output_after") - pl.col("expected")).pow(2).mean()
+            ).item()
+        line[f"{mode}_w"] = own["w_after"].median()
+        line[f"{mode}_progress"] = progress(*own["w_before", "w_after"])
+        line[f"{mode}_class"] = classify(own, run.manifest.columns["mse"], intact)
+        slopes += [
+            each.with_columns(edit=pl.lit(name), mode=pl.lit(mode))
+            for name, each in (("steered", own), ("random", _slopes(control)))
+        ]
+    return line, pl.concat(slopes).join(
+        run.examples.select("example_id", "w"), on="example_id", maintain_order="left"
+    )
+
+
+def _first(index: pl.DataFrame, count: int) -> pl.DataFrame:
+    return index.filter(pl.col("example_id").rank("dense") <= count)
+
+
+def _powers(index: pl.DataFrame) -> np.ndarray:
+    return np.vander(index.unique("example_id", maintain_order=True)["w"].to_numpy(), 3)
+
+
+def _slopes(outputs: pl.DataFrame) -> pl.DataFrame:
+    """The slope that the model acts on in each sequence, by least squares: ŷ / x is wild where x is small."""
+    x = pl.col("input")
+    return outputs.group_by("example_id", maintain_order=True).agg(
+        **{f"w_{when}": (x * pl.col(f"output_{when}")).sum() / (x * x).sum() for when in ("before", "after")}
+    )
