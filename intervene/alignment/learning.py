@@ -71,7 +71,10 @@ class Learner:
             rng.permutation(np.flatnonzero(marks == mark))[: max(MAX_ROWS, count)]
             for mark in range(len(names))
         ]
-        axes = np.stack([randomized_svd(gaps[each], count, random_state=self.seed)[2].T for each in rows])
+        found = [randomized_svd(gaps[each], count, random_state=self.seed)[1:] for each in rows]
+        # Writing where the stream never varies would show nothing about what it holds.
+        count = max(rank, *(np.count_nonzero(sizes > 1e-5 * sizes[0]) for sizes, _ in found))
+        axes = np.stack([each[:count].T for _, each in found])
         start = rng.standard_normal((len(names), count, rank))
         bases, losses = self.trainer.train(site, gaps, marks, axes, start, steps, rate)
         random = (axes @ np.linalg.qr(start).Q).astype(np.float32)

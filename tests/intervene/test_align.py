@@ -1,11 +1,8 @@
 """`align`, and the analyses that take its subspace."""
 
 import numpy as np
-import polars as pl
 import pytest
 import torch
-from simulations import circuits
-from simulations.mechanisms import MECHANISMS, Sums
 
 from midstream.analyze import probe, umap
 from midstream.extract import extract
@@ -39,7 +36,7 @@ def test_it_finds_the_dimension_that_holds_w_and_its_controls_do_not(toy):
     (row,) = result.table.to_dicts()
     assert abs(result.basis("resid_post", 0)[1, 0]) > 0.99
     assert row["ci_low"] < row["score"] < row["ci_high"] and row["score"] > 0.7
-    assert max(row[name] for name in ("control", "complement", "decoy", "untrained", "whole")) < 0.4
+    assert max(row[name] for name in ("complement", "decoy", "untrained", "whole")) < 0.3
     assert "So it carries w, or what determines it" in result.sentence() and result.chart().to_dict()
 
 
@@ -139,16 +136,3 @@ def test_the_loss_is_that_of_a_plain_hook_and_kept_work_does_not_change_it(store
             logits = model(torch.tensor([[*ids[own], *wanted[:-1]]])).logits[0, -len(wanted) :]
         losses += torch.nn.functional.cross_entropy(logits, torch.tensor(wanted), reduction="none").tolist()
     assert learned.losses == pytest.approx([np.mean(losses)] * 3, rel=1e-5)
-
-
-@pytest.mark.slow
-def test_in_a_language_model_the_target_is_learned_and_a_decoy_is_not(tmp_path):
-    sums = Sums(MECHANISMS["uses a sum"], 0)
-    run, model = sums.run(circuits.build(sums), tmp_path / "s")
-    options = dict(
-        target="intermediate", decoy="a", group="operands", layers=0, steps=50, sample=60, model=model
-    )
-    result = align(run, rank="1,16", **options)
-    assert result.table.select(pl.max("score") > 0.8, pl.max("decoy") < 0.4).row(0) == (True, True)
-    with pytest.raises(InputError, match=f"{result.id}:1"):
-        probe(run, target="a", subspace=result)

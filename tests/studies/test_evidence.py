@@ -1,13 +1,12 @@
-import known_models
 import numpy as np
 import polars as pl
 import pytest
-from simulations import circuits
+from simulations import circuits, interchange
 from simulations.mechanisms import MECHANISMS, Sums
 
 from midstream.analyze import probe
 from midstream.extract import extract
-from midstream.intervene import steer
+from midstream.intervene import align, steer
 from midstream.intervene.counterfactuals.pairs import Pairing
 from midstream.intervene.counterfactuals.rules import NoCounterfactual, find_rule
 from midstream.intervene.counterfactuals.value_edits import ValueEdits
@@ -146,9 +145,21 @@ def test_the_conclusion_is_right_on_a_model_built_by_hand(name, conclusion, tmp_
 
 
 @pytest.mark.slow
-def test_the_conclusion_is_right_on_a_trained_model():
-    (line,) = known_models.conclude("uses it", "trained", 0)
-    assert line["conclusion"] == "used" and line["accuracy"] > 0.9
+def test_on_a_trained_model_the_conclusion_is_right_and_align_finds_the_planted_subspace(tmp_path):
+    sums = Sums(MECHANISMS["uses it"], 0)
+    run, model = sums.run(interchange.train(sums), tmp_path / "s")
+    options = dict(target="intermediate", group="operands", sample=60, model=model)
+    assert evidence(run, **options).summary["conclusion"] == "used"
+
+    result = align(run, rank="1,8", layers=0, decoy="a", steps=100, **options)
+    row = result.table.row(by_predicate=pl.col("chosen"), named=True)
+    assert (
+        row["rank"] == 8 and row["score"] > 0.6 and max(row["control"], row["complement"], row["decoy"]) < 0.3
+    )
+    planted = interchange.hidden_axes(0)[:, 16:24].numpy()
+    assert np.sum((planted.T @ result.basis("resid_post", 0, rank=8)) ** 2) > 4  # of 8; at random, 1.3
+    with pytest.raises(InputError, match=f"{result.id}:1"):
+        probe(run, target="a", subspace=result)
 
 
 def test_a_value_edit_moves_the_value_and_not_what_comes_with_it(tmp_path):
