@@ -56,7 +56,7 @@ def conclude(name: str, maker: str, seed: int, kept: Path | None = None) -> list
                     "uses": mechanism.uses,
                 }
                 | {"conclusion": result.summary["conclusion"], "accuracy": run.examples["correct"].mean()}
-                | {column: edit[column] for column in ("score", "ci_low", "control", "p_value")}
+                | {column: edit[column] for column in ("score", "ci_low", "control", "near_miss")}
             )
     return lines
 
@@ -78,7 +78,7 @@ def summarise(table: pl.DataFrame) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 6))
     parser.add_argument("--makers", nargs="+", default=MAKERS, choices=MAKERS)
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the trained weights")
     parser.add_argument("--jobs", type=int)

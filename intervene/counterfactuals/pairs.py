@@ -82,7 +82,7 @@ class Pairing:
         self.ids = self.lines["example_id"].to_numpy()
         self.named = partners(run, donor) if donor else None
         self.rule = (
-            Rule(lambda line, value: line[counterfactual])
+            Rule(lambda line, value: line[counterfactual], general=False)
             if counterfactual
             else find_rule(run, self.lines, target, given)
         )

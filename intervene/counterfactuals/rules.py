@@ -28,6 +28,8 @@ class Rule(NamedTuple):
     answer: Callable[[Line, Any], Any]
     """For a sample and a value; None if it is unknown."""
     notes: Sequence[str] = ()
+    general: bool = True
+    """False if it holds only for the value of the example's own donor."""
 
 
 def find_rule(run: Run, lines: pl.DataFrame, target: str, given: Sequence[str]) -> Rule:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -108,9 +109,32 @@ class CausalTest:
             return line(4, VALUE_EDIT, UNTESTED, detail=detail)
         if place is None:
             return self._nowhere(VALUE_EDIT)
-        unit = self.search.value_edit(place["at"], Site(place["site"], place["layer"]), self.pairs)
-        trial = unit._replace(moves=place["strength"] * unit.moves)
-        return self._judge(editor, VALUE_EDIT, place["at"], trial, CONTROLS) | {"strength": place["strength"]}
+        at, site, strength = place["at"], Site(place["site"], place["layer"]), place["strength"]
+        trial, near = self.search.value_edit(at, site, self.pairs), None
+        if (aims := self._next_values(self.search.values)) is not None:
+            donors = trial.samples.with_columns(aims.gather(trial.samples["_pair"]))
+            near = trial._replace(moves=strength * self.search.values.moves(site, trial.samples, donors))
+        trial = trial._replace(moves=strength * trial.moves)
+        return self._judge(editor, VALUE_EDIT, at, trial, CONTROLS, near) | {"strength": strength}
+
+    def _next_values(self, values: ValueEdits) -> pl.Series | None:
+        """For each pair, the number nearest to the donor's that would give another answer; or else its own.
+
+        An edit that only pushes the inputs the right way hits the counterfactual about as often when aimed there.
+        """
+        pairing, target = self.pairing, self.pairing.target
+        if values.basis.knots is not None or not pairing.lines[target].dtype.is_numeric():
+            return None
+        own, donors = (each.to_dicts() for each in self.pairs.samples(pairing.lines))
+        aims = []
+        for mine, theirs in zip(own, donors, strict=True):
+            new, answer = theirs[target], partial(pairing.rule.answer, mine)
+            nearest = sorted(
+                values.basis.places.keys() - {mine[target], new}, key=lambda each: (abs(each - new), each)
+            )
+            others = (each for each in nearest if not pairing.rule.general or answer(each) != answer(new))
+            aims.append(next(others, mine[target]))
+        return pl.Series(target, aims, pairing.lines[target].dtype)
 
     def _patch(self, editor: "Editor", place: dict[str, Any] | None) -> dict[str, Any]:
         if place is None:
@@ -150,15 +174,18 @@ class CausalTest:
         }
         return line(4, ERASURE, DESCRIBES, site, at=place["at"], **figures)
 
-    def _judge(self, editor: "Editor", method: str, at: str, trial: Trial, controls: int) -> dict[str, Any]:
+    def _judge(
+        self, editor: "Editor", method: str, at: str, trial: Trial, controls: int, near: Trial | None = None
+    ) -> dict[str, Any]:
         """An edit's line. A p-value is asked only of one with enough random edits to give it."""
         pairs, index, target = self.pairs, self.search.samples(at), self.pairing.target
         old, new = (each[target] for each in pairs.samples(index))
         values = self.search.values
         changes = values.basis(new) - values.basis(old) if values else np.ones((len(old), 1))
         null = random_edits(self.run, index, trial, changes, controls, self.pairing.seed)
-        outputs = self.scoring.outputs(editor, pairs, [trial, *null])
+        outputs = self.scoring.outputs(editor, pairs, [trial, *null, *([near] if near else [])])
         own, *random = (self.scoring.score(pairs, each) for each in outputs)
+        near_miss = random.pop()["score"] if near else None
         scores = np.array([each["score"] or 0 for each in (own, *random)])
         p_value = float(np.mean(scores >= scores[0])) if controls == CONTROLS else None
         for (name, part), outcome in product(zip(("edit", "random"), outputs, strict=False), OUTCOMES):
@@ -167,7 +194,8 @@ class CausalTest:
             self._counts.append(key | {"count": count, "share": share.pop("score")} | share)
         shown = (
             (p_value is None or p_value <= LEVEL)
-            and (own["ci_low"] or 0) > max(scores[1:].mean(), self.scoring.chance(pairs)) + MARGIN
+            and (own["ci_low"] or 0)
+            > max(scores[1:].mean(), self.scoring.chance(pairs), near_miss or 0) + MARGIN
             and all(
                 scores[0] > (share_of(other, pairs, outputs[0])["score"] or 0) for other in (DONORS, VALUE)
             )
@@ -176,6 +204,7 @@ class CausalTest:
             "metric": self.scoring.metric,
             "control": scores[1:].mean(),
             "p_value": p_value,
+            "near_miss": near_miss,
             "n": len(pairs),
         }
         detail = f"against {controls} random edits of the same norm"
