@@ -56,7 +56,7 @@ def conclude(name: str, maker: str, seed: int, kept: Path | None = None) -> list
                     "uses": mechanism.uses,
                 }
                 | {"conclusion": result.summary["conclusion"], "accuracy": run.examples["correct"].mean()}
-                | {column: edit[column] for column in ("score", "ci_low", "control", "near_miss")}
+                | {column: edit[column] for column in ("score", "ci_low", "control", "near_miss", "whole")}
             )
     return lines
 

@@ -110,12 +110,15 @@ class CausalTest:
         if place is None:
             return self._nowhere(VALUE_EDIT)
         at, site, strength = place["at"], Site(place["site"], place["layer"]), place["strength"]
-        trial, near = self.search.value_edit(at, site, self.pairs), None
+        trial = self.search.value_edit(at, site, self.pairs)
+        beside = {"whole": learning.interchange(self.run, site, self.search.samples(at), self.pairs)}
         if (aims := self._next_values(self.search.values)) is not None:
             donors = trial.samples.with_columns(aims.gather(trial.samples["_pair"]))
-            near = trial._replace(moves=strength * self.search.values.moves(site, trial.samples, donors))
+            beside["near_miss"] = trial._replace(
+                moves=strength * self.search.values.moves(site, trial.samples, donors)
+            )
         trial = trial._replace(moves=strength * trial.moves)
-        return self._judge(editor, VALUE_EDIT, at, trial, CONTROLS, near) | {"strength": strength}
+        return self._judge(editor, VALUE_EDIT, at, trial, CONTROLS, **beside) | {"strength": strength}
 
     def _next_values(self, values: ValueEdits) -> pl.Series | None:
         """For each pair, the number nearest to the donor's that would give another answer; or else its own.
@@ -175,37 +178,42 @@ class CausalTest:
         return line(4, ERASURE, DESCRIBES, site, at=place["at"], **figures)
 
     def _judge(
-        self, editor: "Editor", method: str, at: str, trial: Trial, controls: int, near: Trial | None = None
+        self, editor: "Editor", method: str, at: str, trial: Trial, controls: int, **beside: Trial
     ) -> dict[str, Any]:
         """An edit's line. A p-value is asked only of one with enough random edits to give it."""
-        pairs, index, target = self.pairs, self.search.samples(at), self.pairing.target
-        old, new = (each[target] for each in pairs.samples(index))
-        values = self.search.values
+        pairs, index, values = self.pairs, self.search.samples(at), self.search.values
+        old, new = (each[self.pairing.target] for each in pairs.samples(index))
         changes = values.basis(new) - values.basis(old) if values else np.ones((len(old), 1))
         null = random_edits(self.run, index, trial, changes, controls, self.pairing.seed)
-        outputs = self.scoring.outputs(editor, pairs, [trial, *null, *([near] if near else [])])
-        own, *random = (self.scoring.score(pairs, each) for each in outputs)
-        near_miss = random.pop()["score"] if near else None
-        scores = np.array([each["score"] or 0 for each in (own, *random)])
-        p_value = float(np.mean(scores >= scores[0])) if controls == CONTROLS else None
-        for (name, part), outcome in product(zip(("edit", "random"), outputs, strict=False), OUTCOMES):
-            share, count = share_of(outcome, pairs, part), int((part["outcome"] == outcome).sum())
+        outputs = self.scoring.outputs(editor, pairs, [trial, *null, *beside.values()])
+        self._count(method, edit=outputs[0], random=outputs[1])
+        scored = [self.scoring.score(pairs, each) for each in outputs]
+        scores, others = np.split([each["score"] or 0.0 for each in scored], [1 + controls])
+        figures = scored[0] | dict(zip(beside, others, strict=True))
+        figures |= {"metric": self.scoring.metric, "control": scores[1:].mean(), "n": len(pairs)}
+        if controls == CONTROLS:
+            figures["p_value"] = np.mean(scores >= scores[0])
+        mistaken = max(share_of(other, pairs, outputs[0])["score"] or 0 for other in (DONORS, VALUE))
+        failure = _failure(figures, self.scoring.chance(pairs), mistaken)
+        detail = failure or f"against {controls} random edits of the same norm"
+        return line(4, method, NOT_SHOWN if failure else PASSES, trial.site, at=at, **figures, detail=detail)
+
+    def _count(self, method: str, **outputs: pl.DataFrame) -> None:
+        for (name, part), outcome in product(outputs.items(), OUTCOMES):
+            share, count = share_of(outcome, self.pairs, part), int((part["outcome"] == outcome).sum())
             key = {"method": method, "edit": name, "outcome": outcome}
             self._counts.append(key | {"count": count, "share": share.pop("score")} | share)
-        shown = (
-            (p_value is None or p_value <= LEVEL)
-            and (own["ci_low"] or 0)
-            > max(scores[1:].mean(), self.scoring.chance(pairs), near_miss or 0) + MARGIN
-            and all(
-                scores[0] > (share_of(other, pairs, outputs[0])["score"] or 0) for other in (DONORS, VALUE)
-            )
-        )
-        figures = own | {
-            "metric": self.scoring.metric,
-            "control": scores[1:].mean(),
-            "p_value": p_value,
-            "near_miss": near_miss,
-            "n": len(pairs),
-        }
-        detail = f"against {controls} random edits of the same norm"
-        return line(4, method, PASSES if shown else NOT_SHOWN, trial.site, at=at, **figures, detail=detail)
+
+
+def _failure(figures: dict[str, Any], chance: float, mistaken: float) -> str | None:
+    """The first rule that an edit breaks."""
+    score, low = figures["score"] or 0, (figures["ci_low"] or 0) - MARGIN
+    broken = {
+        "not clearly above random edits": figures.get("p_value", 0) > LEVEL or low <= figures["control"],
+        "not clearly above chance": low <= chance,
+        "not clearly above an edit aimed at the next value": low <= figures.get("near_miss", 0),
+        "under half of what the donor's whole site does": score - chance
+        < (figures.get("whole", 0) - chance) / 2,
+        "no more often than the donor's answer or the new value itself": score <= mistaken,
+    }
+    return next((reason for reason, holds in broken.items() if holds), None)

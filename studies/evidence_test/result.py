@@ -22,7 +22,7 @@ SCHEMA: dict[str, Any] = {
     **dict.fromkeys(("score", "ci_low", "ci_high", "control"), pl.Float64),
     "n": pl.Int64,
     **dict.fromkeys(("detail", "at"), pl.String),
-    **dict.fromkeys(("strength", "p_value", "near_miss"), pl.Float64),
+    **dict.fromkeys(("strength", "p_value", "near_miss", "whole"), pl.Float64),
 }
 
 
@@ -100,4 +100,5 @@ def _found(row: dict[str, Any]) -> str:
         score += f"; random edits in {row['control']:.0%}"
     p_value = "" if row["p_value"] is None else f" ({p_text(row['p_value'])})"
     near = "" if row["near_miss"] is None else f"; an edit aimed at the next value in {row['near_miss']:.0%}"
-    return f"A {row['test']}{strength} at {row['at']}, in {named_site(row)}, {score}{p_value}{near}."
+    failure = "" if row["verdict"] == PASSES else f" That is {row['detail']}."
+    return f"A {row['test']}{strength} at {row['at']}, in {named_site(row)}, {score}{p_value}{near}.{failure}"
