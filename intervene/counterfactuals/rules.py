@@ -94,6 +94,6 @@ def _twins(lines: pl.DataFrame, key: list[str], target: str, answer: str) -> Rul
     answers = dict(zip(zip(keys.values(), lines[target], strict=True), lines[answer], strict=True))
     same = "template" if key == [TEMPLATE] else " and ".join(key)
     return Rule(
-        lambda line, value: answers.get((keys.get(line["example_id"]), value)),
+        lambda line, value: answers.get((keys.get(line["example_id"], ()), value)),
         [f"The counterfactual is the answer of an example with the same {same}, and the new {target}."],
     )

@@ -76,7 +76,7 @@ class ValueEdits:
         for key, lines in sorted(slices(self.reference, self.by), key=lambda part: len(part[1])):
             part = self.reference[lines]
             values, given = self.basis(part[target]), _columns(run, part, covariates)
-            excluded = rivals(part[rival]) if rivals else np.zeros((len(lines), 0))
+            excluded = rivals(part[rival]) if rival and rivals else np.zeros((len(lines), 0))
             weights, fold = np.zeros((N_FOLDS, *values.T.shape)), self._fold(part)
             for number in range(N_FOLDS):
                 others = (fold != number) & values.any(1)

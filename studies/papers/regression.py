@@ -153,7 +153,9 @@ def _study_model(run: Run, untrained: Run, ood: Run, device: str | None) -> Find
         run.samples(at="x,y", where=f"{half} and context > 0") for half in (CHOOSING, SCORING)
     )
     with Editor(run, device=device) as editor:
-        edited, slopes = set_w(editor, fitted, scored_on, run.sweep(SITES, run.choose_layers(None)))
+        edited, slopes = set_w(
+            editor, fitted, scored_on, run.sweep(SITES, run.choose_layers(None)), line["mse"]
+        )
     line |= edited
 
     learned = kept(

@@ -58,7 +58,7 @@ class SettingW:
 
 
 def set_w(
-    editor: "Editor", choosing: pl.DataFrame, scoring: pl.DataFrame, sites: list[Site]
+    editor: "Editor", choosing: pl.DataFrame, scoring: pl.DataFrame, sites: list[Site], mse: float
 ) -> tuple[dict[str, Any], pl.DataFrame]:
     """A model's columns of `regression_models`, and its lines of `regression_slopes`."""
     run, setting, index = editor.run, SettingW(editor, choosing), _first(scoring, STEERED)
@@ -77,7 +77,7 @@ def set_w(
             ).item()
         line[f"{mode}_w"] = own["w_after"].median()
         line[f"{mode}_progress"] = progress(*own["w_before", "w_after"])
-        line[f"{mode}_class"] = classify(own, run.manifest.columns["mse"], intact)
+        line[f"{mode}_class"] = classify(own, mse, intact)
         slopes += [
             each.with_columns(edit=pl.lit(name), mode=pl.lit(mode))
             for name, each in (("steered", own), ("random", _slopes(control)))
