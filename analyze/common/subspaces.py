@@ -54,7 +54,7 @@ class Subspaces:
         """`wanted` is a result of `align`, its `analysis_id`, or `ID:RANK`."""
         if wanted is None:
             return None
-        name, _, rank = (wanted.id if isinstance(wanted, Result) else wanted).partition(":")
+        name, _, rank = (wanted.id if isinstance(wanted, Result) else str(wanted)).partition(":")
         known = wanted.saved if isinstance(wanted, Result) else run.store.analyses()
         saved = {each.record.id: each for each in known if each.record.kind == "align"}
         require_choice("result of align", name, saved)

@@ -1,4 +1,4 @@
-"""Steering, patching and the swap, on small random models."""
+"""Steering, erasure, patching and the swap, on small random models."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy.special import log_softmax
 
-from midstream.intervene import patch, steer, swap
+from midstream.intervene import erase, patch, steer, swap
 
 from .rates import LEVEL, Rates, just_detectable
 from .worlds import DIGITS, World, forget
@@ -76,6 +76,26 @@ def steering_by_a_vector(folder: Path, trials: int, seed: int) -> Rates:
             rates.alarms.append(row["p_value"] <= LEVEL)
             truth = (study.logprobs(study.values + vector) - study.logprobs(study.values)).mean()
             rates.add_interval("effect", row, truth, "effect ci_low ci_high")
+    return rates
+
+
+def erasure(folder: Path, trials: int, seed: int) -> Rates:
+    """Each prompt's answer is the digit that the model favours. The planted label is how far it favours 7 over 3."""
+    study, rates = Steering(folder, seed), Rates()
+    logits = study.run.readout(study.values)
+    leaning, noise = logits[:, 7] - logits[:, 3], study.world.rng.standard_normal((trials, EXAMPLES))
+    labels = {f"none{t}": each for t, each in enumerate(noise)}
+    labels |= {f"planted{t}": leaning / leaning.std() + each / 2 for t, each in enumerate(noise)}
+    columns = study.columns | labels | {"answer": np.where(leaning > 0, 7, 3)}
+    run = study.world.run(columns, choices="3,7", answer_column="answer")
+    with run.store.one_refresh():
+        for trial in range(trials):
+            for name, outcomes in (("none", rates.alarms), ("planted", rates.finds)):
+                result = erase(
+                    run, target=f"{name}{trial}", layers=1, controls=19, sample=20, seed=trial, model=study.world.loaded
+                )
+                outcomes.append(result.table["p_value"][0] <= LEVEL)
+                forget(result)
     return rates
 
 
@@ -155,6 +175,7 @@ def swapping(folder: Path, trials: int, seed: int) -> Rates:
 CELLS = {
     "steering along a label's difference of means": steering_by_a_label,
     "steering along a random vector": steering_by_a_vector,
+    "erasure, 20 examples": erasure,
     "patching, 20 pairs with small gaps": patching,
     "swap, 3 prompts with 3 controls of each kind": swapping,
 }
