@@ -8,7 +8,6 @@ import polars as pl
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from ...catalog.database import quote_name
 from ...schemas.sites import Names, Numbers, format_numbers, parse_names, parse_numbers
 from ...store.runs import Run
 from ...system.atomic import digest
@@ -106,11 +105,6 @@ def default_group(run: Run, at: Names | None) -> str | None:
     groups = run.manifest.task.groups
     named = {groups.get(mark, groups.get("*")) for mark in parse_names(at) or ["*"]}
     return named.pop() if len(named) == 1 else None
-
-
-def held_out_half(group: str, seed: int) -> str:
-    """SQL for the half of the groups that scores what was chosen or learned on the other half."""
-    return f"md5({quote_name(group)}::varchar || '{seed}') >= '8'"
 
 
 def slices(index: pl.DataFrame, by: str | None) -> Iterator[tuple[Any, np.ndarray]]:

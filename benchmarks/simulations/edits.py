@@ -92,7 +92,13 @@ def erasure(folder: Path, trials: int, seed: int) -> Rates:
         for trial in range(trials):
             for name, outcomes in (("none", rates.alarms), ("planted", rates.finds)):
                 result = erase(
-                    run, target=f"{name}{trial}", layers=1, controls=19, sample=20, seed=trial, model=study.world.loaded
+                    run,
+                    target=f"{name}{trial}",
+                    layers=1,
+                    controls=19,
+                    sample=20,
+                    seed=trial,
+                    model=study.world.loaded,
                 )
                 outcomes.append(result.table["p_value"][0] <= LEVEL)
                 forget(result)

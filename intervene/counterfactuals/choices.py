@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from ...analyze.common.samples import choose_samples, default_group, drop_missing
+from ...catalog.database import quote_name
 from ...schemas.sites import Names, parse_names, sweep
 from ...store.runs import Run
 from ...system.errors import InputError
@@ -17,6 +18,11 @@ def usual_group(run: Run, marks: str) -> str:
         or default_group(run, task_class(run.manifest.task.name).answer_mark)
         or "prompt"
     )
+
+
+def held_out_half(group: str, seed: int) -> str:
+    """SQL for the half of the groups that scores what was chosen or learned on the other half."""
+    return f"md5({quote_name(group)}::varchar || '{seed}') >= '8'"
 
 
 def sites_to_edit(run: Run, sites: Names | None, layers: list[int], usual: str) -> str:

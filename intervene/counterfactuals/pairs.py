@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ...analyze.common.samples import codes, held_out_half
+from ...analyze.common.samples import codes
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ...tasks.registry import task_class
 from ..cases import partners
+from .choices import held_out_half
 from .rules import Line, Rule, find_rule
 from .scoring import SCORING, Expected
 

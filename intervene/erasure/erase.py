@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.result import Findings, fingerprint
-from ...analyze.common.samples import codes, held_out_half, require_run, row_keys
+from ...analyze.common.samples import codes, require_run, row_keys
 from ...analyze.probes.features import Features, unit_of
 from ...analyze.probes.folds import make_folds
 from ...analyze.probes.question import Question
@@ -22,7 +22,7 @@ from ...store.runs import Run
 from ...system.errors import InputError, ModelError, require_at_least, require_choice
 from ...system.terminal import track
 from ...tasks.registry import task_class
-from ..counterfactuals.choices import editable_samples, sites_to_edit, usual_group
+from ..counterfactuals.choices import editable_samples, held_out_half, sites_to_edit, usual_group
 from ..experiment import Loading, OpenEditor, obtain_with_model
 from .effects import MAX_ROWS, Erasing, family_p_values
 from .result import EraseResult, eraser_arrays

@@ -7,10 +7,10 @@ from typing import Any
 import polars as pl
 
 from ...analyze import ProbeResult, probe
-from ...analyze.common.samples import held_out_half
 from ...analyze.common.sentences import highest
 from ...analyze.probes.result import HEADLINES
 from ...catalog.database import quote_text
+from ...intervene.counterfactuals.choices import held_out_half
 from ...schemas.sites import Site
 from ...store import Run
 
