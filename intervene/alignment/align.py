@@ -15,7 +15,8 @@ from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_names, 
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least
 from ..counterfactuals.choices import editable_samples, sites_to_edit, usual_group
-from ..counterfactuals.pairs import MIN_CASES, Pairing, Pairs, check_donor_flags
+from ..counterfactuals.pairing import MIN_CASES, Pairing, check_donor_flags
+from ..counterfactuals.pairs import Pairs
 from ..counterfactuals.scoring import DONORS, SCORING, share_of
 from ..counterfactuals.untrained import untrained_run
 from ..experiment import Loading, OpenEditor, obtain_with_model

@@ -16,11 +16,11 @@ from ...schemas.sites import Site
 from ...store.runs import Run
 from ..cases import Case, load_cases
 from ..experiment import answer_label, answers, says
+from .pairs import Pairs
 from .rules import Line
 
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
-    from .pairs import Pairs
 
 OUTCOMES = ["counterfactual", "donor's answer", "new value itself", "unchanged", "other"]
 GOAL, DONORS, VALUE, UNCHANGED, OTHER = OUTCOMES
@@ -51,7 +51,7 @@ class Trial(NamedTuple):
     moves: np.ndarray
 
 
-def edits_of(run: Run, pairs: "Pairs", trials: Sequence[Trial]) -> list[tuple[int, int, Case, Edit]]:
+def edits_of(run: Run, pairs: Pairs, trials: Sequence[Trial]) -> list[tuple[int, int, Case, Edit]]:
     """Each pair under each trial, with their numbers. A pair's edits are together, as they share its prompt."""
     found, cases = [], load_cases(run, pairs.own.tolist())
     for place, (site, samples, moves) in enumerate(trials):
@@ -101,27 +101,27 @@ class Scoring(ABC):
         """How it is known that the model cannot do the task."""
 
     @abstractmethod
-    def chance(self, pairs: "Pairs") -> float:
+    def chance(self, pairs: Pairs) -> float:
         """The score of an edit that only confuses the model."""
 
     @abstractmethod
-    def lessons(self, cases: list[Case], pairs: "Pairs") -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def lessons(self, cases: list[Case], pairs: Pairs) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """To train on each pair: the input, the positions at which to read, and what should be there."""
 
     @abstractmethod
-    def outputs(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[pl.DataFrame]:
+    def outputs(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[pl.DataFrame]:
         """For each trial, the `outcome` of each line of `pairs.expected`, and what `score` needs."""
 
     @abstractmethod
-    def score(self, pairs: "Pairs", outputs: pl.DataFrame) -> dict[str, Any]:
+    def score(self, pairs: Pairs, outputs: pl.DataFrame) -> dict[str, Any]:
         """`score` and its interval."""
 
     @abstractmethod
-    def merits(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[float]:
+    def merits(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[float]:
         """A smooth score for each trial, by which to choose among them."""
 
 
-def share_of(outcome: str, pairs: "Pairs", outputs: pl.DataFrame) -> dict[str, Any]:
+def share_of(outcome: str, pairs: Pairs, outputs: pl.DataFrame) -> dict[str, Any]:
     """Its interval takes each group as one unit."""
     if (outputs := outputs.drop_nulls("outcome")).is_empty():
         return dict.fromkeys(("score", "ci_low", "ci_high"))
@@ -174,10 +174,10 @@ class TextScoring(Scoring):
             return None
         return f"it gets {right:.0%} right, and one answer accounts for {guess:.0%}"
 
-    def chance(self, pairs: "Pairs") -> float:
+    def chance(self, pairs: Pairs) -> float:
         return 1 / max(pairs.expected[GOAL].n_unique(), 2)
 
-    def lessons(self, cases: list[Case], pairs: "Pairs") -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def lessons(self, cases: list[Case], pairs: Pairs) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         goals = [
             np.array(case.spell(goal), np.int32)
             for case, goal in zip(cases, pairs.expected[GOAL], strict=True)
@@ -187,7 +187,7 @@ class TextScoring(Scoring):
             for case, goal in zip(cases, goals, strict=True)
         ]
 
-    def outputs(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[pl.DataFrame]:
+    def outputs(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[pl.DataFrame]:
         from ...extract.engine.variants import Variant
 
         expected, edits = pairs.expected.to_dicts(), edits_of(editor.run, pairs, trials)
@@ -208,10 +208,10 @@ class TextScoring(Scoring):
             for place in range(len(trials))
         ]
 
-    def score(self, pairs: "Pairs", outputs: pl.DataFrame) -> dict[str, Any]:
+    def score(self, pairs: Pairs, outputs: pl.DataFrame) -> dict[str, Any]:
         return share_of(GOAL, pairs, outputs)
 
-    def merits(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[float]:
+    def merits(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[float]:
         """A case counts 1 if the counterfactual leads, and otherwise its probability."""
         from ...extract.engine.variants import Variant
 
@@ -258,18 +258,18 @@ class NumberScoring(Scoring):
             return None
         return f"its squared error is {error:.2g}, and that of predicting zero {zero:.2g}"
 
-    def chance(self, pairs: "Pairs") -> float:
+    def chance(self, pairs: Pairs) -> float:
         """That of predicting zero, when the old and new answers are unrelated."""
         return 1 - 0.5**0.5
 
-    def lessons(self, cases: list[Case], pairs: "Pairs") -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def lessons(self, cases: list[Case], pairs: Pairs) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         parts = pairs.expected.partition_by("pair")
         return [
             (case.tokens, part["position"].to_numpy(), part[GOAL].to_numpy())
             for case, part in zip(cases, parts, strict=True)
         ]
 
-    def outputs(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[pl.DataFrame]:
+    def outputs(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[pl.DataFrame]:
         """An outcome is the one within `NEAR` of the output. There is none where two could be."""
         from ...extract.engine.variants import Variant
 
@@ -293,7 +293,7 @@ class NumberScoring(Scoring):
             for place in range(len(trials))
         ]
 
-    def score(self, pairs: "Pairs", outputs: pl.DataFrame) -> dict[str, Any]:
+    def score(self, pairs: Pairs, outputs: pl.DataFrame) -> dict[str, Any]:
         """The share by which the edit cuts the outputs' root-mean-square distance from the counterfactual."""
         jack = Jackknife(pairs.group[outputs["pair"].to_numpy()])
         after, before = jack.total(
@@ -302,7 +302,7 @@ class NumberScoring(Scoring):
         progress = 1 - np.sqrt(ratio(after, before))
         return {"score": number(progress[0]), **jack.interval(progress)}
 
-    def merits(self, editor: "Editor", pairs: "Pairs", trials: Sequence[Trial]) -> list[float]:
+    def merits(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[float]:
         return [self.score(pairs, each)["score"] or 0.0 for each in self.outputs(editor, pairs, trials)]
 
 

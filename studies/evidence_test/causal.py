@@ -11,7 +11,7 @@ import polars as pl
 
 from ...analyze.common.sentences import LEVEL
 from ...intervene.alignment import learning
-from ...intervene.counterfactuals.pairs import Pairing, TooFewCases
+from ...intervene.counterfactuals.pairing import Pairing, TooFewCases
 from ...intervene.counterfactuals.scoring import DONORS, MARGIN, OUTCOMES, VALUE, Trial, share_of
 from ...intervene.counterfactuals.value_edits import ValueEdits, random_edits
 from ...intervene.erasure.effects import Erasing

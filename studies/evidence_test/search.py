@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 
 from ...intervene.alignment.learning import interchange
-from ...intervene.counterfactuals.pairs import Pairing, Pairs, TooFewCases
+from ...intervene.counterfactuals.pairing import Pairing, TooFewCases
+from ...intervene.counterfactuals.pairs import Pairs
 from ...intervene.counterfactuals.scoring import DONORS, Trial, share_of
 from ...intervene.counterfactuals.value_edits import ValueEdits
 from ...schemas.sites import Site, parse_names

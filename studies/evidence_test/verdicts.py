@@ -7,7 +7,7 @@ import polars as pl
 from ...analyze.common.result import Findings, fingerprint
 from ...analyze.common.samples import choose_samples, drop_missing, require_run
 from ...intervene.counterfactuals.choices import sites_to_edit, usual_group
-from ...intervene.counterfactuals.pairs import MIN_CASES, Pairing, TooFewCases, check_donor_flags
+from ...intervene.counterfactuals.pairing import MIN_CASES, Pairing, TooFewCases, check_donor_flags
 from ...intervene.counterfactuals.rules import NoCounterfactual
 from ...intervene.counterfactuals.scoring import SCORING
 from ...intervene.counterfactuals.untrained import stores, untrained_run

@@ -10,7 +10,7 @@ from midstream.extract.engine import subspaces
 from midstream.extract.engine.editor import Editor
 from midstream.intervene import align, steer
 from midstream.intervene.alignment.learning import Learner, interchange
-from midstream.intervene.counterfactuals.pairs import Pairing
+from midstream.intervene.counterfactuals.pairing import Pairing
 from midstream.schemas import InputError, ModelError
 from midstream.schemas.sites import Site
 from midstream.store import open_store

@@ -7,7 +7,7 @@ from simulations.mechanisms import MECHANISMS, Sums
 from midstream.analyze import probe
 from midstream.extract import extract
 from midstream.intervene import align, steer
-from midstream.intervene.counterfactuals.pairs import Pairing
+from midstream.intervene.counterfactuals.pairing import Pairing
 from midstream.intervene.counterfactuals.rules import NoCounterfactual, find_rule
 from midstream.intervene.counterfactuals.value_edits import ValueEdits
 from midstream.schemas import InputError

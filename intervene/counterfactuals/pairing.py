@@ -1,0 +1,204 @@
+"""Finding donors for examples, within either half of the groups."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ...analyze.common.samples import codes
+from ...store.runs import Run
+from ...system.errors import InputError, require_choice
+from ...tasks.registry import task_class
+from ..cases import partners
+from .choices import held_out_half
+from .pairs import Pairs
+from .rules import Line, Rule, find_rule
+from .scoring import SCORING, Expected
+
+MIN_CASES = 10
+DONOR_TRIES = 50
+OWN_TRIES = 2000
+"""The search ends after this many examples in a row have found no donor."""
+
+
+class TooFewCases(InputError):
+    """Too few examples have a donor."""
+
+
+class Pairing:
+    """Finds donors among the examples of `index`, which has the samples that may be edited.
+
+    A donor has the same marks as its example, and is of like difficulty. With a `rival`, its value of that is not
+    the usual one for its value of the target.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        index: pl.DataFrame,
+        target: str,
+        group: str,
+        seed: int,
+        *,
+        given: Sequence[str] = (),
+        donor: str | None = None,
+        counterfactual: str | None = None,
+        rival: str | None = None,
+    ) -> None:
+        self.run, self.target, self.seed, self.scoring = run, target, seed, SCORING[run.kind]
+        self.asked = self.scoring.asked(run, index)
+        self.spans = dict(self.asked.with_row_index("_line").group_by("example_id").agg("_line").rows())
+        self.lines = self.asked.unique("example_id", keep="last", maintain_order=True)
+        self.ids = self.lines["example_id"].to_numpy()
+        self.named = partners(run, donor) if donor else None
+        self.rule = (
+            Rule(lambda line, value: line[counterfactual], general=False)
+            if counterfactual
+            else find_rule(run, self.lines, target, given)
+        )
+        marks = pl.col("mark").str.join("\0") if "mark" in index.columns else pl.len()
+        shapes = index.group_by("example_id").agg(_shape=marks)
+        lines = self.lines.join(shapes, on="example_id", maintain_order="left")
+        self.shape = codes(lines["_shape"])
+        self.stratum = codes(
+            lines.select(pl.struct("_shape", *task_class(run.manifest.task.name).strata)).to_series()
+        )
+        self.group, self.value = codes(lines[group]), codes(lines[target])
+        self.held_out = run.store.matches(lines, held_out_half(group, seed)).to_numpy()
+        self.wrong = lines["correct"].not_().fill_null(False).to_numpy()
+        self.gives = _unusual(lines, target, rival) if rival else np.ones(lines.height, bool)
+
+    def find(
+        self,
+        held_out: bool,
+        count: int,
+        *,
+        donors: int = 1,
+        allowed: Callable[[Line, Line], bool] = lambda mine, theirs: True,
+        values: str | None = None,
+    ) -> Pairs:
+        """Up to `count` examples, each with some donors whose value would change its answer.
+
+        With `values`, the counterfactuals are those of a donor's value of that label.
+        """
+        label = values or self.target
+
+        def grade(mine: Line, theirs: Line) -> int:
+            if theirs[label] in (None, mine[self.target]) or not allowed(mine, theirs):
+                return 0
+            if values and theirs[values] == theirs[self.target]:
+                return 0
+            return self.scoring.grade(self._expected(mine, theirs, label))
+
+        return self._pairs(held_out, count, donors, grade, label, self.gives)
+
+    def telling(self, count: int) -> Pairs:
+        """Pairs of the choosing half in which the donor's answer is neither the example's nor the counterfactual."""
+
+        def grade(mine: Line, theirs: Line) -> int:
+            told = self.scoring.tells(self._expected(mine, theirs, self.target))
+            return told and 1 + (theirs[self.target] != mine[self.target])
+
+        return self._pairs(False, count, 1, grade, self.target, np.ones_like(self.gives), same_value=True)
+
+    def shuffled(self, pairs: Pairs) -> Pairs:
+        """The same counterfactuals, with donors that have nothing to do with them."""
+        shapes, donor = self.shape[np.searchsorted(self.ids, pairs.donor)], pairs.donor.copy()
+        noise = np.random.default_rng([self.seed, 5]).random(len(pairs))
+        donor[np.argsort(shapes, kind="stable")] = pairs.donor[np.argsort(shapes + noise)]
+        return replace(pairs, donor=donor)
+
+    def _expected(self, mine: Line, theirs: Line, label: str) -> Expected:
+        same = theirs[label] == mine[self.target]
+        goal = self.scoring.answer(self.run, mine) if same else self.rule.answer(mine, theirs[label])
+        return self.scoring.expected(self.run, goal, theirs[label], mine, theirs)
+
+    def _candidates(
+        self, held_out: bool, gives: np.ndarray, same_value: bool
+    ) -> Iterator[tuple[int, list[int]]]:
+        """Lines of examples, each with those of some donors to try. Those that the model gets right come first."""
+        rng = np.random.default_rng([self.seed, held_out])
+        half = np.flatnonzero(self.held_out == held_out)
+        alike: dict[Any, list[int]] = defaultdict(list)
+        for line in half[gives[half]].tolist():
+            alike[self.stratum[line]].append(line)
+            alike[self.stratum[line], self.value[line]].append(line)
+        pools = {key: np.array(lines) for key, lines in alike.items()}
+        places = {example_id: line for line, example_id in enumerate(self.ids.tolist())}
+
+        def draw(key: Any) -> list[int]:
+            pool = pools.get(key, half[:0])
+            drawn = rng.choice(pool, min(len(pool), DONOR_TRIES), replace=False).tolist()
+            return sorted(drawn, key=self.wrong.__getitem__)
+
+        for own in sorted(rng.permutation(half).tolist(), key=self.wrong.__getitem__):
+            if self.named is None:
+                others = draw(self.stratum[own])
+            else:
+                other = places.get(self.named.get(self.ids[own], -1))
+                others = (
+                    [other]
+                    if other is not None and gives[other] and self.shape[other] == self.shape[own]
+                    else []
+                )
+            yield own, others + (draw((self.stratum[own], self.value[own])) if same_value else [])
+
+    def _pairs(
+        self,
+        held_out: bool,
+        count: int,
+        donors: int,
+        grade: Callable[[Line, Line], int],
+        label: str,
+        gives: np.ndarray,
+        same_value: bool = False,
+    ) -> Pairs:
+        """`grade` is 0 for a pair that will not do, 1 for one that will, and 2 for one that cannot be bettered."""
+        chosen: dict[int, list[int]] = {}
+        failures = 0
+        for own, others in self._candidates(held_out, gives, same_value):
+            mine, graded = self.lines.row(own, named=True), defaultdict(list)
+            for other in others:
+                graded[grade(mine, self.lines.row(other, named=True))].append(other)
+                if len(graded[2]) == donors:
+                    break
+            if found := (graded[2] + graded[1])[:donors]:
+                chosen[own] = found
+            failures = 0 if found else failures + 1
+            if len(chosen) == count or failures == OWN_TRIES:
+                break
+        if len(chosen) < MIN_CASES:
+            raise TooFewCases(
+                f"Only {len(chosen)} examples in one half of the groups have a donor whose {label} would change "
+                f"their answer, and {MIN_CASES} are needed. Use more examples, a wider --where or a finer --group."
+            )
+        own, other = np.array([(own, other) for own, found in chosen.items() for other in found]).T
+        expected = [
+            {"pair": pair, "position": mine["position"], **self._expected(mine, theirs, label).columns()}
+            for pair, lines in enumerate(zip(own, other, strict=True))
+            for mine, theirs in zip(*(self._asked(line) for line in lines), strict=True)
+        ]
+        return Pairs(
+            self.ids[own], self.ids[other], self.group[own], pl.DataFrame(expected, infer_schema_length=None)
+        )
+
+    def _asked(self, line: int) -> list[Line]:
+        return self.asked[self.spans[self.ids[line]]].to_dicts()
+
+
+def check_donor_flags(run: Run, donor: str | None, counterfactual: str | None) -> None:
+    if counterfactual is not None and donor is None:
+        raise InputError(
+            "--counterfactual goes with --donor, which names the example to take the new value from."
+        )
+    if donor is not None:
+        require_choice("label", donor.partition("=")[0], run.examples.columns)
+
+
+def _unusual(lines: pl.DataFrame, target: str, rival: str) -> np.ndarray:
+    """Whether each line's rival is other than the commonest with its value of the target."""
+    usual = pl.col(rival).mode().sort().first().over(target)
+    return lines.select(pl.col(rival) != usual).to_series().fill_null(False).to_numpy()
