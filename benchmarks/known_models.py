@@ -1,4 +1,4 @@
-"""The conclusion of `evidence` on models whose use of the intermediate is known.
+"""The conclusions of `evidence` and `align` on models whose use of the intermediate is known.
 
 It prints the table of docs/calibration.md, and fails if `used` is false in over 5% of cases, or missed in over 10%.
 """
@@ -18,6 +18,7 @@ from loky import ProcessPoolExecutor
 from simulations import circuits, interchange
 from simulations.mechanisms import MECHANISMS, Sums
 
+from midstream.intervene import align
 from midstream.studies import evidence
 from midstream.system.terminal import hushed
 
@@ -58,18 +59,33 @@ def conclude(name: str, maker: str, seed: int, kept: Path | None = None) -> list
                 | {"conclusion": result.summary["conclusion"], "accuracy": run.examples["correct"].mean()}
                 | {column: edit[column] for column in ("score", "ci_low", "control", "near_miss", "whole")}
             )
+        if maker == "trained":  # the rank has room for both operands
+            rank = 2 * interchange.RANK
+            aligned = align(
+                run, target="intermediate", group="operands", layers=0, rank=rank, seed=seed, model=loaded
+            )
+            lines[0] |= {
+                "aligned": aligned.table["score"][0],
+                "carries": "So it carries" in aligned.sentence(),
+            }
     return lines
+
+
+def _trained_cells(part: pl.DataFrame) -> list[str]:
+    if part.is_empty():
+        return ["", ""]
+    right, aligned = (f"{part[name].min():.0%}–{part[name].max():.0%}" for name in ("accuracy", "aligned"))
+    return [right, f"{aligned}; carries {part['carries'].sum()}"]
 
 
 def summarise(table: pl.DataFrame) -> bool:
     """Prints the table, and says whether the targets are met."""
-    print("| the model | by hand | trained | trained: right answers |\n|---|---|---|---|")
+    print("| the model | by hand | trained | its right answers | `align` on it |\n|---|---|---|---|---|")
     for counts, name in product((True, False), MECHANISMS):
         if (part := table.filter(name=name, counts=counts)).height:
             found = (Counter(part.filter(maker=maker)["conclusion"]).most_common() for maker in MAKERS)
             cells = [", ".join(f"{conclusion} {count}" for conclusion, count in each) for each in found]
-            right = part.filter(maker="trained")["accuracy"]
-            cells.append(f"{right.min():.0%}–{right.max():.0%}" if len(right) else "")
+            cells += _trained_cells(part.filter(maker="trained")) if counts else ["", ""]
             print(f"| {name}{'' if counts else ', with no `--rival`'} | {' | '.join(cells)} |")
     false, found = (table.filter("counts", uses=uses)["conclusion"] == "used" for uses in (False, True))
     print(f"\nFalse: {false.sum()} of {len(false)}. Missed: {(~found).sum()} of {len(found)}.")
