@@ -45,8 +45,8 @@ class Subspaces:
         self.rank = int(rank or ranks[0])
         self.name = f"{saved.record.id}:{self.rank}"
         self.note = (
-            f"The subspace was trained toward {self.params['target']} on half of the groups of {saved.record.run!r}, "
-            "so on those it may show that label better than it would on new ones."
+            f"The subspace was trained toward {self.params['target']} at {self.params['at']}, on half of the groups "
+            f"of {saved.record.run!r}, so on those it may show that label better than it would on new ones."
         )
 
     @classmethod

@@ -46,6 +46,9 @@ class Features:
     def within(self, basis: np.ndarray) -> "Features":
         return Features.of(self.dot(basis).astype(np.float32))
 
+    def mean(self) -> np.ndarray:
+        return np.sum([values.sum(0, dtype=float) for _, values in self.blocks()], axis=0) / self.n
+
     @property
     def can_be_dense(self) -> bool:
         return 4 * self.n * self.width <= 4 * MEMORY_BYTES

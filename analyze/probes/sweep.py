@@ -237,9 +237,12 @@ def _sweep(
         for part, features in enumerate(site_features(run, site, index, [each for _, each, _ in sheets])):
             sheet = sheets[part][2]
             found, fit = sheet.probe(site, features.within(bases[site]) if bases else features)
-            if bases:  # so that the saved probe applies to whole activations
-                mapped = ("weights", "bias") if question.kind == "reverse" else ("weights",)
-                fit.arrays |= {name: bases[site] @ fit.arrays[name] for name in mapped if not question.given}
+            if bases and not question.given:  # so that the saved probe applies to whole activations
+                basis = bases[site]
+                fit.arrays["weights"] = basis @ fit.arrays["weights"]
+                if question.kind == "reverse":
+                    mean = features.mean()
+                    fit.arrays["bias"] = mean + basis @ (fit.arrays["bias"] - mean @ basis)
             scored += [each.placed(keys[part] | place) for each in found]
             predictions.append(
                 sheet.predictions(fit).with_columns(

@@ -121,8 +121,8 @@ class Sums:
         raw = Tokenizer(WordLevel({token: place for place, token in enumerate(TOKENS)}, unk_token="<end>"))
         raw.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         loaded = load_model(model, tokenizer=PreTrainedTokenizerFast(tokenizer_object=raw))
-        marks = ["second=/(?<=^. . )./"]
-        store = extract(loaded, prompts=self.table(), answer_column="answer", mark=marks, out=out, **options)
+        options = {"prompts": self.table(), "mark": ["second=/(?<=^. . )./"]} | options
+        store = extract(loaded, answer_column="answer", out=out, **options)
         return store.run(store.extracted[0]), loaded
 
 

@@ -15,7 +15,7 @@ from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_names, 
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least
 from ..counterfactuals.choices import editable_samples, sites_to_edit, usual_group
-from ..counterfactuals.pairing import MIN_CASES, Pairing, check_donor_flags
+from ..counterfactuals.pairing import MIN_CASES, Pairing, check_donor_flags, with_donors
 from ..counterfactuals.pairs import Pairs
 from ..counterfactuals.scoring import DONORS, SCORING, share_of
 from ..counterfactuals.untrained import untrained_run
@@ -80,6 +80,10 @@ def align(
     index = editable_samples(
         run, marks, where, target, [together, decoy, counterfactual, *parse_names(given)], notes
     )
+    if decoy and index[decoy].dtype.is_numeric() != index[target].dtype.is_numeric():
+        raise InputError(f"--decoy stands in for {target}, so both must be numbers, or neither.")
+    index, only_donors = with_donors(run, index, marks, [target], donor)
+    index = index.unique(["example_id", "position"], keep="first", maintain_order=True)
     kept = run.choose_layers(layers)
     names = sites_to_edit(run, sites, kept, "resid_post")
     swept = run.sweep(names, kept)
@@ -98,6 +102,7 @@ def align(
             given=parse_names(given),
             donor=donor,
             counterfactual=counterfactual,
+            only_donors=only_donors,
         )
         taught, scored = _halves(pairing, sample, None)
         decoys = (
@@ -145,6 +150,11 @@ def align(
             f"Learned on {len(taught):,} pairs, from half of the values of {together}, and scored on the other half."
         )
         table = pl.DataFrame(lines, schema_overrides=FIGURES)
+        if table["control"].has_nulls():
+            notes.append(
+                "Where there is no control, the site varies in no more directions than the rank, so the subspace "
+                "is all of them. Try a lower --rank."
+            )
         table = table.with_columns(chosen=pl.int_range(pl.len()) == pl.col("loss").arg_min())
         summary = {"group": together, "chance": scoring.chance(scored)}
         return Findings(
@@ -176,7 +186,7 @@ def _figures(
     return {
         "metric": scoring.metric,
         **own,
-        "control": random["score"],
+        "control": random["score"] if learned.start else None,
         "complement": complement["score"],
         "decoy": None,
         "untrained": None,

@@ -34,8 +34,8 @@ def interchange(run: Run, site: Site, index: pl.DataFrame, pairs: Pairs, bases: 
 @dataclass(frozen=True)
 class Learned:
     bases: Bases
-    start: Bases
-    """The random subspaces from which training began."""
+    start: Bases | None
+    """The random subspaces from which training began; None if there was only one subspace to choose."""
     losses: list[float]
     loss: float
     """The mean over the last pass through the pairs."""
@@ -79,6 +79,5 @@ class Learner:
         bases, losses = self.trainer.train(site, gaps, marks, axes, start, steps, rate)
         random = (axes @ np.linalg.qr(start).Q).astype(np.float32)
         loss = float(np.mean(losses[-self.trainer.n_batches :]))
-        return Learned(
-            dict(zip(names, bases, strict=True)), dict(zip(names, random, strict=True)), losses, loss
-        )
+        began = dict(zip(names, random, strict=True)) if count > rank else None
+        return Learned(dict(zip(names, bases, strict=True)), began, losses, loss)

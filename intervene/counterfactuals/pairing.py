@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ...analyze.common.samples import codes
+from ...analyze.common.samples import codes, drop_missing
+from ...schemas.sites import Names
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ...tasks.registry import task_class
@@ -32,7 +33,7 @@ class Pairing:
     """Finds donors among the examples of `index`, which has the samples that may be edited.
 
     A donor has the same marks as its example, and is of like difficulty. With a `rival`, its value of that is not
-    the usual one for its value of the target.
+    the usual one for its value of the target. The examples of `only_donors` are never edited.
     """
 
     def __init__(
@@ -47,9 +48,12 @@ class Pairing:
         donor: str | None = None,
         counterfactual: str | None = None,
         rival: str | None = None,
+        only_donors: Sequence[int] = (),
     ) -> None:
         self.run, self.target, self.seed, self.scoring = run, target, seed, SCORING[run.kind]
         self.asked = self.scoring.asked(run, index)
+        if self.asked.is_empty():
+            raise TooFewCases("No answer that can be scored follows the chosen samples. Use a wider --where.")
         self.spans = dict(self.asked.with_row_index("_line").group_by("example_id").agg("_line").rows())
         self.lines = self.asked.unique("example_id", keep="last", maintain_order=True)
         self.ids = self.lines["example_id"].to_numpy()
@@ -59,9 +63,7 @@ class Pairing:
             if counterfactual
             else find_rule(run, self.lines, target, given)
         )
-        marks = pl.col("mark").str.join("\0") if "mark" in index.columns else pl.len()
-        shapes = index.group_by("example_id").agg(_shape=marks)
-        lines = self.lines.join(shapes, on="example_id", maintain_order="left")
+        lines = self.lines.join(_shapes(run, index), on="example_id", maintain_order="left")
         self.shape = codes(lines["_shape"])
         self.stratum = codes(
             lines.select(pl.struct("_shape", *task_class(run.manifest.task.name).strata)).to_series()
@@ -69,6 +71,7 @@ class Pairing:
         self.group, self.value = codes(lines[group]), codes(lines[target])
         self.held_out = run.store.matches(lines, held_out_half(group, seed)).to_numpy()
         self.wrong = lines["correct"].not_().fill_null(False).to_numpy()
+        self.rival, self.takes = rival, ~np.isin(self.ids, only_donors)
         self.gives = _unusual(lines, target, rival) if rival else np.ones(lines.height, bool)
 
     def find(
@@ -134,16 +137,14 @@ class Pairing:
             drawn = rng.choice(pool, min(len(pool), DONOR_TRIES), replace=False).tolist()
             return sorted(drawn, key=self.wrong.__getitem__)
 
-        for own in sorted(rng.permutation(half).tolist(), key=self.wrong.__getitem__):
+        for own in sorted(rng.permutation(half[self.takes[half]]).tolist(), key=self.wrong.__getitem__):
             if self.named is None:
                 others = draw(self.stratum[own])
             else:
                 other = places.get(self.named.get(self.ids[own], -1))
-                others = (
-                    [other]
-                    if other is not None and gives[other] and self.shape[other] == self.shape[own]
-                    else []
-                )
+                fits = other is not None and gives[other] and self.shape[other] == self.shape[own]
+                # Nothing is chosen or learned from a group that is scored.
+                others = [other] if fits and (held_out or not self.held_out[other]) else []
             yield own, others + (draw((self.stratum[own], self.value[own])) if same_value else [])
 
     def _pairs(
@@ -171,9 +172,11 @@ class Pairing:
             if len(chosen) == count or failures == OWN_TRIES:
                 break
         if len(chosen) < MIN_CASES:
+            apart = f" and disagrees with its {self.rival}" if self.rival else ""
             raise TooFewCases(
                 f"Only {len(chosen)} examples in one half of the groups have a donor whose {label} would change "
-                f"their answer, and {MIN_CASES} are needed. Use more examples, a wider --where or a finer --group."
+                f"their answer{apart}, and {MIN_CASES} are needed. Use more examples, a wider --where or a finer "
+                "--group."
             )
         own, other = np.array([(own, other) for own, found in chosen.items() for other in found]).T
         expected = [
@@ -196,6 +199,27 @@ def check_donor_flags(run: Run, donor: str | None, counterfactual: str | None) -
         )
     if donor is not None:
         require_choice("label", donor.partition("=")[0], run.examples.columns)
+
+
+def with_donors(
+    run: Run, index: pl.DataFrame, marks: Names, labels: Sequence[str | None], donor: str | None
+) -> tuple[pl.DataFrame, list[int]]:
+    """The index with the samples of named donors that `--where` left out, and those donors. They need `labels`."""
+    if donor is None:
+        return index, []
+    named, chosen = partners(run, donor), set(index["example_id"])
+    outside = sorted({named[each] for each in chosen if each in named} - chosen)
+    added = run.samples(at=marks).filter(pl.col("example_id").is_in(outside))
+    return drop_missing(pl.concat([index, added]), labels, []).sort(
+        "example_id", maintain_order=True
+    ), outside
+
+
+def _shapes(run: Run, index: pl.DataFrame) -> pl.DataFrame:
+    """Equal for examples whose samples pair off: by position in a toy, and else by mark, with those that coincide."""
+    place = pl.col("position").is_first_distinct() if run.kind.has_tokenizer else pl.col("position")
+    parts = pl.concat_str(pl.col("^mark$"), place, separator=" ")
+    return index.group_by("example_id").agg(_shape=parts.str.join("\0"))
 
 
 def _unusual(lines: pl.DataFrame, target: str, rival: str) -> np.ndarray:

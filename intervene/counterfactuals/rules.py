@@ -42,7 +42,10 @@ def find_rule(run: Run, lines: pl.DataFrame, target: str, given: Sequence[str]) 
     if any(known(line, line[target]) is not None for line in lines.head(50).iter_rows(named=True)):
         return Rule(known)
     if (answer := answer_label(run)) is None:
-        raise NoCounterfactual(f"No counterfactual is known for {target}: the run has no answers. {CURE}")
+        raise NoCounterfactual(
+            f"No counterfactual is known for {target}: the task has no rule for it, and no label holds the answer. "
+            + CURE
+        )
     lines = lines.drop_nulls(answer)
     if _decide(lines, [target], answer):
         raise NoCounterfactual(

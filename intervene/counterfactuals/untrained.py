@@ -11,10 +11,17 @@ def untrained_run(run: Run, name: str | None, sites: list[Site], marks: str) -> 
     def same_examples(other: Run) -> bool:
         return other.manifest.complete and other.manifest.settings.examples == run.manifest.settings.examples
 
+    def has_samples(other: Run) -> bool:
+        return all(map(other.has, sites)) and stores(other, marks)
+
     if name is not None:
         if not same_examples(named := Run.open(run.store, name)):
             raise InputError(
                 f"The run {name!r} has other examples than {run.name!r}, so it is no fair control."
+            )
+        if not has_samples(named):
+            raise InputError(
+                f"The run {name!r} lacks some of these sites, layers or marks, so it is no control."
             )
         return named
     others = [
@@ -22,12 +29,13 @@ def untrained_run(run: Run, name: str | None, sites: list[Site], marks: str) -> 
         for each in open_store(run.store).all_runs()
         if each.manifest.model.random_init and each.name != run.name
     ]
-    others = [each for each in others if all(map(each.has, sites)) and stores(each, marks)]
     return next(
         (
             each
             for each in others
-            if same_examples(each) and each.manifest.model.config == run.manifest.model.config
+            if has_samples(each)
+            and same_examples(each)
+            and each.manifest.model.config == run.manifest.model.config
         ),
         None,
     )

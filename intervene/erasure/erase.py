@@ -68,6 +68,8 @@ def erase(
     require_choice("kind", kind, ("linear", "logistic"))
     held_out = run.store.matches(index, held_out_half(together, seed))
     halves = index.filter(~held_out), index.filter(held_out)
+    if kind == "logistic":
+        halves = halves[0], _with_fitted_classes(*halves, target, together, notes)
     if (fewest := min(half[together].n_unique() for half in halves)) < MIN_GROUPS:
         raise InputError(
             f"One half of the samples has only {fewest} values of {together}, and {MIN_GROUPS} are needed. Use more "
@@ -124,6 +126,24 @@ def erase(
 
     key, loading = fingerprint(index, "example_id", "position"), Loading(model, device, trust_remote_code)
     return obtain_with_model(EraseResult, run, params, key, compute, loading, recompute, swept)
+
+
+def _with_fitted_classes(
+    fitting: pl.DataFrame, held_out: pl.DataFrame, target: str, group: str, notes: list[str]
+) -> pl.DataFrame:
+    """An eraser does nothing about a class that it has not seen."""
+    kept = held_out.join(fitting, on=target, how="semi", maintain_order="left")
+    if kept.height < held_out.height:
+        if kept[target].n_unique() < 2:
+            raise InputError(
+                f"The two halves of the values of {group} share under two values of {target}, and an eraser "
+                "removes only those that it was fitted on. Use a finer --group."
+            )
+        notes.append(
+            f"Left out {held_out.height - kept.height:,} of {held_out.height:,} held-out samples, whose {target} "
+            "the eraser was not fitted on, and does not remove."
+        )
+    return kept
 
 
 def _scoresheet(run: Run, index: pl.DataFrame, target: str, kind: str, group: str, seed: int) -> Scoresheet:

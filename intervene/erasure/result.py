@@ -58,6 +58,8 @@ class EraseResult(Result):
             text += f": still above chance{f' at {left} of them' if len(rows) > 1 else ''}." if left else "."
         if "harm" not in table.columns:
             return text
+        if 1 / (1 + self.params["controls"]) > LEVEL:
+            return f"{text} There are too few random erasures for a test of the harm: it takes 19."
         harmed = [row for row in rows if row["p_value"] <= LEVEL and row["harm"] > 0]
         least = p_text(min(row["p_value"] for row in rows))
         if not harmed:

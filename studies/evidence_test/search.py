@@ -110,15 +110,16 @@ class Search:
         """What attention or an MLP adds is judged by the stream that it is added to."""
         if self.telling is None:
             return [None] * len(sites)
-        streams = [Site(STREAM_AFTER.get(site.name, site.name), site.layer) for site in sites]
-        streams = [
-            stream if self.run.has(stream) else site for stream, site in zip(streams, sites, strict=True)
-        ]
+        streams = [stream_of(site) if self.run.has(stream_of(site)) else site for site in sites]
         pairs = self.telling.first(count)
         outputs = self.scoring.outputs(
             editor, pairs, [interchange(self.run, site, index, pairs) for site in streams]
         )
         return [share_of(DONORS, pairs, each)["score"] for each in outputs]
+
+
+def stream_of(site: Site) -> Site:
+    return Site(STREAM_AFTER.get(site.name, site.name), site.layer)
 
 
 def best(table: pl.DataFrame, method: str) -> dict[str, Any] | None:

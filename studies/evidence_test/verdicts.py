@@ -7,7 +7,13 @@ import polars as pl
 from ...analyze.common.result import Findings, fingerprint
 from ...analyze.common.samples import choose_samples, drop_missing, require_run
 from ...intervene.counterfactuals.choices import sites_to_edit, usual_group
-from ...intervene.counterfactuals.pairing import MIN_CASES, Pairing, TooFewCases, check_donor_flags
+from ...intervene.counterfactuals.pairing import (
+    MIN_CASES,
+    Pairing,
+    TooFewCases,
+    check_donor_flags,
+    with_donors,
+)
 from ...intervene.counterfactuals.rules import NoCounterfactual
 from ...intervene.counterfactuals.scoring import SCORING
 from ...intervene.counterfactuals.untrained import stores, untrained_run
@@ -24,6 +30,7 @@ from .causal import CausalTest, untested
 from .criteria import describe
 from .inquiry import OUTCOMES, Inquiry
 from .result import SCHEMA, EvidenceResult, verdicts_of
+from .search import stream_of
 
 MAX_MARKS = 8
 
@@ -61,11 +68,13 @@ def evidence(
     check_donor_flags(run, donor, counterfactual)
     if rival == target:
         raise InputError("--rival needs another label than the target.")
-    probed, notes = ",".join(parse_names(at)) or task.answer_mark, []
+    usual = task.answer_mark if stores(run, task.answer_mark) else run.manifest.settings.at[-1]
+    probed, notes = ",".join(parse_names(at)) or usual, []
     labels = [target, group, counterfactual, rival, *parse_names(given)]
     described = drop_missing(choose_samples(run, probed, where, labels), [target], [])
-    marks = parse_names(at) or _usual_marks(run, described, where)
+    marks = parse_names(at) or _usual_marks(run, described, where, probed)
     index = drop_missing(choose_samples(run, marks, where, labels), [target, rival], notes)
+    index, only_donors = with_donors(run, index, marks, [target, rival], donor)
     if len(marks) > 1:  # so that each mark is tried on the same examples
         index = index.filter(pl.col("mark").n_unique().over("example_id") == len(marks))
     covariates = [*(parse_names(given) or task.inputs), scoring.answer_label(run)]
@@ -86,17 +95,28 @@ def evidence(
     searched = [*marks, ",".join(marks)] if len(marks) > 1 and (at or not run.kind.has_tokenizer) else marks
 
     def compute(open_editor: OpenEditor) -> Findings:
-        test, without_model, fourth = (
-            None,
-            False,
-            untested("a mean is not a position, so it cannot be edited"),
-        )
+        test, without_model = None, False
+        fourth = untested("a mean is not a position, so it cannot be edited")
         try:
             if index.is_empty():
                 fourth = untested(f"no example has all of the marks {', '.join(marks)}")
+            elif marks == ["all"] and scoring.can_move_answers:
+                fourth = untested(
+                    "all of a donor's positions always give its answer, so they cannot show where the answer is "
+                    "formed. Name marks with --at"
+                )
             elif marks != ["mean"]:
                 sources = {"donor": donor, "counterfactual": counterfactual, "rival": rival}
-                pairing = Pairing(run, index, target, together, seed, given=parse_names(given), **sources)
+                pairing = Pairing(
+                    run,
+                    index,
+                    target,
+                    together,
+                    seed,
+                    given=parse_names(given),
+                    only_donors=only_donors,
+                    **sources,
+                )
                 test = CausalTest(pairing, index, together, covariates, rival, sample)
                 notes.extend(pairing.rule.notes)
         except (NoCounterfactual, TooFewCases) as error:
@@ -121,6 +141,11 @@ def evidence(
             "reason": fourth.reason,
             "verdict": verdicts["verdict"][-1],
         }
+        if scoring.can_move_answers and not all(run.has(stream_of(site)) for site in swept):
+            notes.append(
+                "The stream is not stored, so a site was judged alone, and the answer may be formed where that "
+                "did not show. Extract resid_mid and resid_post too."
+            )
         summary |= {"parts": inquiry.parts, "provisional": without_model}
         notes.append(
             f"Covariates: {', '.join(covariates) or 'none'}. Halves and folds keep each {together} together."
@@ -134,12 +159,14 @@ def evidence(
     return obtain_with_model(EvidenceResult, run, params, key, compute, loading, recompute, swept)
 
 
-def _usual_marks(run: Run, described: pl.DataFrame, where: str | None) -> list[str]:
+def _usual_marks(run: Run, described: pl.DataFrame, where: str | None, probed: str) -> list[str]:
     """The stored marks that all of these examples have, in their order; of very many, the last."""
     names = (
         run.marks["mark"].unique() if run.kind.has_tokenizer else parse_names(SCORING[run.kind].default_marks)
     )
-    samples = run.samples(at=[name for name in names if stores(run, name)], where=where)
+    if not (stored := [name for name in names if stores(run, name)]):
+        return [probed]
+    samples = run.samples(at=stored, where=where)
     found = (
         samples.join(described, on="example_id", how="semi")
         .group_by("mark")

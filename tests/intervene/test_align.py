@@ -47,6 +47,13 @@ def test_it_finds_nothing_where_w_is_held_and_ignored(tmp_path):
     assert result.table["score"][0] < 0.4 and "does not show" in result.sentence()
 
 
+def test_a_subspace_that_is_all_that_varies_is_not_held_against_itself(toy):
+    run, model, _ = toy
+    result = align(run, model=model, **TOY | {"sites": "attn_out", "steps": 2})
+    assert result.table["control"][0] is None and "So it carries w" in result.sentence()
+    assert "lower --rank" in " ".join(result.notes) and result.chart().to_dict()
+
+
 def test_probes_projections_and_steering_keep_to_the_subspace(toy):
     run, model, result = toy
     basis, where = result.basis("resid_post", 0), dict(at="x", where="context = 10")
@@ -59,6 +66,7 @@ def test_probes_projections_and_steering_keep_to_the_subspace(toy):
     assert probe(run, target="input", subspace=result.id, **where).table["score"][0] < 0.2
     reverse = probe(run, target="w", kind="reverse", subspace=result, **where).fitted("resid_post", 0)
     assert np.abs(reverse([0.5]) @ basis).item() == pytest.approx(0.5, abs=0.05)
+    np.testing.assert_allclose(reverse(values.index["w"]).mean(0), values.values.mean(0), atol=1e-4)
 
     points = umap(run, subspace=result, at="x", where="context = 10 and example_id % 10 = 0")["umap_points"]
     assert points["x"].std() > 0.1 and (points["y"] == 0).all()
@@ -96,6 +104,9 @@ def test_killed_training_resumes_to_the_same_subspace(toy, monkeypatch):
         ({"where": "example_id % 10 = 0"}, InputError, "10 are needed"),
         ({"rate": 1e300}, ModelError, "diverged.*Lower --rate"),
         ({"rate": 0.0}, InputError, "positive"),
+        ({"decoy": "mark"}, InputError, "both must be numbers"),
+        ({"where": "context = 0"}, InputError, "No answer that can be scored"),
+        ({"where": "context < 30 and input > 0"}, InputError, "10 are needed"),
         ({"target": "error"}, InputError, "No counterfactual is known"),
     ],
 )

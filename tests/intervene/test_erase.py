@@ -70,3 +70,11 @@ def test_the_harm_is_what_a_plain_hook_does(store, llama, cli):
     assert "A fresh probe" in cli("erase", store, "--target", "intermediate", "--controls", 0).err
     with pytest.raises(InputError, match="5 are needed"):
         erase(run, target="intermediate", group="form")
+
+
+def test_only_the_classes_that_were_fitted_are_said_to_be_erased(store):
+    run, options = open_store(store).run(), dict(target="intermediate", kind="logistic", layers=0, sample=5)
+    result = erase(run, controls=2, **options)
+    assert "was not fitted on" in " ".join(result.notes) and "too few random erasures" in result.sentence()
+    with pytest.raises(InputError, match="only those that it was fitted on"):
+        erase(run, group="intermediate", **options)
