@@ -209,9 +209,10 @@ def _failure(figures: dict[str, Any], chance: float, mistaken: float) -> str | N
     """The first rule that an edit breaks."""
     score, low = figures["score"] or 0, (figures["ci_low"] or 0) - MARGIN
     broken = {
-        "not clearly above random edits": figures.get("p_value", 0) > LEVEL or low <= figures["control"],
-        "not clearly above chance": low <= chance,
-        "not clearly above an edit aimed at the next value": low <= figures.get("near_miss", 0),
+        "not shown to be above random edits": figures.get("p_value", 0) > LEVEL,
+        f"not shown to be {MARGIN} above random edits": low <= figures["control"],
+        f"not shown to be {MARGIN} above chance": low <= chance,
+        f"not shown to be {MARGIN} above an edit aimed at the next value": low <= figures.get("near_miss", 0),
         "under half of what the donor's whole site does": score - chance
         < (figures.get("whole", 0) - chance) / 2,
         "no more often than the donor's answer or the new value itself": score <= mistaken,
