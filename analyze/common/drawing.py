@@ -23,6 +23,13 @@ DEPTH_TITLE = "Depth (layer n runs from n to n + 1, with attention done at n + 0
 STEPS = {name: kind.depth for name, kind in SITE_KINDS.items()}
 
 
+def axis_to_one(title: str, values: pl.DataFrame) -> dict[str, Any]:
+    """The title and scale of an axis for scores that are at most 1. The title says if the lowest are cut off."""
+    low = values.min().min_horizontal().item() or 0
+    cut = " (under −1 is drawn at −1)" if low < -1 else ""
+    return {"title": title + cut, "scale": alt.Scale(domain=[min(max(low, -1), 0), 1], clamp=True)}
+
+
 def chart_of(frame: pl.DataFrame) -> alt.Chart:
     """A chart that holds its data. Fields have our own names only, since Vega reads dots in a name as a path."""
     return alt.Chart(alt.InlineData(values=frame.fill_nan(None).to_dicts()))

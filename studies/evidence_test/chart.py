@@ -12,6 +12,7 @@ from ...analyze.common.drawing import (
     ORANGE,
     PALETTE,
     PINK,
+    axis_to_one,
     chart_of,
     colours,
     titled,
@@ -40,10 +41,7 @@ def evidence_chart(
         scale=alt.Scale(domain=frame["name"].to_list()),
         axis=alt.Axis(labelLimit=330, titlePadding=150),
     )
-    x: dict[str, Any] = {
-        "title": "The test's own metric, with its 95% interval",
-        "scale": alt.Scale(domain=[-0.25, 1], clamp=True),
-    }
+    x = axis_to_one("The test's own metric, with its 95% interval", frame["score", "ci_low", "control"])
     long = pl.concat(frame.with_columns(series=pl.lit(name), value=name) for name in ("score", "control"))
     colour = alt.Color("series:N", title=None, scale=colours(["score", "control"], [BLUE, GREY]))
     tips = tooltips(frame, "metric", "site", "layer", "score", "ci_low", "ci_high", "control", "n", "detail")
@@ -106,8 +104,8 @@ def _search_panel(sites: pl.DataFrame, scored: pl.DataFrame) -> Any:
         axis=alt.Axis(labelAngle=-45 if several else 0, labelOverlap=True, labelSeparation=4),
     )
     progress = "progress" in scored["metric"]
-    scale = alt.Scale(domain=[-0.25 if progress else 0, 1], clamp=True)
-    y = alt.Y("merit:Q", title="Progress" if progress else "Share counterfactual (smoothed)", scale=scale)
+    title = "Progress" if progress else "Share counterfactual (smoothed)"
+    y = alt.Y("merit:Q", **axis_to_one(title, frame.select("merit")))
     colour = alt.Color(
         "name:N",
         title="Edit",

@@ -13,6 +13,7 @@ from ...analyze.common.drawing import (
     ORANGE,
     PALETTE,
     PINK,
+    axis_to_one,
     chart_of,
     colours,
     titled,
@@ -57,7 +58,7 @@ def figures(models: pl.DataFrame, curves: pl.DataFrame, slopes: pl.DataFrame) ->
         "intervention": (
             titled(_intervention(models, slopes), f"5. The slope ŵ after setting w to {NEW_W}"),
             "The median and the quartiles of ŵ over sequences, after editing every x and y at the site that does "
-            "best on other sequences. Grey is a random edit of the same norm. "
+            "best on other sequences. Grey is a random edit of the same norm. Slopes past ±0.8 are drawn there. "
             + RULE
             + " Last is the progress, in "
             "root-mean-square distance, when a learned subspace is taken from a donor." + spread,
@@ -245,7 +246,7 @@ def _aligned(models: pl.DataFrame) -> Any:
         .mark_circle(size=45, opacity=1)
         .encode(
             _model_axis(models),
-            alt.Y("progress:Q", title="Progress", scale=alt.Scale(domain=[-0.25, 1], clamp=True)),
+            alt.Y("progress:Q", **axis_to_one("Progress", frame.select("progress"))),
             alt.Color("series:N", title=None, scale=colours(list(series.values()), [BLUE, ORANGE, GREY])),
             tooltip=tooltips(frame, *frame.columns),
         )

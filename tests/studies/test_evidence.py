@@ -5,6 +5,7 @@ from simulations import circuits, interchange
 from simulations.mechanisms import MECHANISMS, Sums
 
 from midstream.analyze import probe
+from midstream.analyze.common.drawing import axis_to_one
 from midstream.extract import extract
 from midstream.intervene import align, steer
 from midstream.intervene.counterfactuals.pairing import Pairing
@@ -203,3 +204,11 @@ def test_counterfactuals_are_found_from_templates_and_their_lack_is_said_first(
     with pytest.raises(ZeroDivisionError):
         evidence(run, target="noise")
     assert "No counterfactual is known for noise" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("lowest", "start", "said"), [(0.3, 0, False), (-0.6, -0.6, False), (-40.0, -1, True)]
+)
+def test_a_chart_shows_a_low_score_or_says_that_it_is_cut_off(lowest, start, said):
+    axis = axis_to_one("Score", pl.DataFrame({"score": [0.9, None], "control": [0.5, lowest]}))
+    assert axis["scale"].to_dict()["domain"] == [start, 1] and ("drawn at" in axis["title"]) == said
