@@ -74,7 +74,10 @@ def conclude(name: str, maker: str, seed: int, kept: Path | None = None) -> list
 def _trained_cells(part: pl.DataFrame) -> list[str]:
     if part.is_empty():
         return ["", ""]
-    right, aligned = (f"{part[name].min():.0%}–{part[name].max():.0%}" for name in ("accuracy", "aligned"))
+    right, aligned = (
+        "–".join(dict.fromkeys(f"{end:.0%}" for end in (part[name].min(), part[name].max())))
+        for name in ("accuracy", "aligned")
+    )
     return [right, f"{aligned}; carries {part['carries'].sum()}"]
 
 

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 CONTROLS, FEW_CONTROLS = 39, 3
 RANK = 8
 USED, CARRIED, UNSHOWN, UNTESTABLE = "used", "carried", "not shown", "not testable"
+FEW_ANSWERS = (
+    "With so few answers, an edit that only moves the inputs the right way can pass, so this is weaker evidence of "
+    "use. A question with more answers would test it better."
+)
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Causal:
     reason: str | None
     lines: list[dict[str, Any]]
     tables: dict[str, pl.DataFrame] = field(default_factory=dict)
+    notes: Sequence[str] = ()
 
 
 def untested(reason: str) -> Causal:
@@ -82,7 +87,7 @@ class CausalTest:
                 self._counts, schema_overrides=dict.fromkeys(("share", "ci_low", "ci_high"), pl.Float64)
             )
         if lines[0]["verdict"] == PASSES:
-            return Causal(USED, None, lines, tables)
+            return Causal(USED, None, lines, tables, [FEW_ANSWERS] if self.search.few_answers else [])
         if any(each["verdict"] == PASSES for each in lines):
             return Causal(
                 CARRIED, lines[0]["detail"] if lines[0]["verdict"] == UNTESTED else None, lines, tables

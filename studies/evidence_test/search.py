@@ -47,8 +47,9 @@ class Search:
             values,
             pairs,
         )
+        self.few_answers = self.scoring.chance(pairs) >= 1 / 3
         # With few answers, an edit that goes too far gives the same one as an edit that is right.
-        self.strengths = STRENGTHS if self.scoring.chance(pairs) < 1 / 3 else STRENGTHS[:1]
+        self.strengths = STRENGTHS[:1] if self.few_answers else STRENGTHS
         self.telling = None
         if self.scoring.can_move_answers:
             with suppress(TooFewCases):

@@ -134,6 +134,7 @@ def evidence(
             if model is not None:
                 raise
             fourth, without_model = untested(str(error)), True
+        notes.extend(fourth.notes)
         table = pl.DataFrame([*lines, *fourth.lines], SCHEMA)
         verdicts = verdicts_of(table, fourth.conclusion)
         summary = {

@@ -140,6 +140,7 @@ def test_the_conclusion_is_right_on_a_model_built_by_hand(name, conclusion, tmp_
     result = evidence(run, **options)
     assert result.summary["conclusion"] == conclusion
     assert (result.summary["verdict"] == "passes in full") == (conclusion == "used")
+    assert ("so few answers" in " ".join(result.notes)) == (name == "uses it for a yes or no")
     if conclusion == "used":
         assert "at last, in resid_post of layer 0" in result.sentence()
         assert result["evidence_sites"].filter("formed")["at", "layer"].unique().rows() == [("last", 1)]
