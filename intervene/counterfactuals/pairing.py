@@ -141,7 +141,7 @@ class Pairing:
             if self.named is None:
                 others = draw(self.stratum[own])
             else:
-                other = places.get(self.named.get(self.ids[own], -1), own)
+                other = places.get(self.named.get(self.ids[own], -1), int(own))
                 fits = other != own and gives[other] and self.shape[other] == self.shape[own]
                 # Nothing is chosen or learned from a group that is scored.
                 others = [other] if fits and (held_out or not self.held_out[other]) else []
