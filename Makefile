@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup lint check test demo bench
+.PHONY: setup lint pytest check test demo bench
 
 setup: .venv/installed
 
@@ -23,8 +23,11 @@ lint: setup
 check: lint
 	$(PYTEST) -m 'not slow'
 
-test: lint
+pytest: setup
 	$(PYTEST)
+
+test: setup
+	$(MAKE) --jobs 2 lint pytest
 
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers

@@ -62,10 +62,11 @@ def test_the_reports_commands_make_the_store_again(llama, tmp_path, monkeypatch,
     learned = align(sums, target="intermediate", layers=0, rank=2, steps=2, sample=10)
     probe(sums, target="a", subspace=learned), erase(sums, target="a", layers=0, sample=5, controls=2)
     commands = commands_in(report("s.zarr"))
-    assert [words[0] for words in commands].count("extract") == 2 and len(commands) == 7
+    assert [words[0] for words in commands].count("extract") == 2 and len(commands) == 10
 
     first = contents(Path("s.zarr").rename("first.zarr"))
-    for words in sorted(commands, key=lambda words: (words[0] != "extract", words[0] == "apply-probe")):
+    later = {"apply-probe", "--subspace"}  # these take another result
+    for words in sorted(commands, key=lambda words: (words[0] != "extract", not later.isdisjoint(words))):
         cli(*words)
     assert contents(Path("s.zarr")) == first
 
