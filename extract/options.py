@@ -15,7 +15,7 @@ class Options:
     _: KW_ONLY
     out: Annotated[o.Location | None, Flag("The store to create or add to.", "STORE", saved=False)] = None
     run: o.NewRun = None
-    task: Annotated[str | None, Flag("arithmetic (the default) or regression.")] = None
+    task: Annotated[str | None, Flag("arithmetic (the default), ioi or regression.")] = None
     shots: o.Shots = None
     prompts: Annotated[Any, Flag("Your prompts: txt, csv, tsv, json, jsonl, parquet or xlsx.", "FILE")] = None
     dataset: Annotated[o.Location | None, Flag("A dataset on the Hub, or its folder.", "NAME")] = None
@@ -69,7 +69,8 @@ class Options:
     sites: Annotated[
         Names | None,
         Flag(
-            "Store only these: resid_pre, attn_out, resid_mid, mlp_out, resid_post. Default: the stream.",
+            "Store these: resid_pre, attn_out, resid_mid, mlp_out, resid_post, z, head_out, pattern, neurons. "
+            "Default: the stream; for the ioi task, also z and pattern.",
             "SITES",
             listed=True,
         ),

@@ -17,7 +17,7 @@ def restore(run: Run, *, model: o.MovedModel = None, trust_remote_code: o.Trust 
     root, checksum = run.folder.top, run.manifest.files[READOUT]
     if not root.is_whole(readout_path(run.manifest), checksum):
         with model_of(run, model, "cpu", trust_remote_code).running() as adapter:
-            content = copy_readout(adapter).to_bytes()
+            content = copy_readout(adapter, run.manifest.sites).to_bytes()
         if digest(content) != checksum:
             raise ModelError(f"The model's readout is not the one that the run {run.name!r} recorded.")
         with locked(root, "runs"):

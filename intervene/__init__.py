@@ -1,10 +1,11 @@
-"""Experiments that go back to the model: swaps, patching, steering, alignment and erasure."""
+"""Experiments that go back to the model: swaps, patching, ablation, steering, alignment and erasure."""
 
 from typing import TYPE_CHECKING
 
 from ..system.lazy import exports
 
 if TYPE_CHECKING:
+    from .ablation.ablate import ablate
     from .alignment.align import align
     from .erasure.erase import erase
     from .own_edits import EditedOutputs, run_edits
@@ -12,10 +13,11 @@ if TYPE_CHECKING:
     from .steering.steer import steer
     from .swaps.swap import swap
 
-__all__ = ["EditedOutputs", "align", "erase", "patch", "run_edits", "steer", "swap"]
+__all__ = ["EditedOutputs", "ablate", "align", "erase", "patch", "run_edits", "steer", "swap"]
 __getattr__ = exports(
     __name__,
     {
+        "ablation.ablate": ["ablate"],
         "alignment.align": ["align"],
         "erasure.erase": ["erase"],
         "own_edits": ["EditedOutputs", "run_edits"],

@@ -11,12 +11,25 @@ import polars as pl
 
 from ..analyze.common.samples import choose_samples, find_examples, require_run
 from ..schemas.edits import Edit
-from ..schemas.examples import as_continuation
-from ..schemas.sites import Names, Numbers
+from ..schemas.sites import EDITABLE, SITES, Names, Numbers
+from ..schemas.units import Inner
 from ..store.runs import Run
-from ..store.vocabulary import encode_after
+from ..store.vocabulary import spell_answer
 from ..system.errors import InputError, require_at_least, require_choice
 from ..tasks.arithmetic import Arithmetic, expression_marks
+
+INNER = [name for name in EDITABLE if name not in SITES]
+
+
+def inner_of(run: Run, sites: Sequence[str]) -> Inner:
+    """How many heads and neurons the run's model has, whether or not it stores any. It must have these sites."""
+    from ..extract.model.families import inner_shape, require_inner_site
+
+    model = run.manifest.model
+    inner = model.inner or inner_shape(model.config, model.width)
+    for name in sites:
+        require_inner_site(name, inner, model.family)
+    return inner
 
 
 @dataclass(frozen=True)
@@ -35,15 +48,14 @@ class Case:
 
     def place(self, edit: Edit) -> Edit:
         try:
-            return edit.placed(self.marks, len(self.tokens), self.run.manifest.model.n_layers, self.run.width)
+            width = inner_of(self.run, [edit.site]).width(edit.site) if edit.site in INNER else self.run.width
+            return edit.placed(self.marks, len(self.tokens), self.run.manifest.model.n_layers, width)
         except InputError as error:
             raise InputError(f"Cannot edit {self}: {error}") from None
 
     def spell(self, value: Any) -> list[int]:
         """The tokens of a value as the answer to this prompt."""
-        tokenizer, prompt = self.run.tokenizer, self.labels["prompt"]
-        ids = tokenizer.encode(prompt, add_special_tokens=False).ids
-        if not (tokens := encode_after(tokenizer, prompt, ids, as_continuation(prompt, value))):
+        if not (tokens := spell_answer(self.run.tokenizer, self.labels["prompt"], value)):
             raise InputError(
                 f"The answer {value!r} merges with the last token of {self}, so it cannot be scored."
             )

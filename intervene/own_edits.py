@@ -8,6 +8,7 @@ import numpy as np
 
 from ..analyze.common.samples import find_examples, require_run
 from ..schemas.edits import Edit
+from ..schemas.sites import Site
 from ..store.runs import Run
 from ..system.errors import InputError
 from .cases import load_cases
@@ -46,6 +47,8 @@ def run_edits(
         for example_id, edits in variants
     ]
     with Editor(run, model=model, device=device, trust_remote_code=trust_remote_code) as editor:
+        if sites := {Site(edit.site, edit.layer) for _, edits in placed for edit in edits}:
+            editor.open_up(sites)
         count = min(editor.engine.adapter.n_readable(case.tokens) for case in cases.values())
         chosen = list(range(count) if read is None else map(int, read))
         if not all(0 <= each < count for each in chosen):

@@ -1,11 +1,11 @@
-"""An edit to the stream, as plain data."""
+"""An edit to a site, as plain data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from ..system.errors import InputError, require_choice
-from .sites import SITES
+from .sites import EDITABLE, require_site
 
 OPERATIONS = ("set", "add", "swap", "project")
 
@@ -32,10 +32,10 @@ class Edit:
         return cast(list[int], self.at)
 
     def placed(self, marks: Mapping[str, Sequence[int]], length: int, n_layers: int, width: int) -> "Edit":
-        """This edit, checked, with `at` as positions in one example."""
+        """This edit, checked, with `at` as positions in one example. `width` is its site's."""
         import numpy as np
 
-        require_choice("site", self.site, SITES)
+        require_site(self.site, EDITABLE)
         require_choice("operation", self.operation, OPERATIONS)
         if not 0 <= self.layer < n_layers:
             raise InputError(f"There is no layer {self.layer}. Choose from layers 0-{n_layers - 1}.")
@@ -57,7 +57,7 @@ class Edit:
         values = np.asarray(self.values, np.float32)
         if values.shape not in ((width,), (len(positions), width)):
             raise InputError(
-                f"The model has width {width}, so an edit cannot use values of shape {values.shape}."
+                f"{self.site} has width {width}, so an edit cannot use values of shape {values.shape}."
             )
         if not np.isfinite(values).all():
             raise InputError("An edit's values must be finite.")

@@ -1,23 +1,26 @@
 """What a run and a saved analysis record about themselves. docs/format.md describes each field."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from .kinds import NUMBERS, TEXT, ModelKind
-from .sites import MAX_NUMBER, SITES, Site, parse_sites, stored_sites
+from .sites import MAX_NUMBER, READABLE, SITES, Site, parse_sites, stored_sites
+from .units import Inner
 
 FORMAT = 2
 MAX_CHUNK_VALUES = 2**22
+PATTERN_CHUNK = 2048
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$"
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Text = Annotated[str, Field(max_length=4096)]  # with any constraint, pydantic also refuses lone surrogates
 Positive = Annotated[int, Field(gt=0, lt=2**53)]
-_ARRAY = rf"(activations|means)/({'|'.join(SITES)})_[0-9]+"
+_ARRAY = rf"(activations|means|patterns)/({'|'.join(READABLE)})_[0-9]+"
 _RUN_FILE = (
-    rf"^(((activations|means)/|{_ARRAY}/)?zarr\.json"
+    rf"^(((activations|means|patterns)/|{_ARRAY}/)?zarr\.json"
     r"|tables/[a-z]+\.parquet|(shards|tails|tokenizer)\.json|readout\.safetensors)$"
 )
 RunChecksums = dict[Annotated[str, Field(pattern=_RUN_FILE)], str]
@@ -31,6 +34,8 @@ Codec = Literal["lz4", "zstd", "none"]
 READOUT = "readout.safetensors"
 SINCE_FORMAT_2: dict[str, Any] = {
     "settings": {"sites"},
+    "model": {"inner"},
+    "layout": {"part_keys"},
     **dict.fromkeys(("arrays", "signature", "options", "batch_tokens"), True),
 }
 
@@ -80,6 +85,8 @@ class ModelInfo(BaseModel):
     family: str
     n_layers: Positive
     width: Positive
+    inner: Inner | None = None
+    """Recorded by a run that stores heads or neurons."""
     parallel: bool
     random_init: bool = False
     spread: bool = False
@@ -106,29 +113,61 @@ class Layout(BaseModel):
     part_rows: Positive
     chunk_rows: Positive
     part_means: Count = 0
+    part_keys: list[Positive] = []
+    """In a run with patterns, the lines that each part has of them: a row at position p has p + 1."""
 
     @property
     def groups(self) -> list[str]:
-        """The Zarr groups that the run has."""
-        sizes = {"activations": self.n_rows, "means": self.part_means}
+        """The Zarr groups that the run has lines for."""
+        sizes = {"activations": self.n_rows, "means": self.part_means, "patterns": len(self.part_keys)}
         return [group for group, size in sizes.items() if size]
 
     def shape(self, group: str) -> tuple[int, int, int]:
         """The rows in an array of a Zarr group, in each of its shards, and in each chunk."""
+        if group == "patterns":
+            chunk = min(most := max(self.part_keys), PATTERN_CHUNK)
+            part = -(-most // chunk) * chunk
+            return self.n_parts * part, part, chunk
         rows, part = (self.n_examples, self.part_means) if group == "means" else (self.n_rows, self.part_rows)
         return rows, part, min(part, self.chunk_rows)
 
+    def filled(self, group: str, part: int) -> int:
+        """How many rows of its shard a part writes."""
+        rows, part_rows, _ = self.shape(group)
+        return (
+            self.part_keys[part] if group == "patterns" else max(min(rows - part * part_rows, part_rows), 0)
+        )
 
-def plan_arrays(settings: Settings, layout: Layout, width: int, codec: Codec) -> dict[str, ArrayInfo]:
+    def arrays(self, sites: Sequence[Site]) -> list[tuple[str, Site]]:
+        """Each array of these sites, with its group."""
+        return [
+            (group, site)
+            for group in self.groups
+            for site in sites
+            if (group == "patterns") == (site.name == "pattern")
+        ]
+
+
+def array_width(site: Site, width: int, inner: Inner | None) -> int:
+    if site.name in SITES:
+        return width
+    if not inner:
+        raise ValueError("it does not say how many heads and neurons a layer has")
+    return inner.width(site.name)
+
+
+def plan_arrays(
+    settings: Settings, layout: Layout, width: int, inner: Inner | None, codec: Codec
+) -> dict[str, ArrayInfo]:
     """A run's arrays, by their paths. Only with no codec do 16-bit values stay 16 bits."""
-    arrays = {}
-    for group in layout.groups:
-        dtype = settings.dtype if codec == "none" and group == "activations" else "float32"
-        for site in stored_sites(settings.layers, settings.sites):
-            arrays[f"{group}/{site}"] = ArrayInfo(
-                shape=(layout.shape(group)[0], width), dtype=dtype, codec=codec
-            )
-    return arrays
+    return {
+        f"{group}/{site}": ArrayInfo(
+            shape=(layout.shape(group)[0], array_width(site, width, inner)),
+            dtype=settings.dtype if codec == "none" and group != "means" else "float32",
+            codec=codec,
+        )
+        for group, site in layout.arrays(stored_sites(settings.layers, settings.sites))
+    }
 
 
 class ReadoutInfo(BaseModel):
@@ -170,11 +209,17 @@ class Manifest(BaseModel):
             raise ValueError("its layers are not some of the model's, in order")
         if layout.n_parts != -(-(layout.n_rows or layout.n_examples) // layout.part_rows):
             raise ValueError("its parts do not add up to its rows")
-        if layout.part_rows % layout.chunk_rows or layout.chunk_rows * self.model.width > MAX_CHUNK_VALUES:
+        if layout.part_rows % layout.chunk_rows:
             raise ValueError("its chunks do not fit its parts")
-        if self.settings.sites != parse_sites(self.settings.sites) or not layout.groups:
+        sites = self.settings.sites
+        if sites != parse_sites(sites, READABLE) or not layout.groups:
             raise ValueError("its sites are not in order, or it has none")
-        planned = plan_arrays(self.settings, layout, self.model.width, self.codec)
+        if len(layout.part_keys) != (layout.n_parts if "pattern" in sites else 0):
+            raise ValueError("its patterns do not fit its parts")
+        planned = plan_arrays(self.settings, layout, self.model.width, self.model.inner, self.codec)
+        for path, array in planned.items():
+            if layout.shape(path.partition("/")[0])[2] * array.shape[1] > MAX_CHUNK_VALUES:
+                raise ValueError("its chunks are too large")
         if self.format == 1:
             self.arrays = planned
         elif self.arrays != planned:

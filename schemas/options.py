@@ -24,6 +24,8 @@ class Flag:
     metavar: str | None = None
     saved: bool = True
     """False for an option that changes no number, such as where the model is."""
+    optional: bool = False
+    """True for one that is saved only when it is given, so that results from before it existed are still found."""
     listed: bool = False
     """Whether it is a list of names, which is saved as `a,b`."""
     repeated: bool = False
@@ -52,7 +54,8 @@ def saved_arguments(
     """The arguments that decide a result, but for those that the caller deals with `apart`."""
     saved = {}
     for name, option in options_of(function).items():
-        if option.flag.saved and name not in apart:
+        unused = option.flag.optional and arguments[name] is None
+        if option.flag.saved and name not in apart and not unused:
             saved[name] = arguments[name]
             if option.flag.listed:
                 saved[name] = ",".join(parse_names(saved[name])) or None
@@ -80,8 +83,14 @@ At = Annotated[Names | None, Flag("Marks, such as last or op1,op2; or mean, or a
 Where = Annotated[str | None, Flag("Keep the samples for which this SQL condition holds.", "SQL")]
 Sites = Annotated[
     Names | None,
-    Flag("resid_pre, attn_out, resid_mid, mlp_out, resid_post. Default: the stream.", "SITES", listed=True),
+    Flag("Such as resid_post, attn_out, z or neurons. Default: the stream.", "SITES", listed=True),
 ]
+Heads = Annotated[
+    Names | None, Flag("Heads, as LAYER.HEAD: 9.6,10.0-3.", "HEADS", listed=True, optional=True)
+]
+Neurons = Annotated[Names | None, Flag("Neurons, as LAYER.NEURON: 9.123,10.0-99.", "NEURONS", listed=True)]
+Answer = Annotated[str | None, Flag("The label with each example's answer.", "LABEL")]
+Against = Annotated[str | None, Flag("The label with the wrong answer to measure against.", "LABEL")]
 Layers = Annotated[Numbers | None, Flag("Layers, from 0, such as 0,8-12. Default: all.", "RANGES")]
 OneSite = Annotated[str, Flag("resid_pre, attn_out, resid_mid, mlp_out or resid_post.")]
 OneLayer = Annotated[int, Flag("The layer to edit, from 0.")]

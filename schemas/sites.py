@@ -1,9 +1,9 @@
 """Sites, and the ways in which users name layers and lists."""
 
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ..system.errors import InputError, require_choice
 
@@ -14,18 +14,28 @@ class SiteKind(NamedTuple):
     depth: float
     """How far through its layer it lies."""
     difference: tuple[str, str] | None = None
-    """The two states of the stream that give it, where it is not stored. The stream itself has none."""
+    """The two states of the stream that give it, where it is not stored."""
+    unit: str | None = None
+    """What a site inside attention or the MLP is made of: `head` or `neuron`."""
 
 
-SITE_KINDS = {  # in the order of a block; each has the model's width
+SITE_KINDS = {  # in the order of a block
     "resid_pre": SiteKind(0.0),
+    **dict.fromkeys(("q", "k", "v", "pattern", "z", "head_out"), SiteKind(0.5, unit="head")),
     "attn_out": SiteKind(0.5, ("resid_mid", "resid_pre")),
     "resid_mid": SiteKind(0.5),
+    "neurons": SiteKind(1.0, unit="neuron"),
     "mlp_out": SiteKind(1.0, ("resid_post", "resid_mid")),
     "resid_post": SiteKind(1.0),
 }
-SITES = tuple(SITE_KINDS)
-STREAM = tuple(name for name, kind in SITE_KINDS.items() if not kind.difference)
+ALL_SITES = tuple(SITE_KINDS)
+SITES = tuple(name for name, kind in SITE_KINDS.items() if not kind.unit)
+"""Those that have the model's width."""
+STREAM = tuple(name for name in SITES if not SITE_KINDS[name].difference)
+HEAD_SITES = tuple(name for name, kind in SITE_KINDS.items() if kind.unit == "head")
+HEAD_INPUTS = ("q", "k", "v")
+READABLE = tuple(name for name in ALL_SITES if name not in HEAD_INPUTS)
+EDITABLE = tuple(name for name in ALL_SITES if name not in ("pattern", "head_out"))
 MAX_NUMBER = 100_000
 
 Names = str | Sequence[str]
@@ -33,49 +43,97 @@ Numbers = int | str | Iterable[int]
 
 
 class Site(NamedTuple):
-    """A place in the model: one of `SITES` in one layer."""
+    """A place in the model: one of `ALL_SITES` in one layer."""
 
     name: str
     layer: int
 
     def __str__(self) -> str:
-        return f"{self.name}_{self.layer}"
+        return "_".join(map(str, self))
 
     @property
-    def order(self) -> tuple[int, int]:
-        return self.layer, SITES.index(self.name)
+    def head(self) -> int | None:
+        return None
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        return self.layer, ALL_SITES.index(self.name), self.head or 0
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """How a result's tables name it."""
+        return dict(zip(("site", "layer", "head"), self, strict=False))
 
     @property
     def array(self) -> "Site":
-        """The name under which it is stored: a layer's input is the output of the one before."""
-        return Site("resid_post", self.layer - 1) if self.name == "resid_pre" and self.layer else self
+        """The name under which it is stored. A layer's input is the output of the one before."""
+        if self.name == "resid_pre" and self.layer:
+            return Site("resid_post", self.layer - 1)
+        return Site("z" if self.name == "head_out" else self.name, self.layer)
 
     def terms(self, arrays: Container["Site"]) -> tuple["Site", ...]:
-        """Among `arrays`, the one that is this site, or else the two whose difference is, or else none."""
-        require_choice("site", self.name, SITES)
+        """Among `arrays`, the one that gives this site, or else the two whose difference is, or else none."""
+        require_site(self.name, READABLE)
         if self.array in arrays:
             return (self.array,)
         pair = tuple(Site(name, self.layer).array for name in SITE_KINDS[self.name].difference or ())
         return pair if all(each in arrays for each in pair) else ()
 
 
+class HeadSite(Site):
+    """One head's part of a site: (name, layer, head)."""
+
+    def __new__(cls, name: str, layer: int, head: int) -> Self:
+        return tuple.__new__(cls, (name, layer, head))
+
+    def __repr__(self) -> str:
+        return f"HeadSite{tuple(self)}"
+
+    @property
+    def head(self) -> int:
+        return list(self)[-1]  # type: ignore[return-value]
+
+
+def make_site(name: str, layer: int, head: int | None = None) -> Site:
+    if head is None:
+        return Site(name, layer)
+    if name not in HEAD_SITES:
+        raise InputError(f"The site {name} has no heads. These have: {', '.join(HEAD_SITES)}.")
+    return HeadSite(name, layer, head)
+
+
+def site_of(line: Mapping[str, Any]) -> Site:
+    """The site that a line of a result is about. Elsewhere, `head` can be a user's label."""
+    return make_site(line["site"], line["layer"], line.get("head") if line["site"] in HEAD_SITES else None)
+
+
+def require_site(name: str, valid: Sequence[str]) -> None:
+    if name in ALL_SITES and name not in valid:
+        reason = "is for edits, and is never stored" if name in HEAD_INPUTS else "cannot be used here"
+        raise InputError(f"The site {name} {reason}. Choose from: {', '.join(valid)}.")
+    require_choice("site", name, valid)
+
+
 def stored_sites(layers: Iterable[int], names: Sequence[str] = ()) -> list[Site]:
-    """The arrays that hold the named sites of `layers`; by default the stream, which gives all five."""
+    """The arrays that hold the named sites of `layers`; by default the stream, which gives all of `SITES`."""
     sites = {Site(name, layer).array for layer in layers for name in names or STREAM}
     return sorted(sites, key=lambda site: site.order)
 
 
-def parse_sites(sites: Names | None) -> list[str]:
+def parse_sites(sites: Names | None, valid: Sequence[str] = SITES) -> list[str]:
     """Sites' names, checked, in the order of a block."""
     names = parse_names(sites)
     for name in names:
-        require_choice("site", name, SITES)
-    return sorted(names, key=SITES.index)
+        require_site(name, valid)
+    return sorted(names, key=ALL_SITES.index)
 
 
 def parse_names(names: Names | None) -> list[str]:
     """`"a, b"` or `["a", "b"]` as a list without repeats."""
-    items = names.split(",") if isinstance(names, str) else names or []
+    given = names.split(",") if isinstance(names, str) else names or []
+    items = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(item, str) for item in items):
+        raise InputError(f"Cannot read {names!r}. Write names as text, such as 'last' or '8.10'.")
     return list(dict.fromkeys(item.strip() for item in items if item.strip()))
 
 
@@ -119,9 +177,9 @@ def choose_layers(layers: Numbers | None, available: Sequence[int]) -> list[int]
     return chosen
 
 
-def sweep(sites: Names | None, layers: Sequence[int]) -> list[Site]:
+def sweep(sites: Names | None, layers: Sequence[int], valid: Sequence[str] = SITES) -> list[Site]:
     """The sites of a sweep in model order; by default every distinct state of the stream."""
-    names = parse_sites(sites)
+    names = parse_sites(sites, valid)
     chosen = [Site(name, layer) for layer in layers for name in names or ("resid_mid", "resid_post")]
     if not names and 0 in layers:
         chosen.append(Site("resid_pre", 0))

@@ -27,10 +27,10 @@ class Contents:
                 for table in RUN_TABLES:
                     name = f"tables/{table}.parquet"
                     self.files[table].append((run.folder, name, run.manifest.files.get(name, "")))
+                sites = stored_sites(run.layers, run.manifest.settings.sites)
                 self.lines["sites"] += [
-                    {"run": run.name, "site": site.name, "layer": site.layer, "path": f"{prefix}/{site}"}
-                    for prefix in [run.folder.prefix + group for group in run.manifest.layout.groups]
-                    for site in stored_sites(run.layers, run.manifest.settings.sites)
+                    {"run": run.name, **site.columns, "path": f"{run.folder.prefix}{group}/{site}"}
+                    for group, site in run.manifest.layout.arrays(sites)
                 ]
         for saved in analyses:
             record = saved.record

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..schemas.sites import Names, Site
+from ..schemas.sites import READABLE, Names, Site, require_site
 from ..system.errors import require_at_least
 from .runs import Run
 from .stores import open_store
@@ -33,6 +33,7 @@ class ActivationDataset(IterableDataset[torch.Tensor]):
         seed: int = 0,
     ) -> None:
         require_at_least(1, buffer_rows=buffer_rows)
+        require_site(site, [name for name in READABLE if name != "pattern"])
         self.site, self.buffer_rows, self.seed = Site(site, layer), buffer_rows, seed
         run.announce([self.site])
         self.group, rows = run.locate(run.samples(at=at, where=where))

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from ..schemas import options as o
 from ..schemas.options import Flag
+from ..schemas.sites import READABLE
 from ..system.atomic import replacing
 from ..system.errors import InputError, require_choice
 from ..system.terminal import track
@@ -29,6 +30,7 @@ def export(
     ],
     sites: o.Sites = None,
     layers: o.Layers = None,
+    heads: o.Heads = None,
     at: o.At = "last",
     where: o.Where = None,
     to: Annotated[str | None, Flag("parquet, safetensors or dataset. Default: by the suffix.")] = None,
@@ -36,6 +38,7 @@ def export(
 ) -> Any:
     """Write a line for each sample, in the order of `Run.activations`, with a column for each site.
 
+    A site's heads lie side by side in its column, unless `heads` names some, which get a column each.
     `to` follows from the suffix of `out`. Returns the path, or for `dataset` the `datasets.Dataset`.
     Beside a safetensors file go its labels, as `NAME.labels.parquet`.
     """
@@ -48,7 +51,8 @@ def export(
             raise InputError(f"{existing} exists. Choose another --out, or pass --overwrite.")
         if existing.is_dir() and not (to == "dataset" and (existing / "dataset_info.json").exists()):
             raise InputError(f"{existing} is a folder that no export wrote, so it is not overwritten.")
-    chosen, index = run.sweep(sites, run.choose_layers(layers)), run.samples(at=at, where=where)
+    kept, index = run.choose_layers(layers), run.samples(at=at, where=where)
+    chosen = run.sweep(sites, kept, READABLE) if heads is None else run.sweep_heads(sites, kept, heads)
     if index.is_empty():
         raise InputError(f"No sample of {run.name!r} is left where {where}.")
     run.announce(chosen)
@@ -61,7 +65,7 @@ def export(
         arrays = {}
         for site in track(chosen, "Exporting"):  # through the disk, since rows are stored in another order
             array = arrays[str(site)] = np.memmap(
-                Path(folder, str(site)), np.float32, "w+", shape=(index.height, run.width)
+                Path(folder, str(site)), np.float32, "w+", shape=(index.height, run.width_of(site))
             )
             for lines, values in run.stream(site, index):
                 array[lines] = values

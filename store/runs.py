@@ -1,6 +1,6 @@
 """Reading a run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,6 +10,8 @@ import polars as pl
 
 from ..schemas.manifest import READOUT, Manifest
 from ..schemas.sites import (
+    HEAD_SITES,
+    READABLE,
     SITES,
     STREAM,
     Names,
@@ -17,15 +19,19 @@ from ..schemas.sites import (
     Site,
     choose_layers,
     format_numbers,
+    make_site,
     parse_names,
     sweep,
 )
+from ..schemas.units import Units, by_head, parse_units, require_within
 from ..system.errors import InputError, StoreError, require_choice
 from ..system.terminal import caution
 from .catalog import Catalog
 from .disk.folder import Folder
 from .disk.layout import TOKENIZER
 from .disk.run_files import RunFiles
+from .patterns import Patterns
+from .projections import Projection
 from .readout import Readout
 
 if TYPE_CHECKING:
@@ -62,19 +68,54 @@ class Run(RunFiles):
         return f"<Run {self.name!r}: {self.manifest.layout.n_examples:,} examples, width {self.width}>"
 
     def activations(
-        self, site: str, layer: int, *, at: Names | None = None, where: str | None = None
+        self,
+        site: str,
+        layer: int,
+        *,
+        at: Names | None = None,
+        where: str | None = None,
+        head: int | None = None,
     ) -> Activations:
-        """A site's values at some marks (by default at every stored token), by example and position."""
+        """A site's values at some marks (by default at every stored token), by example and position.
+
+        A site that has heads gives them side by side, or only `head`.
+        """
         self.choose_layers(layer)
-        index = self.samples(at=at, where=where)
-        self.announce([Site(site, layer)])
-        return Activations(self.values(Site(site, layer), index), index)
+        index, chosen = self.samples(at=at, where=where), make_site(site, layer, head)
+        self.announce([chosen])
+        if head is not None:
+            self.choose_heads(f"{layer}.{head}", [layer])
+        return Activations(self.values(chosen, index), index)
 
     @cached_property
     def readout(self) -> Readout:
         """Call it on vectors (n, width) for the logits (n, vocabulary)."""
         self.require_readout()
         return Readout.from_bytes(self.manifest.readout, self.read(READOUT))
+
+    def projection(self, site: Site) -> Projection:
+        """What takes `z` or `neurons` of a layer into the stream."""
+        return Projection.of(self.readout.tensors, site.array)
+
+    @cached_property
+    def patterns(self) -> Patterns:
+        return Patterns(self, self.tokens)
+
+    @property
+    def n_heads(self) -> int:
+        """In a layer of a run that stores heads."""
+        return self.manifest.model.inner.heads if self.manifest.model.inner else 0
+
+    def width_of(self, site: Site) -> int:
+        self.terms(site)
+        if not (inner := self.manifest.model.inner) or site.name in SITES:
+            return self.width
+        if site.name == "neurons":
+            return inner.neurons
+        heads = inner.heads if site.head is None else 1
+        if site.name == "pattern":
+            return heads * self.patterns.longest
+        return heads * (inner.head_size if site.name == "z" else self.width)
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
@@ -126,7 +167,7 @@ class Run(RunFiles):
 
     def values(self, site: Site, index: pl.DataFrame) -> np.ndarray:
         """A site's values for the lines of an index from `samples`, in any order."""
-        out = np.empty((index.height, self.width), np.float32)
+        out = np.empty((index.height, self.width_of(site)), np.float32)
         for lines, values in self.stream(site, index):
             out[lines] = values
         return out
@@ -151,14 +192,39 @@ class Run(RunFiles):
             yield int(parts[lines[0]]), lines
 
     def read_part(self, site: Site, group: str, part: int, rows: np.ndarray) -> np.ndarray:
+        heads = slice(None) if site.head is None else slice(site.head, site.head + 1)
+        if site.name == "pattern":
+            if group == "means":
+                raise InputError("A pattern has no mean over an example. Choose a mark, or all.")
+            return self.patterns.padded(site.layer, rows, heads).reshape(len(rows), -1)
         first, *other = (self.read_rows(f"{group}/{term}", part, rows) for term in self.terms(site))
+        if site.name == "head_out":
+            return self._linear_over(group, site).parts(first, self.n_heads, heads).reshape(len(rows), -1)
+        if site.name == "z":
+            return first.reshape(len(rows), self.n_heads, -1)[:, heads].reshape(len(rows), -1)
         return first - other[0] if other else first
+
+    def added(self, site: Site, index: pl.DataFrame) -> np.ndarray:
+        """`values`, but for one head's `z`, or for `neurons`, what they add to the stream."""
+        if site.name == "neurons":
+            return self._linear_over(self.locate(index)[0], site)(self.values(site, index))
+        return self.values(make_site("head_out", site.layer, site.head) if site.name == "z" else site, index)
+
+    def _linear_over(self, group: str, site: Site) -> Projection:
+        projection = self.projection(site)
+        if group == "means" and projection.eps is not None:
+            raise InputError(
+                f"This model has a norm after the projection of {site.array.name}, so its mean does not give the "
+                "mean of what it adds. Choose a mark, or all."
+            )
+        return projection
 
     def array_rows(self, array: Site, rows: np.ndarray) -> np.ndarray:
         """Rows of a stored array, which may be kept as the next layer's input and not for its own layer."""
-        out = np.empty((len(rows), self.width), np.float32)
+        path = f"activations/{array}"
+        out = np.empty((len(rows), self.manifest.arrays[path].shape[1]), np.float32)
         for part, lines in self.parts("activations", rows):
-            out[lines] = self.read_rows(f"activations/{array}", part, rows[lines])
+            out[lines] = self.read_rows(path, part, rows[lines])
         return out
 
     def has(self, site: Site) -> bool:
@@ -168,22 +234,49 @@ class Run(RunFiles):
         """The array that is a site, or the two whose difference is."""
         self.choose_layers(site.layer)
         if not (terms := site.terms(self._arrays)):
+            stored = ",".join(self.manifest.settings.sites or STREAM)
             raise InputError(
-                f"The run {self.name!r} was extracted with --sites {','.join(self.manifest.settings.sites)}, and so "
-                f"lacks {site.name} of layer {site.layer}. Choose among those, or extract a run that has it."
+                f"The run {self.name!r} was extracted with --sites {stored}, and so lacks {site.name} of layer "
+                f"{site.layer}. Choose among those, or extract a run with {site.name} in --sites."
             )
         return terms
 
     def choose_sites(self, sites: Names | None) -> Names | None:
-        """The sites asked for. By default None, for the stream; or in a run without all of it, those stored."""
-        stored = self.manifest.settings.sites
-        return sites or (None if not stored or set(STREAM) <= set(stored) else stored)
+        """The sites asked for. By default None, for the stream; or in a run without all of it, those stored.
 
-    def sweep(self, sites: Names | None, layers: list[int]) -> list[Site]:
+        Heads and neurons are many, so they are the default only where there is nothing else.
+        """
+        stored = self.manifest.settings.sites
+        if sites or not stored or set(STREAM) <= set(stored):
+            return sites or None
+        return (
+            [name for name in stored if name in SITES]
+            or [name for name in stored if name != "pattern"]
+            or stored
+        )
+
+    def sweep(self, sites: Names | None, layers: list[int], valid: Sequence[str] = SITES) -> list[Site]:
         """The sites of a sweep in model order, all of which the run must have."""
-        chosen = sweep(self.choose_sites(sites), layers)
+        chosen = sweep(self.choose_sites(sites), layers, valid)
         for site in chosen:
             self.terms(site)
+        return chosen
+
+    def sweep_heads(
+        self, sites: Names | None, layers: list[int], heads: Names | None, valid: Sequence[str] = READABLE
+    ) -> list[Site]:
+        """A sweep that takes each head apart. Naming `heads` makes `z` the default site."""
+        chosen = self.sweep(sites or (None if heads is None else "z"), layers, valid)
+        if heads is not None and not any(site.name in HEAD_SITES for site in chosen):
+            raise InputError("--heads needs a site that has heads in --sites, such as z.")
+        return by_head(chosen, self.choose_heads(heads, layers))
+
+    def choose_heads(self, heads: Names | None, layers: list[int]) -> Units:
+        """Those named, or all of `layers`."""
+        if heads is None:
+            return {layer: list(range(self.n_heads)) for layer in layers}
+        chosen = parse_units(heads, "head", self.manifest.model.n_layers, self.n_heads)
+        require_within(chosen, "head", layers)
         return chosen
 
     def cautions(self, sites: Iterable[Site]) -> list[str]:

@@ -1,7 +1,9 @@
 """Between text and tokens, as they are in the middle of a prompt."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from ..schemas.examples import as_continuation
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -23,3 +25,9 @@ def encode_after(tokenizer: "Tokenizer", prompt: str, prompt_ids: list[int], tex
     """The tokens of `text` where it follows `prompt`, or None if a token spans the two."""
     both = tokenizer.encode(prompt + text, add_special_tokens=False).ids
     return both[len(prompt_ids) :] or None if both[: len(prompt_ids)] == prompt_ids else None
+
+
+def spell_answer(tokenizer: "Tokenizer", prompt: str, value: Any) -> list[int] | None:
+    """The tokens of a label's value as the answer to a prompt, or None if a token spans the two."""
+    ids = tokenizer.encode(prompt, add_special_tokens=False).ids
+    return encode_after(tokenizer, prompt, ids, as_continuation(prompt, value))

@@ -21,6 +21,8 @@ class Task(ABC):
     max_new_tokens = 8
     groups: Mapping[str, str] = {}
     """For a mark (or `*` for any), the label whose values a probe keeps within one fold."""
+    sites: tuple[str, ...] = ()
+    """What a run stores by default, if not just the stream."""
     answer_mark = "last"
     """Where the model gives its answer."""
     inputs: tuple[str, ...] = ()

@@ -7,10 +7,16 @@ from typing import Any
 from ..system.errors import InputError, require_choice
 from .arithmetic import Arithmetic
 from .base import Task
+from .ioi import IndirectObjects
 from .prompts import Prompts
 from .regression import Regression
 
-TASKS: dict[str, type[Task]] = {"arithmetic": Arithmetic, "regression": Regression, "prompts": Prompts}
+TASKS: dict[str, type[Task]] = {
+    "arithmetic": Arithmetic,
+    "ioi": IndirectObjects,
+    "regression": Regression,
+    "prompts": Prompts,
+}
 
 
 def task_class(name: str) -> type[Task]:

@@ -10,9 +10,10 @@ import altair as alt
 import polars as pl
 import vl_convert
 
-from ...schemas.sites import SITE_KINDS
+from ...schemas.sites import HEAD_SITES, SITE_KINDS
 from ...system.atomic import write_bytes
 from ...system.errors import InputError, require_choice
+from .samples import site_keys
 
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 """Okabe and Ito's colours, which stay apart under colour blindness, and a grey."""
@@ -37,7 +38,46 @@ def chart_of(frame: pl.DataFrame) -> alt.Chart:
 
 def with_depth(frame: pl.DataFrame) -> pl.DataFrame:
     depth = pl.col("layer") + pl.col("site").replace_strict(STEPS, return_dtype=pl.Float64)
-    return frame.with_columns(depth=depth, place=pl.format("{} {}", "layer", "site"))
+    place = pl.format("{} {}", "layer", "site")
+    if "head" in site_keys(frame):
+        place = pl.coalesce(pl.format("{}.{} {}", "layer", "head", "site"), place)
+    return frame.with_columns(depth=depth, place=place)
+
+
+def split_heads(frame: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The lines about whole sites, and those about heads."""
+    of_heads = pl.col("site").is_in(HEAD_SITES)
+    return frame.filter(~of_heads), frame.filter(of_heads)
+
+
+def both_ways(values: pl.Series) -> alt.Scale:
+    """Red for negative, and blue for positive."""
+    reach = max(map(abs, values.drop_nulls().to_list()), default=0) or 1
+    return alt.Scale(scheme="redblue", domain=[-reach, reach], domainMid=0)
+
+
+def head_map(frame: pl.DataFrame, value: str, legend: str | list[str], scale: alt.Scale, *tips: str) -> Any:
+    """A cell for each layer and head."""
+    frame = frame.select(
+        *dict.fromkeys(name for name in ("layer", "head", value, *tips) if name in frame.columns)
+    )
+    return (
+        chart_of(frame)
+        .mark_rect()
+        .encode(
+            alt.X("head:O", title="Head", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
+            alt.Y("layer:O", title="Layer", sort="descending", axis=alt.Axis(labelOverlap=True)),
+            alt.Color(f"{value}:Q", title=legend, scale=scale),
+            tooltip=tooltips(frame, *frame.columns),
+        )
+        .properties(
+            width=min(24 * frame["head"].n_unique(), 480), height=min(20 * frame["layer"].n_unique(), 480)
+        )
+    )
+
+
+def token_label(position: int, token: str) -> str:
+    return f"{position} {repr(token)[1:-1].replace(' ', '·')}"
 
 
 def colours(names: list[Any], palette: list[str] = PALETTE) -> alt.Scale:

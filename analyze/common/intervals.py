@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.special import stdtrit
+from scipy.special import expit, logit, stdtrit
 
 RESAMPLES = 500
 MAX_GROUPS = 2000
@@ -62,6 +62,17 @@ class Jackknife:
     def interval(self, scores: np.ndarray) -> dict[str, float | None]:
         half = self.reach * np.sqrt(self.variance(scores))
         return {"ci_low": number(scores[0] - half), "ci_high": number(scores[0] + half)}
+
+    def means(self, values_nk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each column's mean, and the variance of that."""
+        scores = self.total(values_nk) / self.total(np.ones((len(values_nk), 1)))
+        return scores[0], self.variance(scores)
+
+    def mean_bounds(self, mean: float, variance: float) -> tuple[float, float]:
+        """For the mean of values from 0 to 1. It is even in log-odds, since such values are skewed near either end."""
+        mean = min(max(mean, 1e-12), 1 - 1e-12)
+        half = self.reach * np.sqrt(variance) / (mean * (1 - mean))
+        return float(expit(logit(mean) - half)), float(expit(logit(mean) + half))
 
     def share_bounds(self, share: float, variance: float) -> tuple[float, float]:
         """Wilson's interval, for as many independent trials as would give this variance."""

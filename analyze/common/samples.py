@@ -8,7 +8,7 @@ import polars as pl
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from ...schemas.sites import Names, Numbers, format_numbers, parse_names, parse_numbers
+from ...schemas.sites import HEAD_SITES, Names, Numbers, Site, format_numbers, parse_names, parse_numbers
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
@@ -107,6 +107,11 @@ def default_group(run: Run, at: Names | None) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
+def related(run: Run, index: pl.DataFrame, at: Names | None, group: str | None) -> np.ndarray:
+    """The units of an interval: samples that share a row, or a value of `group` or of the task's own."""
+    return link([row_keys(run, index), codes(index[group or default_group(run, at) or "example_id"])])
+
+
 def slices(index: pl.DataFrame, by: str | None) -> Iterator[tuple[Any, np.ndarray]]:
     """Each value of a label with its lines, in order."""
     if by is None:
@@ -121,6 +126,31 @@ def slices(index: pl.DataFrame, by: str | None) -> Iterator[tuple[Any, np.ndarra
 def by_column(by: str) -> str:
     """The name under which a result's tables hold the label that splits it."""
     return f"by_{by}" if by.lower() in RESULT_COLUMNS else by
+
+
+def site_keys(table: pl.DataFrame) -> list[str]:
+    """The columns that say which site a line of a result is about."""
+    has_heads = "head" in table.columns and table["site"].is_in(HEAD_SITES).any()
+    return ["site", "layer", "head"] if has_heads else ["site", "layer"]
+
+
+def site_table(sites: Sequence[Site]) -> pl.DataFrame:
+    """Those columns, with a line for each site."""
+    schema = {"site": pl.String, "layer": pl.Int64}
+    if any(site.head is not None for site in sites):
+        schema["head"] = pl.Int64
+    return pl.DataFrame([site.columns for site in sites], schema=schema)
+
+
+def with_site(frame: pl.DataFrame, site: Site) -> pl.DataFrame:
+    return frame.join(site_table([site]), how="cross", maintain_order="left")
+
+
+def require_apart_from_heads(by: str | None, sites: Sequence[Site]) -> None:
+    if by == "head" and any(site.head is not None for site in sites):
+        raise InputError(
+            "A result over heads has its own column head, so --by needs a label of another name."
+        )
 
 
 def find_examples(run: Run, example: Numbers | None, prompt: str | None) -> list[int]:

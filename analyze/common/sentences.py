@@ -4,6 +4,8 @@ from typing import Any
 
 import polars as pl
 
+from ...schemas.sites import site_of
+
 LEVEL = 0.05
 """A sentence reports an effect when its p-value is at most this."""
 
@@ -22,6 +24,10 @@ def with_interval(row: dict[str, Any], column: str = "score", form: str = ".2f")
 
 
 def named_site(row: dict[str, Any]) -> str:
+    if row["site"] == "neurons" and row.get("neuron") is not None:
+        return f"neuron {row['layer']}.{row['neuron']}"
+    if (head := site_of(row).head) is not None:
+        return f"{row['site']} of head {row['layer']}.{head}"
     return f"{row['site']} of layer {row['layer']}"
 
 

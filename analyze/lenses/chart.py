@@ -14,11 +14,14 @@ from ..common.drawing import (
     PINK,
     chart_of,
     colours,
+    head_map,
+    split_heads,
     titled,
     tooltips,
     with_depth,
 )
 from ..common.samples import by_column
+from ..common.sentences import figure
 
 MAX_PANELS = 6
 SHADES = {"share": BLUE, "shuffled": GREY, "decoy": ORANGE, "every": PINK}
@@ -55,13 +58,28 @@ def lens_chart(detection: pl.DataFrame, first: pl.DataFrame, params: dict[str, A
             ),
         )
     chart = alt.vconcat(*rows).resolve_scale(color="independent", strokeDash="independent")
-    subtitle = f"{DEPTH_TITLE}; bands are 95% intervals" + (
-        f"; where {params['where']}" if params["where"] else ""
-    )
+    subtitle = "Each head's output, decoded alone"
+    if split_heads(detection)[0].height:
+        subtitle = f"{DEPTH_TITLE}; bands are 95% intervals"
+    if params["where"]:
+        subtitle += f"; where {params['where']}"
     return titled(chart, f"Logit lens for {params['target']} at {params['at']}", subtitle)
 
 
 def _detection(frame: pl.DataFrame, params: dict[str, Any], title: str) -> Any:
+    whole, heads = split_heads(frame)
+    if heads.is_empty():
+        return _by_depth(whole, params, title)
+    panels = [_by_depth(whole, params, title)] if whole.height else []
+    scale = alt.Scale(scheme="viridis", domain=[0, 1])
+    for (site,), part in heads.partition_by("site", as_dict=True).items():
+        panel = head_map(part, "share", "Share of samples", scale, "detected", "n", "shuffled", "decoy")
+        shuffled = figure(part.select(pl.max("shuffled")).item(), ".0%")
+        panels.append(titled(panel, f"{title}: {site}", f"shuffled targets: at most {shuffled}"))
+    return alt.vconcat(*panels).resolve_scale(color="independent")
+
+
+def _by_depth(frame: pl.DataFrame, params: dict[str, Any], title: str) -> Any:
     names = {
         "share": "target",
         "shuffled": "shuffled targets",

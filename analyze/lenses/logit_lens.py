@@ -7,21 +7,21 @@ import polars as pl
 
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Site, format_numbers
+from ...schemas.sites import READABLE, Site, format_numbers
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import (
     choose_samples,
-    codes,
     default_group,
     find_examples,
-    link,
+    related,
+    require_apart_from_heads,
     require_run,
-    row_keys,
+    site_keys,
 )
-from ..common.sentences import LEVEL, figure, p_text, pooled, scope, with_interval
+from ..common.sentences import LEVEL, figure, highest, named_site, p_text, pooled, scope, with_interval
 from .ranks import leaders, target_ranks, top_tokens
 from .spellings import Spellings
 from .tables import Sightings, count_tables, first_sites, first_table, found, rank_table
@@ -49,7 +49,7 @@ class LensResult(Result):
         if "lens_grid" not in self.tables:
             return super().displays()
         cells = self.table.with_columns(pl.col("token").map_elements(repr, pl.String))
-        return [cells.pivot("rank", index=["example_id", "position", "site", "layer"], values="token")]
+        return [cells.pivot("rank", index=["example_id", "position", *site_keys(cells)], values="token")]
 
     def sentence(self) -> str | None:
         if "lens_summary" not in self.tables:
@@ -60,7 +60,7 @@ class LensResult(Result):
             return f"In every sample{scope(self.params)}, {target} begins the model's own output."
         decoy = f", decoy {figure(rows['decoy']['share'], '.0%')}" if "decoy" in rows else ""
         text = (
-            f"The lens puts {target} on top in some layer for {own['detected']:,} of {own['n']:,} "
+            f"The lens puts {target} on top in some {'head' if 'head' in site_keys(self.table) else 'layer'} for {own['detected']:,} of {own['n']:,} "
             f"samples{scope(self.params)}: {with_interval(own, 'share', '.0%')}; shuffled targets "
             f"{figure(rows['shuffled']['share'], '.0%')}{decoy}."
         )
@@ -72,6 +72,9 @@ class LensResult(Result):
             text += f" That is more than shuffled targets give ({p_text(p_value)})."
             if own.get("mlp") is not None:
                 text += f" An MLP brings it there in {own['mlp'] / own['detected']:.0%} of those."
+        if own["detected"] and "head" in site_keys(self.table):
+            best = highest(pooled(self.table).filter(within=1), "detected")
+            text += f" No site has more hits than {named_site(best)}, with {best['detected']:,}."
         if own.get("own_output"):
             text += (
                 f" Not counted: {own['own_output']:,} hits whose token also begins the model's own output."
@@ -94,6 +97,7 @@ def lens(
     where: o.Where = None,
     sites: o.Sites = None,
     layers: o.Layers = None,
+    heads: o.Heads = None,
     top_k: Annotated[int, Flag("A target counts as detected within this rank.")] = 10,
     exact: Annotated[bool, Flag("Give every rank in full, and log-probabilities. Slower.")] = False,
     match: Annotated[str, Flag("whole, or first-token to score targets of several tokens.")] = "whole",
@@ -118,8 +122,9 @@ def lens(
     if target is None and example is None and prompt is None:
         raise InputError("The lens needs a --target label to look for, or an --example or --prompt to show.")
     kept = run.choose_layers(layers)
-    sites = run.choose_sites(sites)
-    chosen = run.sweep(sites, kept)
+    sites = run.choose_sites(sites or (None if heads is None else "head_out"))
+    chosen = run.sweep_heads(sites, kept, heads, [name for name in READABLE if name != "pattern"])
+    require_apart_from_heads(by, chosen)
     if not sites:  # after a gap in the layers, a target may have arrived earlier
         gaps = [Site("resid_pre", layer) for layer in kept if layer and layer - 1 not in kept]
         chosen = sorted(chosen + gaps, key=lambda site: site.order)
@@ -149,7 +154,7 @@ def lens(
 def _grid(run: Run, index: pl.DataFrame, sites: list[Site], params: dict[str, Any]) -> Findings:
     readout = run.readout
     spellings, k = Spellings(run.tokenizer, readout.n_tokens), min(params["top_k"], readout.n_tokens)
-    values = np.concatenate([run.values(site, index) for site in track(sites, "Reading")])
+    values = np.concatenate([run.added(site, index) for site in track(sites, "Reading")])
     tokens, probabilities = top_tokens(readout, readout.normalise(values, norm=params["norm"]), k)
     labels = {name: texts_of(index[name]) for name in (params["target"], params["against"]) if name}
     known = spellings.of(
@@ -161,13 +166,13 @@ def _grid(run: Run, index: pl.DataFrame, sites: list[Site], params: dict[str, An
         site, line = sites[row // index.height], row % index.height
         for rank, (token, probability) in enumerate(zip(best, chances, strict=True), 1):
             spelled = [name for name, texts in labels.items() if token in known.get(texts[line] or "", ())]
-            place = {"site": site.name, "layer": site.layer, "rank": rank, "token_id": token}
+            place = site.columns | {"rank": rank, "token_id": token}
             lines.append(
                 samples[line]
                 | place
                 | {"token": spellings.texts[token], "probability": probability, "spells": ", ".join(spelled)}
             )
-    return Findings({"lens_grid": pl.DataFrame(lines)})
+    return Findings({"lens_grid": pl.DataFrame(lines, infer_schema_length=None)})
 
 
 def _detect(run: Run, chosen: pl.DataFrame, sites: list[Site], params: dict[str, Any]) -> Findings:
@@ -185,7 +190,7 @@ def _detect(run: Run, chosen: pl.DataFrame, sites: list[Site], params: dict[str,
 
     swept, candidates = [], targets.candidates
     for site in track(sites, f"Lens on {run.name}"):
-        normalised = readout.normalise(run.values(site, index), norm=params["norm"])
+        normalised = readout.normalise(run.added(site, index), norm=params["norm"])
         found_here = target_ranks(readout, normalised, tokens, None if params["exact"] else top_k)
         swept.append((*found_here, leaders(readout, normalised, candidates)))
     ranks, logprobs, on_top = (np.stack(each) for each in zip(*swept, strict=True))
@@ -207,7 +212,7 @@ def _detect(run: Run, chosen: pl.DataFrame, sites: list[Site], params: dict[str,
                     alone[t, half, lines] |= found(own, within)
 
     group = params["group"] or default_group(run, params["at"]) or "example_id"
-    units = link([row_keys(run, index), codes(index[group])])
+    units = related(run, index, params["at"], group)
     if units.min() == units.max():
         notes.append(
             f"The samples form one group, linked by their {group} or by rows that they share, such as a common first "

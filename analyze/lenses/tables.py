@@ -7,7 +7,7 @@ import polars as pl
 
 from ...schemas.sites import Site
 from ..common.intervals import Jackknife, number
-from ..common.samples import by_column, slices
+from ..common.samples import by_column, site_table, slices
 from .ranks import BEYOND
 from .targets import Targets
 
@@ -33,9 +33,9 @@ def rank_table(
     columns = {
         "rank" if name == "target" else f"{name}_rank": ranks[..., s].ravel() for s, name in enumerate(names)
     }
-    places = pl.DataFrame(sites, schema={"site": pl.String, "layer": pl.Int64}, orient="row")
+    places = site_table(sites)
     table = places.join(index.select("example_id", "position"), how="cross", maintain_order="left_right")
-    return table.select("example_id", "position", "site", "layer").with_columns(
+    return table.select("example_id", "position", *places.columns).with_columns(
         *(pl.Series(name, values).replace(BEYOND, None) for name, values in columns.items()),
         logprob=pl.Series(logprobs.ravel()).fill_nan(None),
     )
@@ -61,8 +61,7 @@ def first_table(
                 targets=pl.Series(targets.names)[sets],
                 own_output=targets.own[lines, sets],
                 within=pl.lit(within, pl.Int64),
-                site=pl.Series([site.name for site in at], dtype=pl.String),
-                layer=pl.Series([site.layer for site in at], dtype=pl.Int64),
+                **site_table(sites)[first[lines, sets]].to_dict(),
                 source=pl.Series(
                     [None if alone is None else SOURCES[site.name] for site in at], dtype=pl.String
                 ),
@@ -116,7 +115,7 @@ def count_tables(
             for site, hit in zip(sites, hits, strict=True):
                 counts, *others = (_counts(jack, *each) for each in zip(hit.T, scored.T, own.T, strict=True))
                 shares = {name: each["share"] for name, each in zip(targets.names[1:], others, strict=True)}
-                place = {"within": within, "site": site.name, "layer": site.layer}
+                place = {"within": within} | site.columns
                 detection.append(part | place | counts | {"decoy": None} | shares)
             for s, name in enumerate(targets.names):
                 sources = here.filter(targets=name, within=within).select(

@@ -142,7 +142,8 @@ def find_targets(run: Run, index: pl.DataFrame, params: dict[str, Any], notes: l
 
     # Where the label is the answer, the model's own output is the very thing that is looked for.
     outputs = np.full((index.height, 1), -2)
-    if target not in (answer, "prediction"):
+    is_answer = answer in index.columns and index[target].equals(index[answer])
+    if target != "prediction" and not is_answer:
         found = _own_outputs(run, index, spellings, np.unique(tokens[tokens >= 0]))
         if found is None:
             notes.append(

@@ -21,7 +21,9 @@ from ..common.samples import (
     link,
     require_run,
     row_keys,
+    site_keys,
     slices,
+    with_site,
 )
 from .cautions import of_the_groups
 from .features import Features, site_features, unit_of
@@ -96,16 +98,12 @@ def apply_probe(
                         "n": len(lines),
                     }
                     found = Scored([line], None)
-                place = {"site": site.name, "layer": site.layer}
                 scored.append(
-                    found.placed({"target": target, **({by_column(by): value} if by else {}), **place})
+                    found.placed({"target": target, **({by_column(by): value} if by else {}), **site.columns})
                 )
                 columns = question.describe(fit, np.zeros(len(lines), int), labelled)
-                predictions.append(
-                    index[lines]
-                    .select("example_id", "position")
-                    .with_columns(site=pl.lit(site.name), layer=pl.lit(site.layer, pl.Int64), **columns)
-                )
+                samples = with_site(index[lines].select("example_id", "position"), site)
+                predictions.append(samples.with_columns(**columns))
         notes.extend(of_the_groups(sheets) if labelled else [])
         if not labelled:
             notes.append(
@@ -120,7 +118,7 @@ def apply_probe(
                 f"The probe was fitted on {share:.0%} of these examples, so the scores are not held out."
             )
         table = results_table(with_p_values(scored))
-        tables = {"probe_results": table, "probe_predictions": pl.concat(predictions)}
+        tables = {"probe_results": table, "probe_predictions": pl.concat(predictions, how="diagonal")}
         if labelled:
             tables["probe_best"] = _at_the_best_site(table, source)
         return Findings(tables, source.summary | {"n_layers": run.manifest.model.n_layers}, notes)
@@ -148,9 +146,9 @@ def _predict(question: Question, fitted: FittedProbe, features: Features) -> Fit
 def _at_the_best_site(table: pl.DataFrame, source: ProbeResult) -> pl.DataFrame:
     """The lines of the site that scored best on the probe's own samples, of those that it was applied at."""
     by = [by_column(source.params["by"])] if source.params["by"] else []
-    keys = [*by, "site", "layer"]
+    keys = [*by, *site_keys(table)]
     own = source.table.filter(pl.col("metric").is_in(list(HEADLINES))).join(
-        table, on=keys[-2:], how="semi", maintain_order="left"
+        table, on=site_keys(table), how="semi", nulls_equal=True, maintain_order="left"
     )
     chosen = own.sort("score", descending=True, nulls_last=True, maintain_order=True).unique(
         ["metric", *by], keep="first", maintain_order=True

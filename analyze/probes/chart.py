@@ -13,11 +13,14 @@ from ..common.drawing import (
     ORANGE,
     chart_of,
     colours,
+    head_map,
+    split_heads,
     titled,
     tooltips,
     with_depth,
 )
 from ..common.samples import by_column
+from ..common.sentences import figure
 
 METRICS = {
     "r2": "Held-out R²",
@@ -44,21 +47,27 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
     line = pl.concat_str(
         [pl.col(column).cast(pl.String) for column in varying] or [pl.lit("probe")], separator=", "
     )
-    frame = frame.with_columns(line=line).select(*TIPS, "depth", "place", "run")
-    names, legend = frame["line"].unique(maintain_order=True).to_list(), ", ".join(varying.values())
+    every = frame.with_columns(line=line)
+    names, legend = every["line"].unique(maintain_order=True).to_list(), ", ".join(varying.values())
+    frame, heads = split_heads(every)
+    frame = frame.select(*TIPS, "depth", "place", "run")
     depth_title = DEPTH_TITLE
     if len(set(n_layers.values())) > 1:
         frame = frame.with_columns(pl.col("depth") / pl.col("run").replace_strict(n_layers))
         depth_title = "Relative depth (1 is the end of the last layer)"
-    if len(names) > MAX_LINES:
-        chart = _heat_map(frame, names, legend, METRICS[metric])
+    if frame.is_empty():
+        charts = []
+    elif len(names) > MAX_LINES:
+        charts = [_heat_map(frame, names, legend, METRICS[metric])]
     else:
         family = pl.when(pl.col("site").str.starts_with("resid")).then(pl.lit("stream")).otherwise("site")
         panels = frame.with_columns(family=family).partition_by("family", as_dict=True)
         charts = [_lines(part, names, legend, METRICS[metric], depth_title) for part in panels.values()]
         if list(panels) != [("stream",)]:
             charts = [each.properties(title=name) for each, (name,) in zip(charts, panels, strict=True)]
-        chart = alt.vconcat(*charts)
+    chart = alt.vconcat(*charts)
+    if heads.height:
+        chart = alt.vconcat(*charts, head_maps(heads, METRICS[metric])).resolve_scale(color="independent")
     split = (
         "held-out slice"
         if params.get("test_where")
@@ -66,7 +75,9 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
         if params.get("cv") == "random"
         else "grouped folds"
     )
-    details = [f"applied from {params['probe']}" if "probe" in params else split, "bands are 95% intervals"]
+    details = [f"applied from {params['probe']}" if "probe" in params else split]
+    if frame.height:
+        details.append("bands are 95% intervals")
     details += [f"{name} {params[name]}" for name in ("where", "given") if params.get(name)]
     if (frame["score"] < FLOOR).any():
         details.append(f"scores under {FLOOR} are drawn at {FLOOR}")
@@ -75,6 +86,17 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
         f"{params['kind'].capitalize()} probe for {params['target']} at {params['at']}",
         "; ".join(details),
     )
+
+
+def head_maps(frame: pl.DataFrame, metric: str) -> Any:
+    """A map for each site and `line`. Its title has what the colours must be held against."""
+    scale, panels = alt.Scale(scheme="viridis", domain=[0, 1], clamp=True), []
+    for (site, line), part in frame.partition_by("site", "line", as_dict=True).items():
+        controls = part.select(pl.col("baseline", "control").max()).row(0)
+        details = f"inputs alone {figure(controls[0])}; shuffled labels at most {figure(controls[1])}"
+        panel = head_map(part, "score", metric, scale, "ci_low", "ci_high", "p_value", "control")
+        panels.append(titled(panel, f"{site}" if line == "probe" else f"{site}: {line}", details))
+    return alt.concat(*panels, columns=3)
 
 
 def _lines(frame: pl.DataFrame, names: list[str], legend: str, metric: str, depth_title: str) -> Any:

@@ -91,12 +91,13 @@ class Features:
 
 def site_features(run: Run, site: Site, index: pl.DataFrame, parts: list[np.ndarray]) -> Iterator[Features]:
     """A site for each of several sets of lines. It is read once if it fits in memory, and else streamed."""
-    if 4 * index.height * run.width <= MEMORY_BYTES:
+    width = run.width_of(site)
+    if 4 * index.height * width <= MEMORY_BYTES:
         values = run.values(site, index)
         yield from (Features.of(values if len(lines) == len(values) else values[lines]) for lines in parts)
         return
     for lines in parts:
-        yield Features(len(lines), run.width, lambda chosen=index[lines]: run.stream(site, chosen))
+        yield Features(len(lines), width, lambda chosen=index[lines]: run.stream(site, chosen))
 
 
 def unit_of(values: np.ndarray) -> float:

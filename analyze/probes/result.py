@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from ...schemas.sites import Site
+from ...schemas.sites import Site, make_site, site_of
 from ...system.errors import InputError, require_choice
 from ..common.result import Result
-from ..common.samples import by_column
+from ..common.samples import by_column, site_keys
 from ..common.sentences import LEVEL, figure, named_site, p_text, scope, with_interval
 from .solvers.fits import powers
 
@@ -33,15 +33,17 @@ HEADLINES = {
 
 
 def results_table(lines: list[dict[str, Any]]) -> pl.DataFrame:
-    return pl.DataFrame(lines, schema_overrides=SCHEMA, infer_schema_length=None)
+    table = pl.DataFrame(lines, schema_overrides=SCHEMA, infer_schema_length=None)
+    first = [*table.columns[: table.columns.index("site")], *site_keys(table)]
+    return table.select(*first, pl.exclude(first))
 
 
 def best_table(best: pl.DataFrame, results: pl.DataFrame, by: str | None) -> pl.DataFrame:
     """A best site takes the least p-value of its sweep, and the control of the site that it names."""
     keys = ["metric", "degree", *([by_column(by)] if by else [])]
-    known = results.select(*keys, "site", "layer", "control", pl.col("p_value").min().over(keys))
+    known = results.select(*keys, *site_keys(results), "control", pl.col("p_value").min().over(keys))
     joined = best.drop("control", "p_value").join(
-        known, on=[*keys, "site", "layer"], nulls_equal=True, maintain_order="left"
+        known, on=[*keys, *site_keys(best)], nulls_equal=True, maintain_order="left"
     )
     return joined.select(best.columns).drop("penalty", "polynomial")
 
@@ -141,7 +143,9 @@ class ProbeResult(Result):
 
     @property
     def sites(self) -> list[Site]:
-        return [Site(*pair) for pair in self.table.select("site", "layer").unique(maintain_order=True).rows()]
+        return list(
+            map(site_of, self.table.select(site_keys(self.table)).unique(maintain_order=True).to_dicts())
+        )
 
     @cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -149,14 +153,15 @@ class ProbeResult(Result):
             raise InputError("Only a probe of one run, without --given, has fitted weights that apply alone.")
         return self.saved[0].arrays()
 
-    def fitted(self, site: str, layer: int, *, by: Any = None) -> FittedProbe:
+    def fitted(self, site: str, layer: int, head: int | None = None, *, by: Any = None) -> FittedProbe:
         """The probe at a site, and for a probe that was split `by` a label, at this value of it."""
-        require_choice("site of this probe", str(Site(site, layer)), map(str, self.sites))
+        chosen = make_site(site, layer, head)
+        require_choice("site of this probe", str(chosen), map(str, self.sites))
         values = self.summary["by_values"]
         if self.params["by"]:
             by = by if isinstance(by, bool | int | float | None) else str(by)
             require_choice(f"value of {self.params['by']} for this probe", by, values)
-        prefix = array_name(Site(site, layer), values.index(by) if self.params["by"] else 0, "")
+        prefix = array_name(chosen, values.index(by) if self.params["by"] else 0, "")
         own = {
             name.removeprefix(prefix): each for name, each in self._arrays.items() if name.startswith(prefix)
         }

@@ -14,6 +14,7 @@ from ...schemas.sites import Site
 from ...system.errors import InputError
 from ..common.intervals import Jackknife, number, ratio
 from ..common.samples import codes
+from ..common.sentences import named_site
 from ..common.shuffling import donors
 from .controls.permutations import MAX_ROWS, MIN_ROWS, PermutationTest, family_wise, standardised
 from .controls.uncertainty import margin, score_interval
@@ -151,7 +152,7 @@ class Scoresheet:
         """A site's scores for each degree, and its fit of the highest."""
         fits, controls = KINDS[self.question.kind](features, self.problem)
         for fit in fits:
-            self._check(fit, f"{site.name} of layer {site.layer}")
+            self._check(fit, named_site(site.columns))
             if fit.degree not in self.best:
                 self.best[fit.degree] = Best(deepcopy(fit), dict.fromkeys(self.folds.tested, site))
             self.best[fit.degree].consider(site, fit, self.folds)
@@ -200,7 +201,7 @@ class Scoresheet:
         found = []
         for best in self.best.values():
             ((site, votes),) = Counter(best.sites.values()).most_common(1)
-            place = {"site": site.name, "layer": site.layer, "chosen_by": votes / len(best.sites)}
+            place = site.columns | {"chosen_by": votes / len(best.sites)}
             found += [place | line for line in self.lines(best.fit, None)]
         return found
 

@@ -17,7 +17,17 @@ from ...system.atomic import digest
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
 from ..common.result import Findings, fingerprint
-from ..common.samples import by_column, choose_samples, codes, default_group, drop_missing, row_keys, slices
+from ..common.samples import (
+    by_column,
+    choose_samples,
+    codes,
+    default_group,
+    drop_missing,
+    require_apart_from_heads,
+    row_keys,
+    slices,
+    with_site,
+)
 from ..common.subspaces import Subspaces
 from .cautions import Sheets, cautions
 from .controls.baselines import baselines
@@ -39,6 +49,7 @@ def probe(
     where: o.Where = None,
     sites: o.Sites = None,
     layers: o.Layers = None,
+    heads: o.Heads = None,
     kind: Annotated[
         str | None, Flag("linear, logistic, means, taylor or reverse. Default: by the target.")
     ] = None,
@@ -116,9 +127,9 @@ def probe(
         found.notes += notes + cautions(sheets, rows, cv, found.summary)
         return found
 
-    asked = saved_arguments(probe, locals(), apart=["subspace"]) | (
-        {"subspace": within.name} if within else {}
-    )
+    asked = saved_arguments(probe, locals(), apart=["subspace"])
+    if within:
+        asked["subspace"] = within.name
     asked["degree"] = degree if kind in ("taylor", "reverse") else None
     results = []
     with runs[0].store.one_refresh():
@@ -129,7 +140,8 @@ def probe(
                 params["run"] = ",".join(other.name for other in runs)
             chosen = [fingerprint(index, "example_id", "position"), [other.id for other in runs]]
             chosen.append(digest(b"" if held_out is None else held_out.tobytes()))
-            swept = each.sweep(sites, kept)
+            swept = each.sweep_heads(sites, kept, heads)
+            require_apart_from_heads(by, swept)
             work = partial(compute, each, index, own_rows, swept)
             results.append(ProbeResult.obtain(each, params, chosen, work, recompute, swept))
     together = ProbeResult([result.saved[0] for result in results])
@@ -233,7 +245,6 @@ def _sweep(
     keys = [{"target": question.target, **({by_column(by): value} if by else {})} for value, _, _ in sheets]
     scored, predictions, arrays = [], [], {}
     for site in track(sites, f"Probing {run.name}"):
-        place = {"site": site.name, "layer": site.layer}
         for part, features in enumerate(site_features(run, site, index, [each for _, each, _ in sheets])):
             sheet = sheets[part][2]
             found, fit = sheet.probe(site, features.within(bases[site]) if bases else features)
@@ -243,12 +254,8 @@ def _sweep(
                 if question.kind == "reverse":
                     mean = features.mean()
                     fit.arrays["bias"] = mean + basis @ (fit.arrays["bias"] - mean @ basis)
-            scored += [each.placed(keys[part] | place) for each in found]
-            predictions.append(
-                sheet.predictions(fit).with_columns(
-                    site=pl.lit(site.name), layer=pl.lit(site.layer, pl.Int64)
-                )
-            )
+            scored += [each.placed(keys[part] | site.columns) for each in found]
+            predictions.append(with_site(sheet.predictions(fit), site))
             arrays |= {array_name(site, part, name): each for name, each in question.arrays(fit).items()}
     results = results_table(with_p_values(scored))
     best = [
@@ -262,6 +269,6 @@ def _sweep(
     tables = {
         "probe_results": results,
         "probe_best": best_table(results_table(best), results, by),
-        "probe_predictions": pl.concat(predictions),
+        "probe_predictions": pl.concat(predictions, how="diagonal"),
     }
     return Findings(tables, json.loads(json.dumps(summary, default=str)), arrays=arrays)

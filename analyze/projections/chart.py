@@ -5,7 +5,9 @@ from typing import Any
 import altair as alt
 import polars as pl
 
+from ...schemas.sites import site_of
 from ..common.drawing import PALETTE, chart_of, titled, tooltips
+from ..common.sentences import named_site
 
 MAX_POINTS = 1500
 MAX_PROMPT = 120
@@ -33,7 +35,7 @@ def umap_chart(points: pl.DataFrame, scores: pl.DataFrame, params: dict[str, Any
         )
     panels = []
     for line in scores.iter_rows(named=True):
-        frame = points.filter(site=line["site"], layer=line["layer"])
+        frame = points.filter(**site_of(line).columns)
         details = [f"{line['n_distinct']:,} distinct vectors"]
         if frame.height > MAX_POINTS:
             details[0] += f"; {MAX_POINTS:,} points drawn"
@@ -62,9 +64,7 @@ def umap_chart(points: pl.DataFrame, scores: pl.DataFrame, params: dict[str, Any
                 tooltip=tooltips(frame, "prompt", "label", "count"),
             )
         )
-        panels.append(
-            titled(panel.properties(width=240, height=240), f"{line['site']}, layer {line['layer']}", details)
-        )
+        panels.append(titled(panel.properties(width=240, height=240), named_site(line), details))
     chart = alt.concat(*panels, columns=3)
     return titled(
         chart,

@@ -15,7 +15,7 @@ from ...system.errors import require_at_least
 from ...system.terminal import track
 from ..common.intervals import Bootstrap, interval, number
 from ..common.result import Findings, Result, fingerprint
-from ..common.samples import choose_samples, codes, distinct_rows, drop_missing, require_run
+from ..common.samples import choose_samples, codes, distinct_rows, drop_missing, require_run, with_site
 from ..common.sentences import highest, named_site, with_interval
 from ..common.subspaces import Subspaces
 
@@ -63,6 +63,7 @@ def umap(
     where: o.Where = None,
     sites: o.Sites = None,
     layers: Annotated[Numbers | None, Flag("Layers. Default: the first, middle and last.", "RANGES")] = None,
+    heads: o.Heads = None,
     neighbors: Annotated[int, Flag("The size of UMAP's neighbourhoods.")] = 15,
     subspace: o.Subspace = None,
     seed: o.Seed = 0,
@@ -74,9 +75,9 @@ def umap(
     if within := Subspaces.find(require_run(run), subspace):
         sites, layers = within.defaults(sites, layers)
     kept = run.choose_layers(layers)
-    if layers is None:
+    if layers is None and heads is None:
         kept = sorted({kept[0], kept[len(kept) // 2], kept[-1]})
-    chosen, notes = run.sweep(sites, kept), []
+    chosen, notes = run.sweep_heads(sites, kept, heads), []
     index = drop_missing(choose_samples(run, at, where, [color]), [color], notes)
     params = saved_arguments(umap, locals(), apart=["subspace"]) | {"layers": format_numbers(kept)}
     bases = {site: within.basis(site, at) for site in chosen} if within else {}
@@ -90,9 +91,13 @@ def umap(
             for site in track(chosen, f"UMAP of {run.name}")
         ]
         floats: dict[str, Any] = dict.fromkeys(("silhouette", "ci_low", "ci_high", "control"), pl.Float64)
-        results = pl.DataFrame([line for line, _ in done], schema_overrides=floats)
+        results = pl.DataFrame([line for line, _ in done], schema_overrides=floats, infer_schema_length=None)
         return Findings(
-            {"umap_results": results, "umap_points": pl.concat(points for _, points in done)}, notes=notes
+            {
+                "umap_results": results,
+                "umap_points": pl.concat((points for _, points in done), how="diagonal"),
+            },
+            notes=notes,
         )
 
     return UmapResult.obtain(
@@ -153,11 +158,10 @@ def _embed_site(
     places, method = embed(values[first], params["neighbors"], params["seed"])
     if method == "pca":
         notes.append(
-            f"{site.name} of layer {site.layer} has only {len(first)} distinct vectors, so it is shown by PCA."
+            f"{named_site(site.columns)} has only {len(first)} distinct vectors, so it is shown by PCA."
         )
     line = {
-        "site": site.name,
-        "layer": site.layer,
+        **site.columns,
         "method": method,
         "n": index.height,
         "n_distinct": len(first),
@@ -178,4 +182,4 @@ def _embed_site(
         pl.all().first(), count=pl.len().cast(pl.Int64)
     )
     x, y = places[points["point"].to_numpy()].astype(float).T
-    return line, points.with_columns(site=pl.lit(site.name), layer=pl.lit(site.layer, pl.Int64), x=x, y=y)
+    return line, with_site(points, site).with_columns(x=x, y=y)

@@ -81,6 +81,13 @@ class Batch(ABC):
             sources[slots] = paths[sequence.tobytes()]
         return base, sources
 
+    def ancestors(self, slots: np.ndarray) -> list[np.ndarray]:
+        """For each of some slots, those of its sequence up to it."""
+        holders, ends = np.zeros((2, self.size), int)
+        for index, path in enumerate(self.slots):
+            holders[path], ends[path] = index, np.arange(len(path)) + 1
+        return [self.slots[holders[slot]][: ends[slot]] for slot in slots]
+
     @abstractmethod
     def borrow_layers(self, cache: Any, sources: np.ndarray, n_layers: int) -> None:
         """Fill the cache's first layers, which were skipped, from that of the `unedited` batch."""

@@ -65,19 +65,30 @@ class Decoder:
                 if len(tokens) > 1:
                     sequences.append(np.append(prompt, np.array(tokens[:-1], np.int32)))
                     owners.append(index)
+        self._flat = [tokens for options in continuations for tokens in options]
         self.batch = engine.batch(sequences, edits, packed=packed, owners=owners, extendable=generates)
+
+    def _logits(self, reads: Sequence[Read], grad: bool) -> tuple[Tensor, np.ndarray]:
+        """Distinct logits, and the line of those after each prompt, and then before each token of a continuation."""
+        slots = self.batch.slots
+        wanted = [path[-1:] for path in slots[: len(self.prompts)]]
+        wanted += [
+            slots[carrier][-len(tokens) :] for carrier, tokens in zip(self._carriers, self._flat, strict=True)
+        ]
+        distinct, lines = np.unique(np.concatenate(wanted), return_inverse=True)
+        return self.engine.run(self.batch, [*reads, Read(OUTPUT, distinct)], self.edits, grad)[0], lines
+
+    def logprobs(self) -> Tensor:
+        """Those of all the continuations in turn, with their gradients. Call it with gradients enabled."""
+        logits, lines = self._logits((), grad=True)
+        tokens = [token for each in self._flat for token in each]
+        chosen = logits.log_softmax(-1)[lines[len(self.prompts) :].tolist(), tokens]
+        return torch.stack([each.sum() for each in chosen.split(list(map(len, self._flat)))])
 
     def score(self, reads: Sequence[Read] = ()) -> Scores:
         """Run the prompts. Any further `reads` have sinks."""
-        count, slots = len(self.prompts), self.batch.slots
-        flat = [tokens for options in self.continuations for tokens in options]
-        wanted = [path[-1:] for path in slots[:count]]
-        wanted += [
-            slots[carrier][-len(tokens) :] for carrier, tokens in zip(self._carriers, flat, strict=True)
-        ]
-        distinct, lines = np.unique(np.concatenate(wanted), return_inverse=True)
-        (logits,) = self.engine.run(self.batch, [*reads, Read(OUTPUT, distinct)], self.edits)
-        sums, leads = _score_tokens(logits, torch.from_numpy(lines[count:]), flat)
+        count, (logits, lines) = len(self.prompts), self._logits(reads, grad=False)
+        sums, leads = _score_tokens(logits, torch.from_numpy(lines[count:]), self._flat)
         bounds = np.cumsum([0, *map(len, self.continuations)]).tolist()
         spans = [slice(*pair) for pair in itertools.pairwise(bounds)]
         return Scores(

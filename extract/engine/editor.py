@@ -1,23 +1,36 @@
 """A run's model, checked against the run, and ready to be edited."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
+from ...schemas.sites import Site
 from ...store.disk.identity import OTHER_BEHAVIOUR
 from ...store.disk.journal import Journal
 from ...store.runs import Run
 from ...system.terminal import progress
+from ..model.attention import ungrouped
 from ..model.devices import free_bytes
+from ..model.inner_checks import check_inside
 from ..model.precision import in_float32
 from ..model.signatures import require_wide_weights, same_signature
 from .batcher import Batcher
+from .gradients import site_gradients
 from .run_model import model_of, not_the_runs, prepare_row_check
-from .variants import Outcome, Variant, digest_variants, generate_variants, run_variants, sizes_of
+from .variants import (
+    Outcome,
+    Values,
+    Variant,
+    digest_variants,
+    generate_variants,
+    read_variants,
+    run_variants,
+    sizes_of,
+)
 
 
 class Editor:
@@ -60,8 +73,40 @@ class Editor:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def outcomes(self, variants: Sequence[Variant], title: str) -> list[Outcome]:
-        with progress(title, len(variants)) as advance:
+    def open_up(self, sites: Collection[Site]) -> None:
+        """Check any of these sites that lie inside attention or the MLP, and make them ready to be edited."""
+        adapter, names = self.engine.adapter, {site.name for site in sites}
+        layers = sorted(site.layer for site in sites)
+        check_inside(adapter, names, sorted({layers[0], layers[-1]}))
+        if names & {"k", "v"}:
+            self._stack.enter_context(ungrouped(adapter))
+
+    def read(self, variants: Sequence[Variant], sites: Sequence[Site]) -> list[Values]:
+        """Some sites at every token of each variant."""
+        return self.batcher.run(
+            sizes_of(variants), lambda span, packed: read_variants(self.engine, variants[span], sites, packed)
+        )
+
+    def gradients(
+        self,
+        variants: Sequence[Variant],
+        firsts: Sequence[int],
+        sites: Sequence[Site],
+        signs: Sequence[float],
+        through: Sequence[Values] | None = None,
+    ) -> list[Values]:
+        """See `site_gradients`."""
+
+        def compute(span: slice, packed: bool) -> list[Values]:
+            own = through[span] if through else None
+            return site_gradients(self.engine, variants[span], firsts[span], sites, packed, signs, own)
+
+        sizes = sizes_of(variants)
+        return self.batcher.run(sizes._replace(new=sizes.new + sizes.lengths - firsts), compute)
+
+    def outcomes(self, variants: Sequence[Variant], title: str | None) -> list[Outcome]:
+        """With no `title`, the caller shows the progress."""
+        with progress(title, len(variants)) if title else nullcontext(lambda amount: None) as advance:
 
             def compute(span: slice, packed: bool) -> list[Outcome]:
                 found = self._outcomes(variants[span], packed)

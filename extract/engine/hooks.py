@@ -13,11 +13,14 @@ from torch import Tensor, nn
 
 from ...schemas.sites import Site
 from ..model.adapters import Adapter
-from ..model.families import first_tensor, multiplier
+from ..model.families import HeadInput, first_tensor, multiplier
 
 
 class Visitor(Protocol):
-    """One forward pass. Values are (rows, width), with a row for each token of the pass."""
+    """One forward pass. Values are (rows, width), with a row for each token of the pass.
+
+    A pattern is (rows × keys, heads), and is only read.
+    """
 
     @property
     def sites(self) -> Container[Site]:
@@ -104,6 +107,41 @@ class _Tap(threading.local):
         if not layout.parallel:
             stack.enter_context(block.get_submodule(layout.mlp[0]).register_forward_pre_hook(self._enter_mlp))
         stack.enter_context(block.register_forward_hook(self._leave))
+        self._attach_inside(stack)
+
+    def _attach_inside(self, stack: ExitStack) -> None:
+        inside, layer = self.hooks.adapter.inside(self.pre.layer), self.pre.layer
+        for name, module in inside.projections.items():
+            stack.enter_context(module.register_forward_pre_hook(partial(self._project, Site(name, layer))))
+        for name, source in inside.inputs.items():
+            hook = partial(self._head_input, Site(name, layer), source)
+            stack.enter_context(source.module.register_forward_hook(hook))
+        if inside.attention:
+            stack.enter_context(
+                inside.attention.register_forward_hook(partial(self._attend, Site("pattern", layer)))
+            )
+
+    def _wanting(self, site: Site) -> Visitor | None:
+        visit = self.hooks.current.visitor
+        return visit if visit and site in visit.sites else None
+
+    def _project(self, site: Site, _: nn.Module, args: tuple[Any, ...]) -> Any:
+        if not (visit := self._wanting(site)):
+            return None
+        values = visit(site, own := _flat(args[0]))
+        return None if values is own else (values.view_as(args[0]), *args[1:])
+
+    def _head_input(self, site: Site, source: HeadInput, _: nn.Module, args: Any, output: Tensor) -> Any:
+        """`k` and `v` are each head's own only while the model is `ungrouped`."""
+        if not (visit := self._wanting(site)):
+            return None
+        columns = source.columns(site.name, self.hooks.adapter.inner, output.shape[-1]).to(output.device)
+        values = visit(site, own := _flat(output)[:, columns])
+        return None if values is own else _flat(output).index_copy(1, columns, values).view_as(output)
+
+    def _attend(self, site: Site, _: nn.Module, args: Any, output: Any) -> None:
+        if visit := self._wanting(site):
+            visit(site, _flat(output[1].permute(0, 2, 3, 1)))
 
     def _enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (visit := self.hooks.current.visitor):

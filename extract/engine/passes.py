@@ -70,6 +70,7 @@ class Engine:
     ) -> list[Tensor]:
         """The values (slots, width) of each read that has no sink, on the model's device.
 
+        A pattern has a line (heads) for each token that each slot can see, and is read in a batch's first call.
         A site is read after its edits, and the model stops after the last read. Layers below the first edit
         or read run once for each distinct prompt. With `grad`, those layers, and in a tree the tokens before
         each edit, are kept with the batch, so that training on it repeats only what an edit can change.
@@ -83,6 +84,8 @@ class Engine:
             visitor = _Pass(batch, step, reads, edits)
             with self._skipping_lower_layers(batch, step, visitor, grad), torch.set_grad_enabled(grad):
                 self._call(step, visitor)
+        if visitor.unread:
+            raise LookupError(f"no module of the model gives {visitor.unread.pop().name}")
         return [visitor.found[index] for index, read in enumerate(reads) if not read.sink]
 
     def _call(self, step: Step, visitor: "_Pass") -> None:
@@ -152,7 +155,7 @@ class _Pass:
         for index, read in enumerate(reads):
             self.reads[read.site].append((index, read))
         self.outputs = self.reads.pop(OUTPUT, [])
-        self.last = None if self.outputs else max(self.reads, key=lambda site: site.order)
+        self.unread, self.batch, self.n_rows = set(self.reads), batch, len(step.slots)
 
         self.edited: dict[Site, list[tuple[np.ndarray, SiteEdit]]] = defaultdict(list)
         for edit in edits:
@@ -167,7 +170,7 @@ class _Pass:
         self.given: dict[Site, Tensor] = {}
         """The values of a site whose layers were skipped."""
         self.found: dict[int, Tensor] = {}
-        self._indices: dict[tuple[int, torch.device], Tensor] = {}
+        self._indices: dict[tuple[int, int, torch.device], Tensor] = {}
 
     def __call__(self, site: Site, values_nd: Tensor) -> Tensor:
         values_nd = self.given.get(site, values_nd)
@@ -177,11 +180,14 @@ class _Pass:
             for rows, (_, edit) in zip(every.split([len(rows) for rows, _ in edits]), edits, strict=True):
                 values_nd[rows] = edit.function(values_nd[rows])
         for index, read in self.reads.get(site, ()):
-            key = id(read.slots), values_nd.device  # most reads of a pass have the same slots
+            n_keys = len(values_nd) // self.n_rows if site.name == "pattern" else 0
+            key = id(read.slots), n_keys, values_nd.device  # most reads of a pass have the same slots
             if key not in self._indices:
-                self._indices[key] = to_device(self._rows(read.slots), values_nd.device)
+                lines = self._pattern_lines(read.slots, n_keys) if n_keys else self._rows(read.slots)
+                self._indices[key] = to_device(lines, values_nd.device)
             self._deliver(index, read, values_nd.index_select(0, self._indices[key]))
-        if site == self.last:
+        self.unread.discard(site)
+        if not self.unread and not self.outputs:
             raise _Stop
         return values_nd
 
@@ -198,6 +204,11 @@ class _Pass:
         if ((rows := self.row_of[slots]) < 0).any():
             raise ValueError("A read names a slot that this pass does not compute.")
         return rows
+
+    def _pattern_lines(self, slots: np.ndarray, n_keys: int) -> np.ndarray:
+        """In a plain batch each line has its own keys, and a tree is one line."""
+        seen = zip(self._rows(slots), self.batch.ancestors(slots), strict=True)
+        return np.concatenate([row * n_keys + path % n_keys for row, path in seen])
 
     def _deliver(self, index: int, read: Read, values: Tensor) -> None:
         if read.sink:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ...schemas.sites import stored_sites
 from ...store.disk.identity import changed_keys
 from ...store.disk.layout import LOCAL
 from ...store.runs import Run
@@ -83,14 +82,12 @@ def not_the_runs(run: Run, loaded: LoadedModel, how: str) -> ModelError:
 
 
 def prepare_row_check(run: Run, adapter: Adapter, alterable: bool) -> RowCheck:
-    """Against the deepest stored site. A run that holds only means has no rows to give it."""
+    """Against the rows of the run's first examples."""
     inputs = run.tokens[run.kind.input_column].to_numpy()
     starts = np.append(np.flatnonzero(run.tokens["position"].to_numpy() == 0), len(inputs))
     engine = engine_for(adapter, run.manifest, inputs[: starts[1]].astype(run.kind.input_dtype), alterable)
-    check = RowCheck(engine, run.manifest, stored_sites(run.layers, run.manifest.settings.sites)[-1])
-    for span in itertools.starmap(
-        slice, itertools.pairwise(starts.tolist() if run.manifest.layout.n_rows else ())
-    ):
+    check = RowCheck(engine, run.manifest, run.layers)
+    for span in itertools.starmap(slice, itertools.pairwise(starts.tolist() if check.has_rows else ())):
         sequence = inputs[span].astype(run.kind.input_dtype)
         if check.wants(sequence) and (stored := run.tokens[span].drop_nulls("row_id")).height:
             check.add(

@@ -11,11 +11,15 @@ from torch import Tensor
 from ...schemas.edits import Edit
 from ...schemas.examples import common_prefix
 from ...schemas.kinds import NUMBERS, TEXT
+from ...schemas.sites import Site
 from ...system.errors import ModelError
 from .batcher import Sizes
 from .decoding import Continuations, Decoder, Limits
 from .edits import SiteEdit, compile_edit
 from .passes import OUTPUT, Engine, Read
+
+Values = dict[Site, np.ndarray]
+"""For each of some sites, (tokens, width)."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,16 @@ def run_variants(engine: Engine, variants: Sequence[Variant], packed: bool) -> d
     }
 
 
+def read_variants(
+    engine: Engine, variants: Sequence[Variant], sites: Sequence[Site], packed: bool
+) -> list[Values]:
+    batch = engine.batch([each.tokens for each in variants], edits := site_edits(variants), packed=packed)
+    slots, ends = np.concatenate(batch.slots), np.cumsum(list(map(len, batch.slots)))[:-1]
+    found = engine.run(batch, [Read(site, slots) for site in sites], edits)
+    pieces = [np.split(_finite(values).float().cpu().numpy(), ends) for values in found]
+    return [dict(zip(sites, own, strict=True)) for own in zip(*pieces, strict=True)]
+
+
 def generate_variants(
     engine: Engine,
     variants: Sequence[Variant],
@@ -94,19 +108,21 @@ def generate_variants(
     read: Callable[[int, list[int], bool], str | None],
 ) -> list[str]:
     prompts = [each.tokens for each in variants]
-    decoder = Decoder(engine, prompts, [()] * len(prompts), _edits(variants), packed=packed, generates=True)
+    decoder = Decoder(
+        engine, prompts, [()] * len(prompts), site_edits(variants), packed=packed, generates=True
+    )
     logits = decoder.score().logits
     _finite(logits.amax(-1))
     found = decoder.generate(range(len(prompts)), logits, limits, read)
     return [found[index] for index in range(len(prompts))]
 
 
-def _edits(variants: Sequence[Variant]) -> list[SiteEdit]:
+def site_edits(variants: Sequence[Variant]) -> list[SiteEdit]:
     return [compile_edit(edit, index) for index, variant in enumerate(variants) for edit in variant.edits]
 
 
 def _number_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
-    batch = engine.batch([each.tokens for each in variants], edits := _edits(variants), packed=packed)
+    batch = engine.batch([each.tokens for each in variants], edits := site_edits(variants), packed=packed)
     slots = [path[list(each.read)] for path, each in zip(batch.slots, variants, strict=True)]
     (outputs,) = engine.run(batch, [Read(OUTPUT, np.concatenate(slots))], edits)
     return [Outcome(each.tolist()) for each in _finite(outputs)[:, 0].cpu().split(list(map(len, slots)))]
@@ -114,7 +130,7 @@ def _number_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) 
 
 def _text_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
     prompts, continuations = [each.tokens for each in variants], [each.continuations for each in variants]
-    scores = Decoder(engine, prompts, continuations, _edits(variants), packed=packed).score()
+    scores = Decoder(engine, prompts, continuations, site_edits(variants), packed=packed).score()
     logits = scores.logits.float().cpu()
     tops, tokens = logits.max(-1)
     totals = _finite(logits.logsumexp(-1))

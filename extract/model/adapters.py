@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ...schemas.kinds import NUMBERS, TEXT, ModelKind
+from ...schemas.units import Inner
 from ...system.errors import ModelError
-from .families import BlockLayout, find_stack, layouts
+from .families import BlockLayout, Inside, find_stack, inner_shape, layouts
 
 
 class Adapter(ABC):
@@ -33,6 +34,7 @@ class Adapter(ABC):
         self.blocks, self.norm = find_stack(model)
         self.candidates = list(layouts(family, config, self.blocks[0]))
         """The self-checks keep the one that is right."""
+        self._insides: dict[tuple[int, BlockLayout], Inside] = {}
         self.widened_by_block = False
         """Whether only the block that is running is held in float32."""
         if not self.candidates:
@@ -45,6 +47,15 @@ class Adapter(ABC):
     @property
     def width(self) -> int:
         return self.head.weight.shape[1]
+
+    @cached_property
+    def inner(self) -> Inner:
+        return inner_shape(self.config.to_dict() if self.config else {}, self.width)
+
+    def inside(self, layer: int) -> Inside:
+        if (key := (layer, self.layout)) not in self._insides:
+            self._insides[key] = Inside.of(self.blocks[layer], self.layout, self.inner)
+        return self._insides[key]
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,11 +1,14 @@
 """All that midstream knows about architectures. Supporting a family is a line in `FAMILIES`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from ...schemas.sites import HEAD_INPUTS
+from ...schemas.units import Inner
 from ...system.errors import ModelError
 
 
@@ -82,6 +85,14 @@ FAMILIES = {
 STACKS = ("model", "transformer", "gpt_neox", "model.decoder", "model.language_model", "")
 BLOCKS = ("layers", "h", "blocks")
 NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f")
+ATTENTIONS = ("self_attn", "attn", "attention", "self_attention")
+HEAD_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense", "out")
+NEURON_PROJECTIONS = (
+    *(f"mlp.{name}" for name in ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "2")),
+    "fc2",
+)
+FUSED = {"c_attn": "stacked", "qkv_proj": "stacked", "qkv": "stacked", "query_key_value": "grouped"}
+"""Stacked is all queries, all keys, all values. Grouped is each group's queries with its key and its value."""
 STATE_SPACE = ("mamba", "bamba", "jamba", "zamba", "rwkv", "xlstm", "recurrent", "falcon_h1", "nemotron_h")
 
 
@@ -104,6 +115,92 @@ def layouts(family: str, config: Any, block: nn.Module) -> Iterator[BlockLayout]
         layout = replace(layout, packs=not config.alibi)
     if layout.fits(block):
         yield layout
+
+
+class HeadInput(NamedTuple):
+    """The module that gives `q`, `k` or `v`, before any rotation by position."""
+
+    module: nn.Module
+    fused: str | None = None
+
+    def columns(self, name: str, inner: Inner, width: int) -> Tensor:
+        """For each value of each head, its column in an output of `width`. Heads of a group share k and v."""
+        heads, size, place = torch.arange(inner.heads), inner.head_size, HEAD_INPUTS.index(name)
+        groups = (width // size - inner.heads) // 2 if self.fused else width // size
+        each = inner.heads // groups
+        if self.fused == "grouped":
+            blocks = heads // each * (each + 2) + (each + place - 1 if place else heads % each)
+        elif self.fused:
+            blocks = inner.heads + (place - 1) * groups + heads // each if place else heads
+        else:
+            blocks = heads // each
+        return (size * blocks[:, None] + torch.arange(size)).ravel()
+
+
+@dataclass(frozen=True)
+class Inside:
+    """A block's inner modules, found by their usual names. The self-checks say whether they are right."""
+
+    attention: nn.Module | None
+    """It returns the pattern after its output, under eager attention."""
+    inputs: dict[str, HeadInput]
+    projections: dict[str, nn.Module]
+    """The modules that are given `z` and `neurons`."""
+    norms: dict[str, nn.Module]
+    """For the same sites, any norm between that module and the stream."""
+
+    @classmethod
+    def of(cls, block: nn.Module, layout: BlockLayout, inner: Inner) -> "Inside":
+        modules = dict(block.named_modules())
+        attention = next((name for name in ATTENTIONS if name in modules), "none")
+        own = dict(modules[attention].named_children()) if attention in modules else {}
+        inputs = {}
+        for name in HEAD_INPUTS:
+            # A norm across all heads would spread an edit to the others, so the site lies after it.
+            gain = getattr(own.get(f"{name}_norm"), "weight", torch.zeros(0))
+            source = f"{name}_norm" if gain.ndim == 1 and len(gain) > inner.head_size else f"{name}_proj"
+            if found := next((each for each in (source, *FUSED) if each in own), None):
+                inputs[name] = HeadInput(own[found], FUSED.get(found))
+        usual = {"z": [f"{attention}.{name}" for name in HEAD_PROJECTIONS], "neurons": NEURON_PROJECTIONS}
+        projections = {
+            site: modules[name] for site, names in usual.items() for name in names if name in modules
+        }
+        ends = {"z": layout.attention, "neurons": layout.mlp[-1]}
+        norms = {
+            site: modules[name] for site, name in ends.items() if name.endswith("norm") and name in modules
+        }
+        return cls(modules.get(attention), inputs, projections, norms)
+
+
+def ungrouped_settings(attention: nn.Module, n_heads: int) -> dict[str, Any]:
+    """What makes an attention module take a key and a value for each head."""
+    settings = {"num_key_value_groups": 1, "multi_query": False}
+    settings |= dict.fromkeys(("num_key_value_heads", "num_kv_heads"), n_heads)
+    return {name: value for name, value in settings.items() if hasattr(attention, name)}
+
+
+def inner_shape(config: Mapping[str, Any], width: int) -> Inner:
+    def first(*keys: str) -> Any:
+        return next((config[key] for key in keys if isinstance(config.get(key), int) and config[key] > 0), 0)
+
+    heads = first("num_attention_heads", "n_head", "n_heads", "num_heads") or 1
+    neurons = first("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size") or 4 * width
+    if first("num_local_experts", "num_experts", "n_routed_experts"):
+        neurons = 0
+    return Inner(heads=heads, head_size=first("head_dim") or width // heads, neurons=neurons)
+
+
+def require_inner_site(name: str, inner: Inner, family: str) -> None:
+    """Refuse, before any weight is loaded, a site that the model cannot have."""
+    if name == "neurons" and not inner.neurons:
+        raise ModelError(
+            f"The site neurons is not supported for this {family} model: in a mixture of experts, each token has "
+            "other neurons. Use mlp_out."
+        )
+    if name == "pattern" and family == "toy":
+        raise ModelError(
+            "The site pattern is not supported for a toy model, whose attention is one fused call."
+        )
 
 
 def find_stack(model: nn.Module) -> tuple[list[nn.Module], nn.Module | None]:

@@ -1,15 +1,19 @@
 """Copying a model's readout out of it."""
 
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...schemas.manifest import ReadoutInfo
+from ...schemas.sites import Site
+from ...store.projections import PROJECTED, Projection
 from ...store.readout import Readout
 from .adapters import Adapter
-from .families import logit_adjustments
+from .families import logit_adjustments, multiplier
 from .precision import upcast
 
 
@@ -19,16 +23,51 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def copy_readout(adapter: Adapter) -> Readout:
-    """Families spell their norms in many ways, so the kind of norm is told from what it does."""
+def copy_projection(adapter: Adapter, site: Site) -> Projection:
+    """That of `z` or `neurons`. A plain layer's weight keeps its dtype; an adapted one is told from what it does."""
+    from transformers.pytorch_utils import Conv1D
+
+    inside, scale = adapter.inside(site.layer), np.float32(multiplier(adapter.blocks[site.layer]))
+    module: Any = inside.projections[site.name]
+    size, device = adapter.inner.width(site.name), next(module.parameters()).device
+    plain = isinstance(module, nn.Linear | Conv1D) and module.weight.numel() == size * adapter.width
+    if plain and module.weight.is_floating_point():
+        weight = module.weight if isinstance(module, Conv1D) else module.weight.T
+        bias = torch.zeros(adapter.width) if module.bias is None else module.bias.float()
+    else:
+        with upcast(module.parameters()):
+            bias = module(torch.zeros(1, size, device=device))[0]
+            weight = module(torch.eye(size, device=device)) - bias
+    gain, eps = np.ones(adapter.width, np.float32), None
+    if norm := inside.norms.get(site.name):
+        like = _like_norm(adapter, norm, ("rms",), {}, {"unembedding": gain[None]})
+        gain, eps = like.tensors["norm_weight"], np.float32([like.info.eps])
+    return Projection(as_numpy(weight.contiguous()), as_numpy(bias), scale * gain, eps)
+
+
+def copy_readout(adapter: Adapter, sites: Sequence[Site] = ()) -> Readout:
+    """With the projections that a run of these sites needs."""
     head, norm = adapter.head, adapter.norm
     tensors = {"unembedding": as_numpy(head.weight.contiguous())}
     if getattr(head, "bias", None) is not None:
         tensors["bias"] = as_numpy(head.bias.float())
+    for site in sites:
+        if site.name in PROJECTED:
+            tensors |= copy_projection(adapter, site).tensors(site)
     adjustments = logit_adjustments(adapter.config)
     if norm is None:
         return Readout(ReadoutInfo(norm="none", **adjustments), tensors)
+    return _like_norm(adapter, norm, ("rms", "layer"), adjustments, tensors)
 
+
+def _like_norm(
+    adapter: Adapter,
+    norm: Any,
+    kinds: Sequence[Any],
+    adjustments: dict[str, Any],
+    tensors: dict[str, np.ndarray],
+) -> Readout:
+    """Families spell their norms in many ways, so the kind of norm is told from what it does."""
     eps = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", 1e-5)
     weight, bias = getattr(norm, "weight", None), getattr(norm, "bias", None)
     if bias is not None:
@@ -41,6 +80,6 @@ def copy_readout(adapter: Adapter) -> Readout:
         )
     guesses = [
         Readout(ReadoutInfo(norm=kind, eps=eps, **adjustments), tensors | {"norm_weight": gain + offset})
-        for kind, offset in itertools.product(("rms", "layer"), (0, 1))  # Gemma's gain is 1 + w
+        for kind, offset in itertools.product(kinds, (0, 1))  # Gemma's gain is 1 + w
     ]
     return min(guesses, key=lambda guess: float(np.abs(guess.normalise(probe) - expected).max()))

@@ -1,5 +1,6 @@
 """Whether a model gives the rows that a run has stored."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...schemas.manifest import Manifest
-from ...schemas.sites import Site
+from ...schemas.sites import Site, stored_sites
 from ...system.terminal import caution
 from ..engine.passes import Engine, Read
 from .adapters import Adapter
@@ -44,14 +45,18 @@ def engine_for(adapter: Adapter, manifest: Manifest, sequence: np.ndarray, alter
 
 
 class RowCheck:
-    """An unedited pass in float32, against the stored rows of `site`.
+    """An unedited pass in float32, against the stored rows of the deepest site of `layers`.
 
     A few examples are enough, unless the model has other hooks than it had. Those may act on one token or
     position only, so then the examples cover every token and length.
     """
 
-    def __init__(self, engine: Engine, manifest: Manifest, site: Site) -> None:
-        self.engine, self.manifest, self.site = engine, manifest, site
+    def __init__(self, engine: Engine, manifest: Manifest, layers: Sequence[int]) -> None:
+        sites = stored_sites(layers, manifest.settings.sites)
+        self.engine, self.manifest = engine, manifest
+        self.site = max(sites, key=lambda site: (site.name != "pattern", site.order))
+        self.has_rows = bool(manifest.layout.n_rows) and self.site.name != "pattern"
+        """A run of only means, or only patterns, has none."""
         self.new_hooks = users_hooks(engine.adapter) != (
             manifest.signature.hooks if manifest.signature else []
         )

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -22,7 +23,9 @@ from ...system.errors import InputError, ModelError, StoreError
 from ...system.terminal import format_bytes, say
 from ..engine.passes import Engine
 from ..model.adapters import Adapter
+from ..model.attention import showing_patterns
 from ..model.devices import launch_rank
+from ..model.inner_checks import check_inside
 from ..model.precision import in_float32
 from ..model.readouts import copy_readout
 from ..model.row_check import RowCheck, StoredRows, engine_for
@@ -48,7 +51,8 @@ def execute(job: Job) -> None:
         identity = _identify(job, adapter)
         run_id = choose_id(job.root, job.name, identity, job.options.overwrite)
         try:
-            _write_run(job, adapter, identity, run_id, vouchers)
+            with showing_patterns(adapter) if "pattern" in job.sites else nullcontext():
+                _write_run(job, adapter, identity, run_id, vouchers)
         except OSError as error:
             raise _cannot_write(job, error) from None
 
@@ -74,7 +78,7 @@ def _require_disk(job: Job, written: Path) -> None:
     if needed > free:
         raise StoreError(
             f"The run needs about {format_bytes(needed)} of disk, and {format_bytes(free)} is free. "
-            "Narrow it with --sites, --layers, --at or --sample, or choose another --out."
+            f"{job.describe_patterns()}Narrow it with --sites, --layers, --at or --sample, or choose another --out."
         )
 
 
@@ -105,9 +109,10 @@ def _gives_stored_rows(job: Job, adapter: Adapter, manifest: Manifest) -> bool:
 
     A signature covers only the start of a prompt, and a run of format 1 has none.
     """
-    corpus, plan, site, alterable = job.corpus, job.plan, manifest.sites[-1], job.model.alterable
-    check = RowCheck(engine_for(adapter, manifest, corpus.sequence(0), alterable), manifest, site)
-    array = f"activations/{site}"
+    corpus, plan, alterable = job.corpus, job.plan, job.model.alterable
+    engine = engine_for(adapter, manifest, corpus.sequence(0), alterable)
+    check = RowCheck(engine, manifest, manifest.settings.layers)
+    array = f"activations/{check.site}"
     for part, shard in RunWriter(job.root, manifest).whole_shards(array):
         shape = ShardShape.of(manifest, array)
         for index in plan.order[plan.ranks(manifest.layout, part)]:
@@ -132,8 +137,8 @@ def _write_run(job: Job, adapter: Adapter, identity: Identity, run_id: str, vouc
         say(f"{job.name} is already complete.")
         return
     _require_disk(job, run_folder(job.root, job.name, run_id).path())
-    readout = copy_readout(adapter)
-    checks = _check(job, adapter, readout)
+    checks = _check(job, adapter)
+    readout = copy_readout(adapter, job.arrays)
     format = existing.format if existing else format_of(run_id, identity) or FORMAT
     manifest = make_manifest(job, adapter, run_id, format, identity, readout.info, checks)
     writer = RunWriter.begin(job.out, manifest, identity, job.options.overwrite)
@@ -144,8 +149,11 @@ def _write_run(job: Job, adapter: Adapter, identity: Identity, run_id: str, vouc
     _finish(job, writer, readout)
 
 
-def _check(job: Job, adapter: Adapter, readout: Readout) -> dict[str, float | None]:
-    checks = check_model(adapter, readout, job.corpus.check_sequences())
+def _check(job: Job, adapter: Adapter) -> dict[str, float | None]:
+    checks = check_model(adapter, copy_readout(adapter), job.corpus.check_sequences())
+    if job.inner:
+        with in_float32(adapter, SPARE_BYTES):
+            checks |= check_inside(adapter, {site.name for site in job.arrays}, job.layers)
     abilities = abilities_of(checks)
     halves = [name for name in job.sites if SITE_KINDS[name].difference]
     if halves and not abilities.exact:

@@ -30,11 +30,8 @@ class Computation:
     def __init__(self, job: Job, engine: Engine, writer: RunWriter, vouchers: Vouchers) -> None:
         self.job, self.engine, self.writer, self.vouchers = job, engine, writer, vouchers
         self.corpus, self.plan, self.limits = job.corpus, job.plan, job.model.limits
-        self.manifest, self.layout, self.sites = (
-            writer.manifest,
-            writer.manifest.layout,
-            writer.manifest.sites,
-        )
+        self.manifest, self.layout = writer.manifest, writer.manifest.layout
+        self.arrays = self.layout.arrays(self.manifest.sites)
         self.owners = self.plan.owners(self.layout)
         # Bits can depend on the shapes of batches, so a resumed run keeps the size that it began with.
         tokens = job.options.batch_tokens or self.manifest.batch_tokens
@@ -161,7 +158,11 @@ class Computation:
 
         reads = []
         if len(slots := np.concatenate(new)):
-            reads += [Read(site, slots, partial(deliver, "activations", site)) for site in self.sites]
+            reads += [
+                Read(site, slots, partial(deliver, group, site))
+                for group, site in self.arrays
+                if group != "means"
+            ]
         if spans:
             distinct, members = np.unique(np.concatenate(spans), return_inverse=True)
             starts = np.cumsum([0, *map(len, spans[:-1])])
@@ -170,5 +171,9 @@ class Computation:
                 bags = to_device(members, values.device), values.float(), to_device(starts, values.device)
                 deliver("means", site, embedding_bag(*bags, mode="mean"))
 
-            reads += [Read(site, distinct, partial(average, site)) for site in self.sites]
+            reads += [
+                Read(site, distinct, partial(average, site))
+                for group, site in self.arrays
+                if group == "means"
+            ]
         return reads

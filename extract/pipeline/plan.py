@@ -1,13 +1,18 @@
 """The plan: examples ordered so that shared prefixes meet, rows numbered, and cut into parts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from ...schemas.examples import common_prefix
-from ...schemas.manifest import Layout
+from ...schemas.manifest import Layout, array_width
+from ...schemas.sites import Site
+from ...schemas.units import Inner
+from ...store.projections import PROJECTED
 from ...system.errors import require_choice
 from ..model.cpu import MAX_WORKERS
 from .corpus import Corpus
@@ -19,6 +24,27 @@ MAX_PARTS = 5_000  # half of what one of its folders should
 GPU_PART_BYTES = 4 * 2**30
 BYTES_PER_VALUE = {"bfloat16": 1.7, "float16": 2.1, "float32": 3.8}
 RAW_BYTES_PER_VALUE = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+class Widths(NamedTuple):
+    """What a run's arrays hold."""
+
+    model: int
+    rows: list[int]
+    """The width of each array that has a line for each row."""
+    patterns: list[int]
+    projected: int
+    """The widths, summed, of those whose projection is kept."""
+
+    @classmethod
+    def of(cls, arrays: Sequence[Site], width: int, inner: Inner | None) -> "Widths":
+        widths = [(site.name, array_width(site, width, inner)) for site in arrays]
+        return cls(
+            width,
+            [own for name, own in widths if name != "pattern"],
+            [own for name, own in widths if name == "pattern"],
+            sum(own for name, own in widths if name in PROJECTED),
+        )
 
 
 @dataclass
@@ -35,6 +61,16 @@ class Plan:
     token_rows: np.ndarray
     """The row of each token of the corpus, or -1."""
     means: bool
+    starts: np.ndarray
+    """Where each example of the corpus begins in `token_rows`."""
+
+    def row_lengths(self) -> np.ndarray:
+        """The length of each row's prefix."""
+        tokens, lengths = np.flatnonzero(self.token_rows >= 0), np.zeros(self.n_rows, np.int64)
+        lengths[self.token_rows[tokens]] = (
+            tokens - self.starts[np.searchsorted(self.starts, tokens, "right") - 1] + 1
+        )
+        return lengths
 
     @property
     def n_rows(self) -> int:
@@ -79,7 +115,13 @@ def make_plan(corpus: Corpus, at: list[str]) -> Plan:
     rows_before = np.append(0, np.cumsum(stored))
     token_rows = np.where(stored[nodes], rows_before[nodes], -1)
     return Plan(
-        order, shared, np.diff(corpus.starts)[order], rows_before[node_bounds], token_rows, "mean" in at
+        order,
+        shared,
+        np.diff(corpus.starts)[order],
+        rows_before[node_bounds],
+        token_rows,
+        "mean" in at,
+        corpus.starts,
     )
 
 
@@ -99,13 +141,17 @@ def choose_part_rows(
     return math.ceil(n_rows / max(min(math.ceil(n_parts / step) * step, most_parts), 1))
 
 
-def make_layout(plan: Plan, n_arrays: int, width: int, part_rows: int | None, on_cpu: bool) -> Layout:
+def make_layout(plan: Plan, widths: Widths, part_rows: int | None, on_cpu: bool) -> Layout:
     n_examples, lines = len(plan.order), plan.n_rows or len(plan.order)
-    new = plan.lengths - plan.shared
+    new, keys = plan.lengths - plan.shared, plan.row_lengths() if widths.patterns else np.zeros(0, int)
+    n_arrays = len(widths.rows) + len(widths.patterns)
+    width = math.ceil((sum(widths.rows) + sum(widths.patterns) * int(keys.sum()) / lines) / n_arrays)
     part_rows = min(
         part_rows or choose_part_rows(lines, new.sum(), new.mean(), n_arrays, width, on_cpu), lines
     )
-    chunk_rows = min(2 ** max(3, int(math.log2(CHUNK_BYTES / 4 / width))), part_rows)
+    chunk_rows = min(
+        2 ** max(3, int(math.log2(CHUNK_BYTES / 4 / max(widths.rows, default=width)))), part_rows
+    )
 
     def whole_chunks(rows: int) -> int:
         return rows if rows <= chunk_rows else math.ceil(rows / chunk_rows) * chunk_rows
@@ -120,12 +166,21 @@ def make_layout(plan: Plan, n_arrays: int, width: int, part_rows: int | None, on
         part_rows=part_rows,
         chunk_rows=chunk_rows,
         part_means=whole_chunks(math.ceil(n_examples / n_parts)) if plan.means else 0,
+        part_keys=np.add.reduceat(keys, np.arange(0, len(keys), part_rows)).tolist() if len(keys) else [],
     )
 
 
-def estimate_bytes(layout: Layout, n_arrays: int, width: int, dtype: str, codec: str, vocabulary: int) -> int:
+def pattern_bytes(layout: Layout, widths: Widths, dtype: str, codec: str) -> int:
+    sizes = RAW_BYTES_PER_VALUE if codec == "none" else BYTES_PER_VALUE
+    return int(sum(layout.part_keys) * sum(widths.patterns) * sizes[dtype])
+
+
+def estimate_bytes(layout: Layout, widths: Widths, dtype: str, codec: str, vocabulary: int) -> int:
     """A little over what a run takes: its arrays, readout, and tables with their copy in the catalog."""
     sizes = RAW_BYTES_PER_VALUE if codec == "none" else BYTES_PER_VALUE
     means = layout.n_examples * sizes["float32"] if layout.part_means else 0
-    arrays = (layout.n_rows * sizes[dtype] + means) * n_arrays * width
-    return int(arrays + vocabulary * (width * (4 if dtype == "float32" else 2) + 80) + 40 * layout.n_tokens)
+    arrays = (layout.n_rows * sizes[dtype] + means) * sum(widths.rows) + pattern_bytes(
+        layout, widths, dtype, codec
+    )
+    weights = (vocabulary + widths.projected) * widths.model * RAW_BYTES_PER_VALUE[dtype]
+    return int(arrays + weights + 80 * vocabulary + 40 * layout.n_tokens)

@@ -6,7 +6,7 @@ import polars as pl
 
 from ...analyze.common.samples import choose_samples, default_group, drop_missing
 from ...catalog.database import quote_name
-from ...schemas.sites import Names, parse_names, sweep
+from ...schemas.sites import SITES, Names, parse_names, sweep
 from ...store.runs import Run
 from ...system.errors import InputError
 from ...tasks.registry import task_class
@@ -28,7 +28,8 @@ def held_out_half(group: str, seed: int) -> str:
 def sites_to_edit(run: Run, sites: Names | None, layers: list[int], usual: str) -> str:
     """Those named; or else the usual ones, if the run has them; or else those that it has."""
     has_usual = all(map(run.has, sweep(usual, layers)))
-    return ",".join(parse_names(sites or (usual if has_usual else run.manifest.settings.sites)))
+    stored = [name for name in run.manifest.settings.sites if name in SITES]
+    return ",".join(parse_names(sites or (stored if stored and not has_usual else usual)))
 
 
 def editable_samples(

@@ -1,37 +1,78 @@
-"""The heat map of `patch`."""
+"""The heat maps of `patch`: one for each site."""
 
 from typing import Any
 
 import altair as alt
 import polars as pl
 
-from ...analyze.common.drawing import chart_of, titled, tooltips
+from ...analyze.common.drawing import both_ways, chart_of, head_map, titled, tooltips
+from ...schemas.sites import SITE_KINDS
+
+MOST_UNITS = 24
+LEGEND = ["Normalised", "effect"]
+TIPS = ("effect", "ci_low", "ci_high", "estimate", "exact", "n")
 
 
-def patch_chart(table: pl.DataFrame, summary: dict[str, Any]) -> Any:
-    frame = table.drop("run", "analysis_id").with_columns(line=pl.format("{} {}", "layer", "site"))
-    places, lines = (frame[name].unique(maintain_order=True).to_list() for name in ("place", "line"))
-    scale = alt.Scale(scheme="redblue", domain=[-1, 1], clamp=True)
-    chart = (
+def patch_chart(table: pl.DataFrame, summary: dict[str, Any], params: dict[str, Any]) -> Any:
+    frame = table.with_columns(pl.col("place").replace(summary.get("positions", {})))
+    panels = [_panel(part, str(site)) for (site,), part in frame.partition_by("site", as_dict=True).items()]
+    chart = alt.concat(*panels, columns=3)
+    if any(SITE_KINDS[site].unit for site in frame["site"].unique()):
+        chart = chart.resolve_scale(color="independent")
+    giver, taker = summary["prompts"]
+    details = [f"The mean over {summary['pairs']} pairs"]
+    if giver and summary["pairs"] == 1:
+        details = [
+            f"In {giver[-50:]!r}" if params.get("noise") else f"From {giver[-50:]!r} into {taker[-50:]!r}"
+        ]
+    if params.get("noise"):
+        details[0] += f", corrupted by noise on {params['noise']}"
+    restoring = params.get("direction", "restore") == "restore"
+    details.append(
+        "0 is the corrupted prompt's output, and 1 the clean one's"
+        if restoring
+        else "0 is the clean prompt's output, and 1 the corrupted one's"
+    )
+    if "agreement" in summary:
+        details.append(f"Estimated from the gradient, but for {summary['agreement']['cells']} exact cells")
+    title = f"Patching the paths into {params['into']}" if params.get("into") else "Activation patching"
+    return titled(chart, title, details)
+
+
+def _panel(frame: pl.DataFrame, site: str) -> Any:
+    unit, places = SITE_KINDS[site].unit, frame["place"].unique(maintain_order=True).to_list()
+    scale = both_ways(frame["effect"]) if unit else alt.Scale(scheme="redblue", domain=[-1, 1], clamp=True)
+    if unit == "head" and len(places) == 1:
+        return titled(head_map(frame, "effect", LEGEND, scale, *TIPS), site, f"at {places[0]}")
+    details, line = "", pl.col("layer").cast(pl.String)
+    if unit:
+        sizes = frame.group_by("layer", unit, maintain_order=True).agg(pl.col("effect").abs().max())
+        if sizes.height > MOST_UNITS:
+            details = f"the {MOST_UNITS} largest of {sizes.height:,}"
+        largest = sizes.sort("effect", descending=True, nulls_last=True, maintain_order=True).head(MOST_UNITS)
+        frame = frame.join(largest, on=["layer", unit], how="semi", maintain_order="left")
+        line = pl.format("{}.{}", "layer", unit)
+    frame = frame.select("place", *(name for name in TIPS if name in frame.columns), line=line)
+    lines = frame["line"].unique(maintain_order=True).to_list()
+    panel = (
         chart_of(frame)
         .mark_rect()
         .encode(
             alt.X(
                 "place:O",
-                title="Position or mark patched",
+                title="Token or mark",
                 sort=places,
-                axis=alt.Axis(labelAngle=-45, labelOverlap=True),
+                axis=alt.Axis(labelAngle=-60, labelOverlap=len(places) > 30),
             ),
-            alt.Y("line:O", title="Layer and site", sort=lines[::-1], axis=alt.Axis(labelOverlap=True)),
-            alt.Color("effect:Q", title=["Normalised", "logit difference"], scale=scale),
-            tooltip=tooltips(frame, "site", "layer", "place", "effect", "ci_low", "ci_high", "n"),
+            alt.Y(
+                "line:O",
+                title=(unit or "layer").capitalize(),
+                sort=lines[::-1],
+                axis=alt.Axis(labelOverlap=True),
+            ),
+            alt.Color("effect:Q", title=LEGEND, scale=scale),
+            tooltip=tooltips(frame, *frame.columns),
         )
-        .properties(width=min(max(40 * len(places), 160), 700), height=min(16 * len(lines), 520))
+        .properties(width=min(max(20 * len(places), 60), 520), height=min(16 * len(lines), 520))
     )
-    source, target = summary["prompts"]
-    subject = (
-        f"from {source[-50:]!r} into {target[-50:]!r}"
-        if source and summary["pairs"] == 1
-        else f"the mean over {summary['pairs']} pairs"
-    )
-    return titled(chart, "Activation patching", [subject, "0 is the target's own output, and 1 the source's"])
+    return titled(panel, site, details)

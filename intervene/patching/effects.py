@@ -5,62 +5,87 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ...analyze.common.intervals import Jackknife, number
+from ...analyze.common.intervals import Jackknife
 
-CELL = ["site", "layer", "place"]
+CELL = ["_unit", "place"]
+PAIR = ["example_id", "source_id"]
 
 
-def _couples(table: pl.DataFrame) -> np.ndarray:
+def couples_of(table: pl.DataFrame) -> np.ndarray:
     """A pair and its reverse have one gap, and so count as one."""
-    ends = np.sort(table.select("example_id", "source_id").to_numpy(), axis=1)
-    return np.unique(ends, axis=0, return_inverse=True)[1].ravel()
+    ends = pl.struct(pl.min_horizontal(PAIR).alias("low"), pl.max_horizontal(PAIR).alias("high"))
+    return table.select(ends.rank("dense") - 1).to_series().to_numpy()
+
+
+def _ratios(pairs: pl.DataFrame, changes_nk: np.ndarray) -> pl.DataFrame:
+    """For each column of changes, with Fieller's 95% interval. It has no bounds where the mean gap could be zero."""
+    jack, way = Jackknife(couples_of(pairs)), pairs["_way"].to_numpy()[:, None]
+    changes_nk, gaps_n1 = changes_nk * way, pairs["gap"].to_numpy()[:, None] * way
+    (change, of_changes), (gap, of_gaps), (_, of_sums) = map(
+        jack.means, (changes_nk, gaps_n1, changes_nk + gaps_n1)
+    )
+    # The effects e for which changes - e * gaps could have a mean of zero: a e² - 2 b e + c ≤ 0.
+    a, c = gap**2 - jack.reach**2 * of_gaps, change**2 - jack.reach**2 * of_changes
+    b = change * gap - jack.reach**2 * (of_sums - of_changes - of_gaps) / 2
+    half, a = np.sqrt(np.maximum(b * b - a * c, 0)), np.where(a > 0, a, np.nan)
+    columns = {
+        "effect": change / np.where(gap, gap, np.nan),
+        "ci_low": (b - half) / a,
+        "ci_high": (b + half) / a,
+    }
+    return pl.DataFrame(columns).fill_nan(None).with_columns(n=pl.lit(pairs.height, pl.Int64))
 
 
 def ratio_of_means(table: pl.DataFrame) -> dict[str, Any]:
-    """With Fieller's 95% interval. It has no bounds where the mean gap cannot be told from zero."""
-    jack = Jackknife(_couples(table))
-    changes, gaps = (jack.mean((table[name] * table["_way"]).to_numpy()) for name in ("change", "gap"))
-    line = {
-        "effect": changes[0] / gaps[0] if gaps[0] else None,
-        "ci_low": None,
-        "ci_high": None,
-        "n": table.height,
-    }
-    of_changes, of_gaps, of_sums = (
-        jack.reach**2 * jack.variance(each) for each in (changes, gaps, changes + gaps)
-    )
-    # The effects e for which changes - e * gaps could have a mean of zero: a e² - 2 b e + c ≤ 0.
-    a, c = gaps[0] ** 2 - of_gaps, changes[0] ** 2 - of_changes
-    b = changes[0] * gaps[0] - (of_sums - of_changes - of_gaps) / 2
-    if a > 0:
-        half = np.sqrt(max(b * b - a * c, 0))
-        line |= {"ci_low": number((b - half) / a), "ci_high": number((b + half) / a)}
-    return line
+    return _ratios(table, table["change"].to_numpy()[:, None]).row(0, named=True)
 
 
 def average(table: pl.DataFrame) -> pl.DataFrame:
-    """`_way` is the sign that each pair's gap should have."""
-    lines = [
-        dict(zip(CELL, cell, strict=True))
-        | ratio_of_means(part)
-        | {"wrong_sign": int((part["gap"] * part["_way"] < 0).sum())}
-        for cell, part in table.partition_by(CELL, as_dict=True).items()
-    ]
-    return pl.DataFrame(lines, schema_overrides=dict.fromkeys(("effect", "ci_low", "ci_high"), pl.Float64))
+    """A line for each cell. `_way` is the sign that each pair's gap should have.
+
+    Each pair has a line for every unit at each of its places, in the units' order.
+    """
+    frames = []
+    for part in table.partition_by("place"):
+        pairs = part.filter(_unit=0)
+        changes = part["change"].to_numpy().reshape(pairs.height, -1)
+        cells = part.head(changes.shape[1]).select(CELL).hstack(_ratios(pairs, changes))
+        frames.append(
+            cells.with_columns(wrong_sign=pl.lit((pairs["gap"] * pairs["_way"] < 0).sum(), pl.Int64))
+        )
+    return pl.concat(frames).sort("_unit", maintain_order=True)
 
 
-def best_cell(table: pl.DataFrame) -> dict[str, Any]:
-    """Each pair's effect in the cell that does most for the other pairs, and the cell most often chosen."""
-    table = table.with_columns(_couple=_couples(table))
+def held_out_cells(table: pl.DataFrame) -> pl.DataFrame:
+    """For each pair, the cell that does most for the other pairs."""
+    table = table.with_columns(_couple=couples_of(table))
     sums = [(pl.col(name) * pl.col("_way")).sum() for name in ("change", "gap")]
-    if (couples := table["_couple"].n_unique()) > 1:
+    if table["_couple"].n_unique() > 1:
         sums = [each.over(CELL) - each.over(*CELL, "_couple") for each in sums]
     else:
         sums = [each.over(CELL) for each in sums]
     ranked = table.with_columns(_merit=(sums[0] / sums[1]).fill_nan(None)).sort(
         "_merit", descending=True, nulls_last=True, maintain_order=True
     )
-    chosen = ranked.unique(["example_id", "source_id"], keep="first", maintain_order=True)
+    return ranked.unique(PAIR, keep="first", maintain_order=True).select(*PAIR, *CELL)
+
+
+def best_cell(table: pl.DataFrame, choices: pl.DataFrame) -> dict[str, Any]:
+    """The effect of each pair in its cell of `choices`, and the cell most often chosen."""
+    chosen = choices.join(table, on=[*PAIR, *CELL], maintain_order="left")
     votes = chosen.group_by(CELL, maintain_order=True).len().sort("len", descending=True, maintain_order=True)
     cell = votes.select(*CELL, chosen_by=pl.col("len") / chosen.height).row(0, named=True)
-    return cell | ratio_of_means(chosen) | {"couples": couples}
+    return cell | ratio_of_means(chosen) | {"couples": len(set(couples_of(chosen)))}
+
+
+def agreement(results: pl.DataFrame) -> dict[str, Any]:
+    """How the estimates compare with the cells that were also patched exactly."""
+    both = results.filter("exact").drop_nulls(["effect", "estimate"])
+    exact, estimate = both["effect"].to_numpy(), both["estimate"].to_numpy()
+    varies = both.height > 2 and exact.std() > 0 and estimate.std() > 0
+    return {
+        "cells": both.height,
+        "correlation": float(np.corrcoef(exact, estimate)[0, 1]) if varies else None,
+        "same_sign": int((np.sign(exact) == np.sign(estimate)).sum()),
+        "largest_error": float(np.abs(exact - estimate).max(initial=0)),
+    }

@@ -1,11 +1,13 @@
-"""What patching moves: a language model's logit difference between two answers, or a toy's last prediction."""
+"""What patching moves: a language model's log-probabilities of one or two answers, or a toy's last prediction."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import polars as pl
 
+from ...schemas.examples import as_text
 from ...schemas.kinds import NUMBERS, TEXT
 from ..cases import Case
 
@@ -23,25 +25,30 @@ class Measure(ABC):
         """What a variant of `case` has to read."""
 
     @abstractmethod
-    def of(self, outcome: "Outcome") -> float: ...
+    def signs(self, answers: Sequence[Any]) -> list[float]:
+        """The measure is the sum of what is read, with these signs."""
+
+    def of(self, outcome: "Outcome") -> float:
+        read = outcome.logprobs or outcome.values
+        return float(np.dot(read, self.signs(read)))
 
     @abstractmethod
-    def right_sign(self, gap: pl.Expr) -> pl.Expr:
-        """The sign that the source's measure less the target's should have."""
+    def right_sign(self, gap: pl.Expr, restoring: bool) -> pl.Expr:
+        """The sign that the giver's measure less the taker's should have."""
 
 
 class LogitDifference(Measure):
     def tells_apart(self, answers: Sequence[Any]) -> bool:
-        return None not in answers and len(set(answers)) == 2
+        return None not in answers and len(set(map(as_text, answers))) == len(answers)
 
     def asking(self, case: Case, answers: Sequence[Any]) -> dict[str, Any]:
         return {"continuations": [case.spell(each) for each in answers]}
 
-    def of(self, outcome: "Outcome") -> float:
-        return outcome.logprobs[0] - outcome.logprobs[1]
+    def signs(self, answers: Sequence[Any]) -> list[float]:
+        return [1.0, -1.0][: len(answers)]
 
-    def right_sign(self, gap: pl.Expr) -> pl.Expr:
-        return pl.lit(1.0)
+    def right_sign(self, gap: pl.Expr, restoring: bool) -> pl.Expr:
+        return pl.lit(1.0 if restoring else -1.0)
 
 
 class LastPrediction(Measure):
@@ -51,10 +58,10 @@ class LastPrediction(Measure):
     def asking(self, case: Case, answers: Sequence[Any]) -> dict[str, Any]:
         return {"read": [case.run.tokens.filter(example_id=case.id).drop_nulls("expected")["position"][-1]]}
 
-    def of(self, outcome: "Outcome") -> float:
-        return outcome.values[0]
+    def signs(self, answers: Sequence[Any]) -> list[float]:
+        return [1.0]
 
-    def right_sign(self, gap: pl.Expr) -> pl.Expr:
+    def right_sign(self, gap: pl.Expr, restoring: bool) -> pl.Expr:
         return gap.sign()
 
 

@@ -13,7 +13,7 @@ from ...analyze.common.subspaces import Subspaces, marks_of, project
 from ...analyze.probes.result import ProbeResult
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Names, Site, format_numbers
+from ...schemas.sites import SITES, Names, Site, format_numbers, require_site
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_at_least, require_choice
@@ -68,6 +68,7 @@ def steer(
     require_run(run).choose_layers(layer)
     require_at_least(1, controls=controls)
     require_at_least(0, seed=seed)
+    require_site(site, SITES)
     place, notes = Site(site, layer), []
     index = edited_samples(run, at, where, example, prompt, sample, seed)
     stored, reference = run.values(place, index), _reference(run, at, index)

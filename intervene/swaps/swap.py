@@ -14,7 +14,7 @@ from ...schemas import options as o
 from ...schemas.edits import Edit
 from ...schemas.examples import as_text
 from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Names, format_numbers, parse_names
+from ...schemas.sites import SITES, Names, format_numbers, parse_names, require_site
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ..cases import Case, draw, load_cases, matching_ids, named_cases
@@ -150,6 +150,7 @@ def swap(
             )
         cases = load_cases(run, draw(usable, sample, seed))
         params |= {"where": where, "sample": sample}
+    require_site(site, SITES)
     edits = [case.place(Edit(site=site, layer=layer, at=marks, operation="swap")) for case in cases]
     for case in cases:
         case.spell(case.labels[target])

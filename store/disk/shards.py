@@ -57,7 +57,7 @@ class ShardShape:
     def n_chunks(self) -> int:
         return self.part_rows // self.chunk_rows
 
-    def describe(self, dimension: str) -> bytes:
+    def describe(self, dimensions: Sequence[str]) -> bytes:
         """The array's `zarr.json`."""
         import zarr
         from zarr.codecs import BloscCodec, Crc32cCodec
@@ -78,7 +78,7 @@ class ShardShape:
             chunks=(self.chunk_rows, width),
             compressors=compressors,
             fill_value=BFLOAT16_NAN if self.array.dtype == "bfloat16" else np.nan,
-            dimension_names=[dimension, "dimension"],
+            dimension_names=list(dimensions),
             chunk_key_encoding={"name": "default", "separator": "."},
         )
         return files["zarr.json"].to_bytes()
@@ -193,14 +193,15 @@ def read_rows(read: ReadSpan, shape: ShardShape, rows: np.ndarray, size: int, ta
             raise BadShard
         index = np.frombuffer(end[-index_size:-4], "<u8").reshape(count, 2)
         checksums = np.frombuffer(end[:-index_size], "<u8")
-        for chunk in np.unique(chunks):
+        order = np.argsort(chunks, kind="stable")
+        distinct, firsts = np.unique(chunks[order], return_index=True)
+        for chunk, here in zip(distinct, np.split(order, firsts[1:]), strict=False):
             start, length = map(int, index[chunk])
             if start + length > size:
                 raise BadShard
             data = read(start, length)
             if tail and xxhash.xxh3_64_intdigest(data) != int(checksums[chunk]):
                 raise BadShard
-            here = chunks == chunk
             out[here] = as_float32(_decode(data, shape.array.codec, values)[within[here]])
     except (ValueError, IndexError, RuntimeError):
         raise BadShard from None

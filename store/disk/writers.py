@@ -40,6 +40,13 @@ from .shards import ShardShape, ShardWriter, finish_shards, shard_name
 from .vouchers import Vouchers
 
 
+def _dimensions(array: str) -> tuple[str, str]:
+    """xarray wants one size for each name within a group."""
+    group, site = array.rpartition("_")[0].split("/")
+    rows = {"activations": "row", "means": "mean_row", "patterns": "line"}[group]
+    return rows, {"z": "head_dimension", "neurons": "neuron", "pattern": "head"}.get(site, "dimension")
+
+
 def require_run_name(name: str) -> None:
     if not re.fullmatch(NAME_PATTERN, name) or name.lower() == "zarr.json" or name.endswith("."):
         raise InputError(f"The run name {name!r} must be up to 128 letters, digits and the signs . _ + -")
@@ -216,13 +223,12 @@ class RunWriter:
     @cached_property
     def _metadata(self) -> dict[str, bytes]:
         files = {"zarr.json": group_json()}
-        for group in self.manifest.layout.groups:
-            arrays = [f"{group}/{site}" for site in self.manifest.sites]
-            described = ShardShape.of(self.manifest, arrays[0]).describe(
-                "row" if group == "activations" else "mean_row"
-            )
-            files[f"{group}/zarr.json"] = group_json()
-            files |= {f"{array}/zarr.json": described for array in arrays}
+        described: dict[tuple[str, str], bytes] = {}
+        for array in self.manifest.arrays:
+            if (names := _dimensions(array)) not in described:
+                described[names] = ShardShape.of(self.manifest, array).describe(names)
+            files[f"{array.partition('/')[0]}/zarr.json"] = group_json()
+            files[f"{array}/zarr.json"] = described[names]
         return files
 
 
@@ -241,9 +247,8 @@ class PartWriter:
 
     def finish(self, outputs: list[Any]) -> None:
         manifest, expected = self.run.manifest, {}
-        for array, info in manifest.arrays.items():
-            part_rows = ShardShape.of(manifest, array).part_rows
-            if (count := min(info.shape[0] - self.part * part_rows, part_rows)) > 0:
+        for array in manifest.arrays:
+            if count := manifest.layout.filled(array.partition("/")[0], self.part):
                 expected[array] = count
         if {array: shard.rows for array, shard in self.shards.items()} != expected:
             raise StoreError(f"Part {self.part} was given other rows than its plan has, and is not kept.")

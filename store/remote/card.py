@@ -95,6 +95,7 @@ Or copy it: `midstream pull {repo} --out store.zarr`
 | path | holds |
 |---|---|
 | `runs/<run>/<id>/activations/<site>_<layer>/` | a Zarr v3 array, with a row for each distinct token prefix |
+| `runs/<run>/<id>/patterns/` | attention patterns, if they were stored |
 | `runs/<run>/<id>/tables/` | `examples`, `marks`, and `tokens`, which maps each position to its `row_id` |
 | `runs/<run>/<id>/manifest.json` | the model, the settings and the checksums |
 | `readouts/` | each model's readout, if it was published |
@@ -103,7 +104,8 @@ Or copy it: `midstream pull {repo} --out store.zarr`
 
 ## Licence
 
-{_plain(license)}. The prompts and the model keep their own terms. A readout (the final norm and unembedding) is
+{_plain(license)}. The prompts and the model keep their own terms. A readout (the final norm and unembedding, with
+the output projections of any stored heads or neurons) is
 part of its model's weights, under that model's licence. Where it is left out, `midstream restore`
 rebuilds it from the model.
 

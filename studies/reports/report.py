@@ -12,6 +12,7 @@ import polars as pl
 
 from ...analyze.common.drawing import chart_of, colours, save_chart, titled, tooltips, with_depth
 from ...analyze.common.result import Result
+from ...analyze.common.samples import site_keys
 from ...analyze.common.sentences import pooled, scope
 from ...schemas import InputError
 from ...schemas.kinds import TEXT
@@ -180,7 +181,8 @@ def _comparisons(page: Page, results: Sequence[Result]) -> None:
     """Where several runs have had the same question, their answers on one axis."""
     alike: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        if (result.kind == "probe" and not result.params["by"]) or "lens_detection" in result.tables:
+        by_depth = (result.kind == "probe" and not result.params["by"]) or "lens_detection" in result.tables
+        if by_depth and "head" not in site_keys(result.table):
             alike[
                 json.dumps([result.kind, {k: v for k, v in result.params.items() if k != "layers"}])
             ].append(result)

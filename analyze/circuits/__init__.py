@@ -1,0 +1,1 @@
+"""What heads and neurons do, from a store alone."""

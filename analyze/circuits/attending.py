@@ -1,0 +1,199 @@
+"""`attention`: where each head looks."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import polars as pl
+
+from ...schemas import options as o
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import Names, Site, format_numbers, parse_names
+from ...schemas.units import Units
+from ...store.runs import Run
+from ...system.errors import InputError, require_choice
+from ...system.terminal import track
+from ..common.intervals import Jackknife, number
+from ..common.result import Findings, Result, fingerprint
+from ..common.samples import choose_samples, codes, default_group, find_examples, related, require_run
+from ..common.sentences import scope
+
+if TYPE_CHECKING:
+    import altair as alt
+
+RELATIVE = {"first": pl.lit(0, pl.Int64), "previous": pl.col("position") - 1, "self": pl.col("position")}
+"""Places to attend to that need no mark. A mark of the same name comes first."""
+SHOWN = 10
+MAX_LINES = 5_000_000
+BOUNDS: dict[str, Any] = dict.fromkeys(("ci_low", "ci_high"), pl.Float64)
+
+
+class AttentionResult(Result):
+    kind = "attention"
+    title = "Attention"
+    caption = (
+        "The share of each head's attention that goes from one place to another. Attending to a token does not "
+        "show that the head takes anything from it."
+    )
+    order = 4
+    shown = ("attention_results", "attention_patterns")
+
+    def displays(self) -> list[pl.DataFrame]:
+        """The heads that attend most; or for an example, where each head looks most from its last token."""
+        (frame,) = super().displays()
+        frame = frame.sort("attention", descending=True, maintain_order=True)
+        if "attention_results" in self.tables:
+            return [pl.concat(part.head(SHOWN) for part in frame.partition_by("from_mark", "to_mark"))]
+        last = frame.filter(pl.col("position") == pl.col("position").max()).unique(
+            ["layer", "head"], keep="first"
+        )
+        return [last.sort("layer", "head").drop("example_id")]
+
+    def sentence(self) -> str | None:
+        if "attention_results" not in self.tables:
+            return None
+        said = []
+        for part in self.table.partition_by("from_mark", "to_mark")[:3]:
+            rows = part.sort("attention", descending=True, maintain_order=True).head(3).to_dicts()
+            heads = ", ".join(f"{row['layer']}.{row['head']} ({row['attention']:.2f})" for row in rows)
+            said.append(
+                f"From {rows[0]['from_mark']} to {rows[0]['to_mark']}{scope(self.params)}, the heads that attend "
+                f"most are {heads}; an even spread gives {rows[0]['even']:.2f}."
+            )
+        return " ".join(said)
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from .charts import attention_chart, pattern_chart
+
+        return (
+            attention_chart(self.table) if "attention_results" in self.tables else pattern_chart(self.table)
+        )
+
+
+def attention(
+    run: Run,
+    *,
+    at: Annotated[
+        Names | None,
+        Flag("Attend from these marks, or all. Default: last, or an example's all.", "MARKS", listed=True),
+    ] = None,
+    to: Annotated[
+        Names | None,
+        Flag("To these marks, or first, previous or self. Default: each mark.", "MARKS", listed=True),
+    ] = None,
+    where: o.Where = None,
+    layers: o.Layers = None,
+    heads: o.Heads = None,
+    group: o.Group = None,
+    example: o.ExampleIds = None,
+    prompt: o.Prompt = None,
+    recompute: o.Recompute = False,
+) -> AttentionResult:
+    """Average each head's attention from one mark to another; or with `example` or `prompt`, give its patterns."""
+    kept, one = require_run(run).choose_layers(layers), example is not None or prompt is not None
+    run.terms(Site("pattern", kept[0]))
+    chosen, at = run.choose_heads(heads, kept), at or ("all" if one else "last")
+    index = choose_samples(run, at, where, [group])
+    if index["position"].null_count():
+        raise InputError("A pattern has no mean over an example. Choose a mark, or all.")
+    params = saved_arguments(attention, locals(), apart=("example", "prompt")) | {
+        "layers": format_numbers(kept)
+    }
+    if one:
+        ids = find_examples(run, example, prompt)
+        if len(ids) > 1 or to is not None:
+            raise InputError(
+                "A picture is of one example, and of all that it attends to. Give one, and no --to."
+            )
+        if (index := index.filter(example_id=ids[0]).unique("position", maintain_order=True)).is_empty():
+            raise InputError(f"Example {ids[0]} has no sample at these marks that passes --where.")
+        params["example"] = ids[0]
+
+    def compute() -> Findings:
+        return _patterns(run, index, chosen) if one else _averages(run, index, chosen, params)
+
+    return AttentionResult.obtain(
+        run, params, fingerprint(index, "example_id", "position"), compute, recompute
+    ).announce()
+
+
+def _patterns(run: Run, index: pl.DataFrame, heads: Units) -> Findings:
+    size = int((index["position"] + 1).sum()) * sum(map(len, heads.values()))
+    if size > MAX_LINES:
+        raise InputError(
+            f"These patterns have {size:,} entries. Choose fewer with --heads, --layers or --at."
+        )
+    tokens = run.tokens.filter(example_id=index["example_id"][0]).select(
+        to_position="position", to_token="token"
+    )
+    pairs = index.select("example_id", "position", "token", "row_id").join(
+        tokens, how="cross", maintain_order="left_right"
+    )
+    pairs = pairs.filter(pl.col("to_position") <= pl.col("position"))
+    frames = []
+    for layer, own in heads.items():
+        weights = run.patterns.weights(layer, pairs["row_id"].to_numpy(), pairs["to_position"].to_numpy())
+        places = pl.DataFrame({"layer": [layer] * len(own), "head": own})
+        lines = places.join(pairs.drop("row_id"), how="cross", maintain_order="left_right")
+        frames.append(lines.with_columns(attention=weights[:, own].T.ravel().astype(float)))
+    return Findings({"attention_patterns": pl.concat(frames)})
+
+
+def _attended(run: Run, index: pl.DataFrame, name: str) -> pl.DataFrame:
+    """For each line of `index`, each position of that name which it can see."""
+    lines = index.select("example_id", "position", "row_id").with_row_index("line")
+    if name in run.marks["mark"]:
+        marked = run.marks.filter(mark=name).select("example_id", key="position").unique(maintain_order=True)
+        lines = lines.join(marked, on="example_id", maintain_order="left_right")
+    else:
+        lines = lines.with_columns(key=RELATIVE[name])
+    return lines.filter(pl.col("key").is_between(0, pl.col("position")))
+
+
+def _averages(run: Run, index: pl.DataFrame, heads: Units, params: dict[str, Any]) -> Findings:
+    marks, asked = run.marks["mark"].unique(maintain_order=True).to_list(), parse_names(params["to"])
+    for name in asked:
+        require_choice("mark to attend to", name, dict.fromkeys([*marks, *RELATIVE]))
+    if "mark" not in index.columns:
+        index = index.with_columns(mark=pl.lit("all"))
+    lines, notes = [], []
+    for (source,), samples in index.partition_by("mark", as_dict=True).items():
+        for name in asked or [each for each in marks if each not in (source, "last")] or list(RELATIVE):
+            keys = _attended(run, samples, name)
+            missing = samples.height - keys["line"].n_unique()
+            if missing and (asked or keys.height):
+                notes.append(
+                    f"From {source} to {name}, left out {missing:,} of {samples.height:,} samples that have no "
+                    f"{name} at or before them."
+                )
+            if keys.height:
+                found = _average(run, samples, keys, heads, params)
+                lines += [{"from_mark": source, "to_mark": name} | line for line in found]
+    if not lines:
+        raise InputError(
+            f"No sample at {params['at']} has {params['to'] or 'a mark'} at or before it, and a token cannot attend "
+            "to a later one. --at is the mark that attends, and --to the one attended to."
+        )
+    return Findings({"attention_results": pl.DataFrame(lines, schema_overrides=BOUNDS)}, notes=notes)
+
+
+def _average(
+    run: Run, samples: pl.DataFrame, keys: pl.DataFrame, heads: Units, params: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """A mark that occurs several times gets the sum of the attention to each."""
+    kept, starts, counts = np.unique(keys["line"].to_numpy(), return_index=True, return_counts=True)
+    samples, lines = samples[kept], []
+    if (
+        "all" in samples["mark"]
+    ):  # nearly all examples share some first token, which would link them into one group
+        jack = Jackknife(codes(samples[params["group"] or default_group(run, "all") or "example_id"]))
+    else:
+        jack = Jackknife(related(run, samples, samples["mark"][0], params["group"]))
+    shared = {"even": float(np.mean(counts / (samples["position"].to_numpy() + 1))), "n": samples.height}
+    for layer in track(list(heads), "Reading patterns"):
+        weights = run.patterns.weights(layer, keys["row_id"].to_numpy(), keys["key"].to_numpy())
+        means, variances = jack.means(np.add.reduceat(weights, starts))
+        for head in heads[layer]:
+            low, high = jack.mean_bounds(means[head], variances[head])
+            bounds = {"ci_low": number(low), "ci_high": number(high)}
+            lines.append({"layer": layer, "head": head, "attention": means[head]} | bounds | shared)
+    return lines

@@ -1,0 +1,275 @@
+"""`attribute`: what each head and MLP writes directly into a logit."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import polars as pl
+
+from ...schemas import options as o
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import Site, format_numbers
+from ...store.runs import Run
+from ...store.vocabulary import spell_answer
+from ...system.errors import InputError, require_at_least
+from ...system.terminal import track
+from ..common.intervals import Jackknife
+from ..common.result import Findings, Result, fingerprint
+from ..common.samples import choose_samples, drop_missing, related, require_run
+from ..common.sentences import scope, with_interval
+
+if TYPE_CHECKING:
+    import altair as alt
+
+SHOWN = 15
+SCHEMA: dict[str, Any] = {"part": pl.String, "layer": pl.Int64, "head": pl.Int64}
+
+
+class AttributionResult(Result):
+    kind = "attribute"
+    title = "Direct attribution"
+    caption = (
+        "What each part adds to the logit by its own write to the stream, through the final norm. A part that "
+        "works through later layers shows nothing here, and later layers can make up for one that is removed."
+    )
+    order = 4
+    about = "target"
+    shown = ("attribute_results", "attribute_neurons")
+
+    @property
+    def largest(self) -> pl.DataFrame:
+        return self.table.sort(pl.col("logit").abs(), descending=True, maintain_order=True)
+
+    def displays(self) -> list[pl.DataFrame]:
+        """The largest parts, and the others as one line."""
+        frame, *neurons = super().displays()
+        frame = frame.sort(pl.col("logit").abs(), descending=True, maintain_order=True)
+        if (rest := frame[SHOWN:]).height:
+            sums = rest.select(pl.col("^(logit|share)$").sum(), part=pl.lit(f"{rest.height} others"))
+            frame = pl.concat([frame.head(SHOWN), sums], how="diagonal")
+        return [frame, *neurons]
+
+    def sentence(self) -> str:
+        params, parts = self.params, self.largest.filter(pl.col("part") != "remainder")
+        measure = f"The logit of {params['target']}"
+        if params["against"]:
+            measure += f" less that of {params['against']}"
+        text = f"{measure} at {params['at']}{scope(params)} averages {with_interval(self.summary, 'logit')}."
+        for verb, own in (
+            ("add", parts.filter(pl.col("logit") > 0)),
+            ("take away", parts.filter(pl.col("logit") < 0)),
+        ):
+            if named := [f"{part_name(row)} ({row['logit']:+.2f})" for row in own.head(3).to_dicts()]:
+                text += f" These {verb} most directly: {', '.join(named)}."
+        return text
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from .charts import attribution_chart
+
+        return attribution_chart(self)
+
+
+def part_name(row: dict[str, Any]) -> str:
+    if row["part"] == "head":
+        return f"head {row['layer']}.{row['head']}"
+    return row["part"] if row["layer"] is None else f"{row['part']} {row['layer']}"
+
+
+def attribute(
+    run: Run,
+    *,
+    target: Annotated[str, Flag("The label whose logit to explain: a number or a word.", "LABEL")],
+    against: o.Against = None,
+    at: o.At = "last",
+    where: o.Where = None,
+    layers: o.Layers = None,
+    top: Annotated[int, Flag("How many neurons to list, if they are stored.", "N")] = 20,
+    group: o.Group = None,
+    recompute: o.Recompute = False,
+) -> AttributionResult:
+    """Split the logit of `target`, or its lead over `against`, among the embedding, the heads and the MLPs.
+
+    The parts and the remainder add up to the whole. docs/circuits.md has the method.
+    """
+    require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
+    require_at_least(0, top=top)
+    kept, notes, final = run.choose_layers(layers), [], Site("resid_post", run.manifest.model.n_layers - 1)
+    if not run.has(final):
+        raise InputError(
+            f"Attribution needs resid_post of the last layer, {final.layer}, for the final norm, and the run "
+            f"{run.name!r} lacks it. Extract with resid_post in --sites, and that layer in --layers."
+        )
+    labels = [target, against] if against else [target]
+    index = drop_missing(choose_samples(run, at, where, [*labels, group]), labels, notes)
+    if index["position"].null_count():
+        raise InputError("A mean is not a position, so it has no logit. Choose a mark, or all.")
+    params = saved_arguments(attribute, locals()) | {"layers": format_numbers(kept)}
+
+    def compute() -> Findings:
+        samples, tokens = _first_tokens(run, index, labels, notes)
+        return _attribute(run, samples, tokens, kept, params, notes)
+
+    halves = [Site(name, layer) for layer in kept for name in ("attn_out", "mlp_out")]
+    reads = [site for site in halves if run.has(site) and not run.has(_inner(site))]
+    key = fingerprint(index, "example_id", "position")
+    return AttributionResult.obtain(run, params, key, compute, recompute, reads).announce()
+
+
+def _inner(half: Site) -> Site:
+    return Site("z" if half.name == "attn_out" else "neurons", half.layer)
+
+
+def _first_tokens(
+    run: Run, index: pl.DataFrame, labels: list[str], notes: list[str]
+) -> tuple[pl.DataFrame, np.ndarray]:
+    """The samples that can be scored, and (n, labels) the first token of each value as an answer."""
+    spelled = [
+        [spell_answer(run.tokenizer, prompt, value) or [-1] for value in values]
+        for prompt, *values in zip(index["prompt"], *(index[label] for label in labels), strict=True)
+    ]
+    tokens = np.array([[each[0] for each in line] for line in spelled])
+    usable = (tokens >= 0).all(1) & (tokens[:, 1:] != tokens[:, :1]).all(1)
+    reason = f"{' or '.join(labels)} merges with the prompt's last token"
+    if len(labels) > 1:
+        reason = f"{' and '.join(labels)} begin with the same token, or one merges with the prompt's last"
+    if not usable.any():
+        raise InputError(f"In every sample, {reason}. So there is no logit to explain.")
+    if not usable.all():
+        notes.append(f"Left out {(~usable).sum():,} of {index.height:,} samples in which {reason}.")
+    if long := sum(kept and max(map(len, line)) > 1 for kept, line in zip(usable, spelled, strict=True)):
+        notes.append(f"In {long:,} samples a value takes several tokens, and only the first is explained.")
+    return index.filter(usable), tokens[usable]
+
+
+def _whole(run: Run, final_nd: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """(n, labels): the model's own logits."""
+    normalised = run.readout.normalise(final_nd)
+    return np.array(
+        [run.readout.logits(row[None], own)[0] for row, own in zip(normalised, tokens, strict=True)]
+    )
+
+
+class _Parts:
+    """What sites add along each sample's direction."""
+
+    def __init__(self, run: Run, index: pl.DataFrame, directions_nd: np.ndarray, jack: Jackknife) -> None:
+        self.run, self.index, self.directions, self.jack = run, index, directions_nd, jack
+        self.neurons: list[pl.DataFrame] = []
+
+    def along(self, values_nd: np.ndarray) -> np.ndarray:
+        return np.einsum("nd,nd->n", values_nd, self.directions, dtype=float)
+
+    def stored(self, site: Site) -> np.ndarray | None:
+        return self.along(self.run.values(site, self.index)) if self.run.has(site) else None
+
+    def half(self, site: Site) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """All that attention or the MLP adds, and (n, k) what each of its inner values does, if they are known."""
+        if not self.run.has(inner := _inner(site)):
+            return self.stored(site), None
+        values, projection = self.run.values(inner, self.index), self.run.projection(inner)
+        each = projection.along(values, self.directions)
+        return each.sum(1, dtype=float) + self.along(projection.bias * projection.gains(values)), each
+
+    def of_layer(self, layer: int) -> Iterator[tuple[str, int | None, np.ndarray]]:
+        """Each part that the run gives: its kind, its head, and its logit in each sample."""
+        (attention, z), (mlp, neurons) = (self.half(Site(name, layer)) for name in ("attn_out", "mlp_out"))
+        ends = [Site("resid_pre", layer).array, Site("resid_post", layer)]
+        both = None
+        if (attention is None or mlp is None) and all(map(self.run.has, ends)):
+            both = self.along(self.run.values(ends[1], self.index) - self.run.values(ends[0], self.index))
+        if both is not None and attention is not None:
+            mlp = both - attention
+        elif both is not None and mlp is not None:
+            attention = both - mlp
+        elif both is not None:
+            yield "layer", None, both
+        if z is not None:
+            for head, values in enumerate(z.reshape(len(z), self.run.n_heads, -1).sum(2, dtype=float).T):
+                yield "head", head, values
+        elif attention is not None:
+            yield "attention", None, attention
+        if mlp is not None:
+            yield "mlp", None, mlp
+        if neurons is not None:
+            places = pl.DataFrame(
+                {"layer": np.full(neurons.shape[1], layer), "neuron": np.arange(neurons.shape[1])}
+            )
+            self.neurons.append(places.hstack(_means(self.jack, neurons)))
+
+
+def _means(jack: Jackknife, values_nk: np.ndarray) -> pl.DataFrame:
+    means, variances = jack.means(values_nk)
+    half = jack.reach * np.sqrt(variances)
+    return pl.DataFrame({"logit": means, "ci_low": means - half, "ci_high": means + half}).fill_nan(None)
+
+
+def _attribute(
+    run: Run,
+    index: pl.DataFrame,
+    tokens: np.ndarray,
+    layers: list[int],
+    params: dict[str, Any],
+    notes: list[str],
+) -> Findings:
+    n_layers, signs = run.manifest.model.n_layers, [1, -1][: tokens.shape[1]]
+    final = run.values(Site("resid_post", n_layers - 1), index)
+    whole = _whole(run, final, tokens) @ np.array(signs, float)
+    directions = np.sum(
+        [sign * run.readout.directions(final, own) for sign, own in zip(signs, tokens.T, strict=True)], 0
+    )
+    jack = Jackknife(related(run, index, params["at"], params["group"]))
+    parts, found = _Parts(run, index, directions, jack), {}
+    if (embedding := parts.stored(Site("resid_pre", 0))) is not None:
+        found["embedding", None, None] = embedding
+    for layer in track(layers, f"Attributing {run.name}"):
+        found |= {(part, layer, head): values for part, head, values in parts.of_layer(layer)}
+    found["remainder", None, None] = whole - sum(found.values(), np.zeros(len(whole)))
+    places, values = pl.DataFrame(list(found), SCHEMA, orient="row"), np.stack(list(found.values()), 1)
+
+    summary = _means(jack, whole[:, None]).row(0, named=True) | {"n": index.height}
+    share = pl.col("logit") / summary["logit"]
+    if not params["against"]:
+        share = pl.lit(None, pl.Float64)
+        notes.append(
+            "A logit includes whatever raises or lowers all tokens alike, which changes no probability. "
+            "--against leaves that out."
+        )
+    elif summary["ci_low"] is not None and summary["ci_low"] <= 0 <= summary["ci_high"]:
+        share = pl.lit(None, pl.Float64)
+        notes.append("The whole cannot be told from zero, so parts are not given as shares of it.")
+    notes += _what_is_missing(run, places)
+    results = places.hstack(_means(jack, values)).with_columns(share=share, n=pl.lit(index.height, pl.Int64))
+    samples = index.select("example_id", "position").join(places, how="cross", maintain_order="left_right")
+    tables = {"attribute_results": results, "attribute_samples": samples.with_columns(logit=values.ravel())}
+    if parts.neurons and params["top"]:
+        ranked = pl.concat(parts.neurons).sort(pl.col("logit").abs(), descending=True, maintain_order=True)
+        tables["attribute_neurons"] = ranked.head(params["top"])
+        notes.append(
+            f"The neurons listed are the largest of {ranked.height:,} on these samples, so their intervals flatter "
+            "them. They are part of their MLPs' lines."
+        )
+    return Findings(tables, summary, notes)
+
+
+def _what_is_missing(run: Run, places: pl.DataFrame) -> list[str]:
+    kinds, notes = set(places.select("part", "layer").rows()), []
+    lacking = [
+        layer
+        for layer in range(run.manifest.model.n_layers)
+        if ("layer", layer) not in kinds
+        and not (("mlp", layer) in kinds and {("head", layer), ("attention", layer)} & kinds)
+    ]
+    held = ["the biases of attention's output and of the readout"]
+    if ("embedding", None) not in kinds:
+        held.append("the embedding")
+    if lacking:
+        held.append(f"what is not listed of layers {format_numbers(lacking)}")
+    if run.readout.info.soft_cap:
+        held.append("what the soft cap on logits takes off")
+    if len(held) > 1:
+        notes.append(f"The remainder holds {'; '.join(held)}.")
+    if "head" not in places["part"]:
+        notes.append(
+            "The run has no z, so attention is not split into heads. Extract with --sites resid_post,z."
+        )
+    return notes

@@ -1,0 +1,98 @@
+"""How a measure of the output depends on every value of some sites, from one backward pass."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...schemas.kinds import NUMBERS, TEXT
+from ...schemas.sites import Site
+from .decoding import Decoder
+from .edits import SiteEdit
+from .passes import OUTPUT, Engine, Read
+from .variants import Values, Variant, site_edits
+
+
+class _Probe:
+    """An edit that changes nothing, but leaves a tensor by which to differentiate."""
+
+    def __init__(self, cut: bool) -> None:
+        self.cut = cut
+        self.zeros: Tensor | None = None
+
+    def __call__(self, values: Tensor) -> Tensor:
+        if self.zeros is None:  # in a plain batch, a prompt's continuations each have a copy of it
+            self.zeros = torch.zeros_like(values, requires_grad=True)
+        return (values.detach() if self.cut else values) + self.zeros
+
+
+def site_gradients(
+    engine: Engine,
+    variants: Sequence[Variant],
+    firsts: Sequence[int],
+    sites: Sequence[Site],
+    packed: bool,
+    signs: Sequence[float],
+    through: Sequence[Mapping[Site, np.ndarray]] | None = None,
+) -> list[Values]:
+    """For each variant and site, the gradient (tokens, width), which is left at 0 before its position in `firsts`.
+
+    The measure is the sum, with `signs`, of what the variant asks for. With `through`, it is instead the sum
+    of those sites' values with those weights, and the gradient passes through no head's output.
+    """
+    cut = (
+        [Site("z", layer) for layer in range(sites[0].layer, max(site.layer for site in through[0]))]
+        if through
+        else []
+    )
+    probes = {(i, site): _Probe(site in cut) for i in range(len(variants)) for site in {*sites, *cut}}
+    edits = site_edits(variants) + [
+        SiteEdit(site, i, range(firsts[i], len(variants[i].tokens)), probe)
+        for (i, site), probe in probes.items()
+    ]
+    found: list[Values] = [{} for _ in variants]
+    with torch.enable_grad():
+        if through:
+            total = _weighted(engine, variants, edits, packed, firsts, through)
+        else:
+            asked = ASKED[engine.adapter.kind](engine, variants, edits, packed)
+            total = asked @ torch.tensor([*signs] * len(variants)).to(asked)
+        leaves = {
+            key: probe.zeros for key, probe in probes.items() if probe.zeros is not None and key[1] in sites
+        }
+        slopes = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
+    for (i, site), slope in zip(leaves, slopes, strict=True):
+        found[i][site] = np.pad(slope.float().cpu().numpy(), ((firsts[i], 0), (0, 0)))
+    return found
+
+
+def _weighted(
+    engine: Engine,
+    variants: Sequence[Variant],
+    edits: Sequence[SiteEdit],
+    packed: bool,
+    firsts: Sequence[int],
+    weights: Sequence[Mapping[Site, np.ndarray]],
+) -> Tensor:
+    batch = engine.batch([each.tokens for each in variants], edits, packed=packed)
+    slots = np.concatenate([path[first:] for path, first in zip(batch.slots, firsts, strict=True)])
+    found, terms = engine.run(batch, [Read(site, slots) for site in weights[0]], edits, grad=True), []
+    for site, values in zip(weights[0], found, strict=True):
+        own = np.concatenate([each[site][first:] for each, first in zip(weights, firsts, strict=True)])
+        terms.append((values * torch.from_numpy(own).to(values)).sum().cpu())
+    return torch.stack(terms).sum()
+
+
+def _logprobs(engine: Engine, variants: Sequence[Variant], edits: Sequence[SiteEdit], packed: bool) -> Tensor:
+    prompts, continuations = [each.tokens for each in variants], [each.continuations for each in variants]
+    return Decoder(engine, prompts, continuations, edits, packed=packed).logprobs()
+
+
+def _numbers(engine: Engine, variants: Sequence[Variant], edits: Sequence[SiteEdit], packed: bool) -> Tensor:
+    batch = engine.batch([each.tokens for each in variants], edits, packed=packed)
+    slots = [path[list(each.read)] for path, each in zip(batch.slots, variants, strict=True)]
+    return engine.run(batch, [Read(OUTPUT, np.concatenate(slots))], edits, grad=True)[0][:, 0]
+
+
+ASKED = {TEXT: _logprobs, NUMBERS: _numbers}

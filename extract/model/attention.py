@@ -1,0 +1,53 @@
+"""Two changes to how a model attends, which alter no result, and last for a `with` block."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...schemas.units import Inner
+from .adapters import Adapter
+from .families import HeadInput, ungrouped_settings
+
+
+def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+@contextmanager
+def showing_patterns(adapter: Adapter) -> Iterator[None]:
+    """The fused kernels never form the pattern."""
+    with ExitStack() as stack:
+        _set(stack, adapter.config, "_attn_implementation", "eager")
+        yield
+
+
+@contextmanager
+def ungrouped(adapter: Adapter) -> Iterator[None]:
+    """Give each head its own copy of its group's keys and values, so that an edit can reach one head alone."""
+    with ExitStack() as stack:
+        for inside in map(adapter.inside, range(len(adapter.blocks))):
+            for source in set(inside.inputs.values()):
+                names = [name for name, each in inside.inputs.items() if each == source]
+                widen = partial(_for_each_head, source, names, adapter.inner)
+                stack.enter_context(source.module.register_forward_hook(widen))
+            if inside.attention:
+                for name, value in ungrouped_settings(inside.attention, adapter.inner.heads).items():
+                    _set(stack, inside.attention, name, value)
+        yield
+
+
+def _for_each_head(
+    source: HeadInput, names: list[str], inner: Inner, _: Any, args: Any, output: Tensor
+) -> Tensor:
+    width = len(names) * inner.width("q")
+    if output.shape[-1] == width:
+        return output
+    taken = torch.zeros(width, dtype=torch.long)
+    for name in names:
+        taken[source.columns(name, inner, width)] = source.columns(name, inner, output.shape[-1])
+    return output[..., taken]

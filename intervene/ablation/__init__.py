@@ -1,0 +1,1 @@
+"""Knocking out sets of heads or neurons."""

@@ -1,0 +1,77 @@
+"""The result of `patch`."""
+
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from ...analyze.common.result import Result
+from ...analyze.common.sentences import figure, named_site, with_interval
+
+if TYPE_CHECKING:
+    import altair as alt
+
+SHOWN = 20
+
+
+class PatchResult(Result):
+    kind = "patch"
+    title = "Patching"
+    caption = (
+        "How far putting one prompt's activation at a site and position into another's pass moves that one's "
+        "output toward the first's."
+    )
+    order = 5
+    version = 3
+    shown = ("patch_results",)
+
+    def displays(self) -> list[pl.DataFrame]:
+        """Every site by place; or where there are heads, neurons or estimates, the largest cells."""
+        if not {"head", "neuron", "estimate"} & set(self.table.columns):
+            return [self.table.pivot("place", index=["site", "layer"], values="effect")]
+        (frame,) = super().displays()
+        return [
+            frame.sort(pl.col("effect").abs(), descending=True, nulls_last=True, maintain_order=True).head(
+                SHOWN
+            )
+        ]
+
+    def sentence(self) -> str | None:
+        return " ".join(filter(None, (self._of_the_best(), self._of_the_estimates()))) or None
+
+    def _of_the_estimates(self) -> str | None:
+        if not (found := self.summary.get("agreement")):
+            return None
+        if not found["cells"]:
+            return "All of these are estimates from the gradient, and none was checked by a patch."
+        return (
+            f"The other cells are estimates from the gradient. In the {found['cells']} that were patched exactly, the "
+            f"estimate has the right sign in {found['same_sign']}, is off by up to {found['largest_error']:.2f}, and "
+            f"has a correlation of {figure(found['correlation'])}."
+        )
+
+    def _of_the_best(self) -> str | None:
+        if not (best := self.summary.get("best")):
+            return None
+        position = "all positions" if best["place"] == "all" else f"position {best['place']}"
+        place, effect = f"{named_site(best)}, {position}", with_interval(best, "effect")
+        verb = f"patching the path into {self.params['into']}" if self.params.get("into") else "patching"
+        end = "the source" if self.params.get("direction", "restore") == "restore" else "the corrupted prompt"
+        if best["couples"] == 1:
+            return f"In this one pair, {verb} does most at {place}: {effect} of the way to {end}."
+        often = "most often " if best["chosen_by"] < 1 else ""
+        text = (
+            f"Over {best['n']} pairs, {verb} where it does most for the other pairs ({often}{place}) moves the "
+            f"output {effect} of the way to {end}."
+        )
+        if best["ci_low"] is None:
+            return f"{text} The pairs' mean gap cannot be told from zero, so that share has no interval."
+        return (
+            f"{text} That is not distinguishable from no effect."
+            if best["ci_low"] <= 0 <= best["ci_high"]
+            else text
+        )
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from .chart import patch_chart
+
+        return patch_chart(self.table, self.summary, self.params)
