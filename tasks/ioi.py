@@ -42,14 +42,9 @@ def _lines(seed: int) -> Iterator[dict[str, Any]]:
         seen.add(key)
         orders = [("ABBA", "first", a, b), ("BABA", "second", b, a)]
         for turn, (order, io_place, io, s) in enumerate(orders[::-1] if triple % 2 else orders):
-            labels = {
-                "order": order,
-                "io": io,
-                "s": s,
-                "io_place": io_place,
-                "partner": 3 * triple + 1 - turn,
-            }
-            yield labels | {"clean": None, "first": a, "second": b, "third": s, "triple": triple} | scene
+            labels = {"order": order, "io": io, "s": s, "answer": io, "io_place": io_place}
+            labels |= {"partner": 3 * triple + 1 - turn, "clean": None, "triple": triple}
+            yield labels | {"first": a, "second": b, "third": s} | scene
         names = dict(zip(("first", "second", "third"), others, strict=True))
         yield {"order": "ABC", "clean": 3 * triple, "triple": triple} | names | scene
 

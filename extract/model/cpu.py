@@ -63,11 +63,12 @@ def quick_halves(adapter: Adapter) -> AbstractContextManager[Any]:
     return nullcontext() if native or adapter.device.type != "cpu" else _WideProducts()
 
 
-def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
-    large = inputs.dtype == module.weight.dtype == torch.float32 and _rows(inputs) >= MIN_ROWS
+def _linear(module: Any, inputs: Tensor) -> Tensor:
+    weight = module.weight if isinstance(module, nn.Linear) else module.weight.T  # GPT-2 keeps it transposed
+    large = inputs.dtype == weight.dtype == torch.float32 and _rows(inputs) >= MIN_ROWS
     if large and not inputs.requires_grad:  # this kernel has no gradient
-        return torch.ops.mkldnn._linear_pointwise(inputs, module.weight, module.bias, "none", [], "")  # type: ignore
-    return nn.functional.linear(inputs, module.weight, module.bias)
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, module.bias, "none", [], "")  # type: ignore
+    return type(module).forward(module, inputs)
 
 
 @contextmanager
@@ -76,10 +77,13 @@ def quick_linears(adapter: Adapter) -> Iterator[None]:
 
     torch's default, MKL, leaves those instructions unused on AMD processors, and runs at under half the speed.
     """
+    from transformers.pytorch_utils import Conv1D
+
     one_dnn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     with ExitStack() as stack:
         for module in adapter.model.modules() if one_dnn and not adapter.is_tiny else ():
-            if type(module) is nn.Linear and "forward" not in module.__dict__ and module.weight.is_cpu:
+            plain = type(module) in (nn.Linear, Conv1D) and "forward" not in module.__dict__
+            if plain and all(weight.is_cpu for weight in module.parameters()):
                 stack.enter_context(replaced_forward(module, partial(_linear, module)))
         yield
 

@@ -1,14 +1,16 @@
 """Patching's effect over pairs: the mean change, over the mean gap."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from ...analyze.common.intervals import Jackknife
+from ...analyze.common.sentences import highest
 
 CELL = ["_unit", "place"]
 PAIR = ["example_id", "source_id"]
+FEWEST_TO_SPLIT = 6
 
 
 def couples_of(table: pl.DataFrame) -> np.ndarray:
@@ -56,26 +58,40 @@ def average(table: pl.DataFrame) -> pl.DataFrame:
     return pl.concat(frames).sort("_unit", maintain_order=True)
 
 
-def held_out_cells(table: pl.DataFrame) -> pl.DataFrame:
-    """For each pair, the cell that does most for the other pairs."""
-    table = table.with_columns(_couple=couples_of(table))
-    sums = [(pl.col(name) * pl.col("_way")).sum() for name in ("change", "gap")]
-    if table["_couple"].n_unique() > 1:
-        sums = [each.over(CELL) - each.over(*CELL, "_couple") for each in sums]
-    else:
-        sums = [each.over(CELL) for each in sums]
-    ranked = table.with_columns(_merit=(sums[0] / sums[1]).fill_nan(None)).sort(
-        "_merit", descending=True, nulls_last=True, maintain_order=True
-    )
-    return ranked.unique(PAIR, keep="first", maintain_order=True).select(*PAIR, *CELL)
+class Choice(NamedTuple):
+    """The cell that does most, and the pairs that may score it."""
+
+    cell: tuple[int, str]
+    scoring: np.ndarray
+    """For each line of the table."""
+    chosen_on: int
+    """How many pairs chose it, if those are others."""
 
 
-def best_cell(table: pl.DataFrame, choices: pl.DataFrame) -> dict[str, Any]:
-    """The effect of each pair in its cell of `choices`, and the cell most often chosen."""
-    chosen = choices.join(table, on=[*PAIR, *CELL], maintain_order="left")
-    votes = chosen.group_by(CELL, maintain_order=True).len().sort("len", descending=True, maintain_order=True)
-    cell = votes.select(*CELL, chosen_by=pl.col("len") / chosen.height).row(0, named=True)
-    return cell | ratio_of_means(chosen) | {"couples": len(set(couples_of(chosen)))}
+def choose_cell(table: pl.DataFrame) -> Choice:
+    """Half of the pairs choose, and the others score. Were each left out in turn, all would make one lucky choice."""
+    couples = couples_of(table)
+    count, scoring = int(couples.max()) + 1, np.ones(table.height, bool)
+    choosing = table
+    if count >= FEWEST_TO_SPLIT and table.n_unique(CELL) > 1:
+        half = np.random.default_rng(0).permutation(count)[couples] >= count // 2
+        others = table.filter(~half).join(table.filter(half), on="place", how="semi", maintain_order="left")
+        if others.height:
+            choosing, scoring = others, half
+    change, gap = ((pl.col(name) * pl.col("_way")).sum() for name in ("change", "gap"))
+    merits = choosing.group_by(CELL, maintain_order=True).agg(merit=(change / gap).fill_nan(None))
+    best = highest(merits, "merit")
+    return Choice((best["_unit"], best["place"]), scoring, 0 if scoring.all() else choosing.n_unique(PAIR))
+
+
+def score_cell(table: pl.DataFrame, choice: Choice) -> dict[str, Any]:
+    """A cell that was chosen on the pairs that score it gets no interval."""
+    cell = dict(zip(CELL, choice.cell, strict=True))
+    lines = table.filter(choice.scoring, **cell)
+    found = cell | ratio_of_means(lines) | {"chosen_on": choice.chosen_on}
+    alone = table.n_unique(CELL) == 1 and couples_of(lines).any()
+    found["tested"] = bool(choice.chosen_on or alone)
+    return found if found["tested"] else found | {"ci_low": None, "ci_high": None}
 
 
 def agreement(results: pl.DataFrame) -> dict[str, Any]:

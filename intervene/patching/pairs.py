@@ -49,9 +49,13 @@ def choose_ids(
         for mark in parse_names(noise):
             require_choice("mark", mark, run.marks["mark"].unique(maintain_order=True))
         marked = set(run.marks.filter(pl.col("mark").is_in(parse_names(noise)))["example_id"])
-        named, lacking = {each: each for each in marked}, f"mark {noise}"
+        named, lacking = {each: each for each in marked}, f"the mark {noise}"
     elif not noise and pairs is not None and source is None and target is None:
-        named, lacking, drawing = partners(run, pairs), f"partner in {pairs}", drawing | {"pairs": pairs}
+        named, lacking, drawing = (
+            partners(run, pairs),
+            f"a source named by {pairs}",
+            drawing | {"pairs": pairs},
+        )
     elif not noise and pairs is None and source is not None and target is not None:
         ids = _find(run, source), _find(run, target)
         return [ids], {"source": ids[0], "target": ids[1]}
@@ -61,9 +65,9 @@ def choose_ids(
         raise InputError("Give a --source and a --target, a label of --pairs, or marks for --noise.")
     chosen = matching_ids(run, options["where"])
     if not (having := [each for each in chosen if each in named]):
-        raise InputError(f"No chosen example has a {lacking}.")
+        raise InputError(f"No chosen example has {lacking}.")
     if len(having) < len(chosen):
-        notes.append(f"{len(chosen) - len(having):,} examples have no {lacking}.")
+        notes.append(f"{len(having):,} of {len(chosen):,} examples have {lacking}.")
     return [(named[each], each) for each in draw(having, options["sample"], options["seed"])], drawing
 
 

@@ -15,7 +15,7 @@ from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ..experiment import Loading, experiment
 from .cells import Cells, choose_cells
-from .effects import CELL, agreement, average, best_cell, held_out_cells
+from .effects import CELL, PAIR, Choice, agreement, average, choose_cell, couples_of, score_cell
 from .measures import MEASURES
 from .pairs import Pair, choose_ids, make_pairs, position_names
 from .result import PatchResult
@@ -113,28 +113,26 @@ def _patch(
         notes.append(f"Left out {flat} pairs whose two examples give the same logit difference.")
     sweep, summary = Sweep(editor, cells, trials), {}
     if params["method"] == "exact":
-        table = _lines(
-            sweep,
-            sweep.exact([np.ones((len(cells.units), len(each.places)), bool) for each in trials]),
-            params,
-        )
-        results, choices = average(table), held_out_cells(table)
+        every = [np.ones((len(cells.units), len(each.places)), bool) for each in trials]
+        table = _lines(sweep, sweep.exact(every), params)
+        results, choice = average(table), choose_cell(table)
     else:
-        table, results, choices = _estimate(sweep, params)
+        table, results, choice = _estimate(sweep, params)
         summary["agreement"] = agreement(results)
         notes.append(
             "An estimate is of first order. It can miss a cell whose effect saturates, and is poor for large "
             "patches, such as of the whole stream. Its interval allows for the pairs drawn, and not for that."
         )
-    if wrong := table.filter(pl.col("gap") * pl.col("_way") < 0)["example_id"].n_unique():
+    if wrong := table.filter(pl.col("gap") * pl.col("_way") < 0).n_unique(PAIR):
         cause = "the source's answer does better in the target than in the source"
         if params["noise"]:
             cause = "the answer does better with the noise"
         notes.append(
-            f"In {wrong} of {len(trials)} pairs the gap has the wrong sign: {cause}. They count in the means as they are."
+            f"In {wrong} of {len(trials)} pairs the gap has the wrong sign: {cause}. They count in the means "
+            "as they are."
         )
-    best, units = best_cell(table, choices), cells.table()
-    if best["couples"] > 1 and results["ci_low"].null_count():
+    best, units = score_cell(table, choice), cells.table()
+    if couples_of(table).any() and results["ci_low"].null_count():
         notes.append(
             "The pairs' mean gap cannot be told from zero, so effects that are shares of it have no interval, "
             "and can be far off. Choose more pairs, or ones that the model tells apart."
@@ -180,20 +178,13 @@ def _lines(sweep: "Sweep", changes: list[np.ndarray], params: dict[str, Any]) ->
     return pl.concat(frames).with_columns(_way=way)
 
 
-def _estimate(sweep: "Sweep", params: dict[str, Any]) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
-    """Each pair's lines, each cell's, and each pair's held-out cell. Those patched exactly have that effect.
-
-    The held-out cells are chosen by the estimates and are all patched, so no pair has a say in its own.
-    """
+def _estimate(sweep: "Sweep", params: dict[str, Any]) -> tuple[pl.DataFrame, pl.DataFrame, Choice]:
+    """Each pair's lines, each cell's, and the cell that the estimates choose. Those patched exactly have that effect."""
     estimates = sweep.estimated()
     table = _lines(sweep, estimates, params)
-    results, choices = average(table), held_out_cells(table)
+    results, choice = average(table), choose_cell(table)
     largest = results.sort(pl.col("effect").abs(), descending=True, nulls_last=True, maintain_order=True)
-    checked = (
-        {*largest.head(params["top"]).select(CELL).rows(), *choices.select(CELL).rows()}
-        if params["top"]
-        else set()
-    )
+    checked = {*largest.head(params["top"]).select(CELL).rows(), choice.cell} if params["top"] else set()
     wanted = [np.zeros(each.shape, bool) for each in estimates]
     for trial, own in zip(sweep.trials, wanted, strict=True):
         for unit, place in checked:
@@ -209,4 +200,4 @@ def _estimate(sweep: "Sweep", params: dict[str, Any]) -> tuple[pl.DataFrame, pl.
         exact=~np.isnan(exact),
     )
     done = [cell in checked for cell in results.select(CELL).rows()]
-    return table, average(table).with_columns(estimate=results["effect"], exact=pl.Series(done)), choices
+    return table, average(table).with_columns(estimate=results["effect"], exact=pl.Series(done)), choice

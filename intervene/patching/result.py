@@ -50,26 +50,26 @@ class PatchResult(Result):
         )
 
     def _of_the_best(self) -> str | None:
-        if not (best := self.summary.get("best")):
+        if "tested" not in (best := self.summary.get("best") or {}):
             return None
         position = "all positions" if best["place"] == "all" else f"position {best['place']}"
         place, effect = f"{named_site(best)}, {position}", with_interval(best, "effect")
         verb = f"patching the path into {self.params['into']}" if self.params.get("into") else "patching"
-        end = "the source" if self.params.get("direction", "restore") == "restore" else "the corrupted prompt"
-        if best["couples"] == 1:
-            return f"In this one pair, {verb} does most at {place}: {effect} of the way to {end}."
-        often = "most often " if best["chosen_by"] < 1 else ""
-        text = (
-            f"Over {best['n']} pairs, {verb} where it does most for the other pairs ({often}{place}) moves the "
-            f"output {effect} of the way to {end}."
-        )
+        end = "the source" if self.params["direction"] == "restore" else "the corrupted prompt"
+        if not best["tested"]:
+            pairs = "this one pair" if best["n"] == 1 else f"these {best['n']} pairs, too few for a test"
+            return f"In {pairs}, {verb} does most at {place}: {effect} of the way to {end}."
+        text = f"Over {best['n']} pairs, {verb} at {place} moves the output {effect} of the way to {end}."
+        if best["chosen_on"]:
+            text = (
+                f"In {best['chosen_on']} of the pairs, {verb} does most at {place}. In the other {best['n']}, that "
+                f"moves the output {effect} of the way to {end}."
+            )
         if best["ci_low"] is None:
-            return f"{text} The pairs' mean gap cannot be told from zero, so that share has no interval."
-        return (
-            f"{text} That is not distinguishable from no effect."
-            if best["ci_low"] <= 0 <= best["ci_high"]
-            else text
-        )
+            return f"{text} Their mean gap cannot be told from zero, so that share has no interval."
+        if best["ci_low"] <= 0 <= best["ci_high"]:
+            return f"{text} That is not distinguishable from no effect."
+        return text
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import patch_chart

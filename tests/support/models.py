@@ -1,5 +1,6 @@
 """Tiny random models of every family, and plain transformers to compare with."""
 
+from contextlib import ExitStack
 from functools import cache
 
 import numpy as np
@@ -175,3 +176,55 @@ def hooked_logits(model, ids, site, layer, change):
     }
     with block.register_forward_pre_hook(lambda _, args: seen.update(pre=args[0][0])), hooks[site]():
         return model(torch.tensor(np.array([ids])).long()).logits[0]
+
+
+def _last_linear(module):
+    return [each for each in module.modules() if getattr(each, "weight", torch.zeros(0)).ndim == 2][-1]
+
+
+def projections(block):
+    """The layers that are given `z` and `neurons`: attention's own output layer, and the MLP's."""
+    (attention,) = [each for each in block.children() if "Attention" in type(each).__name__]
+    named = dict(attention.named_children())
+    heads = next(named[name] for name in ("o_proj", "c_proj", "out_proj", "dense") if name in named)
+    if hasattr(block, "fc2"):
+        return heads, block.fc2
+    mlp = block.mlp
+    return heads, mlp.down_proj if hasattr(mlp, "down_proj") else None if hasattr(
+        mlp, "experts"
+    ) else _last_linear(mlp)
+
+
+@torch.no_grad()
+def plain_inside(model, ids):
+    """Of one prompt: `z` and `neurons` (tokens, width), and `pattern` (tokens, heads, tokens)."""
+    found = {}
+    with ExitStack() as stack:
+        for layer, block in enumerate(blocks(model)):
+            for name, module in zip(("z", "neurons"), projections(block), strict=True):
+
+                def keep(_, args, key=(name, layer)):
+                    found[key] = args[0].reshape(len(ids), -1).numpy()
+
+                if module is not None:
+                    stack.enter_context(module.register_forward_pre_hook(keep))
+        patterns = model(torch.tensor([list(ids)]), use_cache=False, output_attentions=True).attentions
+    return found | {
+        ("pattern", layer): each[0].transpose(0, 1).numpy() for layer, each in enumerate(patterns)
+    }
+
+
+@torch.no_grad()
+def logits_with(model, ids, changes):
+    """The last logits, where for each (`z` or `neurons`, layer) a function alters its (tokens, width) in place."""
+    with ExitStack() as stack:
+        for (name, layer), change in changes.items():
+
+            def hook(_, args, change=change):
+                values = args[0].clone(memory_format=torch.contiguous_format)
+                change(values.view(len(ids), -1).numpy())
+                return (values,)
+
+            module = projections(blocks(model)[layer])[name == "neurons"]
+            stack.enter_context(module.register_forward_pre_hook(hook))
+        return model(torch.tensor([list(ids)]), use_cache=False).logits[0, -1].numpy()
