@@ -76,7 +76,9 @@ class Jackknife:
 
     def share_bounds(self, share: float, variance: float) -> tuple[float, float]:
         """Wilson's interval, for as many independent trials as would give this variance."""
-        trials = share * (1 - share) / variance if min(variance, share, 1 - share) > 1e-12 else self.effective
+        # Refits can vary by more than is left between the share and its end, which would leave hardly a trial.
+        room = max(min(share, 1 - share), min(np.sqrt(variance), 0.5))
+        trials = room * (1 - room) / variance if min(variance, share, 1 - share) > 1e-12 else self.effective
         return _wilson_bounds(share, trials, self.reach) if np.isfinite(variance) else (np.nan, np.nan)
 
 

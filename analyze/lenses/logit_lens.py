@@ -59,8 +59,9 @@ class LensResult(Result):
         if not own["n"]:
             return f"In every sample{scope(self.params)}, {target} begins the model's own output."
         decoy = f", decoy {figure(rows['decoy']['share'], '.0%')}" if "decoy" in rows else ""
+        place = "head" if "head" in site_keys(self.table) else "layer"
         text = (
-            f"The lens puts {target} on top in some {'head' if 'head' in site_keys(self.table) else 'layer'} for {own['detected']:,} of {own['n']:,} "
+            f"The lens puts {target} on top in some {place} for {own['detected']:,} of {own['n']:,} "
             f"samples{scope(self.params)}: {with_interval(own, 'share', '.0%')}; shuffled targets "
             f"{figure(rows['shuffled']['share'], '.0%')}{decoy}."
         )

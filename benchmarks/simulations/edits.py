@@ -109,7 +109,7 @@ def patching(folder: Path, trials: int, seed: int) -> Rates:
     """A pair's answers are 3 and 7. The model tells them apart only weakly, and in some pairs wrongly."""
     world, rates, count = World(folder, seed, 200, n_layers=2), Rates(), 4000
     words = world.rng.integers(world.n_words, size=(count, 3))
-    ids = torch.from_numpy(words + len(world.model.lm_head.weight) - world.n_words)
+    ids = world.ids(words)
 
     def leaning(ids: torch.Tensor) -> np.ndarray:
         logits = world.model(ids).logits[:, -1]
@@ -154,7 +154,7 @@ def swapping(folder: Path, trials: int, seed: int) -> Rates:
         if planted:
             world.embeddings[:, 3:] = world.embeddings[0, 3:] / 3
         words = world.rng.integers(world.n_words, size=(40 * trials, 2))
-        ids = torch.from_numpy(words + len(world.model.lm_head.weight) - world.n_words)
+        ids = world.ids(words)
         said, goals = (world.model(each).logits[:, -1, :10].argmax(1).numpy() for each in (ids, ids.flip(1)))
         if not planted:
             goals = np.array(

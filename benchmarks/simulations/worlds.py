@@ -38,6 +38,9 @@ class World:
     def prompts(self, words: np.ndarray) -> list[str]:
         return [" ".join(f"w{word}" for word in line) for line in words]
 
+    def ids(self, words: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(words + len(self.model.lm_head.weight) - self.n_words)
+
     def random_prompts(self, count: int, length: int) -> list[str]:
         return self.prompts(self.rng.integers(self.n_words, size=(count, length)))
 

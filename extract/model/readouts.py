@@ -41,7 +41,7 @@ def copy_projection(adapter: Adapter, site: Site) -> Projection:
     gain, eps = np.ones(adapter.width, np.float32), None
     if norm := inside.norms.get(site.name):
         like = _like_norm(adapter, norm, ("rms",), {}, {"unembedding": gain[None]})
-        gain, eps = like.tensors["norm_weight"], np.float32([like.info.eps])
+        gain, eps = like.tensors["norm_weight"], np.array([like.info.eps], np.float32)
     return Projection(as_numpy(weight.contiguous()), as_numpy(bias), scale * gain, eps)
 
 

@@ -157,7 +157,8 @@ def _references(run: Run, cases: list[Case], params: dict[str, Any]) -> list[Cas
         )
     if not ids or (len(cases) == 1 and ids == [cases[0].id]):
         raise InputError(
-            f"No other example gives values at {params['at']} to put in. See --reference and --donor, or use --mode zero."
+            f"No other example gives values at {params['at']} to put in. See --reference and --donor, or use "
+            "--mode zero."
         )
     return load_cases(run, ids)
 

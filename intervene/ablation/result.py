@@ -62,5 +62,6 @@ class AblationResult(Result):
         return titled(
             alt.layer(*layers).properties(width=480, height=90),
             f"{VERBS[self.params['mode']]} {self.summary['kind']}s {own['units'][0][:60]}",
-            f"At {self.params['at']}, over {self.table['n'][0]} examples; the line is a 95% interval, and each tick a random set",
+            f"At {self.params['at']}, over {self.table['n'][0]} examples; the line is a 95% interval, and each tick "
+            "a random set",
         )

@@ -9,6 +9,7 @@ from ...analyze.common.drawing import both_ways, chart_of, head_map, titled, too
 from ...schemas.sites import SITE_KINDS
 
 MOST_UNITS = 24
+LONGEST_PROMPT = 50
 LEGEND = ["Normalised", "effect"]
 TIPS = ("effect", "ci_low", "ci_high", "estimate", "exact", "n")
 
@@ -22,9 +23,7 @@ def patch_chart(table: pl.DataFrame, summary: dict[str, Any], params: dict[str, 
     giver, taker = summary["prompts"]
     details = [f"The mean over {summary['pairs']} pairs"]
     if giver and summary["pairs"] == 1:
-        details = [
-            f"In {giver[-50:]!r}" if params.get("noise") else f"From {giver[-50:]!r} into {taker[-50:]!r}"
-        ]
+        details = [f"In {_end(giver)}"] if params.get("noise") else [f"From {_end(giver)} into {_end(taker)}"]
     if params.get("noise"):
         details[0] += f", corrupted by noise on {params['noise']}"
     restoring = params.get("direction", "restore") == "restore"
@@ -34,16 +33,21 @@ def patch_chart(table: pl.DataFrame, summary: dict[str, Any], params: dict[str, 
         else "0 is the clean prompt's output, and 1 the corrupted one's"
     )
     if "agreement" in summary:
-        details.append(f"Estimated from the gradient, but for {summary['agreement']['cells']} exact cells")
+        details.append(f"Estimated from the gradient; {summary['agreement']['cells']} cells are exact")
     title = f"Patching the paths into {params['into']}" if params.get("into") else "Activation patching"
     return titled(chart, title, details)
+
+
+def _end(prompt: str) -> str:
+    return repr(prompt if len(prompt) <= LONGEST_PROMPT else f"…{prompt[-LONGEST_PROMPT:]}")
 
 
 def _panel(frame: pl.DataFrame, site: str) -> Any:
     unit, places = SITE_KINDS[site].unit, frame["place"].unique(maintain_order=True).to_list()
     scale = both_ways(frame["effect"]) if unit else alt.Scale(scheme="redblue", domain=[-1, 1], clamp=True)
     if unit == "head" and len(places) == 1:
-        return titled(head_map(frame, "effect", LEGEND, scale, *TIPS), site, f"at {places[0]}")
+        place = "all positions" if places[0] == "all" else places[0]
+        return titled(head_map(frame, "effect", LEGEND, scale, *TIPS), site, f"at {place}")
     details, line = "", pl.col("layer").cast(pl.String)
     if unit:
         sizes = frame.group_by("layer", unit, maintain_order=True).agg(pl.col("effect").abs().max())

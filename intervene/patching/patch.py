@@ -179,7 +179,7 @@ def _lines(sweep: "Sweep", changes: list[np.ndarray], params: dict[str, Any]) ->
 
 
 def _estimate(sweep: "Sweep", params: dict[str, Any]) -> tuple[pl.DataFrame, pl.DataFrame, Choice]:
-    """Each pair's lines, each cell's, and the cell that the estimates choose. Those patched exactly have that effect."""
+    """Each pair's lines, each cell's, and the cell that the estimates choose. An exact effect replaces an estimate."""
     estimates = sweep.estimated()
     table = _lines(sweep, estimates, params)
     results, choice = average(table), choose_cell(table)

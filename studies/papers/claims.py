@@ -9,6 +9,7 @@ from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure, highest, p_text, pooled, with_interval
 from ...analyze.probes.result import judge
 from ...schemas.sites import format_numbers
+from .precedence_heads import OrderHeadsResult
 from .regression_classes import CLASSES
 
 PRECEDENCE = (
@@ -125,6 +126,8 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
                 f"{rows['resid_pre']['score']:.1%} before attention, {with_interval(after, form='.1%')} after",
                 control,
             )
+    for result in _of(results, OrderHeadsResult.kind):
+        yield "Which heads of layer 0 bring it", "not studied", result.finding(), result.control()
     for result in _of(results, "umap", color="operator_label"):
         rows = result.table.filter(layer=0).drop_nulls("silhouette").to_dicts()
         yield (

@@ -1,4 +1,4 @@
-"""The operator-precedence study (Yugeswardeenoo et al.). It uses public names only: copy it for your own."""
+"""The operator-precedence study (Yugeswardeenoo et al.). Copy it for your own: all but `order_heads` is public."""
 
 import logging
 from pathlib import Path
@@ -7,14 +7,16 @@ from typing import Annotated, Any
 from ...analyze import lens, probe, umap
 from ...extract import extract, load_model
 from ...intervene import swap
-from ...schemas import InputError
+from ...schemas import InputError, ModelError
 from ...schemas import options as o
 from ...schemas.options import Flag
 from ..reports.report import report as write_report
+from .precedence_heads import order_heads
 
 ENOUGH_CORRECT = 300
 PAPER_PROMPTS = ("3 + 4 * 5 = ", "2 + 3 * 3 = ", "4 + 8 / 4 = ")
 EXPLORED = 40
+log = logging.getLogger("midstream")
 
 
 def study_precedence(
@@ -44,7 +46,7 @@ def study_precedence(
     n_correct = subject.examples["correct"].sum()
     where = "correct" if n_correct >= min(ENOUGH_CORRECT, subject.examples.height / 2) else None
     if where is None:
-        logging.getLogger("midstream").warning(
+        log.warning(
             f"Only {n_correct:,} of {subject.examples.height:,} answers are correct, too few to study alone. "
             "Using all prompts, and leaving out the swaps. Worked examples often help: try --shots 3."
         )
@@ -70,13 +72,12 @@ def study_precedence(
         probe(subject, target="intermediate", where=where, cv=cv)
         probe(subject, target="evaluated", at="op1,op2", layers=0, where=where, cv=cv)
     # Without parentheses, the first operator cannot know its order. With them it can.
-    probe(
-        subject,
-        target="evaluated",
-        at="op1,op2",
-        layers=0,
-        where=f"{where or 'true'} and form <> 'a o b o c'",
-    )
+    bracketed = f"{where or 'true'} and form <> 'a o b o c'"
+    probe(subject, target="evaluated", at="op1,op2", layers=0, where=bracketed)
+    try:
+        order_heads(subject, loaded, bracketed, {"sample": sample, "shots": shots, "bos": bos})
+    except ModelError as error:
+        log.warning(f"Leaving out the heads. {error}")
     umap(subject, color="operator_label", at="op1,op2", layers=0, sites="resid_pre,resid_mid", where=where)
 
     if where is not None:

@@ -41,7 +41,7 @@ def command(words: list[str], options: Mapping[str, Any]) -> str:
 
 
 def result_command(result: Result, store: str, run: Run) -> str:
-    """Only a result that a user's own class made has none."""
+    """A result that no public function makes has none."""
     if not (function := _public_functions().get(result.function_name)):
         return ""
     options = {"run": run.name}
