@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import polars as pl
@@ -26,6 +27,14 @@ def page(name):
 
 def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+def run_commands(name, cli, samples=None):
+    """Returns what the last one printed. A command that holds a key of `samples` gets that --sample."""
+    for line in "".join(blocks(name, "sh")).replace("\\\n", "").splitlines():
+        fewer = [f"--sample={count}" for words, count in (samples or {}).items() if words in line]
+        printed = cli(*shlex.split(line.removeprefix("midstream ")), *fewer)
+    return printed
 
 
 def first_column(text):
@@ -96,11 +105,29 @@ def test_the_tutorial_runs_on_a_third_of_its_statements(cli, tmp_path, monkeypat
     some = statements.filter(pl.col("subject").rank("dense") % 3 == 0)
     some.write_csv(tmp_path / "docs/statements.csv")
     monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks("tutorial.md", "sh")).replace("\\\n", "").splitlines():
-        cli(*shlex.split(line.removeprefix("midstream ")))
+    run_commands("tutorial.md", cli)
     store = open_store("truth.zarr")
     assert store.run().manifest.model.name == models.SMOL and store.sql("from analyses").height == 6
     assert "Lens explorer" in Path("truth.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_circuit_page_finds_gpt2s_known_heads_on_fewer_prompts(cli, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    monkeypatch.chdir(tmp_path)
+    printed = run_commands("circuits.md", cli, {"--task": 45, "--pairs": 4, "ablate": 4, "--prompts": 15})
+    store = open_store("ioi.zarr")
+
+    def largest(table, column, count):
+        query = f"from {table} where head is not null order by {column} desc limit {count}"
+        return [f"{layer}.{head}" for layer, head in store.sql(query)["layer", "head"].rows()]
+
+    assert largest("attribute_results", "logit", 3) == ["9.9", "9.6", "10.0"]
+    paths = "(from patch_results where estimate is null)"
+    assert set(largest(paths, "effect", 4)) == {"7.3", "7.9", "8.6", "8.10"}
+    assert store.sql("from ablate_results where p_value <= 0.05 and ci_high < 0").height == 1
+    induction = re.findall(r"(\d+)\W+(\d+)\W+0\.", printed.out)
+    assert sorted(map(".".join, induction)) == ["5.1", "5.5", "6.9", "7.10", "7.2"]
 
 
 def test_every_link_leads_somewhere():

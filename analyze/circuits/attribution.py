@@ -89,7 +89,7 @@ def attribute(
 ) -> AttributionResult:
     """Split the logit of `target`, or its lead over `against`, among the embedding, the heads and the MLPs.
 
-    The parts and the remainder add up to the whole. docs/circuits.md has the method.
+    The parts and the remainder add up to the whole. docs/heads.md has the method.
     """
     require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
     require_at_least(0, top=top)

@@ -113,6 +113,11 @@ def test_the_jackknife_equals_scikit_learn_without_each_group():
     )
 
 
+def test_a_share_next_to_its_end_keeps_an_interval_of_about_its_standard_error():
+    low, high = Jackknife(np.arange(200)).share_bounds(0.999, 0.02**2)
+    assert 0.999 - 4 * 0.02 < low < 0.999 - 2 * 0.02 and high > 0.999
+
+
 def test_the_best_site_is_chosen_without_the_samples_that_score_it(tmp_path):
     """On noise, it is below the peak. It is still made of one site's predictions for each fold."""
     noise = LABELS["noise"][:100]

@@ -145,14 +145,13 @@ def test_patch_equals_a_plain_hook_and_all_positions_give_the_source(paired, lla
     assert "Normalised" in (tmp_path / "patch.svg").read_text()
 
 
-def test_patch_measures_the_rounding_of_a_bfloat16_run(paired, llama, tmp_path):
+def test_a_patch_in_a_bfloat16_run_has_none_of_its_rounding(paired, llama, tmp_path):
     options = dict(
         prompts=paired.examples.select("prompt", "answer"), answer_column="answer", dtype="bfloat16"
     )
     coarse = extract(llama, out=tmp_path / "s", **options).run()
-    exact, rough = (patch(run, source=1, target=0, at="all")["patch_pairs"] for run in (paired, coarse))
-    assert exact["rounding"][0] < 1e-4 < rough["rounding"][0]
-    assert rough["rounding"][0] == pytest.approx((rough["effect"] - 1).abs().max(), abs=1e-4)
+    lines = patch(coarse, source=1, target=0, at="all")["patch_pairs"]
+    assert (lines["effect"] - 1).abs().max() < 1e-4 and lines["rounding"].max() < 1e-3
 
 
 def test_patch_averages_over_pairs_aligned_by_marks(paired):

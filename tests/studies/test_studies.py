@@ -12,12 +12,13 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from midstream.analyze import lens, probe, umap
-from midstream.extract import extract
+from midstream.extract import extract, load_model
 from midstream.intervene import patch, steer
 from midstream.schemas.examples import Verdict
 from midstream.store import open_store
 from midstream.studies import report, study_precedence, study_regression
 from midstream.studies.papers import precedence, regression
+from midstream.studies.papers.precedence_heads import order_heads
 from midstream.studies.papers.regression_classes import classify
 from support import models
 
@@ -68,7 +69,7 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
     )
     path = study_precedence(llama, out=tmp_path / "s.zarr", sample=120)
     page = visit(path)
-    assert page.locator("[data-chart]").count() == 11 and page.locator("h2").first.inner_text() == "Findings"
+    assert page.locator("[data-chart]").count() == 12 and page.locator("h2").first.inner_text() == "Findings"
     assert "2,799 of 4,401" in page.inner_text("main") and "120 of 120" in page.inner_text("li")
     before = page.inner_text(".explorer table")
     page.select_option(".explorer select", index=3)
@@ -80,17 +81,29 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
         shlex.split(html.unescape(each))
         for each in re.findall(r"<code>midstream (.*?)</code>", path.read_text())
     ]
-    assert len(commands) == len(saved) == 12
+    assert len(commands) + 1 == len(saved) == 13  # no command but the study finds the heads
     for command in commands:
         cli(*command)
     assert sorted(os.listdir("s.zarr/analyses")) == saved
+
+
+def test_the_order_is_traced_to_the_one_head_that_writes(tmp_path):
+    model = models.build()
+    model.model.layers[0].self_attn.o_proj.weight.data[:, np.arange(32) // 8 != 2] = 0
+    loaded = load_model(model, tokenizer=models.tokenizer())
+    run = extract(loaded, out=tmp_path / "s", sample=80, layers=0, predict=False).run()
+    result = order_heads(run, loaded, "form <> 'a o b o c'", {"sample": 80})
+    np.testing.assert_allclose(result.table["share"], [0, 0, 1, 0], atol=1e-6)
+    assert "1 of 4 heads" in result.sentence() and "0.2 (100%)" in result.sentence()
+    assert result.table["n"][0] == 2 * (run.examples["form"] != "a o b o c").sum()
+    assert open_store(tmp_path / "s").runs == [run.name]
 
 
 def test_too_few_correct_answers_are_said_and_the_rest_still_runs(llama, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(precedence, "umap", lambda *_, **__: None)
     study_precedence(llama, out=tmp_path / "s.zarr", sample=60)
     kinds = open_store(tmp_path / "s.zarr").sql("select distinct kind from analyses order by all")["kind"]
-    assert "--shots" in caplog.text and kinds.to_list() == ["lens", "probe"]
+    assert "--shots" in caplog.text and kinds.to_list() == ["lens", "order_heads", "probe"]
 
 
 def test_users_text_stays_text(llama, tmp_path, visit):
