@@ -16,7 +16,7 @@ from ...system.terminal import track
 from ..common.intervals import Jackknife
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import choose_samples, drop_missing, related, require_run
-from ..common.sentences import scope, with_interval
+from ..common.sentences import part_name, scope, with_interval
 
 if TYPE_CHECKING:
     import altair as alt
@@ -66,13 +66,8 @@ class AttributionResult(Result):
     def chart(self) -> "alt.TopLevelMixin":
         from .charts import attribution_chart
 
-        return attribution_chart(self)
-
-
-def part_name(row: dict[str, Any]) -> str:
-    if row["part"] == "head":
-        return f"head {row['layer']}.{row['head']}"
-    return row["part"] if row["layer"] is None else f"{row['part']} {row['layer']}"
+        neurons = self["attribute_neurons"] if "attribute_neurons" in self.tables else None
+        return attribution_chart(self.table, self.largest, neurons, self.summary, self.params)
 
 
 def attribute(

@@ -1,38 +1,39 @@
 """The charts of `attribute` and `attention`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import altair as alt
 import polars as pl
 
 from ..common.drawing import BLUE, ORANGE, both_ways, chart_of, head_map, titled, token_label, tooltips
-from ..common.sentences import with_interval
-
-if TYPE_CHECKING:
-    from .attribution import AttributionResult
+from ..common.sentences import part_name, with_interval
 
 BARS = 16
 MAX_PATTERNS = 12
 MAX_TOKENS = 48
 
 
-def attribution_chart(result: "AttributionResult") -> Any:
-    from .attribution import part_name
-
-    largest, heads, params = result.largest.head(BARS), result.table.filter(part="head"), result.params
+def attribution_chart(
+    parts: pl.DataFrame,
+    largest: pl.DataFrame,
+    neurons: pl.DataFrame | None,
+    summary: dict[str, Any],
+    params: dict[str, Any],
+) -> Any:
+    largest, heads = largest.head(BARS), parts.filter(part="head")
     panels = [_bars(largest, list(map(part_name, largest.to_dicts())), "The largest parts")]
     if heads.height:
         panel = head_map(heads, "logit", "Logit", both_ways(heads["logit"]), "ci_low", "ci_high")
         panels.insert(0, titled(panel, "Heads"))
-    if "attribute_neurons" in result.tables:
-        neurons = result["attribute_neurons"].head(BARS)
+    if neurons is not None:
+        neurons = neurons.head(BARS)
         names = [f"{layer}.{neuron}" for layer, neuron in neurons.select("layer", "neuron").rows()]
         panels.append(_bars(neurons, names, "The largest neurons"))
     against = f" against {params['against']}" if params["against"] else ""
     return titled(
         alt.hconcat(*panels).resolve_scale(color="independent"),
         f"Direct attribution to {params['target']}{against}, at {params['at']}",
-        f"The whole is {with_interval(result.summary, 'logit')}, over {result.summary['n']:,} samples; "
+        f"The whole is {with_interval(summary, 'logit')}, over {summary['n']:,} samples; "
         "lines are 95% intervals",
     )
 

@@ -31,6 +31,12 @@ def named_site(row: dict[str, Any]) -> str:
     return f"{row['site']} of layer {row['layer']}"
 
 
+def part_name(row: dict[str, Any]) -> str:
+    if row["part"] == "head":
+        return f"head {row['layer']}.{row['head']}"
+    return row["part"] if row["layer"] is None else f"{row['part']} {row['layer']}"
+
+
 def highest(table: pl.DataFrame, column: str) -> dict[str, Any]:
     return table.sort(column, descending=True, nulls_last=True, maintain_order=True).row(0, named=True)
 

@@ -89,8 +89,8 @@ def score_cell(table: pl.DataFrame, choice: Choice) -> dict[str, Any]:
     cell = dict(zip(CELL, choice.cell, strict=True))
     lines = table.filter(choice.scoring, **cell)
     found = cell | ratio_of_means(lines) | {"chosen_on": choice.chosen_on}
-    alone = table.n_unique(CELL) == 1 and couples_of(lines).any()
-    found["tested"] = bool(choice.chosen_on or alone)
+    found["several"] = bool(couples_of(lines).any())
+    found["tested"] = bool(choice.chosen_on) or (found["several"] and table.n_unique(CELL) == 1)
     return found if found["tested"] else found | {"ci_low": None, "ci_high": None}
 
 

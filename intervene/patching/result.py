@@ -57,7 +57,7 @@ class PatchResult(Result):
         verb = f"patching the path into {self.params['into']}" if self.params.get("into") else "patching"
         end = "the source" if self.params["direction"] == "restore" else "the corrupted prompt"
         if not best["tested"]:
-            pairs = "this one pair" if best["n"] == 1 else f"these {best['n']} pairs, too few for a test"
+            pairs = f"these {best['n']} pairs, too few for a test" if best["several"] else "this one pair"
             return f"In {pairs}, {verb} does most at {place}: {effect} of the way to {end}."
         text = f"Over {best['n']} pairs, {verb} at {place} moves the output {effect} of the way to {end}."
         if best["chosen_on"]:

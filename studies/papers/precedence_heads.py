@@ -10,12 +10,14 @@ import polars as pl
 from ...analyze import probe
 from ...analyze.common.result import Findings, Result, fingerprint
 from ...analyze.common.sentences import figure
-from ...extract import LoadedModel, extract
+from ...extract import extract
 from ...store import Run
 from ...system.terminal import hushed
 
 if TYPE_CHECKING:
     import altair as alt
+
+    from ...extract import LoadedModel
 
 MARKS = "op1,op2"
 MOST = 0.8
@@ -78,7 +80,7 @@ class OrderHeadsResult(Result):
         )
 
 
-def order_heads(run: Run, model: LoadedModel, where: str, options: dict[str, Any]) -> OrderHeadsResult:
+def order_heads(run: Run, model: "LoadedModel", where: str, options: dict[str, Any]) -> OrderHeadsResult:
     """`options` are those that `run` was extracted with. The heads go to a store of their own, which is not kept."""
     chosen = run.samples(at=MARKS, where=where)
 

@@ -182,7 +182,7 @@ def test_a_folder_that_is_not_a_store_is_never_written_into(llama, tmp_path):
         ({"device": "abacus"}, "--device cpu"),
         ({"run": "../up"}, "run name"),
         ({"sample": 0}, "at least 1"),
-        ({"sites": "heads"}, "resid_pre, attn_out"),
+        ({"sites": "heads"}, "attn_out, resid_mid"),
         ({"codec": "gzip"}, "lz4, zstd, none"),
         ({"batch_tokens": 0}, "--batch-tokens must be at least 1"),
         ({"task": "poetry"}, "arithmetic"),

@@ -79,7 +79,7 @@ def test_a_newer_format_is_refused(llama, store):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (dict(site="resid"), "resid_pre, attn_out"),
+        (dict(site="resid"), "attn_out, resid_mid"),
         (dict(layer=7), "layers 0-2"),
         (dict(layer=-1), "whole numbers from 0"),
         (dict(at="first"), "last, num1"),
