@@ -10,7 +10,7 @@ from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Site, format_numbers
 from ...store.runs import Run
-from ...store.vocabulary import spell_answer
+from ...store.vocabulary import spell_answer, token_texts
 from ...system.errors import InputError, require_at_least
 from ...system.terminal import track
 from ..common.intervals import Jackknife
@@ -89,6 +89,8 @@ def attribute(
     require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
     require_at_least(0, top=top)
     kept, notes, final = run.choose_layers(layers), [], Site("resid_post", run.manifest.model.n_layers - 1)
+    if final.layer in run.manifest.settings.layers:
+        run.choose_layers(final.layer)  # a partial copy says how to fetch it
     if not run.has(final):
         raise InputError(
             f"Attribution needs resid_post of the last layer, {final.layer}, for the final norm, and the run "
@@ -106,7 +108,7 @@ def attribute(
 
     halves = [Site(name, layer) for layer in kept for name in ("attn_out", "mlp_out")]
     reads = [site for site in halves if run.has(site) and not run.has(_inner(site))]
-    key = fingerprint(index, "example_id", "position")
+    key = [fingerprint(index, "example_id", "position"), run.has(Site("resid_pre", 0))]
     return AttributionResult.obtain(run, params, key, compute, recompute, reads).announce()
 
 
@@ -127,6 +129,14 @@ def _first_tokens(
     reason = f"{' or '.join(labels)} merges with the prompt's last token"
     if len(labels) > 1:
         reason = f"{' and '.join(labels)} begin with the same token, or one merges with the prompt's last"
+    blank = [
+        each
+        for each in np.unique(tokens[tokens >= 0]).tolist()
+        if token_texts(run.tokenizer, [each])[0].isspace()
+    ]
+    if (spaced := np.isin(tokens, blank).any(1)).any():
+        usable &= ~spaced
+        reason += ", or is spelled with a bare space first (end such prompts with the space)"
     if not usable.any():
         raise InputError(f"In every sample, {reason}. So there is no logit to explain.")
     if not usable.all():

@@ -86,7 +86,10 @@ def apply_probe(
         for site in track(sites, f"Applying {source.id}"):
             for part, features in enumerate(site_features(run, site, index, [lines for _, lines in parts])):
                 value, lines = parts[part]
-                fit = _predict(question, source.fitted(*site, by=value), features)
+                fitted = source.fitted(*site, by=value)
+                if site.name == "pattern":
+                    fitted = _for_length(fitted, run.width_of(site))
+                fit = _predict(question, fitted, features)
                 if labelled:
                     fit.actual, control = (each[:, None] for each in sheets[part].problem.targets)
                     own = sheets[part].lines(fit, replace(fit, actual=control))
@@ -128,6 +131,12 @@ def apply_probe(
     return ProbeResult.obtain(
         run, own, fingerprint(index, "example_id", "position"), compute, recompute, sites
     ).announce()
+
+
+def _for_length(fitted: FittedProbe, length: int) -> FittedProbe:
+    """A pattern is as wide as its run's longest prompt. Positions that the probe never saw get no weight."""
+    missing = max(length - len(fitted.weights), 0)
+    return replace(fitted, weights=np.pad(fitted.weights[:length], ((0, missing), (0, 0))))
 
 
 def _predict(question: Question, fitted: FittedProbe, features: Features) -> Fit:

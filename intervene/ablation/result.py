@@ -34,9 +34,12 @@ class AblationResult(Result):
             return f"{text} No random set was tried."
         others = f"{self.params['controls']} random sets of {row['size']:,}"
         if row["p_value"] <= LEVEL:
-            return f"{text} That is more than {others} do ({p_text(row['p_value'])})."
+            return f"{text} That stands out among {others} ({p_text(row['p_value'])})."
         if 1 / (1 + self.params["controls"]) > LEVEL:
             return f"{text} {others.capitalize()} are too few to test that: it takes --controls 19."
+        copies = self["ablate_null"].filter(units=row["units"]).height
+        if (1 + copies) / (1 + self.params["controls"]) > LEVEL:
+            return f"{text} There are too few other sets to test that: {copies} of the {others} are this one."
         return f"{text} That is not distinguishable from what {others} do ({p_text(row['p_value'])})."
 
     def chart(self) -> "alt.TopLevelMixin":

@@ -89,7 +89,7 @@ def choose_cells(
         names = names or ["z"]
     elif not names:
         names = [name for name in parse_names(run.choose_sites(None)) if name in SITES]
-    by_default = layers is None and heads is None and neurons is None
+    by_default = all(each is None for each in (layers, heads, neurons, into))
     kept = run.layers if by_default else choose_layers(layers, range(n_layers))
     swept, receivers = sweep(names, kept, EDITABLE), {} if into is None else _receivers(run, into)
     if receivers:
@@ -113,6 +113,11 @@ def choose_cells(
             units += [Unit(site, number, size) for number in chosen[kind].get(site.layer, [])]
         else:
             units.append(Unit(site, None, run.width))
+    named_layers = {layer for kind, given in named.items() if given is not None for layer in chosen[kind]}
+    if late := named_layers - {unit.site.layer for unit in units}:
+        raise InputError(
+            f"Layer {min(late)} does not come before {','.join(parse_names(into))}, so no path leads there."
+        )
     if not units:
         raise InputError(
             f"None of the chosen sites comes before {','.join(parse_names(into))}, so no path leads there."

@@ -59,7 +59,7 @@ def average(table: pl.DataFrame) -> pl.DataFrame:
 
 
 class Choice(NamedTuple):
-    """The cell that does most, and the pairs that may score it."""
+    """The cell that does most, either way, and the pairs that may score it."""
 
     cell: tuple[int, str]
     scoring: np.ndarray
@@ -79,7 +79,7 @@ def choose_cell(table: pl.DataFrame) -> Choice:
         if others.height:
             choosing, scoring = others, half
     change, gap = ((pl.col(name) * pl.col("_way")).sum() for name in ("change", "gap"))
-    merits = choosing.group_by(CELL, maintain_order=True).agg(merit=(change / gap).fill_nan(None))
+    merits = choosing.group_by(CELL, maintain_order=True).agg(merit=(change / gap).abs().fill_nan(None))
     best = highest(merits, "merit")
     return Choice((best["_unit"], best["place"]), scoring, 0 if scoring.all() else choosing.n_unique(PAIR))
 

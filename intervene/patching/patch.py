@@ -82,7 +82,7 @@ def patch(
     params |= choosing | {
         "layers": format_numbers(run.layers if layers is None else parse_numbers(layers, "layers"))
     }
-    if layers is None and (heads is not None or neurons is not None):
+    if layers is None and any(each is not None for each in (heads, neurons, into)):
         params["layers"] = None
     chosen = make_pairs(run, ids, params, notes)
     if (count := len(cells.units) * sum(len(pair.places) for pair in chosen)) > MOST_CELLS[method]:

@@ -43,10 +43,15 @@ class PatchResult(Result):
             return None
         if not found["cells"]:
             return "All of these are estimates from the gradient, and none was checked by a patch."
+        others = (
+            "The other cells are estimates from the gradient. " if found["cells"] < self.table.height else ""
+        )
+        correlation = (
+            "" if found["correlation"] is None else f" Its correlation is {figure(found['correlation'])}."
+        )
         return (
-            f"The other cells are estimates from the gradient. In the {found['cells']} that were patched exactly, the "
-            f"estimate has the right sign in {found['same_sign']}, is off by up to {found['largest_error']:.2f}, and "
-            f"has a correlation of {figure(found['correlation'])}."
+            f"{others}In the {found['cells']} cells that were patched exactly, the estimate has the right sign in "
+            f"{found['same_sign']}, and is off by up to {found['largest_error']:.2f}.{correlation}"
         )
 
     def _of_the_best(self) -> str | None:

@@ -7,7 +7,7 @@ import torch
 from safetensors.numpy import load_file
 from scipy import stats
 
-from midstream.analyze import attention, attribute, lens, probe, umap
+from midstream.analyze import apply_probe, attention, attribute, lens, probe, umap
 from midstream.extract import extract
 from midstream.schemas import InputError
 from support import models
@@ -128,6 +128,13 @@ def test_a_probe_finds_the_head_that_holds_a_label(tmp_path):
     assert result.table["score"][0] < 0.1 < 0.9 < result.table["score"][1]
 
 
+def test_a_probe_of_a_pattern_applies_to_longer_prompts(run, tmp_path):
+    source = probe(run, target="a", sites="pattern", heads="1.0", kind="linear")
+    longer = extracted(models.build(), tmp_path / "s", prompts=[*ROWS, ROWS[0] | {"a": 100}])
+    own, other = (apply_probe(each, probe=source)["probe_predictions"]["predicted"] for each in (run, longer))
+    np.testing.assert_allclose(other[:-1], own, atol=1e-3)
+
+
 def test_the_lens_and_the_export_take_a_head(run, cli, tmp_path):
     written = run.activations("head_out", 2, head=1, at="last").values
     grid = lens(run, example=0, sites="head_out", heads="2.1", top_k=1).table
@@ -159,6 +166,7 @@ def test_commands_draw_their_charts(run, cli, tmp_path):
         (attention, dict(at="a", to="b"), "cannot attend to a later one"),
         (attention, dict(to="c"), "Unknown mark"),
         (attribute, dict(target="right", against="right"), "begin with the same token"),
+        (attribute, dict(target="a"), "bare space"),
     ],
 )
 def test_bad_input_is_explained(function, options, words, run):

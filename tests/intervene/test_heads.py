@@ -158,6 +158,26 @@ def test_a_neuron_is_ablated_at_every_position(run, model):
     assert "too few to test" in result.sentence()
 
 
+def test_a_set_with_few_rivals_is_not_called_ordinary(run, model):
+    result = ablate(run, heads="1.0", layers=1, mode="zero", against="wrong", model=model)
+    assert "too few other sets to test" in result.sentence()
+
+
+def test_paths_start_at_every_earlier_head_whichever_layers_are_stored(model, tmp_path):
+    rows = [{"prompt": text, "answer": "two", "wrong": "six"} for text in PROMPTS]
+    thin = extract(model, prompts=rows, answer_column="answer", layers=2, out=tmp_path / "s").run()
+    assert (
+        patch(thin, **ONE, into="2.0:v", at="last", model=model).table["layer"].to_list() == [0] * 4 + [1] * 4
+    )
+
+
+def test_the_best_cell_can_work_against_the_answer():
+    lines = pl.DataFrame({"example_id": range(8), "source_id": range(8, 16)}).join(
+        pl.DataFrame({"_unit": [0, 1], "change": [0.01, -0.5]}), how="cross"
+    )
+    assert choose_cell(lines.with_columns(place=pl.lit("last"), gap=1.0, _way=1.0)).cell == (1, "last")
+
+
 def test_commands_draw_their_charts(llama, cli, tmp_path):
     (tmp_path / "abc.csv").write_text("prompt,io,s\n1 + 2 is,two,six\n1 + 7 is,two,six\n")
     cli(
@@ -187,7 +207,7 @@ def test_commands_draw_their_charts(llama, cli, tmp_path):
         (patch, ONE | dict(heads="1.4"), "no head 1.4"),
         (patch, ONE | dict(into="3.0:v"), "no head 3.0"),
         (patch, ONE | dict(into="2.0"), "such as 8.6:v"),
-        (patch, ONE | dict(into="1.0:q", heads="2.1"), "no path leads there"),
+        (patch, ONE | dict(into="1.0:q", heads="0.1,2.1"), "no path leads there"),
         (patch, ONE | dict(noise="b"), "no --target"),
         (ablate, dict(neurons="0.48"), "no neuron 0.48"),
         (ablate, dict(), "--heads or with --neurons"),
