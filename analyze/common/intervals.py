@@ -70,7 +70,8 @@ class Jackknife:
 
     def mean_bounds(self, mean: float, variance: float) -> tuple[float, float]:
         """For the mean of values from 0 to 1. It is even in log-odds, since such values are skewed near either end."""
-        mean = min(max(mean, 1e-12), 1 - 1e-12)
+        if not 0 < mean < 1:
+            return (mean, mean) if np.isfinite(variance) else (np.nan, np.nan)
         half = self.reach * np.sqrt(variance) / (mean * (1 - mean))
         return float(expit(logit(mean) - half)), float(expit(logit(mean) + half))
 

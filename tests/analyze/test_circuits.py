@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 from scipy import stats
 
 from midstream.analyze import apply_probe, attention, attribute, lens, probe, umap
+from midstream.analyze.common.intervals import Jackknife
 from midstream.extract import extract
 from midstream.schemas import InputError
 from support import models
@@ -180,3 +181,11 @@ def test_what_a_run_lacks_is_named(llama, tmp_path):
         attention(run)
     with pytest.raises(InputError, match="resid_post of the last layer"):
         attribute(run, target="a")
+
+
+@pytest.mark.parametrize("scale", [0, 1e-15, 1])
+def test_an_interval_of_attention_holds_its_mean_however_small(scale):
+    jack, values = Jackknife(np.arange(20)), scale * np.random.default_rng(0).random((20, 1))
+    (mean,), (variance,) = jack.means(values)
+    low, high = jack.mean_bounds(mean, variance)
+    assert mean / 2 <= low <= mean <= high <= 2 * mean
