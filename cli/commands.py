@@ -18,6 +18,10 @@ def _result(result: Any, flags: Flags) -> None:
         if index:
             print()
         print_table(frame, flags["format"])
+    if flags["format"] == "table" and sys.stdout.isatty() and (text := result.highlighted()):
+        from rich.console import Console
+
+        Console().print("", text, sep="\n")
     if sentence := result.sentence():
         print(printable(sentence), file=sys.stderr)
     message = "Saved as " + ", ".join(each.record.id for each in result.saved)
@@ -77,14 +81,17 @@ COMMANDS = [
     Command("verify", "store", "Check every file of a store against its checksum.", _table, _QUERY),
     _analysis("lens", "analyze", "Decode each layer with the logit lens."),
     _analysis("probe", "analyze", "Read a label from each layer with a probe."),
-    _analysis("apply-probe", "analyze", "Apply a saved probe to other examples or another run."),
+    _analysis("apply-probe", "intervene", "Apply a saved probe to other examples, another run or new text."),
     _analysis("umap", "analyze", "Draw sites in two dimensions."),
     _analysis("attribute", "analyze", "Split a logit among the heads and MLPs that write it."),
     _analysis("attention", "analyze", "Measure or draw where each head attends."),
     _analysis("swap", "intervene", "Swap dimensions between two marks until the answer changes."),
     _analysis("patch", "intervene", "Patch one example's activations into another."),
     _analysis("ablate", "intervene", "Knock out heads or neurons, beside random sets of them."),
-    _analysis("steer", "intervene", "Set a label, add a direction, or ablate."),
+    _analysis("direction", "intervene", "Measure a direction to steer with, from contrast pairs."),
+    _analysis(
+        "steer", "intervene", "Set a label, add a direction or ablate, and see the answer or the text."
+    ),
     _analysis("align", "intervene", "Learn the subspace whose interchange gives the counterfactual."),
     _analysis("erase", "intervene", "Erase a label from a site, and see what is left."),
     _analysis("evidence", "studies", "Test whether the model uses a quantity."),

@@ -10,9 +10,8 @@ from ..store.disk.layout import require_destination
 from ..store.stores import Store, open_store
 from ..system.errors import InputError, require_at_least, require_choice
 from ..system.terminal import say
-from ..tasks.framing import Frame
-from ..tasks.registry import make_task
 from .options import Options
+from .pipeline.asked import Asked
 
 if TYPE_CHECKING:
     from .engine.loaded_model import LoadedModel
@@ -36,8 +35,7 @@ def extract(options: Options) -> Store:
     require_at_least(1, sample=options.sample, part_rows=options.part_rows, batch_tokens=options.batch_tokens)
     require_choice("codec", options.codec, get_args(Codec))
     require_at_least(0, seed=options.seed)
-    frame = Frame.of(options.chat, options.chat_kwargs, options.system, options.prefix)
-    task = make_task(vars(options) | {"mark": options.mark or None})
+    asked = Asked.of(options)
 
     from .pipeline.execution import execute
     from .pipeline.job import Job, default_name
@@ -47,10 +45,10 @@ def extract(options: Options) -> Store:
     several = len(models) > 1
     while models:
         model = models.pop(0)  # so that its weights are freed once its run is done
-        name = default_name(model.source, task, options)
+        name = default_name(model.source, asked.task, options)
         if options.run is not None:
             name = f"{options.run}-{model.source.name}" if several else options.run
-        job = Job(model, task, frame, path, name, options)
+        job = Job(model, asked, path, name, options)
         for note in job.corpus.notes:
             say(note)
         if options.dry_run:

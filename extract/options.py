@@ -17,15 +17,13 @@ class Options:
     run: o.NewRun = None
     task: Annotated[str | None, Flag("arithmetic (the default), ioi or regression.")] = None
     shots: o.Shots = None
-    prompts: Annotated[Any, Flag("Your prompts: txt, csv, tsv, json, jsonl, parquet or xlsx.", "FILE")] = None
+    prompts: o.Prompts = None
     dataset: Annotated[o.Location | None, Flag("A dataset on the Hub, or its folder.", "NAME")] = None
     split: Annotated[
         str | None, Flag("A dataset's split, a workbook's sheet, or for regression: test, ood, train.")
     ] = None
     config: Annotated[str | None, Flag("A dataset's configuration.")] = None
-    text_column: Annotated[
-        str | None, Flag("The column with the text. Default: prompt, text or messages.")
-    ] = None
+    text_column: o.TextColumn = None
     template: Annotated[
         str | None, Flag("Build each prompt from columns: 'The capital of {country} is'.")
     ] = None
@@ -33,14 +31,16 @@ class Options:
     choices: Annotated[Names | None, Flag("Judge among these answers only, such as True,False.")] = None
     mark: Annotated[
         Sequence[str] | Mapping[str, str] | str | None,
-        Flag("Mark a column's text, or a /pattern/. Can be repeated.", "NAME=COLUMN", repeated=True),
+        Flag(
+            "Mark a column's text, or a /pattern/; with reply:NAME, in the reply. Can be repeated.",
+            "NAME=COLUMN",
+            repeated=True,
+        ),
     ] = None
     decimal: Annotated[str | None, Flag("The decimal sign, where a file's numbers are ambiguous.")] = None
     chat: Annotated[bool, Flag("Apply the model's chat template.")] = False
-    chat_kwargs: Annotated[Mapping[str, Any] | str | None, Flag("The chat template's options.", "JSON")] = (
-        None
-    )
-    system: Annotated[str | None, Flag("A system message for every prompt.")] = None
+    chat_kwargs: o.ChatKwargs = None
+    system: o.System = None
     prefix: Annotated[str | None, Flag("Text to put before every prompt.")] = None
     sample: o.SampleOrAll = None
     seed: o.Seed = 0
@@ -79,3 +79,14 @@ class Options:
         None
     )
     codec: Annotated[str, Flag("lz4; zstd, for smaller and slower; or none, for the fastest.")] = "lz4"
+    generate: Annotated[int | None, Flag("Also keep up to this many tokens of the model's own.", "N")] = None
+    temperature: o.Temperature = None
+    top_p: o.TopP = None
+    samples: o.Samples = None
+    batch_size: o.BatchSize = None
+    answer_pattern: Annotated[
+        str | None, Flag("The answer is this pattern's last match in the generated text.", "PATTERN")
+    ] = None
+    mean_over: Annotated[
+        str | None, Flag("What --at mean averages: prompt or reply. Default: reply with --generate.")
+    ] = None

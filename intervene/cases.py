@@ -13,7 +13,7 @@ from ..analyze.common.samples import choose_samples, find_examples, require_run
 from ..schemas.edits import Edit
 from ..schemas.sites import EDITABLE, SITES, Names, Numbers
 from ..schemas.units import Inner
-from ..store.runs import Run
+from ..store.runs import KEY, Run
 from ..store.vocabulary import spell_answer
 from ..system.errors import InputError, require_at_least, require_choice
 from ..tasks.arithmetic import Arithmetic, expression_marks
@@ -63,17 +63,31 @@ class Case:
 
 
 def load_cases(run: Run, ids: Sequence[int]) -> list[Case]:
-    """In the order of `ids`."""
+    """In the order of `ids`. What the model generated after a prompt is no part of its case."""
     chosen = pl.col("example_id").is_in(list(ids))
     column, dtype = run.kind.input_column, run.kind.input_dtype
-    tokens = dict(run.tokens.filter(chosen).group_by("example_id").agg(column).rows())
+    in_prompt = ~pl.col("generated") if run.manifest.task.generation else True
+    tokens = dict(run.tokens.filter(chosen, in_prompt).group_by("example_id").agg(column).rows())
     marks: dict[int, dict[str, list[int]]] = defaultdict(dict)
     for example_id, mark, positions in (
         run.marks.filter(chosen).group_by("example_id", "mark", maintain_order=True).agg("position").rows()
     ):
-        marks[example_id][mark] = sorted(positions)
+        if max(positions) < len(tokens[example_id]):
+            marks[example_id][mark] = sorted(positions)
     labels = {row["example_id"]: row for row in run.examples.filter(chosen).iter_rows(named=True)}
     return [Case(run, labels[i], np.array(tokens[i], dtype), marks[i]) for i in ids]
+
+
+def require_in_prompt(run: Run, places: pl.DataFrame) -> None:
+    """An edit to a stored generated token would leave the rest of its text as it was, which the model would not."""
+    if (
+        run.manifest.task.generation
+        and run.tokens.filter("generated").join(places, on=KEY, how="semi").height
+    ):
+        raise InputError(
+            "This edits prompts, and some of those tokens were generated. Choose marks of the prompt with --at. "
+            "To edit while generating, use `steer --max-new-tokens`."
+        )
 
 
 def matching_ids(run: Run, where: str | None) -> list[int]:
@@ -139,6 +153,7 @@ def edited_samples(
     index = choose_samples(run, at, where, [])
     if index["position"].null_count():
         raise InputError("A mean is not a position, so it cannot be edited. Choose a mark, or all.")
+    require_in_prompt(run, index)
     named = example is not None or prompt is not None
     ids = (
         find_examples(run, example, prompt)
@@ -164,6 +179,10 @@ def partners(run: Run, pairs: str) -> dict[int, int]:
             raise InputError(
                 f"{column} could hold an id or an example_id. Write {column}=id or {column}=example_id."
             )
+    if key == "example_id" and run.samples_per_prompt > 1:
+        raise InputError(
+            f"With several samples of each prompt, {column} names no one example. Extract a run without --samples."
+        )
     require_choice("label", key, examples.columns)
     places: dict[str, list[int]] = defaultdict(list)
     for example_id, value in zip(examples["example_id"], examples[key].cast(pl.String), strict=True):

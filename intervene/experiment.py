@@ -28,6 +28,8 @@ class Loading(NamedTuple):
     model: Any
     device: str | None
     trust_remote_code: bool
+    wide: bool = True
+    """Whether to compute in float32, and not in the run's dtype."""
 
 
 class OpenEditor(Protocol):

@@ -39,6 +39,8 @@ class Example:
     """A conversation that has yet to go through a chat template. `prompt` is its last user message."""
     templated: bool = False
     """Whether a chat template wrote the prompt, special tokens included."""
+    reply: Span | None = None
+    """The assistant's last turn of a chat, where it was asked for."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from .kinds import NUMBERS, TEXT, ModelKind
+from .sampling import Sampling
 from .sites import MAX_NUMBER, READABLE, SITES, Site, parse_sites, stored_sites
 from .units import Inner
 
@@ -35,6 +36,7 @@ READOUT = "readout.safetensors"
 SINCE_FORMAT_2: dict[str, Any] = {
     "settings": {"sites"},
     "model": {"inner"},
+    "task": {"generation"},
     "layout": {"part_keys"},
     **dict.fromkeys(("arrays", "signature", "options", "batch_tokens"), True),
 }
@@ -93,6 +95,16 @@ class ModelInfo(BaseModel):
     config: dict[str, Any] = {}
 
 
+class Generation(BaseModel):
+    """How a run's continuations were made."""
+
+    sampling: Sampling
+    source: str
+    """A digest of all that decides their tokens."""
+    request: str
+    """A digest of all else that decides the run's examples."""
+
+
 class TaskInfo(BaseModel):
     name: Text
     options: dict[str, Any] = {}
@@ -102,6 +114,7 @@ class TaskInfo(BaseModel):
     seed: int = 0
     bos: bool | None = None
     date: str | None = None
+    generation: Generation | None = None
     notes: list[str] = []
 
 

@@ -106,6 +106,11 @@ class Run(RunFiles):
         """In a layer of a run that stores heads."""
         return self.manifest.model.inner.heads if self.manifest.model.inner else 0
 
+    @property
+    def samples_per_prompt(self) -> int:
+        made = self.manifest.task.generation
+        return made.sampling.samples if made else 1
+
     def width_of(self, site: Site) -> int:
         self.terms(site)
         if not (inner := self.manifest.model.inner) or site.name in SITES:

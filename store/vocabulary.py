@@ -31,3 +31,14 @@ def spell_answer(tokenizer: "Tokenizer", prompt: str, value: Any) -> list[int] |
     """The tokens of a label's value as the answer to a prompt, or None if a token spans the two."""
     ids = tokenizer.encode(prompt, add_special_tokens=False).ids
     return encode_after(tokenizer, prompt, ids, as_continuation(prompt, value))
+
+
+def spell_out(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
+    """Each token's text, such that they join to the whole. A character of several tokens goes to the last."""
+    pieces, start = token_texts(tokenizer, ids), 0
+    for end in range(1, len(ids) + 1):
+        if end - start > 1:
+            pieces[end - 2 : end] = "", decode_after(tokenizer, [ids[start:end]])[0]
+        if not pieces[end - 1].endswith("\ufffd"):
+            start = end
+    return pieces

@@ -8,6 +8,7 @@ import polars as pl
 
 from ..schemas.examples import Example, Verdict
 from ..schemas.kinds import TEXT, ModelKind
+from ..system.errors import require_choice
 
 Labels = Mapping[str, Any]
 
@@ -51,6 +52,15 @@ class Task(ABC):
     def source(self, example_id: int) -> str:
         """Where the user can find an example."""
         return f"example {example_id}"
+
+    def column(self, name: str) -> str:
+        """The column that a user means."""
+        require_choice("column", name, self.table.columns)
+        return name
+
+    def cell(self, example_id: int, column: str) -> Any:
+        """As it was written."""
+        return self.table[column][self.table["example_id"].search_sorted(example_id)]
 
     @staticmethod
     def judge(answer: str | None, generated: str, ended: bool) -> Verdict | None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import date
+from os.path import commonprefix
 from typing import Any
 
 from ..schemas.examples import Example, Mark, Span, as_continuation
@@ -42,11 +43,14 @@ class Frame:
     def uses_date(self, tokenizer: Any) -> bool:
         return self.chat and "strftime_now" in str(tokenizer.chat_template)
 
-    def apply(self, example: Example, tokenizer: Any, today: date) -> Example:
+    def apply(self, example: Example, tokenizer: Any, today: date, with_reply: bool = False) -> Example:
         """The example as the model sees it, with its marks moved along."""
-        own, prefix = example.prompt or "", self.prefix or ""
+        own, prefix, reply = example.prompt or "", self.prefix or "", None
+        if with_reply and not any(each["role"] == "assistant" for each in example.messages):
+            raise InputError("it has no reply: that takes --generate, or a chat with an assistant's turn")
         if self.chat:
-            prompt, shift, (low, high) = self._chat(example, tokenizer, today)
+            prompt, shift, (low, high) = self._chat(example, tokenizer, today, "user")
+            reply = self._chat(example, tokenizer, today, "assistant")[2] if with_reply else None
         elif example.messages:
             raise InputError("a conversation needs --chat")
         elif self.system or prefix:
@@ -69,10 +73,11 @@ class Frame:
             choices=[as_continuation(prompt, choice) for choice in example.choices],
             content=content,
             templated=True,
+            reply=reply,
         )
 
-    def _chat(self, example: Example, tokenizer: Any, today: date) -> tuple[str, int, Span]:
-        """The rendered chat, how far the example's text moved, and the span of the user's message."""
+    def _chat(self, example: Example, tokenizer: Any, today: date, role: str) -> tuple[str, int, Span]:
+        """The rendered chat, how far the example's text moved, and the span of the role's last message."""
         if not getattr(tokenizer, "chat_template", None):
             raise ModelError(
                 "This model has no chat template. Leave out --chat, or use an instruction-tuned model."
@@ -82,21 +87,22 @@ class Frame:
             raise InputError("it has a system message of its own, so --system cannot add one")
         if self.system:
             messages.insert(0, {"role": "system", "content": self.system})
-        user = [each for each in messages if each["role"] == "user"][-1]
+        user, sought = ([each for each in messages if each["role"] == name][-1] for name in ("user", role))
+        user["content"] = (self.prefix or "") + (example.prompt or "")
         ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
         options: dict[str, Any] = {ending: True, **(self.chat_kwargs or {})}
         template = options.get("chat_template") or tokenizer.get_chat_template()
         options["chat_template"] = CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), template)
 
         def render(content: str) -> str:
-            user["content"] = content
+            sought["content"] = content
             try:
                 return tokenizer.apply_chat_template(messages, tokenize=False, **options)
             except Exception as error:  # a template can raise anything
                 raise InputError(f"the chat template refuses it: {first_line(error)}") from None
 
         # Searching for the text itself could find it in the system message, so a stand-in shows its place.
-        text = (self.prefix or "") + (example.prompt or "")
+        text = sought["content"]
         prompt, (before, found, after) = render(text), render(PLACEHOLDER).partition(PLACEHOLDER)
         for kept in (text, text.strip(), text.lstrip(), text.rstrip()):
             if found and prompt == before + kept + after:
@@ -105,4 +111,9 @@ class Frame:
                     len(before) - text.index(kept) + len(self.prefix or ""),
                     (len(before), len(before) + len(kept)),
                 )
-        raise InputError("the chat template rewrites the user's text, so its tokens cannot be found")
+        if role == "assistant":  # a reasoning model's template lays out its thoughts anew
+            start = len(commonprefix([before, prompt]))
+            end = len(prompt) - len(commonprefix([after[::-1], prompt[::-1]]))
+            if found and start < end:
+                return prompt, start, (start, end)
+        raise InputError(f"the chat template rewrites the {role}'s text, so its tokens cannot be found")

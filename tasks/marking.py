@@ -1,6 +1,7 @@
 """Templates, and finding a user's marks in a prompt."""
 
 import string
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from ..schemas.examples import Mark, Span
 from ..system.errors import InputError, MidstreamError
 
 OURS = ("last", "content_end", "mean", "all")
+REPLY = "reply:"
 PATTERN_SECONDS = 2
 
 
@@ -40,6 +42,42 @@ class Template:
         return text, spans
 
 
+def compile_pattern(text: str, what: str) -> Any:
+    try:
+        if regex.search(r"\{\d{5}", text):  # compiling unrolls a repeat
+            raise ValueError("a repeat count is too large")
+        return regex.compile(text)
+    except (regex.error, ValueError, LookupError, RecursionError, OverflowError) as error:
+        raise InputError(f"The pattern of {what} is not valid: {error}.") from None
+
+
+def matches(pattern: Any, text: str, what: str) -> list[Span]:
+    """Where a pattern's first group, or else all of it, takes any characters."""
+    try:
+        spans = [
+            each.span(min(pattern.groups, 1)) for each in pattern.finditer(text, timeout=PATTERN_SECONDS)
+        ]
+    except TimeoutError:
+        raise MidstreamError(f"The pattern of {what} takes too long. Make it simpler.") from None
+    return [span for span in spans if span[0] < span[1]]
+
+
+def listed_marks(marks: Sequence[str] | Mapping[str, str] | str | None) -> list[str]:
+    if isinstance(marks, Mapping):
+        return [f"{name}={rule}" for name, rule in marks.items()]
+    return [marks] if isinstance(marks, str) else list(marks or ())
+
+
+def _occurrences(part: str, text: str) -> tuple[list[Span], list[Span]]:
+    """All, and those that are whole words."""
+    spans = [match.span() for match in regex.finditer(regex.escape(part), text, overlapped=True)]
+    return spans, [
+        (start, end)
+        for start, end in spans
+        if not text[start - 1 : start].isalnum() and not text[end : end + 1].isalnum()
+    ]
+
+
 @dataclass(frozen=True)
 class MarkRule:
     name: str
@@ -56,41 +94,32 @@ class MarkRule:
             raise InputError(f"The name {name!r} is taken. A mark cannot be called {', '.join(OURS)}.")
         if not (found := regex.fullmatch(r"/(.+)/|re:(.+)", rule, regex.DOTALL)):
             return cls(name, column=rule)
-        try:
-            if regex.search(r"\{\d{5}", rule):  # compiling unrolls a repeat
-                raise ValueError("a repeat count is too large")
-            return cls(name, pattern=regex.compile(found[1] or found[2]))
-        except (regex.error, ValueError, LookupError, RecursionError, OverflowError) as error:
-            raise InputError(f"The pattern of the mark {name!r} is not valid: {error}.") from None
+        return cls(name, pattern=compile_pattern(found[1] or found[2], f"the mark {name!r}"))
 
     def find(self, prompt: str, text: str | None, known: Sequence[Span] = ()) -> Mark:
         """The one place that the rule names. `known` is where a template put the column's text."""
         if self.pattern is not None:
-            try:
-                spans = [
-                    match.span(min(self.pattern.groups, 1))
-                    for match in self.pattern.finditer(prompt, timeout=PATTERN_SECONDS)
-                ]
-            except TimeoutError:
-                raise MidstreamError(
-                    f"The pattern of the mark {self.name!r} takes too long. Make it simpler."
-                ) from None
-            spans, text = [span for span in spans if span[0] < span[1]], self.pattern.pattern
+            spans, text = matches(self.pattern, prompt, f"the mark {self.name!r}"), self.pattern.pattern
         elif not (text := (text or "").strip()):
             raise InputError(f"the mark {self.name!r} has no text, since {self.column} is empty")
         elif known:
             spans = [(start, start + len(prompt[start:end].rstrip())) for start, end in known]
         else:
-            spans = [match.span() for match in regex.finditer(regex.escape(text), prompt, overlapped=True)]
-            words = [
-                (start, end)
-                for start, end in spans
-                if not prompt[start - 1 : start].isalnum() and not prompt[end : end + 1].isalnum()
-            ]
+            spans, words = _occurrences(text, prompt)
             spans = words or spans
         if len(spans) != 1:
+            elsewhere = f"not in the prompt (--mark {REPLY}{self.name}=… looks in the reply)"
             raise InputError(
                 f"the mark {self.name!r} ({text!r}) is "
-                + (f"in the prompt {len(spans)} times" if spans else "not in the prompt")
+                + (f"in the prompt {len(spans)} times" if spans else elsewhere)
             )
         return Mark(self.name, spans[0])
+
+    def find_all(self, reply: str, text: str | None) -> list[Span]:
+        """A model's text can hold a thing any number of times. 12 is not in 125, so only whole words count."""
+        if self.pattern is not None:
+            return matches(self.pattern, reply, f"the mark {self.name!r}")
+        if not (text := (text or "").strip()):
+            return []
+        spans, words = _occurrences(text, reply)
+        return spans if unicodedata.east_asian_width(text[-1]) == "W" else words

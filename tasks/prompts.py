@@ -15,7 +15,7 @@ from ..schemas.sites import Names, parse_names
 from ..schemas.tables import RESERVED
 from ..system.errors import InputError, require_choice, unknown
 from .base import Labels, Task
-from .marking import MarkRule, Template
+from .marking import MarkRule, Template, listed_marks
 from .readers.cells import typed, why_text
 from .readers.files import read_dataset, read_prompts
 from .readers.records import MAX_RECORD, TEXT_COLUMNS, parse_json
@@ -83,13 +83,7 @@ class Prompts(Task):
         if config is not None and dataset is None:
             raise InputError("--config goes with --dataset.")
         require_choice("--decimal sign", decimal or ".", ".,")
-        marks = (
-            [mark]
-            if isinstance(mark, str)
-            else [f"{k}={v}" for k, v in mark.items()]
-            if isinstance(mark, Mapping)
-            else list(mark)
-        )
+        marks = listed_marks(mark)
         self.rules = [MarkRule.parse(text) for text in marks]
         if len({rule.name for rule in self.rules}) < len(self.rules):
             raise InputError("Two marks have the same name.")
@@ -119,14 +113,14 @@ class Prompts(Task):
             raise InputError(f"There are no prompts in {origin or 'what was given'}.")
         self.records, columns = records, records.frame.columns
         self.text = (
-            None if self.template else self._column(text_column) if text_column else self._text_column()
+            None if self.template else self.column(text_column) if text_column else self._text_column()
         )
-        self.answer = answer_column and self._column(answer_column)
+        self.answer = answer_column and self.column(answer_column)
         names = [
             *(self.template.fields if self.template else []),
             *(rule.column for rule in self.rules if rule.column),
         ]
-        self.columns = {name: self._column(name) for name in names}
+        self.columns = {name: self.column(name) for name in names}
         self.ids = np.arange(records.frame.height) if records.ids is None else records.ids
 
         notes, labels = list(records.notes), {"example_id": pl.Series("example_id", self.ids)}
@@ -168,6 +162,14 @@ class Prompts(Task):
 
     def source(self, example_id: int) -> str:
         return self.records.place(int(np.searchsorted(self.ids, example_id)))
+
+    def column(self, name: str) -> str:
+        if (found := _find(name, self.records.frame.columns)) is None:
+            raise unknown("column", name, self.records.frame.columns)
+        return found
+
+    def cell(self, example_id: int, column: str) -> Any:
+        return self.records.frame[column][int(np.searchsorted(self.ids, example_id))]
 
     def example(self, labels: Labels, tokenizer: Any) -> Example:
         line = int(np.searchsorted(self.ids, labels["example_id"]))
@@ -220,11 +222,6 @@ class Prompts(Task):
             return None
         prediction = (text[:end] if end else re.sub(r"(?<=\d)[.,/:]$", "", text)).rstrip()
         return Verdict(prediction, prediction.casefold() == wanted if wanted else None)
-
-    def _column(self, name: str) -> str:
-        if (found := _find(name, self.records.frame.columns)) is None:
-            raise unknown("column", name, self.records.frame.columns)
-        return found
 
     def _text_column(self) -> str:
         columns = self.records.frame.columns

@@ -175,6 +175,10 @@ class Result:
             for frame in frames
         ]
 
+    def highlighted(self) -> Any:
+        """Any text to show in colour on a terminal, as the library `rich` takes it."""
+        return None
+
     def announce(self) -> Self:
         """A result's cautions reach the user whether or not it was computed just now."""
         for note in self.notes:

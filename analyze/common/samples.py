@@ -1,6 +1,6 @@
 """Choosing the samples of an analysis, with clear errors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,7 @@ def link(keys: list[np.ndarray]) -> np.ndarray:
     )[1]
 
 
-def distinct_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def distinct_rows(values: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The first line of each distinct row, and each line's place among those."""
     places: dict[str, int] = {}
     rows = np.array([places.setdefault(digest(row.tobytes()), len(places)) for row in values])
@@ -101,10 +101,11 @@ def distinct_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def default_group(run: Run, at: Names | None) -> str | None:
-    """The label that the run's task keeps together at all of these marks."""
+    """The label that the run's task keeps together at all of these marks. Samples of one prompt are related."""
     groups = run.manifest.task.groups
     named = {groups.get(mark, groups.get("*")) for mark in parse_names(at) or ["*"]}
-    return named.pop() if len(named) == 1 else None
+    group = named.pop() if len(named) == 1 else None
+    return "prompt_id" if run.samples_per_prompt > 1 and group in (None, "example_id") else group
 
 
 def related(run: Run, index: pl.DataFrame, at: Names | None, group: str | None) -> np.ndarray:

@@ -31,10 +31,15 @@ class Sizes(NamedTuple):
     """In a plain batch, the lines that it takes."""
 
 
-def default_batch_tokens(adapter: Adapter) -> int:
-    """What half of the free memory holds, as a power of two so that it seldom varies. A CPU wants few."""
+def fitting_tokens(adapter: Adapter, further_bytes: int = 0) -> int:
+    """What half of the free memory holds, as a power of two so that it seldom varies."""
     cache_and_block = adapter.width * (2 * len(adapter.blocks) * adapter.dtype.itemsize + 32 * 4)
-    fitting = 2 ** int(np.log2(max(free_bytes(adapter.device) / 2 / cache_and_block, 64)))
+    return 2 ** int(np.log2(max(free_bytes(adapter.device) / 2 / (cache_and_block + further_bytes), 64)))
+
+
+def default_batch_tokens(adapter: Adapter) -> int:
+    """A CPU wants few."""
+    fitting = fitting_tokens(adapter)
     if adapter.device.type == "cpu":
         return min(fitting, max(1024, adapter.width, 2**19 // max(adapter.width, 16)))
     return min(fitting, 32_768)

@@ -196,6 +196,13 @@ class TreeBatch(Batch):
         columns = torch.from_numpy(sources)
         add_layers(self.cache, cache, n_layers, lambda states: states[:, :, columns])
 
+    def side_by_side(self) -> PlainBatch:
+        """After its first call: the same sequences and cache, where each new token attends to one line only."""
+        plain = PlainBatch(self.adapter, self.sequences, self.forks, self.owners, cached=True)
+        columns, plain.cache = torch.from_numpy(_padded(self.slots, 0)), self.cache
+        rearrange(plain.cache, lambda states: states[0][:, columns].transpose(0, 1))
+        return plain
+
     def forked(self) -> np.ndarray:
         """For each slot, whether an edit can change it."""
         forks = np.array([self.forks.get(owner, self.size) for owner in self.owners])

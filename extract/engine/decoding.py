@@ -1,9 +1,9 @@
 """What a model says after a batch of prompts: given continuations scored, and its own generated."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -40,6 +40,27 @@ class Limits(NamedTuple):
         if new[-1] in self.end_tokens:
             return read(new[:-1], True)
         return read(new, self.context is not None and length + len(new) > self.context)
+
+    def stopped(self, new: Sequence[int], length: int, most: int) -> str | None:
+        """Why a text that has these tokens after a prompt of `length` goes no further, if it does not."""
+        if new[-1] in self.end_tokens:
+            return "end"
+        if len(new) >= most:
+            return "limit"
+        return "context" if self.context is not None and length + len(new) >= self.context else None
+
+
+def stop_notes(counts: Mapping[Any, int], total: int, most: int, limits: Limits) -> list[str]:
+    """`counts` has how often `Limits.stopped` gave each reason."""
+    causes = {
+        "limit": f"the limit of {most:,} new tokens",
+        "context": f"the model's context of {limits.context} tokens",
+    }
+    return [
+        f"{counts[reason]:,} of {total:,} texts were cut at {cause}."
+        for reason, cause in causes.items()
+        if counts.get(reason)
+    ]
 
 
 class Decoder:
@@ -88,7 +109,7 @@ class Decoder:
     def score(self, reads: Sequence[Read] = ()) -> Scores:
         """Run the prompts. Any further `reads` have sinks."""
         count, (logits, lines) = len(self.prompts), self._logits(reads, grad=False)
-        sums, leads = _score_tokens(logits, torch.from_numpy(lines[count:]), self._flat)
+        sums, leads = score_tokens(logits, torch.from_numpy(lines[count:]), self._flat)
         bounds = np.cumsum([0, *map(len, self.continuations)]).tolist()
         spans = [slice(*pair) for pair in itertools.pairwise(bounds)]
         return Scores(
@@ -120,7 +141,7 @@ class Decoder:
         return results
 
 
-def _score_tokens(
+def score_tokens(
     logits: Tensor, lines: Tensor, continuations: Continuations
 ) -> tuple[list[float], list[bool]]:
     """Each continuation's log-probability, and whether all its tokens lead. `lines` has the logits for each token."""

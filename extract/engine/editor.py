@@ -36,7 +36,8 @@ from .variants import (
 class Editor:
     """Runs variants in float32. Use it in a `with` block, after which the model is as it was.
 
-    Entering it refuses a model whose unedited pass is not that of the run.
+    Entering it refuses a model whose unedited pass is not that of the run. Without `wide`, only that check
+    is in float32.
     """
 
     def __init__(
@@ -47,8 +48,9 @@ class Editor:
         device: str | None = None,
         trust_remote_code: bool = False,
         journal: Journal | None = None,
+        wide: bool = True,
     ) -> None:
-        self.run, self.journal = run, journal
+        self.run, self.journal, self.wide = run, journal, wide
         self.loaded = model_of(run, model, device, trust_remote_code)
         self.noise_floor = 0.0
         """How far an unedited result in a batch has been from that of a plain pass."""
@@ -61,11 +63,14 @@ class Editor:
             require_wide_weights(adapter)
             rows = prepare_row_check(self.run, adapter, self.loaded.alterable)
             self.engine = rows.engine
-            stack.enter_context(in_float32(adapter, 0.7 * free_bytes(adapter.device)))
+            widened = stack.enter_context(ExitStack())
+            widened.enter_context(in_float32(adapter, 0.7 * free_bytes(adapter.device)))
             if manifest.signature and not same_signature(adapter, manifest.signature):
                 raise not_the_runs(self.run, self.loaded, OTHER_BEHAVIOUR)
             if problem := rows.problem(self.loaded.alterable):
                 raise not_the_runs(self.run, self.loaded, problem)
+            if not self.wide:
+                widened.close()
             self.batcher = Batcher(adapter, self.engine.abilities.packs)
             self._stack = stack.pop_all()
         return self
@@ -86,6 +91,24 @@ class Editor:
         return self.batcher.run(
             sizes_of(variants), lambda span, packed: read_variants(self.engine, variants[span], sites, packed)
         )
+
+    def read_at(
+        self, sequences: Sequence[np.ndarray], places: Sequence[Sequence[int] | slice], sites: Sequence[Site]
+    ) -> list[Values]:
+        """Some sites at some positions of each sequence, with no edit. A slice stands for the mean over it."""
+        variants = list(map(Variant, sequences))
+
+        def compute(span: slice, packed: bool) -> list[Values]:
+            found = read_variants(self.engine, variants[span], sites, packed)
+            return [
+                {
+                    site: own[place].mean(0)[None] if isinstance(place, slice) else own[place]
+                    for site, own in each.items()
+                }
+                for each, place in zip(found, places[span], strict=True)
+            ]
+
+        return self.batcher.run(sizes_of(variants), compute)
 
     def gradients(
         self,

@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...schemas.edits import Edit
+from ...schemas.edits import ONWARD, Edit
 from ...schemas.sites import Site
-
-ONWARD = 2**62
-"""`range(start, ONWARD)` is every position from `start`, however many are generated."""
+from ...system.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -53,9 +51,24 @@ def edited(values_pd: Tensor, edit: Edit) -> Tensor:
     if edit.operation == "swap":
         result[:, dimensions] = old.flip(0)
         return result
+    if edit.function:
+        result[:, dimensions] = _called(edit.function, old.clone())
+        return result
     given = torch.tensor(edit.values).to(old)[..., dimensions]
     if edit.operation == "project":
         unit = given / given.norm(dim=-1, keepdim=True)
         given = old - (old * unit).sum(-1, keepdim=True) * unit
     result[:, dimensions] = old + given if edit.operation == "add" else given
     return result
+
+
+def _called(function: Callable[[Tensor], Tensor | None], values_pd: Tensor) -> Tensor:
+    """As with a hook of torch's, a function that returns None may have changed its argument."""
+    if (new := function(values_pd)) is None:
+        return values_pd
+    if not isinstance(new, Tensor) or new.shape != values_pd.shape:
+        found = f"one of shape {tuple(new.shape)}" if isinstance(new, Tensor) else type(new).__name__
+        raise InputError(
+            f"An edit's function was given a tensor of shape {tuple(values_pd.shape)}, and returned {found}."
+        )
+    return new.to(values_pd)

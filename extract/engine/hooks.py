@@ -4,7 +4,7 @@ Nothing is changed in place, so gradients flow through an edit.
 """
 
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -34,8 +34,8 @@ class Visitor(Protocol):
         """The values to go on with: the very same tensor, unless they are edited."""
         ...
 
-    def for_head(self, final_nd: Tensor) -> Tensor:
-        """The rows to unembed."""
+    def for_head(self, final_nd: Tensor) -> Tensor | None:
+        """The rows to unembed, or None for those that the model would."""
         ...
 
 
@@ -53,13 +53,13 @@ class Hooks:
         self._attached = False
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
+    def attached(self, layers: Iterable[int] | None = None) -> Iterator[None]:
         """Hold this while several threads run the model: torch's hooks cannot safely come and go then."""
         if self._attached:
             yield
             return
         with ExitStack() as stack:
-            for layer in range(len(self.adapter.blocks)):
+            for layer in range(len(self.adapter.blocks)) if layers is None else layers:
                 _Tap(self, layer).attach(stack)
             stack.enter_context(self.adapter.head.register_forward_pre_hook(self._gather))
             self._attached = True
@@ -78,7 +78,8 @@ class Hooks:
 
     def _gather(self, _: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
         visitor = self.current.visitor
-        return visitor.for_head(_flat(args[0]))[None] if visitor else None
+        rows = visitor.for_head(_flat(args[0])) if visitor else None
+        return None if rows is None else rows[None]
 
 
 def _flat(values: Tensor) -> Tensor:

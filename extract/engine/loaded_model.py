@@ -15,6 +15,8 @@ from ..model.devices import choose_device, choose_dtype, dtype_name
 from ..model.loading import Source, open_sources
 from .decoding import Limits
 
+BEING_EDITED = "_midstream_is_editing"
+
 
 class LoadedModel:
     """A model to give as `model` to any number of calls. Get one from `load_model`.
@@ -107,6 +109,11 @@ class LoadedModel:
     def running(self) -> Iterator[Adapter]:
         """No dropout and no gradients for the weights, with the model left as it was afterwards."""
         model, adapter = self._module, self.source.adapt(self._module)  # its modules may have been replaced
+        if hasattr(model, BEING_EDITED):
+            raise InputError(
+                "The model is inside an `editing` block, whose edits follow your own calls and not midstream's. "
+                "Do this after the block, and give all edits to one block."
+            )
         modes = {module: module.training for module in model.modules()}
         trainable = [
             weight for weight in model.parameters() if weight.requires_grad and not weight.is_inference()

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...schemas.edits import ONWARD
 from ...schemas.sites import Site
 from ...system.errors import ModelError
 from ..model.adapters import Adapter
 from ..model.cpu import quick_halves
 from ..model.devices import to_device
-from ..model.precision import replaced_forward
+from ..model.precision import replaced
 from .batches import Batch, PlainBatch, Step, TreeBatch
 from .caches import add_layers, new_cache
-from .edits import ONWARD, SiteEdit
+from .edits import SiteEdit
 from .hooks import Hooks
 
 OUTPUT = Site("output", -1)
@@ -135,7 +136,7 @@ class Engine:
 
         with ExitStack() as stack:
             for block in self.adapter.blocks[:layer]:
-                stack.enter_context(replaced_forward(block, skip))
+                stack.enter_context(replaced(block, "forward", skip))
             yield
         if batch.cached:
             batch.borrow_layers(cache, sources, layer)
@@ -162,8 +163,8 @@ class _Pass:
             done: set[int] = set()  # in a tree, a prompt's continuations share its rows
             for member in batch.members[edit.prompt]:
                 path = batch.slots[member]
-                rows = self.row_of[path[edit.within(len(path))]].tolist()
-                if rows := [row for row in rows if row >= 0 and row not in done]:
+                computed = self.row_of[path[edit.within(len(path))]]
+                if rows := [row for row in computed[computed >= 0].tolist() if row not in done]:
                     self.edited[edit.site].append((np.array(rows), edit))
                     done.update(rows)
         self.sites = {*self.reads, *self.edited}

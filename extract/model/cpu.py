@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .adapters import Adapter
 from .devices import has_bfloat16
 from .families import FAMILIES
-from .precision import replaced_forward
+from .precision import replaced
 
 PRODUCTS = (nn.functional.linear, nn.functional.scaled_dot_product_attention, torch.addmm, torch.matmul)
 HALVES = (torch.bfloat16, torch.float16)
@@ -84,7 +84,7 @@ def quick_linears(adapter: Adapter) -> Iterator[None]:
         for module in adapter.model.modules() if one_dnn and not adapter.is_tiny else ():
             plain = type(module) in (nn.Linear, Conv1D) and "forward" not in module.__dict__
             if plain and all(weight.is_cpu for weight in module.parameters()):
-                stack.enter_context(replaced_forward(module, partial(_linear, module)))
+                stack.enter_context(replaced(module, "forward", partial(_linear, module)))
         yield
 
 

@@ -14,15 +14,16 @@ Buffers = dict[tuple[int, torch.Size, torch.device], Tensor]
 
 
 @contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = module.__dict__.get("forward")
-    module.forward = forward
+def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """Give one module an attribute of its own for a while, such as another `forward`."""
+    own = module.__dict__.get(name)
+    setattr(module, name, value)
     try:
         yield
     finally:
-        del module.forward
+        delattr(module, name)
         if own is not None:
-            module.forward = own
+            setattr(module, name, own)
 
 
 @contextmanager
@@ -59,7 +60,7 @@ def in_float32(adapter: Adapter, spare_bytes: float) -> Iterator[None]:
             inner = {id(weight) for block in adapter.blocks for weight in block.parameters()}
             weights = [weight for weight in weights if id(weight) not in inner]
             for block in adapter.blocks:
-                stack.enter_context(replaced_forward(block, partial(run_block, block, block.forward)))
+                stack.enter_context(replaced(block, "forward", partial(run_block, block, block.forward)))
             adapter.widened_by_block = True
             stack.callback(setattr, adapter, "widened_by_block", False)
         stack.enter_context(upcast(weights))

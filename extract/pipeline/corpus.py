@@ -21,6 +21,7 @@ BLOCK = 1024
 SHOWN = 5
 CHECKED_APART = 64
 """How far the self-checks follow a prompt once it has parted from the longest."""
+ANSWER_COLUMNS = {"prediction": pl.String, "correct": pl.Boolean, "answer_logprob": pl.Float64}
 PROMPT_SCHEMA = pa.schema(
     {
         "prompt": pa.large_string(),
@@ -44,9 +45,17 @@ class Corpus:
     starts: np.ndarray
     digest: str
     notes: list[str]
+    prompt_lengths: np.ndarray | None = None
+    """Where each example's generated tokens begin, if it has any."""
+    answers: pl.DataFrame | None = None
+    """Then also those read from them."""
 
     def __len__(self) -> int:
         return self.labels.height
+
+    def prompt_id(self, index: int) -> int:
+        """The `example_id` that the task knows an example by."""
+        return self.labels["example_id" if self.prompt_lengths is None else "prompt_id"][index]
 
     def sequence(self, index: int) -> np.ndarray:
         return self.tokens[self.starts[index] : self.starts[index + 1]]
@@ -100,7 +109,7 @@ def build_corpus(
             ]
             state.update(json.dumps(facts, default=str).encode())
             counts["truncated"] += item.truncated
-            counts["merged"] += item.example.answer is not None and not item.continuations
+            counts["merged"] += item.merged
         if encoded:
             kept += encoded
             lengths += [len(item.tokens) for item in encoded.values()]

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from ...schemas.examples import Example, Span
+from ...store.runs import Run
 from ...store.vocabulary import encode_after
 from ...system.errors import InputError, ModelError
 
@@ -22,6 +24,8 @@ class Encoded:
     continuations: list[list[int]] = field(default_factory=list)
     """The tokens of each choice, or else of the answer. Empty if a token would span prompt and answer."""
     truncated: bool = False
+    merged: bool = False
+    """Whether it has an answer that cannot be scored."""
 
 
 def token_spans(offsets: Sequence[Span]) -> list[Span]:
@@ -42,7 +46,12 @@ def last_token(spans: Sequence[Span], span: Span) -> int | None:
 class Encoder:
     """Tokenises each prompt once, with a private copy of the tokenizer, and knows what it added."""
 
-    def __init__(self, tokenizer: Any, bos: bool | None, context: int | None, truncate: bool = False) -> None:
+    cure = "--truncate keeps its start"
+
+    def __init__(
+        self, tokenizer: Any, bos: bool | None, context: int | None, truncate: bool = False, to_come: int = 0
+    ) -> None:
+        """`to_come` is how many tokens are to be generated. A prompt must leave room for one; if cut, for all."""
         if tokenizer is None:
             raise InputError("A model in memory needs its tokenizer: extract(model, tokenizer=tokenizer, …)")
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -50,7 +59,12 @@ class Encoder:
         self.tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self.bos, self.context, self.truncate = bos, context, truncate
+        self.bos, self.truncate, self.generates = bos, truncate, bool(to_come)
+        if context and truncate and to_come >= context:
+            raise InputError(
+                f"The model takes {context:,} tokens, so --truncate cannot leave room for {to_come:,}."
+            )
+        self.context = context and context - (to_come if truncate else min(to_come, 1))
         self.bos_id = tokenizer.bos_token_id
         marked = self.tokenizer.encode("a")
         if not any(sequence is not None for sequence in marked.sequence_ids):
@@ -81,8 +95,9 @@ class Encoder:
         length = len(added) + len(ids) - dropped
         kept = min(length, self.context or length)
         if kept < length and (not self.truncate or example.templated):
-            cure = "a chat cannot be truncated" if example.templated else "--truncate keeps its start"
-            raise InputError(f"the prompt has {length:,} tokens, and the model takes {kept:,} ({cure})")
+            cure = "a chat cannot be truncated" if example.templated else self.cure
+            room = ", with room to generate" if self.generates else ""
+            raise InputError(f"the prompt has {length:,} tokens, and the model takes {kept:,}{room} ({cure})")
         offsets = token_spans(encoding.offsets)
 
         def position(name: str, span: Span) -> int:
@@ -103,9 +118,26 @@ class Encoder:
             cut = offsets[kept - len(added) - 1][1]
             return Encoded(Example(prompt[:cut], marks=example.marks), tokens, marks, content, truncated=True)
 
+        if self.generates:
+            return Encoded(example, tokens, marks, content)
         texts = example.choices or ([] if example.answer is None else [example.answer])
         options = [encode_after(self.tokenizer, prompt, ids, text) for text in texts]
         usable = [each for each in options if each and kept + len(each) - 1 <= (self.context or np.inf)]
         if example.choices and len(usable) < len(options):
             raise InputError("a choice merges with the prompt's last token, or does not fit in the context")
-        return Encoded(example, tokens, marks, content, usable)
+        return Encoded(
+            example, tokens, marks, content, usable, merged=example.answer is not None and not usable
+        )
+
+
+def run_encoder(run: Run, tokenizer: Any, context: int | None, to_come: int) -> Encoder:
+    """With the run's own vocabulary and choice of BOS. `tokenizer` is the model's, or None."""
+    manifest = run.manifest
+    bos = manifest.options.get("bos")
+    if manifest.format == 1 and not manifest.task.options.get("chat"):
+        bos = manifest.task.bos
+    bos_id = run.tokens["token_id"][0] if manifest.task.bos else getattr(tokenizer, "bos_token_id", None)
+    own = SimpleNamespace(backend_tokenizer=run.tokenizer, bos_token_id=bos_id)
+    encoder = Encoder(own, bos, context, to_come=to_come)
+    encoder.cure = "shorten it"
+    return encoder

@@ -3,8 +3,10 @@
 import errno
 import os
 import shutil
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -31,10 +33,14 @@ from ..model.readouts import copy_readout
 from ..model.row_check import RowCheck, StoredRows, engine_for
 from ..model.self_checks import SPARE_BYTES, abilities_of, check_model
 from ..model.signatures import make_signature
+from .generating import Generating
 from .job import Job
 from .manifest import make_manifest
 from .parts import Computation
+from .spool import Spool
 from .tables import RunTables
+
+Checks = dict[str, float | None]
 
 
 def execute(job: Job) -> None:
@@ -48,13 +54,40 @@ def execute(job: Job) -> None:
             raise InputError(
                 "The tokenizer has tokens that the model has no embedding for. Is it the model's own?"
             )
-        identity = _identify(job, adapter)
-        run_id = choose_id(job.root, job.name, identity, job.options.overwrite)
         try:
-            with showing_patterns(adapter) if "pattern" in job.sites else nullcontext():
-                _write_run(job, adapter, identity, run_id, vouchers)
+            _execute(job, adapter, vouchers)
         except OSError as error:
             raise _cannot_write(job, error) from None
+
+
+def _execute(job: Job, adapter: Adapter, vouchers: Vouchers) -> None:
+    def attending() -> AbstractContextManager[None]:
+        return showing_patterns(adapter) if "pattern" in job.sites else nullcontext()
+
+    @cache
+    def checks() -> Checks:
+        with attending():
+            return _check(job, adapter)
+
+    identity, generating, spool = _identify(job, adapter), None, None
+    if job.sampling:
+        generating = Generating(job, job.sampling, identity)
+        generating.run(lambda: Engine(adapter, abilities_of(checks())))
+        identity = replace(
+            identity, settings=identity.settings.model_copy(update={"examples": job.corpus.digest})
+        )
+        if not ((spool := generating.spool) and spool.has(range(len(job.corpus)))):
+            checks.cache_clear()  # the texts are longer than the prompts that were checked
+    alike = [
+        each for each in run_manifests(job.root, job.name).values() if each and not identity.differences(each)
+    ]
+    identity = replace(
+        identity, unlike=[each.id for each in alike if not _gives_stored_rows(job, adapter, each)]
+    )
+    with attending():
+        _write_run(job, adapter, identity, vouchers, checks, spool)
+    if generating:
+        generating.journal.clear()
 
 
 def _cannot_write(job: Job, error: OSError) -> StoreError:
@@ -93,15 +126,11 @@ def _identify(job: Job, adapter: Adapter) -> Identity:
         predict=job.options.predict,
         sites=job.sites,
     )
-    end_tokens = model.limits.end_tokens if job.options.predict else ()
+    end_tokens = model.limits.end_tokens if job.options.predict or job.sampling else ()
     signature = make_signature(
         adapter, job.corpus.check_sequences()[0], model.source.shape.context, end_tokens
     )
-    identity = Identity(settings, model.source.settings(), signature, model.alterable)
-    alike = [
-        each for each in run_manifests(job.root, job.name).values() if each and not identity.differences(each)
-    ]
-    return replace(identity, unlike=[each.id for each in alike if not _gives_stored_rows(job, adapter, each)])
+    return Identity(settings, model.source.settings(), signature, model.alterable)
 
 
 def _gives_stored_rows(job: Job, adapter: Adapter, manifest: Manifest) -> bool:
@@ -126,7 +155,15 @@ def _gives_stored_rows(job: Job, adapter: Adapter, manifest: Manifest) -> bool:
         return check.problem(alterable) is None
 
 
-def _write_run(job: Job, adapter: Adapter, identity: Identity, run_id: str, vouchers: Vouchers) -> None:
+def _write_run(
+    job: Job,
+    adapter: Adapter,
+    identity: Identity,
+    vouchers: Vouchers,
+    check: Callable[[], Checks],
+    spool: Spool | None,
+) -> None:
+    run_id = choose_id(job.root, job.name, identity, job.options.overwrite)
     existing = run_manifests(job.root, job.name).get(run_id)
     if existing and existing.codec != job.options.codec:
         say(
@@ -137,7 +174,7 @@ def _write_run(job: Job, adapter: Adapter, identity: Identity, run_id: str, vouc
         say(f"{job.name} is already complete.")
         return
     _require_disk(job, run_folder(job.root, job.name, run_id).path())
-    checks = _check(job, adapter)
+    checks = check()
     readout = copy_readout(adapter, job.arrays)
     format = existing.format if existing else format_of(run_id, identity) or FORMAT
     manifest = make_manifest(job, adapter, run_id, format, identity, readout.info, checks)
@@ -145,11 +182,11 @@ def _write_run(job: Job, adapter: Adapter, identity: Identity, run_id: str, vouc
     if path := job.model.source.path:
         write_sealed(writer.folder.path(LOCAL), {"model": [str(path), os.path.relpath(path, job.root.root)]})
     engine = Engine(adapter, replace(abilities_of(checks), packs=manifest.shared and writer.manifest.shared))
-    Computation(job, engine, writer, vouchers).run()
+    Computation(job, engine, writer, vouchers, spool).run()
     _finish(job, writer, readout)
 
 
-def _check(job: Job, adapter: Adapter) -> dict[str, float | None]:
+def _check(job: Job, adapter: Adapter) -> Checks:
     checks = check_model(adapter, copy_readout(adapter), job.corpus.check_sequences())
     if job.inner:
         with in_float32(adapter, SPARE_BYTES):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,19 +14,19 @@ from ...schemas.kinds import NUMBERS, TEXT
 from ...store.disk.layout import TOKENIZER
 from ...store.vocabulary import token_texts
 from ...system.errors import InputError, ModelError
-from ...tasks.base import Labels, Task
+from ...tasks.base import Labels
 from ...tasks.framing import Frame
 from ..engine.batches import Batch
 from ..engine.decoding import AnswerReader, Decoder, Limits, best_choice
 from ..engine.passes import OUTPUT, Engine, Read
 from ..model.loading import Source
 from ..options import Options
-from .corpus import Corpus
+from .asked import Asked
+from .corpus import ANSWER_COLUMNS, Corpus
 from .encoder import Encoded, Encoder
 
 Outputs = dict[int, list[Any]]
 """What the parts recorded for each example, by its index in the corpus."""
-ANSWER_COLUMNS = {"prediction": pl.String, "correct": pl.Boolean, "answer_logprob": pl.Float64}
 
 
 class NonFiniteOutput(ModelError):
@@ -53,8 +54,9 @@ class Answer(NamedTuple):
 
 
 class Handler(ABC):
-    def __init__(self, source: Source, task: Task, frame: Frame, options: Options, today: date) -> None:
-        self.source, self.task, self.frame, self.options, self.today = source, task, frame, options, today
+    def __init__(self, source: Source, asked: Asked, options: Options, today: date) -> None:
+        self.source, self.options, self.today = source, options, today
+        self.task, self.frame, self.replies, self.sampling = asked
 
     @abstractmethod
     def encode(self, labels: Labels) -> Encoded: ...
@@ -90,14 +92,24 @@ class Handler(ABC):
 
 
 class TextHandler(Handler):
-    def __init__(self, source: Source, task: Task, frame: Frame, options: Options, today: date) -> None:
-        super().__init__(source, task, frame, options, today)
-        self.encoder = Encoder(source.tokenizer, options.bos, source.shape.context, options.truncate)
+    def __init__(self, source: Source, asked: Asked, options: Options, today: date) -> None:
+        super().__init__(source, asked, options, today)
+        self.encoder = Encoder(
+            source.tokenizer, options.bos, source.shape.context, options.truncate, options.generate or 0
+        )
         self.tokenizer = self.encoder.tokenizer
 
     def encode(self, labels: Labels) -> Encoded:
         example = self.task.example(labels, self.source.tokenizer)
-        return self.encoder.encode(self.frame.apply(example, self.source.tokenizer, self.today))
+        in_chat = not self.sampling and bool(self.replies.rules or self.replies.averaged)
+        example = self.frame.apply(example, self.source.tokenizer, self.today, with_reply=in_chat)
+        if span := example.reply:
+            if span[0] == span[1]:
+                raise InputError("the assistant's turn is empty")
+            marks = self.replies.marks(labels["example_id"], str(example.prompt)[slice(*span)], span[0])
+            content = span if self.replies.averaged else example.content
+            example = replace(example, marks=[*example.marks, *marks], content=content)
+        return self.encoder.encode(example)
 
     def show(self, inputs: np.ndarray) -> list[str]:
         return list(map(repr, token_texts(self.tokenizer, inputs.tolist())))
@@ -134,6 +146,8 @@ class TextHandler(Handler):
         return answers
 
     def answers(self, corpus: Corpus, outputs: Outputs) -> pl.DataFrame:
+        if corpus.answers is not None and self.options.predict:
+            return corpus.answers
         lines = [tuple(Answer(*outputs.get(index, ()))) for index in range(len(corpus))]
         return pl.DataFrame(lines, ANSWER_COLUMNS, orient="row")
 
@@ -143,7 +157,11 @@ class TextHandler(Handler):
         tokens = corpus.tokens[corpus.starts[examples.start] : corpus.starts[examples.stop]]
         distinct, places = np.unique(tokens, return_inverse=True)
         texts = pl.Series(token_texts(self.tokenizer, distinct.tolist()))
-        return table.with_columns(token_id=tokens.astype(np.int64), token=texts[places])
+        table = table.with_columns(token_id=tokens.astype(np.int64), token=texts[places])
+        if corpus.prompt_lengths is None:
+            return table
+        firsts = np.repeat(corpus.prompt_lengths[examples], np.diff(corpus.starts)[examples])
+        return table.with_columns(generated=table["position"] >= pl.Series(firsts))
 
     def task_facts(self, corpus: Corpus) -> dict[str, Any]:
         bos = bool(corpus.tokens[0] in (self.encoder.own_start[:1] or [self.encoder.bos_id]))
@@ -157,10 +175,12 @@ class TextHandler(Handler):
 
 
 class NumberHandler(Handler):
-    def __init__(self, source: Source, task: Task, frame: Frame, options: Options, today: date) -> None:
-        super().__init__(source, task, frame, options, today)
-        if frame != Frame():
+    def __init__(self, source: Source, asked: Asked, options: Options, today: date) -> None:
+        super().__init__(source, asked, options, today)
+        if self.frame != Frame():
             raise InputError("A toy model takes numbers, so --chat, --system and --prefix do not apply.")
+        if self.sampling or self.replies.rules or self.replies.averaged:
+            raise InputError("A toy model takes numbers, so it has no reply to generate, mark or average.")
 
     def encode(self, labels: Labels) -> Encoded:
         example, context = self.task.example(labels, None), self.source.shape.context

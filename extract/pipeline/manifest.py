@@ -10,6 +10,7 @@ from ...schemas.manifest import Codec, Manifest, ModelInfo, ReadoutInfo, TaskInf
 from ...schemas.options import options_of, saved_arguments
 from ...schemas.sites import format_numbers
 from ...store.disk.identity import Identity
+from ...tasks.marking import listed_marks
 from ..engine.batcher import default_batch_tokens
 from ..model.adapters import Adapter
 from ..model.self_checks import abilities_of
@@ -55,6 +56,7 @@ def make_manifest(
             sample=options.sample,
             seed=options.seed,
             notes=job.corpus.notes,
+            generation=job.generation,
             **job.handler.task_facts(job.corpus),
         ),
         options=_repeating_options(job),
@@ -82,6 +84,7 @@ def _repeating_options(job: Job) -> dict[str, Any]:
     given |= {"prompts": None, "dataset": None, "chat_kwargs": None}
     given |= {name: value or None for name, value in _task_options(job).items()}
     given |= {"model": source.name, "revision": source.revision, "run": job.name, "dtype": job.dtype}
+    given["mark"] = listed_marks(job.options.mark) or None
     given["choices"] = ",".join(given["choices"] or ()) or None
     given["layers"] = None if given["layers"] is None else format_numbers(job.layers)
     defaults = options_of(Options)

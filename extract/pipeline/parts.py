@@ -21,13 +21,17 @@ from ..model.cpu import Cancelled, count_workers, share_out
 from ..model.devices import launch_rank, to_device
 from .handlers import NonFiniteOutput, Work
 from .job import Job
+from .spool import Spool
 from .writer_pool import Delivery, PoolSize, WriterPool
 
 POLL_SECONDS = 0.2
 
 
 class Computation:
-    def __init__(self, job: Job, engine: Engine, writer: RunWriter, vouchers: Vouchers) -> None:
+    def __init__(
+        self, job: Job, engine: Engine, writer: RunWriter, vouchers: Vouchers, spool: Spool | None
+    ) -> None:
+        self.spool, self.predicts = spool, job.options.predict and not job.sampling
         self.job, self.engine, self.writer, self.vouchers = job, engine, writer, vouchers
         self.corpus, self.plan, self.limits = job.corpus, job.plan, job.model.limits
         self.manifest, self.layout = writer.manifest, writer.manifest.layout
@@ -104,7 +108,7 @@ class Computation:
         lengths = plan.lengths[ranks]
         shared = np.where(np.diff(ranks, prepend=-2) == 1, plan.shared[ranks], 0)
         copies = np.ones(len(ranks), int)
-        if self.manifest.settings.predict:
+        if self.predicts:
             copies += self.corpus.long_continuations[plan.order[ranks]]
         reached = 0
 
@@ -121,12 +125,14 @@ class Computation:
         """Deliver the rows that these examples add to a part, and return their outputs."""
         corpus, indices = self.corpus, self.plan.order[ranks]
         lines, sequences = corpus.prompts[indices].to_dicts(), list(map(corpus.sequence, indices))
-        where = f", in the batch that starts with {self.job.task.source(corpus.labels['example_id'][int(indices[0])])}"
+        where = f", in the batch that starts with {self.job.task.source(corpus.prompt_id(int(indices[0])))}"
         reads = partial(self._reads, delivery, ranks, lines, where)
         predicted = np.flatnonzero(self.owners[ranks] == delivery.part.part).tolist()
-        if not (self.manifest.settings.predict and predicted):
+        if not (self.predicts and predicted):
             batch = self.engine.batch(sequences, packed=packed)
-            if wanted := reads(batch):
+            if self.spool and self.spool.has(indices.tolist()):
+                self.spool.serve(indices.tolist(), batch, reads(batch))
+            elif wanted := reads(batch):
                 self.engine.run(batch, wanted)
             return []
         try:

@@ -13,7 +13,6 @@ from ...schemas.manifest import Layout, array_width
 from ...schemas.sites import Site
 from ...schemas.units import Inner
 from ...store.projections import PROJECTED
-from ...system.errors import require_choice
 from ..model.cpu import MAX_WORKERS
 from .corpus import Corpus
 
@@ -92,9 +91,6 @@ class Plan:
 
 def make_plan(corpus: Corpus, at: list[str]) -> Plan:
     """Give each distinct prefix that is to be stored one row, in depth-first order of the prefix tree."""
-    marks = corpus.marks["mark"].unique(maintain_order=True).to_list()
-    for name in at:
-        require_choice("mark", name, [*marks, "mean", "all"])
     order = np.array(
         sorted(range(len(corpus)), key=lambda i: corpus.sequence(i).view("u4").astype(">u4").tobytes())
     )

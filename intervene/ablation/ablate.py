@@ -18,7 +18,7 @@ from ...schemas.units import Units, format_units, parse_units, require_within
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
-from ..cases import Case, draw, inner_of, load_cases, matching_ids, partners
+from ..cases import Case, draw, inner_of, load_cases, matching_ids, partners, require_in_prompt
 from ..experiment import Loading, answer_label, experiment
 from ..patching.measures import MEASURES
 from .replacements import mean_values, read_spots, spots_of
@@ -121,6 +121,7 @@ def _marked(run: Run, ids: list[int], at: str) -> list[int]:
     having = set(ids)
     for mark in parse_names(at) or [""]:
         require_choice("mark", mark, [*run.marks["mark"].unique(maintain_order=True), "all"])
+        require_in_prompt(run, run.marks.filter(mark=mark))
         having &= set(run.marks.filter(mark=mark)["example_id"])
     return sorted(having)
 

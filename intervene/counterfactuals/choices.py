@@ -10,6 +10,7 @@ from ...schemas.sites import SITES, Names, parse_names, sweep
 from ...store.runs import Run
 from ...system.errors import InputError
 from ...tasks.registry import task_class
+from ..cases import require_in_prompt
 
 
 def usual_group(run: Run, marks: str) -> str:
@@ -39,4 +40,5 @@ def editable_samples(
     if marks == "mean":
         raise InputError("A mean is not a position, so it cannot be edited. Choose a mark, or all.")
     index = drop_missing(choose_samples(run, marks, where, [target, *labels]), [target], notes)
+    require_in_prompt(run, index)
     return index.unique(["example_id", "position"], keep="first", maintain_order=True)

@@ -1,7 +1,6 @@
 """What `steer` does to a site, worked out from the store alone."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from ...analyze.probes.result import ProbeResult
 from ...analyze.probes.solvers.fits import directions
 from ...schemas.examples import as_text
 from ...schemas.sites import Site
-from ...store.runs import Run
-from ...system.errors import InputError, first_line, require_choice, unknown
+from ...system.errors import InputError, require_choice, unknown
+from .streams import Streams
 
 
 @dataclass(frozen=True)
@@ -84,13 +83,7 @@ def set_label(
     )
 
 
-def mean_values(run: Run, site: Site, index: pl.DataFrame) -> np.ndarray:
-    return (
-        np.sum([values.sum(0, dtype=float) for _, values in run.stream(site, index)], axis=0) / index.height
-    )
-
-
-def _toward(classes: list[Any], label: str, value: Any) -> Any:
+def class_toward(classes: list[Any], label: str, value: Any) -> Any:
     """The class to move toward: by default the last of two."""
     if len(classes) < 2:
         raise InputError(f"{label!r} has only one class, so it gives no direction.")
@@ -99,34 +92,32 @@ def _toward(classes: list[Any], label: str, value: Any) -> Any:
     return classes[-1] if value is None else parse_value(value, classes)
 
 
-def _gap(run: Run, site: Site, reference: pl.DataFrame, label: str, value: Any) -> tuple[Any, np.ndarray]:
+def _gap(
+    streams: Streams, site: Site, reference: pl.DataFrame, label: str, value: Any
+) -> tuple[Any, np.ndarray]:
     """A class, and its mean less that of the other samples."""
     reference = drop_missing(reference, [label], [])
-    toward = _toward(reference[label].unique().sort().to_list(), label, value)
+    toward = class_toward(reference[label].unique().sort().to_list(), label, value)
     has = reference[label] == toward
-    return toward, mean_values(run, site, reference.filter(has)) - mean_values(
-        run, site, reference.filter(~has)
-    )
+    return toward, streams.mean(site, reference.filter(has)) - streams.mean(site, reference.filter(~has))
 
 
 def find_direction(
-    run: Run,
+    streams: Streams,
     site: Site,
     reference: pl.DataFrame,
     probe: ProbeResult | None,
-    direction: Any,
+    direction: str | None,
     value: Any,
     notes: list[str],
 ) -> np.ndarray:
-    """The vector that a strength of 1 adds, measured on the `reference` samples.
+    """The vector that a strength of 1 adds, for a probe or a label, measured on the `reference` samples.
 
     For classes it spans the gap between their means; for a number, one standard deviation of the stream.
     """
-    if probe is None and (not isinstance(direction, str) or direction.endswith(".npy")):
-        return given_vector(direction, run.width)
+    run = streams.run
     if probe is None:
-        require_choice("label", direction, reference.columns)
-        toward, gap = _gap(run, site, reference, direction, value)
+        toward, gap = _gap(streams, site, reference, str(direction), value)
         notes.append(
             f"Positive strengths move toward {direction} = {toward}; 1 is the gap between the class means."
         )
@@ -135,16 +126,16 @@ def find_direction(
     label, fitted, record = probe.params["target"], probe.fitted(*site), probe.saved[0].record
     if len(fitted.weights) != run.width:
         raise InputError(f"The probe has width {len(fitted.weights)}, and the model has width {run.width}.")
-    toward = _toward(fitted.classes, label, value) if fitted.classes else None
+    toward = class_toward(fitted.classes, label, value) if fitted.classes else None
     place = fitted.classes.index(toward) if fitted.classes else 0
     unit, whose = _nonzero(directions(fitted.weights)[:, place]), run.name
     if record.run_id != run.id and fitted.spans is not None:
         span, whose = fitted.spans[place], record.run
     elif fitted.classes:
         require_choice("label", label, reference.columns)
-        span = abs(_gap(run, site, reference, label, toward)[1] @ unit)
+        span = abs(_gap(streams, site, reference, label, toward)[1] @ unit)
     else:
-        span = np.concatenate([values @ unit for _, values in run.stream(site, reference)]).std()
+        span = np.concatenate([values @ unit for values in streams.blocks(site, reference)]).std()
     if not span > 0:
         raise InputError(
             f"The samples of {whose!r} do not vary along the probe's direction, so it has no scale."
@@ -164,15 +155,4 @@ def find_direction(
 def _nonzero(vector: np.ndarray) -> np.ndarray:
     if not vector.any():
         raise InputError("The direction is zero at this site. Choose a later one.")
-    return vector
-
-
-def given_vector(direction: Any, width: int) -> np.ndarray:
-    try:
-        loaded = np.load(direction, allow_pickle=False) if isinstance(direction, str | Path) else direction
-        vector = np.asarray(loaded, float)
-    except (OSError, ValueError, TypeError, EOFError) as error:
-        raise InputError(f"Cannot read the direction as numbers: {first_line(error)}") from None
-    if vector.shape != (width,):
-        raise InputError(f"The direction has shape {vector.shape}, and the model has width {width}.")
     return vector

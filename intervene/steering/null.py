@@ -7,13 +7,14 @@ from ...analyze.common.samples import distinct_rows
 from ...schemas.sites import Site
 from ...store.runs import Run
 from .changes import Change
+from .streams import Streams
 
 MIN_ROWS, MAX_ROWS = 20, 4096
 ALIKE = 0.5
 
 
 def random_directions(
-    run: Run, site: Site, reference: pl.DataFrame, count: int, seed: int, notes: list[str]
+    source: Run | Streams, site: Site, reference: pl.DataFrame, count: int, seed: int, notes: list[str]
 ) -> np.ndarray:
     """(count, width), of length 1, drawn with the covariance of the reference samples.
 
@@ -21,7 +22,7 @@ def random_directions(
     directions, and one that is drawn evenly from all would be a weak control.
     """
     rng = np.random.default_rng([seed, 4])
-    values = run.values(site, reference[rng.permutation(reference.height)[:MAX_ROWS]]).astype(float)
+    values = source.values(site, reference[rng.permutation(reference.height)[:MAX_ROWS]]).astype(float)
     if (distinct := len(distinct_rows(values)[0])) >= MIN_ROWS:
         drawn = rng.standard_normal((count, len(values))) @ (values - values.mean(0))
     else:
@@ -29,7 +30,7 @@ def random_directions(
             f"The run has only {distinct} distinct activations here, so the random directions are drawn evenly "
             "from all, and not shaped like the stream. That is a weaker control."
         )
-        drawn = rng.standard_normal((count, run.width))
+        drawn = rng.standard_normal((count, values.shape[1]))
     return drawn / np.linalg.norm(drawn, axis=1, keepdims=True)
 
 

@@ -10,7 +10,7 @@ from ...system.atomic import digest_json
 OTHER_BEHAVIOUR = "computes something else (a hook, an adapter's scale, or other code)"
 DIFFERENCES = {
     "weights": "other weights",
-    "examples": "other examples or tokens (--sample, --shots, --bos, the prompts)",
+    "examples": "other examples or tokens (--sample, --shots, --bos, --generate, the prompts)",
     "dtype": "another --dtype",
     "layers": "other --layers",
     "at": "another --at",

@@ -10,12 +10,13 @@ from midstream.extract import load_model
 from midstream.extract.engine import batches
 from midstream.extract.engine.batcher import Batcher, Sizes
 from midstream.extract.engine.decoding import Decoder, Limits
-from midstream.extract.engine.edits import ONWARD, SiteEdit
+from midstream.extract.engine.edits import SiteEdit
 from midstream.extract.engine.passes import OUTPUT, Abilities, Engine, Read
 from midstream.extract.model.adapters import TextAdapter
 from midstream.extract.model.precision import in_float32
 from midstream.extract.model.self_checks import abilities_of, check_model
 from midstream.schemas import SITES, ModelError
+from midstream.schemas.edits import ONWARD
 from midstream.schemas.sites import Site
 from support import models
 

@@ -1,7 +1,7 @@
 """Tiny random models of every family, and plain transformers to compare with."""
 
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -228,3 +228,25 @@ def logits_with(model, ids, changes):
             module = projections(blocks(model)[layer])[name == "neurons"]
             stack.enter_context(module.register_forward_pre_hook(hook))
         return model(torch.tensor([list(ids)]), use_cache=False).logits[0, -1].numpy()
+
+
+def generated(model, ids, count, **options):
+    """What transformers' own `generate` adds to one prompt, greedily."""
+    ids = torch.tensor([list(ids)])
+    options = dict(attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False) | options
+    return model.generate(ids, **options)[0, ids.shape[1] :].tolist()
+
+
+def hooked_text(model, ids, count, changes, positions):
+    """Greedy tokens, with no cache. `changes` has a function for some blocks' outputs, at `positions`."""
+
+    def hook(change, _, args, output):
+        _first(output)[0, positions] = change(_first(output)[0, positions])
+
+    text = list(ids)
+    with ExitStack() as stack, torch.no_grad():
+        for layer, change in changes.items():
+            stack.enter_context(blocks(model)[layer].register_forward_hook(partial(hook, change)))
+        while len(text) < len(ids) + count and text[len(ids) :][-1:] != [COMMON["eos_token_id"]]:
+            text.append(int(model(torch.tensor([text]), use_cache=False).logits[0, -1].argmax()))
+    return text[len(ids) :]

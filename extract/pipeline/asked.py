@@ -1,0 +1,43 @@
+"""What the options of `extract` ask of any model."""
+
+from typing import NamedTuple, Self
+
+from ...schemas.sampling import Sampling
+from ...system.errors import InputError, require_at_least
+from ...tasks.base import Task
+from ...tasks.framing import Frame
+from ...tasks.marking import REPLY, listed_marks
+from ...tasks.registry import make_task
+from ...tasks.replies import ReplyRules
+from ..options import Options
+
+
+class Asked(NamedTuple):
+    task: Task
+    frame: Frame
+    replies: ReplyRules
+    sampling: Sampling | None
+    """With --generate."""
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        frame = Frame.of(options.chat, options.chat_kwargs, options.system, options.prefix)
+        sampling, marks = _sampling(options), listed_marks(options.mark)
+        task = make_task(
+            vars(options) | {"mark": [each for each in marks if not each.startswith(REPLY)] or None}
+        )
+        in_reply = [each for each in marks if each.startswith(REPLY)]
+        replies = ReplyRules(task, in_reply, options.answer_pattern, options.mean_over, bool(sampling))
+        return cls(task, frame, replies, sampling)
+
+
+def _sampling(options: Options) -> Sampling | None:
+    require_at_least(1, generate=options.generate, batch_size=options.batch_size)
+    if options.generate:
+        return Sampling.of(
+            options.generate, options.temperature, options.top_p, options.samples, options.seed
+        )
+    for name in ("temperature", "top_p", "samples", "batch_size"):
+        if getattr(options, name) is not None:
+            raise InputError(f"--{name.replace('_', '-')} goes with --generate.")
+    return None

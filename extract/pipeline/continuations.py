@@ -1,0 +1,103 @@
+"""A corpus of prompts, made into one of prompts with what the model wrote after them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+import xxhash
+from tokenizers import Tokenizer
+
+from ...schemas.examples import Mark
+from ...schemas.sampling import Sampling
+from ...store.vocabulary import spell_out
+from ...system.errors import InputError
+from ...tasks.base import Task
+from ...tasks.replies import ANSWER, ReplyRules
+from ..engine.decoding import Limits, stop_notes
+from .corpus import ANSWER_COLUMNS, Corpus
+
+GENERATED_MARKS = ("first_generated", "last_generated")
+COLUMNS = {"continuation": pl.String, "stopped": pl.String, "prompt_id": pl.Int64, "sample": pl.Int64}
+TAKEN = (*COLUMNS, "generated")
+
+
+def require_free_names(task: Task) -> None:
+    """Other labels can be renamed, but the answer's is found by its name."""
+    if (name := task.answer_label(task.options) or "").lower() in TAKEN:
+        raise InputError(f"With --generate, the name {name!r} is taken. Give the answer's column another.")
+
+
+def with_continuations(
+    prompts: Corpus,
+    continuations: Sequence[Sequence[int]],
+    sampling: Sampling,
+    limits: Limits,
+    rules: ReplyRules,
+    tokenizer: Tokenizer,
+    request: str,
+) -> Corpus:
+    """`continuations` has each prompt's samples in turn. `request` is a digest of all but them."""
+    owners = np.repeat(np.arange(len(prompts)), sampling.samples)
+    lengths, lines = np.diff(prompts.starts)[owners], prompts.prompts[owners]
+    prompt_ids = prompts.labels["example_id"].to_numpy()[owners]
+    samples = np.tile(np.arange(sampling.samples), len(prompts))
+    ids = prompt_ids * sampling.samples + samples
+    described, answers, marks, spans = [], [], [], []
+    counts = Counter[Any]()
+    for i, (new, right) in enumerate(zip(continuations, lines["answer"], strict=True)):
+        stopped, first = limits.stopped(new, lengths[i], sampling.max_new_tokens), int(lengths[i])
+        pieces = spell_out(tokenizer, new[:-1] if stopped == "end" else new)
+        text, ends = "".join(pieces), np.cumsum(list(map(len, pieces)))
+        prediction, correct, span = rules.answer(right, text, stopped == "end")
+        found = [*rules.marks(int(prompt_ids[i]), text), *([Mark(ANSWER, span)] if span else [])]
+        places = [*zip(GENERATED_MARKS, (0, len(new) - 1), strict=True)]
+        places += [(mark.name, int(np.searchsorted(ends, mark.span[1]))) for mark in found]
+        marks += [(ids[i], name, first + place) for name, place in dict.fromkeys(places)]
+        described.append((text, stopped, prompt_ids[i], samples[i]))
+        answers.append((prediction, correct, None))
+        spans.append([first, first + max(len(pieces), 1)])
+        counts.update([stopped], unanswered=prediction is None and right is not None, empty=not pieces)
+
+    notes = [*prompts.notes, *stop_notes(counts, len(ids), sampling.max_new_tokens, limits)]
+    if counts["unanswered"]:
+        notes.append(f"{counts['unanswered']:,} of the texts have no finished answer, and count as wrong.")
+    if counts["empty"]:
+        notes.append(f"{counts['empty']:,} of the texts are only the token that ends them.")
+    labels = _renamed(prompts.labels, notes)[owners].drop("example_id")
+    own = pl.DataFrame(described, COLUMNS, orient="row").select(pl.Series("example_id", ids), pl.all())
+    keys = own.select("example_id", _prompt="prompt_id")
+    of_prompts = keys.join(
+        prompts.marks.rename({"example_id": "_prompt"}), on="_prompt", maintain_order="left_right"
+    )
+    of_replies = pl.DataFrame(
+        marks, {"example_id": pl.Int64, "mark": pl.String, "position": pl.Int64}, orient="row"
+    )
+    sequences = [
+        np.append(prompts.sequence(each), new) for each, new in zip(owners, continuations, strict=True)
+    ]
+    tokens, starts = np.concatenate(sequences).astype(np.int32), np.cumsum([0, *map(len, sequences)])
+    return Corpus(
+        labels=own.hstack(labels.get_columns()),
+        prompts=lines.with_columns(content=pl.Series(spans)) if rules.averaged else lines,
+        marks=pl.concat([of_prompts.drop("_prompt"), of_replies], how="diagonal").sort(
+            "example_id", maintain_order=True
+        ),
+        tokens=tokens,
+        starts=starts,
+        digest=xxhash.xxh3_128_hexdigest(request.encode() + tokens.tobytes() + starts.tobytes()),
+        notes=notes,
+        prompt_lengths=lengths,
+        answers=pl.DataFrame(answers, ANSWER_COLUMNS, orient="row"),
+    )
+
+
+def _renamed(labels: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
+    for name in [each for each in labels.columns if each.lower() in TAKEN]:
+        kept = f"label_{name}"
+        while kept.lower() in map(str.lower, labels.columns):
+            kept += "_"
+        labels = labels.rename({name: kept})
+        notes.append(f"The column {name!r} is kept as {kept}.")
+    return labels

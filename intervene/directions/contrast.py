@@ -1,0 +1,196 @@
+"""`direction`: the mean difference between the two sides of contrast pairs, at each layer."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import polars as pl
+
+from ...analyze.common.result import Findings, fingerprint
+from ...analyze.common.samples import (
+    choose_samples,
+    codes,
+    distinct_rows,
+    drop_missing,
+    link,
+    require_run,
+    row_keys,
+    site_table,
+)
+from ...schemas import options as o
+from ...schemas.options import Flag, saved_arguments
+from ...schemas.sites import SITES, Site, choose_layers, format_numbers, parse_names, require_site
+from ...store.runs import Run
+from ...system.errors import InputError, require_at_least, require_choice
+from ...tasks.prompts import Prompts
+from ..experiment import Loading, obtain_with_model
+from ..steering.changes import class_toward
+from ..texts.new_prompts import NewPrompts
+from .agreement import agreement
+from .result import DirectionResult, export_format
+
+if TYPE_CHECKING:
+    from ..experiment import OpenEditor
+
+OF_A_FILE = ("positive", "negative", "chat", "chat_kwargs", "system")
+OF_A_LABEL = ("target", "value", "group", "where")
+
+
+def direction(
+    run: Run,
+    *,
+    prompts: Annotated[Any, Flag("A file with a pair of texts on each line.", "FILE")] = None,
+    positive: Annotated[str, Flag("Its column to move toward.", "COLUMN")] = "positive",
+    negative: Annotated[str, Flag("Its column to move away from.", "COLUMN")] = "negative",
+    target: Annotated[str | None, Flag("Or a label that parts the run's own examples.", "LABEL")] = None,
+    value: Annotated[Any, Flag("The class to move toward. Default: the last of two.")] = None,
+    group: Annotated[str | None, Flag("The label that the examples of a pair share.", "LABEL")] = None,
+    where: o.Where = None,
+    at: o.At = "last",
+    site: o.OneSite = "resid_post",
+    layers: o.Layers = None,
+    chat: o.NewChat = None,
+    chat_kwargs: o.ChatKwargs = None,
+    system: o.System = None,
+    out: Annotated[
+        o.Location | None, Flag("Also write a .safetensors or .npy file.", "FILE", saved=False)
+    ] = None,
+    seed: o.Seed = 0,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    trust_remote_code: o.Trust = False,
+    recompute: o.Recompute = False,
+) -> DirectionResult:
+    """Measure a direction to steer with. Pairs in `prompts` go through the run's model; a `target` needs none.
+
+    From Python, `prompts` can be a list of (positive, negative). docs/steering.md describes each option.
+    """
+    params = saved_arguments(
+        direction, locals(), apart=("prompts", *(OF_A_FILE if prompts is None else OF_A_LABEL))
+    )
+    require_site(site, SITES)
+    require_at_least(0, seed=seed)
+    if (prompts is None) == (target is None):
+        raise InputError("Give a file of pairs with --prompts, or a label of the run with --target.")
+    if prompts is not None and any(each is not None for each in (value, group, where)):
+        raise InputError("--value, --group and --where go with --target.")
+    if prompts is None and any(each is not None for each in (chat, chat_kwargs, system)):
+        raise InputError("--chat, --chat-kwargs and --system go with --prompts.")
+    every = range(require_run(run).manifest.model.n_layers)
+    chosen = run.choose_layers(layers) if prompts is None else choose_layers(layers, every)
+    sites = [Site(site, layer) for layer in chosen]
+    params |= {"layers": format_numbers(chosen), "target": target}
+    if out is not None:
+        export_format(out, len(sites))
+    if prompts is None:
+        result = _of_a_label(run, sites, params | {"value": None if value is None else str(value)}, recompute)
+    else:
+        result = _of_pairs(run, sites, prompts, params, Loading(model, device, trust_remote_code), recompute)
+    if out is not None:
+        result.export(out)
+    return result
+
+
+def _of_a_label(run: Run, sites: list[Site], params: dict[str, Any], recompute: bool) -> DirectionResult:
+    """A group's difference is the mean of its samples of the class, less that of its others."""
+    target, group, notes = params["target"], params["group"], list[str]()
+    index = drop_missing(
+        choose_samples(run, params["at"], params["where"], [target, group]), [target, group], notes
+    )
+    toward = class_toward(index[target].unique().sort().to_list(), target, params["value"])
+    has = (index[target] == toward).to_numpy()
+    groups = codes(index[group]) if group else np.zeros(index.height, int)
+    sizes = np.array([np.bincount(groups, side) for side in (~has, has)])
+    if not (whole := sizes.all(0)).any():
+        raise InputError(f"No value of {group} has examples both with and without {target} = {toward}.")
+    if not whole.all():
+        notes.append(
+            f"Left out {(~whole).sum():,} of {len(whole):,} values of {group}, which have only one side."
+        )
+    weights = np.where(has, 1, -1) / sizes[has.astype(int), groups]
+
+    def compute() -> Findings:
+        differences, norms = [], []
+        for site in sites:
+            own, total = np.zeros((len(whole), run.width)), 0.0
+            for lines, values in run.stream(site, index):
+                np.add.at(own, groups[lines], values * weights[lines, None])
+                total += np.linalg.norm(values, axis=1).sum(dtype=float)
+            differences.append(own[whole])
+            norms.append(total / index.height)
+        related = link([groups, row_keys(run, index)])[np.unique(groups, return_index=True)[1]][whole]
+        return _findings(
+            run, sites, differences, norms, f"{target} = {toward}", related, params["seed"], notes
+        )
+
+    chosen = fingerprint(index, "example_id", "position")
+    return DirectionResult.obtain(run, params, chosen, compute, recompute, sites).announce()
+
+
+def _of_pairs(
+    run: Run, sites: list[Site], prompts: Any, params: dict[str, Any], loading: Loading, recompute: bool
+) -> DirectionResult:
+    columns, (at, *more) = [params["positive"], params["negative"]], parse_names(params["at"]) or [""]
+    if columns[0] == columns[1]:
+        raise InputError("--positive and --negative need two different columns.")
+    if isinstance(prompts, Sequence) and prompts and all(isinstance(each, tuple | list) for each in prompts):
+        if set(map(len, prompts)) != {2}:
+            raise InputError("Each pair must be two texts: (positive, negative).")
+        prompts = [dict(zip(columns, each, strict=True)) for each in prompts]
+    framing = params["chat"], params["chat_kwargs"], params["system"]
+    sides = [NewPrompts(run, Prompts(prompts=prompts, text_column=name), *framing) for name in columns]
+    valid = ["last", "mean"] + ["content_end"] * sides[0].frame.chat
+    require_choice("--at for new text", params["at"] if more else at, valid)
+    params["prompts"] = sides[0].params(None)["prompts"]
+
+    def compute(open_editor: "OpenEditor") -> Findings:
+        with open_editor() as editor:
+            texts = [text for side in sides for text in side.encode(editor)]
+            places = [text.content if at == "mean" else text.marks[at] for text in texts]
+            found = editor.read_at([text.tokens for text in texts], places, sites)
+        values = [np.concatenate([each[site] for each in found]).astype(float) for site in sites]
+        norms = [float(np.linalg.norm(each, axis=1).mean()) for each in values]
+        differences = [np.subtract(*np.split(each, 2)) for each in values]
+        same = np.split(distinct_rows([text.tokens for text in texts])[1], 2)
+        if (same[0] == same[1]).all():
+            raise InputError("In every pair the two texts are the same, so they give no direction.")
+        return _findings(run, sites, differences, norms, columns[0], _sharing(*same), params["seed"], notes)
+
+    notes = list(sides[0].notes)
+    chosen = [side.digest for side in sides]
+    return obtain_with_model(DirectionResult, run, params, chosen, compute, loading, recompute, ())
+
+
+def _sharing(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+    """Numbers the sets of pairs that are joined by a text."""
+    pairs = np.tile(np.arange(len(positives)), 2)
+    return link([pairs, np.append(positives, negatives)])[: len(positives)]
+
+
+def _findings(
+    run: Run,
+    sites: list[Site],
+    differences: list[np.ndarray],
+    norms: list[float],
+    toward: str,
+    related: np.ndarray,
+    seed: int,
+    notes: list[str],
+) -> Findings:
+    vectors = {
+        str(site): each.mean(0).astype(np.float32) for site, each in zip(sites, differences, strict=True)
+    }
+    floats: dict[str, Any] = dict.fromkeys(("cosine", "held_out", "p_value"), pl.Float64)
+    table = site_table(sites).with_columns(
+        norm=np.linalg.norm(list(vectors.values()), axis=1).astype(float), stream_norm=pl.Series(norms)
+    )
+    # Pairs that share a text would agree through it, so each set of them is tested as one.
+    order, (_, sizes) = np.argsort(related, kind="stable"), np.unique(related, return_counts=True)
+    if len(sizes) < len(related):
+        notes.append(
+            f"Pairs that share a text are tested as one, which leaves {len(sizes):,} of {len(related):,}."
+        )
+    sums = [np.add.reduceat(each[order], np.cumsum(sizes) - sizes) for each in differences]
+    table = table.hstack(pl.DataFrame(agreement(sums, seed), floats))
+    summary = {"toward": toward, "pairs": len(sizes), "model": run.manifest.model.name}
+    return Findings({"direction_results": table}, summary, notes, vectors)

@@ -1,0 +1,82 @@
+"""What `steer` is asked to do to the stream, whichever prompts it does it to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from ...analyze.probes.result import ProbeResult
+from ...schemas.sites import Site
+from ...store.runs import Run
+from ...system.atomic import digest
+from ...system.errors import InputError, require_choice
+from ..directions.given import Given, is_file, sites_to_steer
+from ..directions.result import DirectionResult
+from .changes import find_direction
+from .streams import Streams
+
+
+@dataclass(frozen=True)
+class Aim:
+    sites: list[Site]
+    probe: ProbeResult | None
+    label: str | None
+    given: Given | None
+    ablate: str | None
+    value: Any
+
+    @classmethod
+    def of(cls, run: Run, options: dict[str, Any]) -> Self:
+        direction, ablate, label, given = options["direction"], options["ablate"], None, None
+        probe = None if options["probe"] is None else ProbeResult.find(run, options["probe"])
+        if ablate is not None:
+            require_choice("--ablate", ablate, ("zero", "mean", "direction"))
+        if (probe is not None) + (direction is not None) + (ablate in ("zero", "mean")) != 1:
+            raise InputError("Give one of --probe, --direction, --ablate zero and --ablate mean.")
+        if isinstance(direction, str) and not is_file(direction):
+            if direction.startswith(f"{DirectionResult.kind}-") and direction not in run.examples.columns:
+                given = Given.read(DirectionResult.find(run, direction))
+            else:
+                label = direction
+        elif direction is not None:
+            given = Given.read(direction)
+        n_layers = run.manifest.model.n_layers
+        sites = sites_to_steer(given, options["site"], options["layer"], options["layers"], n_layers)
+        return cls(sites, probe, label, given, ablate, options["value"])
+
+    @property
+    def params(self) -> dict[str, Any]:
+        own = {
+            "probe": self.probe and self.probe.id,
+            "value": None if self.value is None else str(self.value),
+        }
+        if name := self.given.name if self.given else self.label:
+            own["direction"] = name
+        return own | {"site": self.sites[0].name}
+
+    def digests(self, width: int) -> list[str]:
+        """Of the vectors that `params` do not decide."""
+        return [digest(np.float32(self.given.at(site, width)).tobytes()) for site in self.sites if self.given]
+
+    def vector(self, streams: Streams, site: Site, reference: pl.DataFrame, notes: list[str]) -> np.ndarray:
+        """What a strength of 1 adds."""
+        if self.given:
+            return self.given.at(site, streams.run.width)
+        return find_direction(streams, site, reference, self.probe, self.label, self.value, notes)
+
+
+def parse_strengths(strengths: str | Sequence[float]) -> list[float]:
+    try:
+        numbers = sorted(
+            {
+                float(each)
+                for each in (strengths.split(",") if isinstance(strengths, str) else np.ravel(strengths))
+            }
+        )
+    except ValueError:
+        numbers = []
+    if not numbers or not np.isfinite(numbers).all():
+        raise InputError(f"Cannot read the strengths {strengths!r}. Write numbers, such as -2,1,4.")
+    return numbers
