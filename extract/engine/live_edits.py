@@ -39,7 +39,7 @@ def live_edits(loaded: LoadedModel, edits: Sequence[Edit]) -> Iterator[None]:
     adapter, exact = _checked(loaded, {edit.site for edit in edits})
     hooks, follower = Hooks(adapter, exact), _Follower(adapter, edits)
     for edit in edits:  # all that can be told without a prompt
-        follower.place(edit, None)
+        follower.place(edit, _fitting_length(edit))
     forward, generate = model.forward, model.generate
     signature = inspect.signature(forward)
 
@@ -77,6 +77,13 @@ def _checked(loaded: LoadedModel, names: set[str]) -> tuple[Adapter, bool]:
     return adapter, exact
 
 
+def _fitting_length(edit: Edit) -> int:
+    """That of a prompt which has all of the edit's positions."""
+    if numbers := [abs(each) for each in edit.places if not isinstance(each, str)]:
+        return 2 * max(numbers) + 2
+    return len(edit.values) if np.ndim(edit.values) == 2 else 2
+
+
 def _inputs(given: dict[str, Any]) -> Tensor | None:
     return next((given[key] for key in ("input_ids", "inputs_embeds") if given.get(key) is not None), None)
 
@@ -92,13 +99,9 @@ class _Follower(threading.local):
         self.width, self.prompts = 0, list[tuple[np.ndarray, list[list[Edit]]]]()
         """The prompts' columns, padding included; and for each, those of its tokens, and each edit's parts."""
 
-    def place(self, edit: Edit, length: int | None) -> list[Edit]:
+    def place(self, edit: Edit, length: int) -> list[Edit]:
         adapter = self.adapter
         width = adapter.width if edit.site in SITES else adapter.inner.width(edit.site)
-        if length is None:
-            numbers = [abs(each) for each in edit.places if not isinstance(each, str)]
-            length = len(edit.values) if np.ndim(edit.values) == 2 and not numbers else 2
-            length = max([length, *(2 * each + 2 for each in numbers)])
         return edit.while_generating({"last": [length - 1]}, length, len(adapter.blocks), width)
 
     @contextmanager

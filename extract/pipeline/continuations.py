@@ -39,7 +39,7 @@ def with_continuations(
     request: str,
 ) -> Corpus:
     """`continuations` has each prompt's samples in turn. `request` is a digest of all but them."""
-    owners = np.repeat(np.arange(len(prompts)), sampling.samples)
+    owners = np.repeat(np.arange(len(prompts)), sampling.samples).tolist()
     lengths, lines = np.diff(prompts.starts)[owners], prompts.prompts[owners]
     prompt_ids = prompts.labels["example_id"].to_numpy()[owners]
     samples = np.tile(np.arange(sampling.samples), len(prompts))

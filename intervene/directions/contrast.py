@@ -101,7 +101,7 @@ def _of_a_label(run: Run, sites: list[Site], params: dict[str, Any], recompute: 
     has = (index[target] == toward).to_numpy()
     groups = codes(index[group]) if group else np.zeros(index.height, int)
     sizes = np.array([np.bincount(groups, side) for side in (~has, has)])
-    if not (whole := sizes.all(0)).any():
+    if not (whole := sizes.min(0) > 0).any():
         raise InputError(f"No value of {group} has examples both with and without {target} = {toward}.")
     if not whole.all():
         notes.append(

@@ -61,7 +61,7 @@ class DirectionResult(Result):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch, scratch.open("wb") as file:
             if format == ".npy":
-                np.save(file, *vectors.values())
+                np.save(file, next(iter(vectors.values())))
             else:
                 file.write(save(vectors, {"model": self.summary["model"], "toward": self.summary["toward"]}))
         return path

@@ -22,8 +22,7 @@ LEFT = 110
 
 
 def _shown(text: str) -> str:
-    """SVG would drop spaces at the ends."""
-    return printable(text.replace("\n", "↵")).replace(" ", "\u00a0")
+    return printable(text.replace("\n", "↵"))
 
 
 def _placed(frame: pl.DataFrame) -> alt.Chart:
@@ -46,7 +45,7 @@ def steered_chart(parts: list[pl.DataFrame], params: dict[str, Any]) -> Any:
 def _side_by_side(part: pl.DataFrame) -> Any:
     """A row for each strength, with the steered text on the left."""
     xs = {"none": LEFT, "steered": LEFT, "random": LEFT + (COLUMN + 3) * LETTER}
-    words = [
+    words: list[tuple[float, float, str, str]] = [
         (xs[edit], 0, text, "black")
         for edit, text in (("steered", "The direction"), ("random", "A random one"))
     ]
@@ -56,7 +55,7 @@ def _side_by_side(part: pl.DataFrame) -> Any:
         label = "no edit" if not edited else "removed" if strength is None else f"strength {strength:+g}"
         words.append((0, y, label, "black" if not edited else ORANGE if (strength or 0) < 0 else BLUE))
         for edit, text, perplexity, repeated in row.select("edit", "text", "perplexity", "repeated").rows():
-            wrapped = textwrap.wrap(printable(text.replace("\n", "↵")), COLUMN)
+            wrapped = textwrap.wrap(_shown(text), COLUMN)
             lines = [piece for line in wrapped for piece in chop_cells(line, COLUMN)]
             lines = lines if len(lines) <= MOST_LINES else [*lines[: MOST_LINES - 1], "…"]
             words += [(xs[edit], y + n * LINE, line, "black") for n, line in enumerate(lines)]
@@ -79,7 +78,7 @@ def monitor_chart(
     boxes, y = [], 0.0
     for part in parts:
         column = 0
-        for line in part.head(MOST_TOKENS).select("position", "token", "score").to_dicts():
+        for line in part.head(MOST_TOKENS).select("position", "token", "score", "shade").to_dicts():
             text = _shown(line["token"])[:PAGE]
             if column + (size := cell_len(text)) > PAGE:
                 column, y = 0, y + LINE + 2
@@ -89,7 +88,9 @@ def monitor_chart(
             )
             column = PAGE + 1 if line["token"].endswith("\n") else column + size
         y += 2 * LINE
-    frame = pl.DataFrame(boxes)
+    # Vega trims a text's spaces, so each is moved past its own.
+    spaces = pl.col("text").str.extract("^( *)").str.len_chars()
+    frame = pl.DataFrame(boxes).with_columns(start=pl.col("x") + LETTER * spaces)
     scale = alt.Scale(
         domain=[ends[0], sum(ends) / 2, ends[1]], range=[ORANGE, "white", BLUE], clamp=True, interpolate="rgb"
     )
@@ -97,9 +98,11 @@ def monitor_chart(
     colours = base.mark_rect(opacity=0.7).encode(
         alt.X2("x2:Q"),
         alt.Y2("y2:Q"),
-        alt.Color("score:Q", scale=scale, title=None, legend=alt.Legend(gradientLength=100)),
+        alt.Color("shade:Q", scale=scale, title=None, legend=alt.Legend(gradientLength=100)),
     )
-    words = base.mark_text(baseline="top", dy=3, **FONT).encode(alt.Text("text:N"))
+    words = base.mark_text(baseline="top", dy=3, **FONT).encode(
+        alt.Text("text:N"), alt.X("start:Q", scale=None)
+    )
     if total > len(parts):
         place += f"; the first {len(parts)} of {total:,} texts"
     if any(part.height > MOST_TOKENS for part in parts):

@@ -27,6 +27,7 @@ from .new_prompts import NewPrompts, Text, read_texts
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
 
+OUTLYING = 10
 FOR_TEXTS = (
     *("text_column", "site", "layer", "head", "value", "chat", "chat_kwargs", "system"),
     *("max_new_tokens", "temperature", "top_p"),
@@ -177,9 +178,19 @@ def _score(
             "token": spell_out(editor.run.tokenizer, sequence.tolist()),
             "generated": positions >= len(text.tokens),
         }
-        frame = pl.DataFrame(columns | _columns(fitted, values, toward))
+        frame = pl.DataFrame(
+            columns | _columns(fitted, values, toward) | {"norm": np.linalg.norm(values, axis=1)}
+        )
         frames.append(frame.select(pl.lit(text.id, pl.Int64).alias("prompt_id"), pl.all()))
-    return pl.concat(frames)
+    table = pl.concat(frames).with_columns(
+        outlier=pl.col("norm") > OUTLYING * pl.col("norm").quantile(0.5, "lower")
+    )
+    if count := table["outlier"].sum():
+        notes.append(
+            f"At {count:,} of {table.height:,} tokens the activation is over {OUTLYING} times its usual length, as a "
+            "text's first often is. Their scores say little, and are not coloured."
+        )
+    return table.drop("norm")
 
 
 def _columns(fitted: FittedProbe, values: np.ndarray, toward: Any) -> dict[str, Any]:

@@ -42,24 +42,24 @@ class MonitorResult(Result):
 
     @property
     def ends(self) -> tuple[float, float]:
-        """The scores that get the full colours. A first token's stream is often huge, and does not set them."""
+        """The scores that get the full colours."""
         if self.summary["measure"] == "probability":
             return 0, 1
-        later = self.table.filter(pl.col("position") > 0)
-        low, high = np.quantile(
-            (later if later.height else self.table)["score"].to_numpy(), [0.02, 0.98]
-        ).tolist()
+        scores = self.table.filter(outlier=False)["score"].to_numpy()
+        low, high = np.quantile(scores, [0.02, 0.98]).tolist()
         if self.summary["measure"] == "margin":
             low, high = -max(-low, high), max(-low, high)
         return (low, high) if low < high else (low - 1, high + 1)
 
     @property
     def firsts(self) -> list[pl.DataFrame]:
-        return self.table.partition_by("prompt_id", maintain_order=True)[:SHOWN]
+        """The first texts, with the score that each token is coloured by."""
+        shade = pl.when("outlier").then(sum(self.ends) / 2).otherwise("score")
+        return self.table.with_columns(shade=shade).partition_by("prompt_id", maintain_order=True)[:SHOWN]
 
     def displays(self) -> list[pl.DataFrame]:
         tokens, texts = super().displays()
-        unused = ["token_id"] + ["generated"] * (not tokens["generated"].any())
+        unused = ["token_id"] + [name for name in ("generated", "outlier") if not tokens[name].any()]
         return [tokens.drop(unused), texts] if tokens.height <= LISTED else [texts]
 
     def highlighted(self) -> Any:
@@ -67,14 +67,12 @@ class MonitorResult(Result):
 
         (low, high), text = self.ends, Text()
         for part in self.firsts:
-            for token, score in part.select("token", "score").rows():
+            for token, score in part.select("token", "shade").rows():
                 lean = float(np.clip(2 * (score - low) / (high - low) - 1, -1, 1))
                 red, green, blue = (255 + 0.7 * abs(lean) * ((HIGH if lean > 0 else LOW) - 255)).astype(int)
                 text.append(printable(token), f"black on rgb({red},{green},{blue})")
             text.append("\n")
-        return text.append(
-            printable(f"The {self.measure}: orange is {low:.3g} or less, and blue {high:.3g} or more.")
-        )
+        return text.append(printable(f"The {self.measure}, from {low:.3g} in orange to {high:.3g} in blue."))
 
     def sentence(self) -> str:
         lasts = self["monitor_results"]["last"].to_numpy()

@@ -160,7 +160,7 @@ def _settings(
     for site in aim.sites:
         vector = aim.vector(streams, site, reference, notes)
         null = random_directions(streams, site, reference, params["controls"], params["seed"], notes)
-        vectors[site] = np.vstack([vector, null * np.linalg.norm(vector)])
+        vectors[site] = np.vstack([vector, _apart(null, vector)])
         lengths = [np.linalg.norm(each, axis=1) for each in streams.blocks(site, reference)]
         stream_norms.append(float(np.concatenate(lengths).mean()))
     settings = [Setting("none", None if aim.ablate else 0.0, 0, {})]
@@ -171,6 +171,14 @@ def _settings(
         "norms": [float(np.linalg.norm(each[0])) for each in vectors.values()],
         "stream_norms": stream_norms,
     }
+
+
+def _apart(null: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """As long as the vector, and at right angles to it. Contrast pairs vary most along it, so draws would too."""
+    if not (length := np.linalg.norm(vector)):
+        raise InputError("The direction is zero at a chosen layer. Choose a later one.")
+    rest = null - np.outer(null @ vector, vector) / length**2
+    return rest * length / np.linalg.norm(rest, axis=1, keepdims=True)
 
 
 def _write(
