@@ -90,13 +90,20 @@ def require_in_prompt(run: Run, places: pl.DataFrame) -> None:
         )
 
 
+def one_per_prompt(run: Run, lines: pl.DataFrame) -> pl.DataFrame:
+    """Those of each prompt's first sample among them. An edit of a prompt is the same for all of its samples."""
+    if run.samples_per_prompt == 1:
+        return lines
+    return lines.filter(pl.col("example_id") == pl.min("example_id").over("prompt_id"))
+
+
 def matching_ids(run: Run, where: str | None) -> list[int]:
     examples = require_run(run).examples
     if where is not None:
         examples = examples.filter(run.store.matches(examples.with_columns(run=pl.lit(run.name)), where))
     if examples.is_empty():
         raise InputError(f"No example of {run.name!r} is left where {where}.")
-    return examples["example_id"].to_list()
+    return one_per_prompt(run, examples)["example_id"].to_list()
 
 
 def draw(ids: Sequence[int], sample: int | None, seed: int) -> list[int]:
@@ -158,11 +165,11 @@ def edited_samples(
     ids = (
         find_examples(run, example, prompt)
         if named
-        else draw(index["example_id"].unique().sort().to_list(), sample, seed)
+        else draw(one_per_prompt(run, index)["example_id"].unique().sort().to_list(), sample, seed)
     )
     if (index := index.filter(pl.col("example_id").is_in(ids))).is_empty():
         raise InputError(f"Example {ids[0]} has no such mark, or does not pass --where.")
-    return index.unique(["example_id", "position"], keep="first", maintain_order=True)
+    return one_per_prompt(run, index).unique(["example_id", "position"], keep="first", maintain_order=True)
 
 
 def partners(run: Run, pairs: str) -> dict[int, int]:

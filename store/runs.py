@@ -142,6 +142,13 @@ class Run(RunFiles):
     def marks(self) -> pl.DataFrame:
         return self._table("marks")
 
+    @cached_property
+    def prompt_marks(self) -> pl.DataFrame:
+        """The lines of `marks` that are not on generated tokens."""
+        if not self.manifest.task.generation:
+            return self.marks
+        return self.marks.join(self.tokens.filter("generated"), on=KEY, how="anti", maintain_order="left")
+
     def samples(self, *, at: Names | None = None, where: str | None = None) -> pl.DataFrame:
         """The `index` that `activations` would return."""
         names = parse_names(at)

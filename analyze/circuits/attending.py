@@ -157,7 +157,10 @@ def _averages(run: Run, index: pl.DataFrame, heads: Units, params: dict[str, Any
         index = index.with_columns(mark=pl.lit("all"))
     lines, notes = [], []
     for (source,), samples in index.partition_by("mark", as_dict=True).items():
-        for name in asked or [each for each in marks if each not in (source, "last")] or list(RELATIVE):
+        others = [each for each in marks if each not in (source, "last")]
+        for name in (
+            asked or [each for each in others if _attended(run, samples, each).height] or list(RELATIVE)
+        ):
             keys = _attended(run, samples, name)
             missing = samples.height - keys["line"].n_unique()
             if missing and (asked or keys.height):

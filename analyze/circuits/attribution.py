@@ -9,8 +9,8 @@ import polars as pl
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Site, format_numbers
-from ...store.runs import Run
-from ...store.vocabulary import spell_answer, token_texts
+from ...store.runs import KEY, Run
+from ...store.vocabulary import decode_after, spell_answer, token_texts
 from ...system.errors import InputError, require_at_least
 from ...system.terminal import track
 from ..common.intervals import Jackknife
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import altair as alt
 
 SHOWN = 15
+CONTEXT = 16
 SCHEMA: dict[str, Any] = {"part": pl.String, "layer": pl.Int64, "head": pl.Int64}
 
 
@@ -116,13 +117,26 @@ def _inner(half: Site) -> Site:
     return Site("z" if half.name == "attn_out" else "neurons", half.layer)
 
 
+def _texts_before(run: Run, index: pl.DataFrame) -> list[str]:
+    """What a value is spelled after: the prompt, or at a generated token the end of the text so far."""
+    texts = index["prompt"].to_list()
+    if run.manifest.task.generation:
+        tokens = dict(run.tokens.group_by("example_id").agg("token_id").rows())
+        for line, (example, position, generated) in enumerate(index.select(*KEY, "generated").rows()):
+            if generated:
+                texts[line] = decode_after(run.tokenizer, [tokens[example][: position + 1][-CONTEXT:]])[0]
+    return texts
+
+
 def _first_tokens(
     run: Run, index: pl.DataFrame, labels: list[str], notes: list[str]
 ) -> tuple[pl.DataFrame, np.ndarray]:
     """The samples that can be scored, and (n, labels) the first token of each value as an answer."""
     spelled = [
         [spell_answer(run.tokenizer, prompt, value) or [-1] for value in values]
-        for prompt, *values in zip(index["prompt"], *(index[label] for label in labels), strict=True)
+        for prompt, *values in zip(
+            _texts_before(run, index), *(index[label] for label in labels), strict=True
+        )
     ]
     tokens = np.array([[each[0] for each in line] for line in spelled])
     usable = (tokens >= 0).all(1) & (tokens[:, 1:] != tokens[:, :1]).all(1)

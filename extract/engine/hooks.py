@@ -46,8 +46,9 @@ class _Current(threading.local):
 class Hooks:
     """With `exact`, `attn_out` and `mlp_out` are modules' outputs. Otherwise they are the stream's differences."""
 
-    def __init__(self, adapter: Adapter, exact: bool) -> None:
-        self.adapter, self.exact, self.current = adapter, exact, _Current()
+    def __init__(self, adapter: Adapter, exact: bool, first: bool = False) -> None:
+        """With `first`, other hooks on a block see its edited output. Otherwise these see what they return."""
+        self.adapter, self.exact, self.first, self.current = adapter, exact, first, _Current()
         self.extra_outputs: int | None = None
         """How many things a block returns after the stream, or None if it returns the bare tensor."""
         self._attached = False
@@ -107,7 +108,7 @@ class _Tap(threading.local):
             stack.enter_context(module.register_forward_hook(partial(self._keep, Site(name, self.pre.layer))))
         if not layout.parallel:
             stack.enter_context(block.get_submodule(layout.mlp[0]).register_forward_pre_hook(self._enter_mlp))
-        stack.enter_context(block.register_forward_hook(self._leave))
+        stack.enter_context(block.register_forward_hook(self._leave, prepend=self.hooks.first))
         self._attach_inside(stack)
 
     def _attach_inside(self, stack: ExitStack) -> None:

@@ -3,13 +3,12 @@
 import inspect
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...schemas.edits import Edit
@@ -26,6 +25,7 @@ from .edits import edited
 from .hooks import Hooks
 from .loaded_model import BEING_EDITED, LoadedModel
 
+PROMPT_MASK = "_midstream_prompt_mask"
 Rows = list[tuple[Edit, list[np.ndarray]]]
 """Edits, each with the rows of a pass that it takes in each sequence."""
 
@@ -37,17 +37,24 @@ def live_edits(loaded: LoadedModel, edits: Sequence[Edit]) -> Iterator[None]:
     for edit in edits:
         require_site(edit.site, EDITABLE)
     adapter, exact = _checked(loaded, {edit.site for edit in edits})
-    hooks, follower = Hooks(adapter, exact), _Follower(adapter, edits)
+    hooks, follower = Hooks(adapter, exact, first=True), _Follower(adapter, edits)
     for edit in edits:  # all that can be told without a prompt
         follower.place(edit, _fitting_length(edit))
-    forward, generate = model.forward, model.generate
-    signature = inspect.signature(forward)
+    generate = model.generate
 
-    @wraps(forward)
-    def edited_forward(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(signature.parameters, args, strict=False)) | kwargs
-        with hooks.visiting(_Pass(follower.rows(given))):
-            return forward(*args, **kwargs)
+    def edited_forward(forward: Any) -> Any:
+        names = inspect.signature(forward).parameters
+
+        @wraps(forward)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if hooks.current.visitor:  # the model is calling its base
+                return forward(*args, **kwargs)
+            with hooks.visiting(_Pass(follower.rows(dict(zip(names, args, strict=False)) | kwargs))):
+                output = forward(*args, **kwargs)
+            follower.label_cache(output)
+            return output
+
+        return call
 
     @wraps(generate)
     def edited_generate(*args: Any, **kwargs: Any) -> Any:
@@ -58,7 +65,8 @@ def live_edits(loaded: LoadedModel, edits: Sequence[Edit]) -> Iterator[None]:
         if any(edit.site in ("k", "v") for edit in edits):
             stack.enter_context(ungrouped(adapter))
         stack.enter_context(hooks.attached({edit.layer for edit in edits}))
-        stack.enter_context(replaced(model, "forward", edited_forward))
+        for module in {model, model.base_model}:
+            stack.enter_context(replaced(module, "forward", edited_forward(module.forward)))
         stack.enter_context(replaced(model, "generate", edited_generate))
         stack.enter_context(replaced(model, BEING_EDITED, True))
         yield
@@ -88,16 +96,24 @@ def _inputs(given: dict[str, Any]) -> Tensor | None:
     return next((given[key] for key in ("input_ids", "inputs_embeds") if given.get(key) is not None), None)
 
 
+def _mask(given: dict[str, Any], past: int) -> np.ndarray:
+    inputs, mask = _inputs(given), given.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        return mask.cpu().numpy().copy()
+    return np.ones((1, 1) if inputs is None else (len(inputs), past + inputs.shape[1]))
+
+
 class _Follower(threading.local):
     """Which tokens of a pass are the prompt's.
 
-    In `generate`, the prompt is what that was given. Elsewhere it is a pass with nothing in its cache.
+    In `generate`, the prompt is what that was given. Elsewhere a pass ends a prompt, unless its cache is from
+    an edited one.
     """
 
     def __init__(self, adapter: Adapter, edits: Sequence[Edit]) -> None:
         self.adapter, self.edits, self.in_generate = adapter, edits, False
-        self.width, self.prompts = 0, list[tuple[np.ndarray, list[list[Edit]]]]()
-        """The prompts' columns, padding included; and for each, those of its tokens, and each edit's parts."""
+        self.mask, self.prompts = np.ones((0, 0)), list[tuple[np.ndarray, list[list[Edit]]]]()
+        """The prompts' attention mask; and for each prompt, the columns of its tokens, and each edit's parts."""
 
     def place(self, edit: Edit, length: int) -> list[Edit]:
         adapter = self.adapter
@@ -108,22 +124,25 @@ class _Follower(threading.local):
     def generating(self, given: dict[str, Any]) -> Iterator[None]:
         if given.get("inputs_embeds") is not None:
             given = given | {"input_ids": None}
-        self._begin(given)
+        self._begin(_mask(given, 0))
         self.in_generate = True
         try:
             yield
         finally:
             self.in_generate = False
 
-    def _begin(self, given: dict[str, Any]) -> None:
-        inputs, mask = _inputs(given), given.get("attention_mask")
-        if not isinstance(mask, Tensor) or mask.ndim != 2:
-            mask = torch.ones((1, 1) if inputs is None else inputs.shape[:2])
-        columns = list(map(np.flatnonzero, mask.cpu().numpy()))
+    def label_cache(self, output: Any) -> None:
+        """Its prompt goes with a cache, and with any copy of it."""
+        for each in output.values() if isinstance(output, Mapping) else output:
+            if hasattr(each, "get_seq_length"):
+                setattr(each, PROMPT_MASK, self.mask)
+
+    def _begin(self, mask: np.ndarray) -> None:
+        columns = list(map(np.flatnonzero, mask))
         if not all(map(len, columns)):
             raise InputError("A prompt is empty.")
         placed = {size: [self.place(edit, size) for edit in self.edits] for size in set(map(len, columns))}
-        self.width, self.prompts = mask.shape[1], [(own, placed[len(own)]) for own in columns]
+        self.mask, self.prompts = mask, [(own, placed[len(own)]) for own in columns]
 
     def rows(self, given: dict[str, Any]) -> dict[Site, Rows]:
         """For a call of the model with these arguments."""
@@ -131,8 +150,9 @@ class _Follower(threading.local):
             return {}
         cache = given.get("cache", given.get("past_key_values"))
         past, (count, length) = 0 if cache is None else int(cache.get_seq_length()), inputs.shape[:2]
-        if not self.in_generate and not (past and self.prompts):
-            self._begin(given)
+        if not self.in_generate:
+            earlier = getattr(cache, PROMPT_MASK, None) if past else None
+            self._begin(_mask(given, past) if earlier is None else earlier)
         found: dict[Site, Rows] = defaultdict(list)
         for number, edit in enumerate(self.edits):
             for part, first in enumerate(self.prompts[0][1][number]):
@@ -146,8 +166,8 @@ class _Follower(threading.local):
 
     def _columns(self, edit: Edit, own: np.ndarray, start: int, stop: int) -> np.ndarray:
         if isinstance(edit.at, range):
-            return np.arange(max(start, self.width), stop)
-        if start >= self.width:
+            return np.arange(max(start, self.mask.shape[1]), stop)
+        if start >= self.mask.shape[1]:
             return own[:0]
         wanted = own[edit.positions]
         columns = wanted[(wanted >= start) & (wanted < stop)]

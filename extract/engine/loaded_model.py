@@ -111,8 +111,8 @@ class LoadedModel:
         model, adapter = self._module, self.source.adapt(self._module)  # its modules may have been replaced
         if hasattr(model, BEING_EDITED):
             raise InputError(
-                "The model is inside an `editing` block, whose edits follow your own calls and not midstream's. "
-                "Do this after the block, and give all edits to one block."
+                "The model is inside an `editing` block, and this has to run it without those edits. Do it after "
+                "the block; or for more edits, give them all to one block."
             )
         modes = {module: module.training for module in model.modules()}
         trainable = [

@@ -10,7 +10,7 @@ from ...schemas.sites import SITES, Names, parse_names, sweep
 from ...store.runs import Run
 from ...system.errors import InputError
 from ...tasks.registry import task_class
-from ..cases import require_in_prompt
+from ..cases import one_per_prompt, require_in_prompt
 
 
 def usual_group(run: Run, marks: str) -> str:
@@ -41,4 +41,4 @@ def editable_samples(
         raise InputError("A mean is not a position, so it cannot be edited. Choose a mark, or all.")
     index = drop_missing(choose_samples(run, marks, where, [target, *labels]), [target], notes)
     require_in_prompt(run, index)
-    return index.unique(["example_id", "position"], keep="first", maintain_order=True)
+    return one_per_prompt(run, index).unique(["example_id", "position"], keep="first", maintain_order=True)

@@ -23,6 +23,7 @@ from ...schemas.sites import SITES, Site, choose_layers, format_numbers, parse_n
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...tasks.prompts import Prompts
+from ...tasks.readers.sheets import NoTextColumn
 from ..experiment import Loading, obtain_with_model
 from ..steering.changes import class_toward
 from ..texts.new_prompts import NewPrompts
@@ -138,7 +139,14 @@ def _of_pairs(
             raise InputError("Each pair must be two texts: (positive, negative).")
         prompts = [dict(zip(columns, each, strict=True)) for each in prompts]
     framing = params["chat"], params["chat_kwargs"], params["system"]
-    sides = [NewPrompts(run, Prompts(prompts=prompts, text_column=name), *framing) for name in columns]
+    try:
+        tasks = [Prompts(prompts=prompts, text_column=name) for name in columns]
+    except NoTextColumn as error:
+        raise InputError(
+            f"The pairs need the columns {' and '.join(columns)}, and the first row has: {error.first}. Name others "
+            "with --positive and --negative."
+        ) from None
+    sides = [NewPrompts(run, task, *framing) for task in tasks]
     valid = ["last", "mean"] + ["content_end"] * sides[0].frame.chat
     require_choice("--at for new text", params["at"] if more else at, valid)
     params["prompts"] = sides[0].params(None)["prompts"]
@@ -157,6 +165,12 @@ def _of_pairs(
         return _findings(run, sites, differences, norms, columns[0], _sharing(*same), params["seed"], notes)
 
     notes = list(sides[0].notes)
+    if others := [
+        name for name in tasks[0].records.frame.columns if name not in map(tasks[0].column, columns)
+    ]:
+        notes.append(
+            f"Each side is taken as a whole text, and these columns are not used: {', '.join(others)}."
+        )
     chosen = [side.digest for side in sides]
     return obtain_with_model(DirectionResult, run, params, chosen, compute, loading, recompute, ())
 

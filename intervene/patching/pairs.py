@@ -12,7 +12,7 @@ from ...schemas.examples import common_prefix
 from ...schemas.sites import parse_names
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
-from ..cases import Case, draw, load_cases, matching_ids, partners
+from ..cases import Case, draw, load_cases, matching_ids, partners, require_in_prompt
 from ..experiment import answer_label
 from .measures import MEASURES
 
@@ -85,6 +85,7 @@ def make_pairs(
     for name in filter(None, (label, against)):
         require_choice("label", name, run.examples.columns)
     marks, noise = parse_names(params["at"]), parse_names(params["noise"])
+    require_in_prompt(run, run.marks.filter(pl.col("mark").is_in(marks + noise)))
     cases = list(zip(*(load_cases(run, side) for side in zip(*ids, strict=True)), strict=True))
     even = [(one, other) for one, other in cases if len(one.tokens) == len(other.tokens)]
     if marks == ["all"] and 0 < len(even) < len(cases):

@@ -12,7 +12,7 @@ from ...schemas.sites import Names, format_numbers, parse_names
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
-from ..cases import edited_samples
+from ..cases import edited_samples, one_per_prompt
 from ..experiment import Loading, experiment
 from .aim import Aim, parse_strengths
 from .changes import Change, parse_value, set_label
@@ -141,6 +141,7 @@ def _changes(
 
 def _reference(run: Run, at: Names, steered: pl.DataFrame) -> pl.DataFrame:
     """The samples on which means and directions are measured: other examples than the steered, if there are enough."""
-    every = choose_samples(run, at, None, [])
-    others = every.join(steered.select("example_id"), on="example_id", how="anti", maintain_order="left")
+    every = one_per_prompt(run, choose_samples(run, at, None, []))
+    key = "prompt_id" if run.samples_per_prompt > 1 else "example_id"
+    others = every.join(steered.select(key), on=key, how="anti", maintain_order="left")
     return others if others["example_id"].n_unique() >= MIN_REFERENCE else every

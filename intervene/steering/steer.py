@@ -88,7 +88,8 @@ def steer(
     require_at_least(0, seed=seed)
     generates = len(aim.sites) > 1 or any(options[name] is not None for name in FOR_TEXTS)
     only_a_prompt = prompt is not None and watch is None and by is None and example is None
-    if not generates and only_a_prompt and run.kind.has_tokenizer and not _holds(run, prompt):
+    if not generates and only_a_prompt and not _holds(run, prompt):
+        run.tokenizer  # noqa: B018 - a toy run has none, and says so
         caution("The run does not have this prompt, so text is generated after it.")
         generates = True
     if generates:

@@ -1,7 +1,7 @@
 """A user's text, made into tokens as a run's own prompts were."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import date
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,17 +21,23 @@ if TYPE_CHECKING:
 
 class Text(NamedTuple):
     id: int
-    """Its place among those given, or a stored prompt's `example_id`."""
+    """Its place among those given, or a stored prompt's `example_id`; in a run with samples, its `prompt_id`."""
     prompt: str
     """The user's own part of it."""
     tokens: np.ndarray
     marks: dict[str, list[int]]
     content: slice
-    """The positions of the user's own part."""
+    """The positions of the user's own part, or of the assistant's turn if a chat ends with one."""
 
     @classmethod
     def of(cls, case: Case) -> "Text":
-        return cls(case.id, case.labels["prompt"], case.tokens, case.marks, slice(None))
+        return cls(
+            case.id // case.run.samples_per_prompt,
+            case.labels["prompt"],
+            case.tokens,
+            case.marks,
+            slice(None),
+        )
 
 
 def read_texts(prompt: Any, prompts: Any, text_column: str | None) -> Prompts:
@@ -103,7 +109,9 @@ class NewPrompts:
         day = date.fromisoformat(task.date) if task.date else date.today()
         for number, example in enumerate(self.examples):
             try:
-                found = encoder.encode(self.frame.apply(example, theirs, day))
+                answered = bool(example.messages) and example.messages[-1]["role"] == "assistant"
+                framed = self.frame.apply(example, theirs, day, with_reply=answered)
+                found = encoder.encode(replace(framed, content=framed.reply or framed.content))
             except InputError as error:
                 raise self._refusal(number, error) from None
             marks = {mark.name: [place] for mark, place in zip(found.example.marks, found.marks, strict=True)}

@@ -101,13 +101,11 @@ def _prompts(
                 "--chat, --system and --text-column are for new text: give --prompt or --prompts."
             )
         if options["example"] is None:
-            firsts = [
-                each for each in matching_ids(run, options["where"]) if not each % run.samples_per_prompt
-            ]
-            ids = draw(firsts or matching_ids(run, options["where"]), options["sample"], options["seed"])
+            ids = draw(matching_ids(run, options["where"]), options["sample"], options["seed"])
             params |= {"where": options["where"], "sample": options["sample"]}
         else:
             ids = find_examples(run, options["example"], None)
+            ids = list({each // run.samples_per_prompt: each for each in ids}.values())
             params["example"] = format_numbers(ids)
         return list(map(Text.of, load_cases(run, ids)))
     if options["example"] is not None or options["where"] is not None or options["sample"] != 50:

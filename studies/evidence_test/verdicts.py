@@ -163,7 +163,9 @@ def evidence(
 def _usual_marks(run: Run, described: pl.DataFrame, where: str | None, probed: str) -> list[str]:
     """The stored marks that all of these examples have, in their order; of very many, the last."""
     names = (
-        run.marks["mark"].unique() if run.kind.has_tokenizer else parse_names(SCORING[run.kind].default_marks)
+        run.prompt_marks["mark"].unique()
+        if run.kind.has_tokenizer
+        else parse_names(SCORING[run.kind].default_marks)
     )
     if not (stored := [name for name in names if stores(run, name)]):
         return [probed]

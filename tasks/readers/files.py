@@ -23,7 +23,7 @@ from .records import (
     parse_json,
     sample_keys,
 )
-from .sheets import read_delimited, read_workbook
+from .sheets import NoTextColumn, read_delimited, read_workbook
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 BOMS = {
@@ -150,6 +150,9 @@ def read_file(path: Path, is_header: IsHeader, sheet: str | None, decimal: str |
             records = (
                 _read_json(text, suffix != ".json") if "json" in suffix else _read_lines(text, parse=False)
             )
+    except NoTextColumn as error:
+        error.args = (f"Cannot read {path}. {error}",)
+        raise
     except (InputError, pl.exceptions.PolarsError) as error:
         raise InputError(
             f"Cannot read {path}. {error if isinstance(error, InputError) else first_line(error)}"

@@ -98,11 +98,13 @@ def _csv_rows(
         csv.field_size_limit(limit)
 
 
-def no_header(first: Iterable[str]) -> InputError:
-    return InputError(
-        f"No row names the text column. The first has: {', '.join(first)[:200]}. Call one `prompt` or `text`, "
-        "or give a --text-column or a --template whose columns exist."
-    )
+class NoTextColumn(InputError):
+    def __init__(self, first: Iterable[str]) -> None:
+        self.first = ", ".join(first)[:200]
+        super().__init__(
+            f"No row names the text column. The first has: {self.first}. Call one `prompt` or `text`, "
+            "or give a --text-column or a --template whose columns exist."
+        )
 
 
 def read_delimited(text: str, is_header: IsHeader, usual: str) -> Records:
@@ -116,7 +118,7 @@ def read_delimited(text: str, is_header: IsHeader, usual: str) -> Records:
         )
     }
     if not headers:
-        raise no_header(text.strip().splitlines()[:1])
+        raise NoTextColumn(text.strip().splitlines()[:1])
     delimiter = max(headers, key=lambda key: len(headers[key][1]))
     start, header = headers[delimiter]
     padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
@@ -170,7 +172,7 @@ def read_workbook(path: Path, is_header: IsHeader, sheet: str | None, decimal: s
     if len(headers) > 1:
         raise InputError(f"Several sheets hold prompts. Choose one with --split: {', '.join(headers)}.")
     if not headers:
-        raise no_header(next((row for rows in sheets.values() for _, row in rows if any(row)), []))
+        raise NoTextColumn(next((row for rows in sheets.values() for _, row in rows if any(row)), []))
     ((name, header),) = headers.items()
     records = _table(sheets[name], *header, "row")
     texts = (cell for row in cells[name] for cell in row if isinstance(cell, str))

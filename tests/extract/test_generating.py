@@ -8,11 +8,11 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from midstream.analyze import probe
+from midstream.analyze import attention, attribute, probe
 from midstream.extract import extract
 from midstream.extract.engine import generation
 from midstream.extract.pipeline import parts
-from midstream.intervene import run_edits, steer
+from midstream.intervene import patch, run_edits, steer
 from midstream.schemas import InputError, StoreError
 from midstream.schemas.sampling import Sampling
 from midstream.store import verify
@@ -94,8 +94,8 @@ def test_a_killed_run_resumes_to_the_same_text_and_bytes(owner, name, llama, tmp
             raise KeyboardInterrupt
         return original(*args)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(owner, name, dying)
+    with monkeypatch.context() as context, pytest.raises(KeyboardInterrupt):
+        context.setattr(owner, name, dying)
         make(llama, tmp_path / "s", **options)
     damaged = shutil.copytree(tmp_path / "s", tmp_path / "damaged")
     monkeypatch.setattr(generation.Generator, "run", lambda *args: generated.append(1) or run(*args))
@@ -222,6 +222,29 @@ def test_other_commands_keep_a_prompts_samples_together_and_edit_only_the_prompt
     assert models.error(run_edits(run, [(4, [])]).values[0], expected) < 1e-4
     with pytest.raises(InputError, match="were generated"):
         steer(run, layer=1, direction="odd", at="last_generated")
+    with pytest.raises(InputError, match="were generated"):
+        patch(run, source=0, target=3, at="last_generated", answer="odd")
+
+    alone = extract(llama, prompts=rows, out=tmp_path / "t").run()
+    options = dict(layer=1, direction="odd", strengths="1", controls=2)
+    one, other = (
+        steer(each, watch="six", **options).table.select("n", "ci_low").to_numpy() for each in (run, alone)
+    )
+    assert models.error(one, other) < 1e-4
+    texts = steer(run, where="prompt_id = 0 or sample = 1", max_new_tokens=1, **options).table
+    assert texts.select("prompt_id", "prompt").unique(maintain_order=True).rows() == list(
+        enumerate(rows["prompt"])
+    )
+
+
+def test_attribution_in_a_reply_spells_its_target_after_the_text_so_far(llama, tmp_path):
+    rows = [{"prompt": f"{n} + 2 ", "word": "six"} for n in range(3)]  # after a space, six would have none
+    run = make(llama, tmp_path / "s", prompts=rows, generate=2, sites="resid_post,pattern")
+    logits = run.readout(run.activations("resid_post", 2, at="last_generated").values)
+    (token,) = models.tokenizer().encode(" six")
+    found = attribute(run, target="word", at="last_generated").summary["logit"]
+    assert found == pytest.approx(logits[:, token].mean(), abs=1e-4)
+    assert set(attention(run).table["to_mark"]) == {"first", "previous", "self"}
 
 
 def test_a_16_bit_run_keeps_its_bits(llama, tmp_path):

@@ -1,5 +1,6 @@
 """Edits around a user's own `generate`."""
 
+import copy
 import inspect
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,6 +81,28 @@ def test_a_plain_pass_is_edited_at_any_site_and_keeps_its_gradient(site):
     assert torch.allclose(logits, expected, atol=1e-4)
     slopes = [torch.autograd.grad(each[-1, 3], scale)[0] for each in (logits, expected)]
     assert torch.allclose(*slopes, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_loop_of_ones_own_is_followed_by_its_caches():
+    model, (long, short) = models.build(), (torch.tensor([each]) for each in PROMPTS[:2])
+    before = model(long, output_hidden_states=True).hidden_states[2]
+    begun = model(long[:, :2]).past_key_values
+
+    def moved(ids, **options):
+        return (
+            model.model(ids, output_hidden_states=True, **options).hidden_states[2]
+            - before[:, -ids.shape[1] :]
+        )
+
+    with editing(model, VECTOR, layer=1, at="last"):
+        assert torch.allclose(
+            moved(long[:, 2:], past_key_values=begun)[0], torch.eye(3)[2:].T * VECTOR, atol=1e-4
+        )
+    with editing(model, VECTOR, layer=1, at="generated"):
+        cache = model(long[:, :4]).past_key_values
+        model(torch.cat([long, short], 1))
+        assert torch.allclose(moved(long[:, 4:], past_key_values=copy.deepcopy(cache)), VECTOR, atol=1e-4)
 
 
 def test_an_adapters_model_takes_an_edit_to_one_head():

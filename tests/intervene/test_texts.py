@@ -200,6 +200,27 @@ def test_pairs_that_share_a_text_are_not_taken_for_agreement(runs, model):
     assert result.table["p_value"].null_count() == 3 and "leaves 1 of 24" in result.notes[0]
 
 
+def test_pairs_of_chats_are_averaged_over_the_assistants_turn(runs, model, tmp_path):
+    def chat(reply):
+        return [{"role": "user", "content": "six"}, {"role": "assistant", "content": reply}]
+
+    pairs, options = [(chat(one), chat(other)) for one, other in PAIRS[:3]], dict(at="mean", layers=1)
+    rows = [{"messages": each, "truth": not side} for pair in pairs for side, each in enumerate(pair)]
+    stored = extract(model, prompts=rows, chat=True, mean_over="reply", out=tmp_path / "s", **options).run()
+    found = direction(runs[0], prompts=pairs, model=model, **options).vector(1)
+    assert models.error(found, direction(stored, target="truth", **options).vector(1)) < 1e-4
+
+
+def test_a_file_of_pairs_with_other_columns_is_explained(runs, model, tmp_path):
+    (path := tmp_path / "pairs.csv").write_text("question,good,bad\ntwo,six,ten\n")
+    with pytest.raises(InputError, match="question,good,bad.*--positive and --negative"):
+        direction(runs[0], prompts=path)
+    assert (
+        "not used: question"
+        in direction(runs[0], prompts=path, positive="good", negative="bad", model=model).notes[0]
+    )
+
+
 def test_a_direction_steers_alike_by_id_and_from_either_file(runs, model, tmp_path):
     found = direction(runs[0], target="truth", group="pair", out=tmp_path / "d.safetensors")
     assert np.array_equal(load_file(tmp_path / "d.safetensors")["resid_post_2"], found.vector(2))
