@@ -10,12 +10,20 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests run side by side, and idle th
 os.environ["NUMBA_DISABLE_JIT"] = "1"  # compiling UMAP takes far longer than running it here
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+QUIET = ("test_calibration", "test_probes", "test_controls", "test_lens", "test_circuits", "test_labels")
 
 
 def pytest_collection_modifyitems(items):
     """Files with slow tests go first, so that the processes end together."""
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow)
+
+
+@pytest.fixture(autouse=True)
+def no_copy_of_the_catalog(request, monkeypatch):
+    """Rebuilding catalog.duckdb after each result is a sixth of these tests' time, and none of them reads it."""
+    if request.path.parent.name in ("intervene", "extract", "studies") or request.path.stem in QUIET:
+        monkeypatch.setattr("midstream.store.catalog.write_database", lambda _, path: path.write_bytes(b""))
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,7 @@ PRODUCTS = (nn.functional.linear, nn.functional.scaled_dot_product_attention, to
 HALVES = (torch.bfloat16, torch.float16)
 MIN_ROWS = 16
 """With fewer, a product waits on memory and not on arithmetic."""
+PACKED = "packed_weight"
 WEIGHTS_AT_ONCE = 2**22
 MAX_WORKERS = 8
 """Past this, the threads mostly wait for the interpreter's lock."""
@@ -63,9 +64,13 @@ def quick_halves(adapter: Adapter) -> AbstractContextManager[Any]:
     return nullcontext() if native or adapter.device.type != "cpu" else _WideProducts()
 
 
-def _linear(module: Any, inputs: Tensor) -> Tensor:
-    weight = module.weight if isinstance(module, nn.Linear) else module.weight.T  # GPT-2 keeps it transposed
-    large = inputs.dtype == weight.dtype == torch.float32 and _rows(inputs) >= MIN_ROWS
+def _weight(module: Any) -> Tensor:
+    return module.weight if isinstance(module, nn.Linear) else module.weight.T  # GPT-2 keeps it transposed
+
+
+def _linear(module: Any, least_rows: int, inputs: Tensor) -> Tensor:
+    weight = vars(module)[PACKED] if PACKED in vars(module) else _weight(module)
+    large = inputs.dtype == weight.dtype == torch.float32 and _rows(inputs) >= least_rows
     if large and not inputs.requires_grad:  # this kernel has no gradient
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, module.bias, "none", [], "")  # type: ignore
     return type(module).forward(module, inputs)
@@ -76,15 +81,38 @@ def quick_linears(adapter: Adapter) -> Iterator[None]:
     """With AVX-512, float32 linear layers go through oneDNN.
 
     torch's default, MKL, leaves those instructions unused on AMD processors, and runs at under half the speed.
+    There it is slower even for one row.
     """
     from transformers.pytorch_utils import Conv1D
 
     one_dnn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    least_rows = 1 if _is_amd() else MIN_ROWS
     with ExitStack() as stack:
         for module in adapter.model.modules() if one_dnn and not adapter.is_tiny else ():
             plain = type(module) in (nn.Linear, Conv1D) and "forward" not in module.__dict__
             if plain and all(weight.is_cpu for weight in module.parameters()):
-                stack.enter_context(replaced(module, "forward", partial(_linear, module)))
+                stack.enter_context(replaced(module, "forward", partial(_linear, module, least_rows)))
+        yield
+
+
+def _is_amd() -> bool:
+    """An older torch does not name the processor."""
+    return "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+
+
+@contextmanager
+def packed_linears(adapter: Adapter) -> Iterator[None]:
+    """For generating: a copy of those layers' weights in oneDNN's layout, which it would make again for each token."""
+    modules = [
+        module
+        for module in adapter.model.modules()
+        if getattr(module.forward, "func", None) is _linear and _weight(module).dtype == torch.float32
+    ]
+    fits = 3 * sum(_weight(module).nbytes for module in modules) < psutil.virtual_memory().available
+    with ExitStack() as stack:
+        for module in modules if fits else ():
+            packed = torch.ops.mkldnn._reorder_linear_weight(_weight(module).contiguous(), MIN_ROWS)  # type: ignore
+            stack.enter_context(replaced(module, PACKED, packed))
         yield
 
 

@@ -24,7 +24,7 @@ from ...tasks.marking import listed_marks
 from ..engine.batcher import fitting_tokens
 from ..engine.generation import Generator, Request, default_batch_size
 from ..engine.passes import Engine
-from ..model.cpu import Cancelled, count_workers, share_out
+from ..model.cpu import Cancelled, count_workers, packed_linears, share_out
 from ..model.devices import launch_rank
 from .continuations import with_continuations
 from .handlers import TextHandler
@@ -116,7 +116,11 @@ class Generating:
         order = (job.plan.order[:, None] * self.sampling.samples + np.arange(self.sampling.samples)).ravel()
         blocks = [order[start : start + shapes["size"]].tolist() for start in range(0, count, shapes["size"])]
         texts: dict[int, list[int]] = {}
-        with progress(f"Generating {job.name}", count) as advance, engine.hooks.attached():
+        with (
+            progress(f"Generating {job.name}", count) as advance,
+            packed_linears(engine.adapter),
+            engine.hooks.attached(),
+        ):
 
             def step(amount: float) -> None:
                 if self.cancel.is_set():

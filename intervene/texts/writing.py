@@ -10,6 +10,7 @@ from ...extract.engine.decoding import stop_notes
 from ...extract.engine.editor import Editor
 from ...extract.engine.generation import Generator, Request, default_batch_size
 from ...extract.engine.variants import Variant, digest_variants
+from ...extract.model.cpu import packed_linears
 from ...schemas.sampling import Sampling
 from ...store.vocabulary import spell_out
 from ...system.terminal import progress
@@ -27,7 +28,7 @@ def write(
 ) -> list[Written]:
     adapter, limits, found = editor.engine.adapter, editor.loaded.limits, []
     size = batch_size or default_batch_size(adapter)
-    with progress("Generating", len(requests)) as advance:
+    with progress("Generating", len(requests)) as advance, packed_linears(adapter):
         generator = Generator(editor.engine, limits, sampling, fitting_tokens(adapter), advance)
         for start in range(0, len(requests), size):
             some = requests[start : start + size]

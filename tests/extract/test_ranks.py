@@ -36,7 +36,10 @@ def torchrun(ranks, *args, restarts=0):
 @pytest.fixture(scope="module")
 def alone(llama, tmp_path_factory):
     out = tmp_path_factory.mktemp("alone") / "s"
-    assert torchrun(1, *command(llama, out)).wait() == 0
+    assert (
+        subprocess.run([sys.executable, "-m", "midstream.cli", *map(str, command(llama, out))]).returncode
+        == 0
+    )
     return contents(out)
 
 

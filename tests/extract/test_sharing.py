@@ -9,7 +9,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from midstream.extract import api, extract
+from midstream.extract import extract
+from midstream.extract.pipeline import asked
 from midstream.extract.pipeline import parts as computing
 from midstream.extract.pipeline.encoder import last_token, token_spans
 from midstream.schemas import InputError
@@ -42,7 +43,7 @@ class Digits(Arithmetic):
 @example(["01", "01", "0", "012", "1"], 2, 3)
 def test_any_sequences_give_the_same_activations_shared_as_alone(prompts, part_rows, budget):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(api, "make_task", lambda *_, **__: Digits(prompts))
+        patch.setattr(asked, "make_task", lambda *_, **__: Digits(prompts))
         options = dict(tokenizer=models.tokenizer(), part_rows=part_rows, at="all,mean", batch_tokens=budget)
         run = extract(model(), out=Path(folder) / "s.zarr", **options).run()
         assert run.manifest.shared and run.examples["answer_logprob"].null_count() == 0
