@@ -8,6 +8,7 @@ import os
 import random
 import re
 import resource
+import shlex
 import shutil
 import signal
 import sys
@@ -32,6 +33,8 @@ from support.readings import Readings, read_everything  # noqa: E402
 EXTRACT = "extract --model {model} --out {out} --part-rows 128 --at all,mean"
 FIRST = f"{EXTRACT} --run first --sample 150"
 PROBE = "probe {out} --run first --target intermediate"
+LABEL = "label {out} --run first --sql"
+EXPORT = "export {out} --run first --at all --out {out}/exports/a.safetensors --overwrite --where"
 RESULTS = "analyses/[!.]*/analysis.json"
 SCENARIOS = {
     # The command, whether it starts from a store, and the files that mark finished work.
@@ -44,9 +47,12 @@ SCENARIOS = {
     "probe": ("probe {out} --target form --layers 1", True, RESULTS),
     "lens": ("lens {out} --target answer", True, RESULTS),
     "swap": ("swap {out} --sample 1 --points 8 --controls 1", True, RESULTS),
+    "label": (f"{LABEL} '(a + b) * c as extra, position % 2 as odd'", True, RESULTS),
+    "export": (f"{EXPORT} 'a > 2'", True, "nothing"),
     "pull": ("pull me/acts --out {out}", False, "runs/*/[!.]*/*/*/c.*"),
     "train": ("train --out {out} --depths 1 --widths 2,4,8 --steps 300", False, "*/toy.json"),
 }
+BASE = (FIRST, f"{LABEL} 'a - b as extra'", PROBE)
 FAILURES = ("wrong numbers", "lost work", "tracebacks")
 
 
@@ -72,11 +78,11 @@ class Trials:
     def __post_init__(self) -> None:
         self.hub, self.model = Hub(), models.save(self.folder / "llama")
         self.base, self.out = self.folder / "base", self.folder / "out"
-        for words in (FIRST, PROBE, "push {out} me/acts --with-readout"):
+        for words in (*BASE, "push {out} me/acts --with-readout", f"{EXPORT} 'a < 8'"):
             self.complete(words, self.base)
 
     def start(self, words: str, out: Path) -> Command:
-        return Command([word.format(model=self.model, out=out) for word in words.split()], self.hub.url)
+        return Command([word.format(model=self.model, out=out) for word in shlex.split(words)], self.hub.url)
 
     def complete(self, words: str, out: Path) -> None:
         if (command := self.start(words, out)).wait():
@@ -143,6 +149,8 @@ class Trials:
                 self.note("lost work", f"{name} did {path} again")
         if differing := set(reference.files.items()) - set(contents(out).items()):
             self.note("wrong numbers", f"{name}, once resumed, differs in {min(differing)[0]}")
+        if name == "export" and (left := list(out.glob("exports/.partial*"))):
+            self.note("lost work", f"{left[0]} was left behind")
         return bool(status)
 
     def kill(self, name: str) -> None:
@@ -182,7 +190,7 @@ class Trials:
     def kinds_of_file(self) -> dict[str, list[Path]]:
         kinds: dict[str, list[Path]] = {}
         for path in sorted(path.relative_to(self.base) for path in self.base.rglob("*") if path.is_file()):
-            if ".locks" not in path.parts:
+            if not {".locks", "exports"} & set(path.parts):
                 kinds.setdefault(re.sub(r"resid_\w+|[0-9a-f]{32}|\d+", "*", str(path)), []).append(path)
         return kinds
 
@@ -199,7 +207,7 @@ class Trials:
         for question, answer in self.read(self.out).answers.items():
             if answer != whole.answers.get(question):
                 self.note("wrong numbers", f"{question}, after a {how} of {file}")
-        for words in (FIRST, PROBE):
+        for words in BASE:
             self.complete(words, self.out)
         if self.read(self.out) != whole:
             self.note("lost work", f"a {how} of {file} is not repaired")

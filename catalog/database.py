@@ -1,8 +1,9 @@
 """The catalog as DuckDB sees it: each table is the union of its Parquet files."""
 
-import glob
 import logging
 import re
+import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -14,9 +15,12 @@ import pyarrow.parquet as pq
 
 from ..schemas.tables import TABLES
 from ..system.atomic import replacing
+from ..system.terminal import printable
 
 Piece = Path | pa.Table
 Tables = Mapping[str, Sequence[Piece]]
+ODD_PATH = re.compile(r"[][*?\\]")
+"""DuckDB takes these for a pattern, an option or a separator, so it is not given such a path."""
 
 
 def quote_name(name: str) -> str:
@@ -47,13 +51,15 @@ def connect(tables: Tables) -> duckdb.DuckDBPyConnection:
 
 def write_database(tables: Tables, path: Path) -> None:
     """Copy the tables into a new file that replaces `path`. A client with the old one open keeps it."""
-    with replacing(path) as scratch, connect(tables) as connection:
-        connection.execute(f"attach {quote_text(str(scratch))} as copied (storage_version 'v1.0.0')")
+    with replacing(path) as scratch, connect(tables) as connection, tempfile.TemporaryDirectory() as folder:
+        target = Path(folder, path.name) if ODD_PATH.search(scratch.as_posix()) else scratch
+        connection.execute(f"attach {quote_text(str(target))} as copied (storage_version 'v1.0.0')")
         connection.begin()
         for name in map(quote_name, tables):
             connection.execute(f"create table copied.{name} as from memory.{name}")
         connection.commit()
         connection.execute("detach copied")
+        shutil.move(target, scratch)
 
 
 def _union(connection: duckdb.DuckDBPyConnection, table: str, pieces: Sequence[Piece]) -> str:
@@ -61,11 +67,12 @@ def _union(connection: duckdb.DuckDBPyConnection, table: str, pieces: Sequence[P
     sources: list[tuple[str, pa.Schema]] = []
     files: dict[pa.Schema, list[str]] = defaultdict(list)
     for index, piece in enumerate(pieces):
-        if isinstance(piece, Path):
-            files[pq.read_schema(piece).remove_metadata()].append(quote_text(glob.escape(str(piece))))
+        if isinstance(piece, Path) and not ODD_PATH.search(piece.as_posix()):
+            files[pq.read_schema(piece).remove_metadata()].append(quote_text(str(piece)))
         else:
-            connection.register(f"_{table}_{index}", piece)
-            sources.append((quote_name(f"_{table}_{index}"), piece.schema))
+            lines = pq.ParquetFile(piece).read() if isinstance(piece, Path) else piece
+            connection.register(f"_{table}_{index}", lines)
+            sources.append((quote_name(f"_{table}_{index}"), lines.schema))
     for schema, paths in files.items():
         sources.append((f"read_parquet([{', '.join(paths)}], hive_partitioning = false)", schema))
 
@@ -95,4 +102,4 @@ def _union(connection: duckdb.DuckDBPyConnection, table: str, pieces: Sequence[P
 
 @cache
 def _warn_once(message: str) -> None:
-    logging.getLogger("midstream").warning(message)
+    logging.getLogger("midstream").warning(printable(message))

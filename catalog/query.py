@@ -12,6 +12,10 @@ from ..system.errors import InputError
 WRITES = {"INSERT", "UPDATE", "DELETE", "DROP", "ALTER", "CREATE", "MERGE_INTO"}
 
 
+class UnknownColumn(InputError):
+    """An expression names a column that its lines lack."""
+
+
 def run_query(connection: duckdb.DuckDBPyConnection, query: str, tables: Iterable[str]) -> pl.DataFrame:
     try:
         statements = connection.extract_statements(query)
@@ -43,6 +47,24 @@ def keep_where(connection: duckdb.DuckDBPyConnection, frame: pl.DataFrame, condi
     if result.schema.get("_keep") != pl.Boolean or result.height != frame.height:
         raise InputError(f"The condition {condition!r} must be true or false, as in: {condition} = 1")
     return result.sort("_line")["_keep"].fill_null(False)
+
+
+def compute(connection: duckdb.DuckDBPyConnection, frame: pl.DataFrame, expressions: str) -> pl.DataFrame:
+    """A column for each of some SQL expressions, with a line for each of `frame`."""
+    connection.register("_samples", frame.with_row_index("_line"))
+    query = f"select _line,\n{expressions}\nfrom _samples"
+    try:
+        if len(connection.extract_statements(query)) != 1:
+            raise InputError(f"{expressions!r} must be SQL expressions, and no statement.")
+        result = _fetch(connection, query)
+    except (duckdb.Error, OSError) as error:
+        kind = UnknownColumn if isinstance(error, duckdb.BinderException) else InputError
+        raise kind(
+            f"Cannot compute {expressions!r}: {_line(error, 0)}\nThe columns are: {', '.join(frame.columns)}."
+        ) from None
+    if result.height != frame.height:
+        raise InputError(f"{expressions!r} must give one value for each line.")
+    return pl.DataFrame(list(map(_plain_integers, result.sort("_line").drop("_line").get_columns())))
 
 
 def _fetch(connection: duckdb.DuckDBPyConnection, query: str) -> pl.DataFrame:

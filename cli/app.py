@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from ..system.errors import MidstreamError
+from ..system.terminal import say
 from .commands import COMMANDS
 from .flags import callback
 
@@ -42,7 +43,7 @@ def _run(program: typer.Typer, name: str) -> None:
     except BrokenPipeError:
         os._exit(0)
     except (MidstreamError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        say(f"Error: {error}")
         sys.exit(1)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from ..system.terminal import printable
+from ..system.terminal import printable, say
 from .output import print_records, print_table
 
 Flags = dict[str, Any]
@@ -23,12 +23,12 @@ def _result(result: Any, flags: Flags) -> None:
 
         Console().print("", text, sep="\n")
     if sentence := result.sentence():
-        print(printable(sentence), file=sys.stderr)
+        say(printable(sentence))
     message = "Saved as " + ", ".join(each.record.id for each in result.saved)
     if flags["chart"]:
         result.save_chart(flags["chart"])
         message += f"; the chart is {flags['chart']}"
-    print(message, file=sys.stderr)
+    say(message)
 
 
 def _table(frame: Any, flags: Flags) -> None:
@@ -79,6 +79,7 @@ COMMANDS = [
     Command("info", "store", "Describe each run of a store.", _records, _QUERY),
     Command("sql", "store", "Query a store's catalog.", _table, _QUERY),
     Command("verify", "store", "Check every file of a store against its checksum.", _table, _QUERY),
+    Command("label", "store", "Add labels or marks to a run, without the model.", _table, _QUERY),
     _analysis("lens", "analyze", "Decode each layer with the logit lens."),
     _analysis("probe", "analyze", "Read a label from each layer with a probe."),
     _analysis("apply-probe", "intervene", "Apply a saved probe to other examples, another run or new text."),

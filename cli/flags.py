@@ -1,6 +1,7 @@
 """A command's flags, made from its function's signature."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from inspect import Parameter
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from ..schemas.options import Flag, Option, options_of
+from ..system.errors import InputError
 from .commands import Command
 
 STORE = Option(
@@ -21,7 +23,7 @@ RUNS = Option(str, None, Flag("The run's name, or several to compare: a,b.", "NA
 EXTRAS = {
     "chart": Option(Path, None, Flag("Save the chart: .html, .svg, .png or .pdf.", "FILE")),
     "results": Option(Path, None, Flag("Keep results in this folder, and only read the store.", "DIR")),
-    "format": Option(Literal["table", "csv", "json"], "table", Flag("How to print the table.")),
+    "format": Option(Literal["table", "csv", "json", "xlsx"], "table", Flag("How to print the table.")),
 }
 
 
@@ -40,6 +42,7 @@ def _parameter(name: str, option: Option) -> Parameter:
         declared = typer.Argument(help=flag.help)
     else:
         names = ["--" + name.replace("_", "-")] if option.default is False else []  # it needs no --no-…
+        names += [f"--{flag.name}"] if flag.name else []
         declared = typer.Option(*names, help=flag.help, metavar=flag.metavar)
     annotation: Any = Annotated[_typed_as(option), declared]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation)
@@ -57,6 +60,8 @@ def callback(command: Command) -> Callable[..., None]:
             from ..analyze.common.drawing import chart_format
 
             chart_format(flags["chart"])
+        if flags.get("format") == "xlsx" and sys.stdout.isatty():
+            raise InputError("A workbook is not for the terminal. End the command with: > table.xlsx")
         arguments = {name: flags[name] for name in options}
         if opens:
             arguments[opens] = _open(flags, compares)

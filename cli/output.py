@@ -1,6 +1,7 @@
 """Printing tables."""
 
 import json
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +47,16 @@ def _plain(value: Any) -> Any:
 
 def print_table(frame: "pl.DataFrame", format: str) -> None:
     if format == "json":
-        print(json.dumps(_plain(frame.to_dicts()), default=str, ensure_ascii=False))
+        text = json.dumps(_plain(frame.to_dicts()), default=str, ensure_ascii=False)
+        print(
+            re.sub(
+                r"[^ -~]", lambda each: each[0] if each[0].isprintable() else json.dumps(each[0])[1:-1], text
+            )
+        )
+    elif format == "xlsx":
+        from .workbook import workbook
+
+        sys.stdout.buffer.write(workbook(frame))
     elif format == "csv":
         import csv
 

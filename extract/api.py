@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from ..schemas.manifest import Codec
-from ..schemas.options import takes
+from ..schemas.options import require_sound, takes
 from ..store.disk.folder import Folder
 from ..store.disk.layout import require_destination
+from ..store.labels.api import note_labels_left_behind
 from ..store.stores import Store, open_store
 from ..system.errors import InputError, require_at_least, require_choice
 from ..system.terminal import say
@@ -34,7 +35,7 @@ def extract(options: Options) -> Store:
     require_destination(path)
     require_at_least(1, sample=options.sample, part_rows=options.part_rows, batch_tokens=options.batch_tokens)
     require_choice("codec", options.codec, get_args(Codec))
-    require_at_least(0, seed=options.seed)
+    require_sound(Options, vars(options))
     asked = Asked.of(options)
 
     from .pipeline.execution import execute
@@ -61,6 +62,8 @@ def extract(options: Options) -> Store:
         return Store(Folder(path.resolve()), Folder(path.resolve()), str(path))
     store = open_store(path)
     store.extracted = names
+    if options.overwrite:
+        note_labels_left_behind(store, names)
     store.refresh_catalog()
     return store
 

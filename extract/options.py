@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from ..schemas import options as o
 from ..schemas.options import Flag
-from ..schemas.sites import Names
+from ..schemas.sites import Names, Numbers
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class Options:
     prompts: o.Prompts = None
     dataset: Annotated[o.Location | None, Flag("A dataset on the Hub, or its folder.", "NAME")] = None
     split: Annotated[
-        str | None, Flag("A dataset's split, a workbook's sheet, or for regression: test, ood, train.")
+        str | None,
+        Flag("A dataset's split, a workbook's sheet, a JSON list, or for regression: test, ood, train."),
     ] = None
     config: Annotated[str | None, Flag("A dataset's configuration.")] = None
     text_column: o.TextColumn = None
@@ -32,12 +33,13 @@ class Options:
     mark: Annotated[
         Sequence[str] | Mapping[str, str] | str | None,
         Flag(
-            "Mark a column's text, or a /pattern/; with reply:NAME, in the reply. Can be repeated.",
+            "Mark a column's text, or a /pattern/; with every:NAME, each match; with reply:NAME, in the reply. "
+            "Can be repeated.",
             "NAME=COLUMN",
             repeated=True,
         ),
     ] = None
-    decimal: Annotated[str | None, Flag("The decimal sign, where a file's numbers are ambiguous.")] = None
+    decimal: o.Decimal = None
     chat: Annotated[bool, Flag("Apply the model's chat template.")] = False
     chat_kwargs: o.ChatKwargs = None
     system: o.System = None
@@ -90,3 +92,15 @@ class Options:
     mean_over: Annotated[
         str | None, Flag("What --at mean averages: prompt or reply. Default: reply with --generate.")
     ] = None
+    columns: o.Columns = None
+    quotes: o.Quotes = None
+    fill: Annotated[
+        Names | None,
+        Flag("Put these columns into each prompt's own {}, and mark them.", "COLUMNS", listed=True),
+    ] = None
+    words: o.Words = None
+    tags: o.Tags = None
+    spans: o.Spans = None
+    operands: Annotated[Numbers | None, Flag("The arithmetic task's operands. Default: 1-9.", "RANGES")] = (
+        None
+    )

@@ -13,8 +13,8 @@ from ..analyze.common.samples import choose_samples, find_examples, require_run
 from ..schemas.edits import Edit
 from ..schemas.sites import EDITABLE, SITES, Names, Numbers
 from ..schemas.units import Inner
+from ..schemas.vocabulary import last_token, spell_answer, token_spans
 from ..store.runs import KEY, Run
-from ..store.vocabulary import spell_answer
 from ..system.errors import InputError, require_at_least, require_choice
 from ..tasks.arithmetic import Arithmetic, expression_marks
 
@@ -73,7 +73,7 @@ def load_cases(run: Run, ids: Sequence[int]) -> list[Case]:
         run.marks.filter(chosen).group_by("example_id", "mark", maintain_order=True).agg("position").rows()
     ):
         if max(positions) < len(tokens[example_id]):
-            marks[example_id][mark] = sorted(positions)
+            marks[example_id][mark] = sorted(set(positions))
     labels = {row["example_id"]: row for row in run.examples.filter(chosen).iter_rows(named=True)}
     return [Case(run, labels[i], np.array(tokens[i], dtype), marks[i]) for i in ids]
 
@@ -119,6 +119,8 @@ def named_cases(run: Run, example: Numbers | None, prompt: str | None) -> list[C
     except InputError:
         if example is not None or not isinstance(run, Run) or run.manifest.task.name != Arithmetic.name:
             raise
+        if "operands" in run.manifest.task.options:  # its ids are those of another set
+            raise
     wanted = re.sub(r"[\s=]", "", str(prompt))
     found = Arithmetic().table.filter(pl.col("expression").str.replace_all(" ", "") == wanted)
     if found.is_empty():
@@ -131,8 +133,6 @@ def named_cases(run: Run, example: Numbers | None, prompt: str | None) -> list[C
 
 def _like(model: Case, labels: dict[str, Any]) -> Case:
     """An expression with the preamble, template and BOS of a stored one."""
-    from ..extract.pipeline.encoder import last_token, token_spans
-
     tokenizer, stored = model.run.tokenizer, model.labels["prompt"]
     before, _, after = stored.rpartition(model.labels["expression"])
     prompt = before + labels["expression"] + after
@@ -144,7 +144,8 @@ def _like(model: Case, labels: dict[str, Any]) -> Case:
         mark.name: [(last_token(offsets, mark.span) or 0) + shift]
         for mark in expression_marks(labels, len(before))
     }
-    return Case(model.run, labels | {"prompt": prompt}, tokens, marks | {"last": [len(tokens) - 1]})
+    unknown = dict.fromkeys([*model.run.additions.labels_of("examples"), *model.run.derived])
+    return Case(model.run, labels | unknown | {"prompt": prompt}, tokens, marks | {"last": [len(tokens) - 1]})
 
 
 def edited_samples(

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from ..analyze.common.result import Findings, Result
 from ..schemas.examples import as_text
 from ..schemas.sites import Site
+from ..schemas.tables import RESERVED
 from ..store.disk.journal import Journal
+from ..store.labels.added import mentioned
 from ..store.runs import Run
 from ..system.atomic import digest_json
+from ..tasks.prompts import Prompts
 from ..tasks.registry import task_class
 from .cases import Case
 
@@ -74,7 +77,8 @@ def obtain_with_model(
 
     A saved result is that of the run's model, so it is never returned for another.
     """
-    name = f"{result.kind}-{digest_json([result.version, run.name, run.id, params])[:12]}"
+    added = [run.additions.digests[each] for each in mentioned(params, run.additions.digests)]
+    name = f"{result.kind}-{digest_json([result.version, run.name, run.id, params, *added])[:12]}"
     journal, checked = Journal(run.store.results, name), False
 
     def open_editor(other: Run | None = None) -> "Editor":
@@ -85,7 +89,13 @@ def obtain_with_model(
         own = Journal(run.store.results, f"{name}/{other.id}") if other else journal
         return Editor(other or run, journal=own, **loading._asdict())
 
-    saved = result.obtain(run, params, chosen, lambda: compute(open_editor), recompute, reads)
+    def findings() -> Findings:
+        found = compute(open_editor)
+        if run.manifest.task.name != Prompts.name:  # a task's rules can read any of its labels
+            found.labels += [each for each in run.own_table("examples").columns if each not in RESERVED]
+        return found
+
+    saved = result.obtain(run, params, chosen, findings, recompute, reads)
     if loading.model is not None and not checked:
         with open_editor():
             pass

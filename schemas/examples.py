@@ -1,6 +1,5 @@
 """What a task hands to the extractor."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -18,6 +17,8 @@ class Mark:
     name: str
     span: Span
     labels: Mapping[str, Any] = field(default_factory=dict)
+    one_of_many: bool = False
+    """Whether an example may have any number of them, so that one is not missed if the text is cut."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Example:
     """Whether a chat template wrote the prompt, special tokens included."""
     reply: Span | None = None
     """The assistant's last turn of a chat, where it was asked for."""
+    other_answers: Sequence[str] = ()
+    """Further continuations that are accepted as right."""
+    token_ids: Sequence[int] | None = None
+    """The user's own tokens, of which `prompt` is the text."""
 
 
 @dataclass(frozen=True)
@@ -61,15 +66,3 @@ def common_prefix(first: "np.ndarray", second: "np.ndarray") -> int:
 def as_text(value: Any) -> str:
     """A label's value as a model would spell it."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip(" ")
-
-
-def as_continuation(prompt: str, value: Any) -> str:
-    """A value as the text that follows a prompt: after a space, unless the prompt's end needs none."""
-    last = prompt[-1:]
-    joined = (
-        last.isspace()
-        or last in "([{“‘«$"
-        or unicodedata.east_asian_width(last) in "WF"
-        and not unicodedata.category(last).startswith("S")
-    )
-    return as_text(value) if joined else f" {as_text(value)}"

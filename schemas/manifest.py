@@ -270,4 +270,8 @@ class Analysis(BaseModel):
     params: dict[str, Any]
     summary: dict[str, Any] = {}
     notes: list[str] = []
+    labels: dict[str, str] | None = None
+    """The digest of each label and mark that it used, which is empty for one of the run's own."""
+    labels_of: str | None = None
+    """The run that they were added to, if it is another."""
     files: ResultChecksums = {}

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
 
+from ..system.errors import InputError
 from .sites import Names, Numbers, parse_names
 
 P = ParamSpec("P")
@@ -30,6 +31,8 @@ class Flag:
     """Whether it is a list of names, which is saved as `a,b`."""
     repeated: bool = False
     positional: bool = False
+    name: str | None = None
+    """The flag's name, where Python does not allow it as the argument's."""
 
 
 class Option(NamedTuple):
@@ -60,6 +63,18 @@ def saved_arguments(
             if option.flag.listed:
                 saved[name] = ",".join(parse_names(saved[name])) or None
     return saved
+
+
+def require_sound(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    """Refuse the values that mean nothing for any command."""
+    for name in options_of(function):
+        value, flag = arguments[name], "--" + name.replace("_", "-")
+        if name in ("target", "by", "at") and isinstance(value, str) and not value.replace(",", "").strip():
+            raise InputError(f"{flag} is empty. Name {'marks, or all' if name == 'at' else 'a label'}.")
+        if isinstance(value, int) and name == "seed" and not 0 <= value < 2**64:
+            raise InputError(f"--seed must be at least 0 and under 2⁶⁴, not {value}.")
+        if isinstance(value, int) and name != "seed" and abs(value) >= 2**62:
+            raise InputError(f"{flag} is too large: {value}.")
 
 
 def takes(options: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R]]:
@@ -104,7 +119,18 @@ Temperature = Annotated[float | None, Flag("Sample at this temperature. Default:
 TopP = Annotated[float | None, Flag("Sample among the likeliest tokens that have this much chance.", "P")]
 Samples = Annotated[int | None, Flag("How many texts to sample after each prompt.", "K")]
 BatchSize = Annotated[int | None, Flag("The most texts to generate at once.", "N", saved=False)]
-Prompts = Annotated[Any, Flag("Your prompts: txt, csv, tsv, json, jsonl, parquet or xlsx.", "FILE")]
+Prompts = Annotated[Any, Flag("Your prompts: txt, csv, tsv, json, jsonl, parquet, xlsx or conllu.", "FILE")]
+Decimal = Annotated[str | None, Flag("The decimal sign, where a file's numbers are ambiguous.")]
+Columns = Annotated[
+    Names | None, Flag("Names for the columns of a file with no header.", "NAMES", listed=True)
+]
+Quotes = Annotated[bool | None, Flag("Whether quotation marks enclose a file's cells, or are just text.")]
+Words = Annotated[str | None, Flag("The column that lists each text's words, to mark each.", "COLUMN")]
+Tags = Annotated[
+    Names | None,
+    Flag("The columns with a label for each word. Default: all that fit.", "COLUMNS", listed=True),
+]
+Spans = Annotated[str | None, Flag("The column that lists spans of characters with their labels.", "COLUMN")]
 TextColumn = Annotated[str | None, Flag("The column with the text. Default: prompt, text or messages.")]
 NewChat = Annotated[bool | None, Flag("Apply the chat template to new text. Default: as the run does.")]
 ChatKwargs = Annotated[Mapping[str, Any] | str | None, Flag("The chat template's options.", "JSON")]

@@ -137,19 +137,28 @@ def parse_names(names: Names | None) -> list[str]:
     return list(dict.fromkeys(item.strip() for item in items if item.strip()))
 
 
+def parse_marks(at: Names | None) -> list[str]:
+    """None stands for a default. An empty text is more likely a shell's variable that was not set."""
+    if not (names := parse_names(at)) and isinstance(at, str):
+        raise InputError("--at is empty. Name marks, such as last; or all, for every token.")
+    return names
+
+
 def parse_numbers(numbers: Numbers, what: str) -> list[int]:
     """`"0,8-12"`, one number or several, as a sorted list. Ranges are inclusive."""
     problem = InputError(f"Cannot read the {what} {numbers!r}. Write whole numbers from 0, such as 0,8-12.")
     if isinstance(numbers, str):
         found: list[int] = []
         for item in numbers.split(","):
-            match = re.fullmatch(r"([0-9]{1,6})(?:\s*-\s*([0-9]{1,6}))?", item.strip())
-            if not match or not int(match[1]) <= int(match[2] or match[1]) <= MAX_NUMBER - len(found):
+            match = re.fullmatch(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?", item.strip())
+            if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
                 raise problem
-            found += range(int(match[1]), int(match[2] or match[1]) + 1)
+            if len(found) + len(span) > MAX_NUMBER + 1:
+                raise InputError(f"The {what} {numbers!r} stands for more than {MAX_NUMBER:,} numbers.")
+            found += span
     else:
         found = list(numbers) if isinstance(numbers, Iterable) else [numbers]
-    if not found or not all(isinstance(number, Integral) and number >= 0 for number in found):
+    if not found or not all(isinstance(number, Integral) and 0 <= number < 2**63 for number in found):
         raise problem
     return sorted({int(number) for number in found})
 

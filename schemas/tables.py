@@ -33,3 +33,9 @@ TABLES = {
 RUN_TABLES = ("examples", "tokens", "marks")
 RESERVED = {column for table in RUN_TABLES for column in TABLES[table]} | {"mean_row"}
 """Names that a label cannot have."""
+
+
+def label_name(column: str) -> str:
+    """The name under which a user's column is kept."""
+    clashes = column.lower() in RESERVED or column.startswith(("_", "^", "*"))
+    return f"label_{column}" if clashes else column

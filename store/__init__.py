@@ -7,6 +7,7 @@ from ..system.lazy import exports
 if TYPE_CHECKING:
     from .dataset import ActivationDataset
     from .exporter import export
+    from .labels.api import label
     from .remote.pull import pull
     from .remote.push import push
     from .runs import Activations, Run
@@ -20,6 +21,7 @@ __all__ = [
     "Store",
     "export",
     "info",
+    "label",
     "open_store",
     "pull",
     "push",
@@ -31,6 +33,7 @@ __getattr__ = exports(
     {
         "exporter": ["export"],
         "dataset": ["ActivationDataset"],
+        "labels.api": ["label"],
         "remote.pull": ["pull"],
         "remote.push": ["push"],
         "runs": ["Activations", "Run"],

@@ -9,16 +9,19 @@ import duckdb
 import polars as pl
 
 from ..catalog.database import connect, mentioned, write_database
-from ..catalog.query import keep_where, run_query
+from ..catalog.query import compute, keep_where, run_query
 from ..schemas.tables import RUN_TABLES
 from ..system.atomic import digest_file, digest_json, write_sealed
 from ..system.errors import DamageError, StoreError, first_line, require_choice
+from ..system.forks import require_unforked
 from ..system.terminal import say
+from ..tasks.readers.structures import from_polars
 from .contents import Contents
 from .disk.folder import Folder
 from .disk.layout import current_run, locked, run_ids, run_names
 from .disk.results import Saved
 from .disk.run_files import RunFiles
+from .labels.added import KIND, Added
 
 T = TypeVar("T")
 RETRIES = 3
@@ -49,6 +52,7 @@ class Catalog:
 
     def sql(self, query: str) -> pl.DataFrame:
         """Run a query in DuckDB's SQL on the catalog."""
+        require_unforked()
         return self._steadily(lambda: self._query(query))
 
     def _query(self, query: str) -> pl.DataFrame:
@@ -62,14 +66,20 @@ class Catalog:
 
     def matches(self, frame: pl.DataFrame, condition: str) -> pl.Series:
         """For each line of `frame`, whether a condition holds. Its subqueries see the catalog."""
+        return self._on_lines(keep_where, frame, condition)
 
-        def read() -> pl.Series:
+    def evaluate(self, frame: pl.DataFrame, expressions: str) -> pl.DataFrame:
+        """Likewise, the values of some expressions, with the types that labels have."""
+        return from_polars(self._on_lines(compute, frame, expressions)).frame
+
+    def _on_lines(self, run: Callable[[Any, pl.DataFrame, str], T], frame: pl.DataFrame, sql: str) -> T:
+        def read() -> T:
             tables = {}
-            if mentioned(condition, ["from"]):
+            if mentioned(sql, ["from"]):
                 contents = self.contents()
-                tables = contents.tables(mentioned(condition, contents.names))
+                tables = contents.tables(mentioned(sql, contents.names))
             with connect(tables) as connection:
-                return keep_where(connection, frame, condition)
+                return run(connection, frame, sql)
 
         return self._steadily(read)
 
@@ -96,11 +106,34 @@ class Catalog:
             name: root for root in (self.root, self.results) for name in root.child("analyses", "").folders()
         }
 
+    def all_analyses(self, runs: Sequence[RunFiles]) -> list[Saved]:
+        """Everything that was saved for these runs."""
+        return _of_runs(
+            [Saved.open(root, name) for name, root in sorted(self.analysis_folders().items())], runs
+        )
+
     def analyses(self, runs: Sequence[RunFiles] | None = None) -> list[Saved]:
-        """The saved analyses of the current runs. Those of a run that was replaced are left out."""
-        current = {(run.name, run.id) for run in (self.all_run_files() if runs is None else runs)}
-        found = [Saved.open(root, name) for name, root in sorted(self.analysis_folders().items())]
-        return [saved for saved in found if (saved.record.run, saved.record.run_id) in current]
+        """The saved analyses of the current runs. Those of a run or a label that was replaced are left out."""
+        found = self.all_analyses(self.all_run_files() if runs is None else runs)
+        lenders = {saved.record.labels_of or saved.record.run for saved in found} & set(self.runs)
+        known = {run.name: run for run in runs or ()}
+        added = {name: self.added_to(known.get(name) or self.run_files(name)) for name in lenders}
+        return [
+            saved
+            for saved in found
+            if added.get(saved.record.labels_of or saved.record.run, Added()).holds_for(saved.record)
+        ]
+
+    def added_to(self, run: RunFiles, skip_damaged: bool = False) -> Added:
+        return Added(_of_runs(self.label_records(skip_damaged), [run]))
+
+    def label_records(self, skip_damaged: bool) -> list[Saved]:
+        found = []
+        for name, root in self.analysis_folders().items():
+            if name.startswith(f"{KIND}-"):
+                with suppress(*[DamageError] * skip_damaged):
+                    found.append(Saved.open(root, name))
+        return found
 
     def contents(self) -> Contents:
         runs = self.all_run_files()
@@ -114,6 +147,9 @@ class Catalog:
         root = self.results
         if self._deferring or self.root.fetch or not os.access(root.root, os.W_OK):
             return
+        if root.root != self.root.root and (owner := _other_owner(root)):
+            say(f"{root.path(CATALOG)} belongs to {owner}, so it is left as it is.")
+            return
         try:
             with locked(root, "catalog"):
                 contents = self.contents()
@@ -122,6 +158,8 @@ class Catalog:
                     record = root.sealed(CATALOG_RECORD)
                     if record.get("tables") == fingerprint and root.is_whole(CATALOG, record.get("file", "")):
                         return
+                if not root.path(CATALOG_RECORD).exists():  # so that the file is known as ours after a kill
+                    write_sealed(root.path(CATALOG_RECORD), {})
                 root.path(f"{CATALOG}.wal").unlink(missing_ok=True)
                 write_database(contents.tables(contents.names), root.path(CATALOG))
                 record = {"tables": fingerprint, "file": digest_file(root.path(CATALOG))}
@@ -138,3 +176,16 @@ class Catalog:
         finally:
             self._deferring = outer
             self.refresh_catalog()
+
+
+def _of_runs(found: Sequence[Saved], runs: Sequence[RunFiles]) -> list[Saved]:
+    current = {(run.name, run.id) for run in runs}
+    return [saved for saved in found if (saved.record.run, saved.record.run_id) in current]
+
+
+def _other_owner(results: Folder) -> str | None:
+    """Whose the catalog in a folder of results is, if it is not ours to replace."""
+    if results.path("zarr.json").exists() or run_names(results):
+        return "another store"
+    foreign = results.path(CATALOG).exists() and not results.path(CATALOG_RECORD).exists()
+    return "another program" if foreign else None

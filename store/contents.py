@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ..catalog.database import Piece
 from ..schemas.sites import stored_sites
@@ -13,6 +15,7 @@ from ..schemas.tables import RUN_TABLES, TABLES
 from .disk.folder import Folder
 from .disk.results import Saved
 from .disk.run_files import RunFiles
+from .labels.added import KIND, Added
 
 
 class Contents:
@@ -21,10 +24,15 @@ class Contents:
     def __init__(self, runs: Sequence[RunFiles], analyses: Sequence[Saved]) -> None:
         self.files: dict[str, list[tuple[Folder, str, str]]] = defaultdict(list)
         self.lines: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self.labelled: list[tuple[RunFiles, Added]] = []
+        """The runs to which labels were added. Their tables are put together when they are asked for."""
         for run in runs:
             self.lines["runs"].append(_describe_run(run))
             if run.manifest.complete:
-                for table in RUN_TABLES:
+                own = [each for each in analyses if (each.record.kind, each.record.run) == (KIND, run.name)]
+                if own:
+                    self.labelled.append((run, Added(own)))
+                for table in () if own else RUN_TABLES:
                     name = f"tables/{table}.parquet"
                     self.files[table].append((run.folder, name, run.manifest.files.get(name, "")))
                 sites = stored_sites(run.layers, run.manifest.settings.sites)
@@ -46,21 +54,32 @@ class Contents:
             )
             for table in saved.table_names:
                 # A result adds lines to its own kind's tables only.
-                if table.startswith(f"{record.kind}_"):
+                if table.startswith(f"{record.kind}_") and record.kind != KIND:
                     self.files[table].append(
                         (saved.folder, f"{table}.parquet", record.files[f"{table}.parquet"])
                     )
         self.names = list(dict.fromkeys([*TABLES, *sorted(self.files)]))
 
     def fingerprint(self) -> Any:
-        return [self.lines, {table: [file[2] for file in files] for table, files in self.files.items()}]
+        checksums = {table: [file[2] for file in files] for table, files in self.files.items()}
+        return [self.lines, checksums, [run.manifest.files for run, _ in self.labelled]]
 
     def tables(self, names: Iterable[str]) -> dict[str, list[Piece]]:
         return {
             table: [folder.checked(name, checksum) for folder, name, checksum in self.files.get(table, [])]
+            + [_labelled(run, added, table) for run, added in self.labelled if table in RUN_TABLES]
             + _by_shape(self.lines.get(table, []))
             for table in names
         }
+
+
+def _labelled(run: RunFiles, added: Added, table: str) -> Piece:
+    name = f"tables/{table}.parquet"
+    path = run.folder.checked(name, run.manifest.files.get(name, ""))
+    if not added.touches(table, pq.read_schema(path).names):
+        return path
+    whole = added.apply(table, pl.read_parquet(run.read(name))).with_columns(run=pl.lit(run.name))
+    return whole.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
 def _describe_run(run: RunFiles) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """`export`: some sites with their labels, in a format that other tools read."""
 
+import glob
 import os
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from ..schemas import options as o
 from ..schemas.options import Flag
 from ..schemas.sites import READABLE
-from ..system.atomic import replacing
 from ..system.errors import InputError, require_choice
+from ..system.staging import install, staging
 from ..system.terminal import track
 from .runs import Run
 
@@ -43,6 +43,7 @@ def export(
     Beside a safetensors file go its labels, as `NAME.labels.parquet`.
     """
     path = Path(out).expanduser()
+    run.refresh_labels()
     to = to or path.suffix[1:] or "dataset"
     require_choice("export format", to, FORMATS)
     labels = path.with_suffix(".labels.parquet")
@@ -58,10 +59,8 @@ def export(
     run.announce(chosen)
     index = index.rename({str(site): f"label_{site}" for site in chosen}, strict=False)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder,
-        replacing(path) as scratch,
-    ):
+    with staging(path.parent) as folder:
+        scratch = folder / "new"
         arrays = {}
         for site in track(chosen, "Exporting"):  # through the disk, since rows are stored in another order
             array = arrays[str(site)] = np.memmap(
@@ -72,21 +71,20 @@ def export(
         if to == "safetensors":
             from safetensors.numpy import save_file
 
-            save_file(
-                {**arrays, "example_id": index["example_id"].to_numpy()},
-                scratch,
-                {"run": run.name, "labels": labels.name},
-            )
-            with replacing(labels) as beside:
-                pq.write_table(index.to_arrow(), beside)
+            pq.write_table(index.to_arrow(), folder / "labels")
+            tensors = {**arrays, "example_id": index["example_id"].to_numpy()}
+            save_file(tensors, scratch, {"run": run.name, "labels": labels.name})
         elif to == "parquet":
             _write_parquet(scratch, index, arrays)
         else:
             import datasets
 
-            _write_parquet(Path(folder, "all.parquet"), index, arrays)
-            loaded: Any = datasets.Dataset.from_parquet(str(Path(folder, "all.parquet")), cache_dir=folder)
+            _write_parquet(folder / "all.parquet", index, arrays)
+            pattern = glob.escape(str(folder / "all.parquet"))
+            loaded: Any = datasets.Dataset.from_parquet(pattern, cache_dir=str(folder))
             loaded.save_to_disk(scratch)
+        beside = {folder / "labels": labels} if to == "safetensors" else {}
+        install(beside | {scratch: path}, folder)
     if to == "dataset":
         import datasets
 

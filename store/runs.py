@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -20,7 +20,7 @@ from ..schemas.sites import (
     choose_layers,
     format_numbers,
     make_site,
-    parse_names,
+    parse_marks,
     sweep,
 )
 from ..schemas.units import Units, by_head, parse_units, require_within
@@ -28,14 +28,12 @@ from ..system.errors import InputError, StoreError, require_choice
 from ..system.terminal import caution
 from .catalog import Catalog
 from .disk.folder import Folder
-from .disk.layout import TOKENIZER
-from .disk.run_files import RunFiles
+from .labels.api import label
+from .labels.expressions import with_next_token
+from .labels.tables import LabelledRun
 from .patterns import Patterns
 from .projections import Projection
 from .readout import Readout
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 KEY = ["example_id", "position"]
 
@@ -48,12 +46,11 @@ class Activations:
     index: pl.DataFrame
 
 
-class Run(RunFiles):
+class Run(LabelledRun):
     """One model over one set of examples. Get one from `Store.run`."""
 
     def __init__(self, store: Catalog, folder: Folder, manifest: Manifest) -> None:
-        super().__init__(folder, manifest)
-        self.store, self.kind = store, manifest.kind
+        super().__init__(store, folder, manifest)
         self._arrays = set(manifest.sites)
         self._announced: set[str] = set()
 
@@ -86,6 +83,10 @@ class Run(RunFiles):
         if head is not None:
             self.choose_heads(f"{layer}.{head}", [layer])
         return Activations(self.values(chosen, index), index)
+
+    def add_labels(self, source: Any = None, **options: Any) -> pl.DataFrame:
+        """Add or replace labels or marks, from a frame or a file. It takes the options of `label`."""
+        return label(self, source=source, **options)
 
     @cached_property
     def readout(self) -> Readout:
@@ -122,27 +123,7 @@ class Run(RunFiles):
             return heads * self.patterns.longest
         return heads * (inner.head_size if site.name == "z" else self.width)
 
-    @cached_property
-    def tokenizer(self) -> "Tokenizer":
-        from tokenizers import Tokenizer
-
-        if not self.kind.has_tokenizer:
-            raise InputError(f"The run {self.name!r} is of a toy model, which has no tokens to decode.")
-        return Tokenizer.from_buffer(self.read(TOKENIZER))
-
-    @cached_property
-    def examples(self) -> pl.DataFrame:
-        return self._table("examples")
-
-    @cached_property
-    def tokens(self) -> pl.DataFrame:
-        return self._table("tokens")
-
-    @cached_property
-    def marks(self) -> pl.DataFrame:
-        return self._table("marks")
-
-    @cached_property
+    @property
     def prompt_marks(self) -> pl.DataFrame:
         """The lines of `marks` that are not on generated tokens."""
         if not self.manifest.task.generation:
@@ -151,7 +132,7 @@ class Run(RunFiles):
 
     def samples(self, *, at: Names | None = None, where: str | None = None) -> pl.DataFrame:
         """The `index` that `activations` would return."""
-        names = parse_names(at)
+        names = parse_marks(at)
         kept = self.manifest.settings.at
         if "mean" in names:
             if len(names) > 1:
@@ -164,10 +145,12 @@ class Run(RunFiles):
             valid = self.marks["mark"].unique(maintain_order=True).to_list()
             for name in names:
                 require_choice("mark", name, valid + ["mean"] * ("mean" in kept))
-            index = self.marks.filter(pl.col("mark").is_in(names)).join(self.tokens, on=KEY, how="left")
+            index = self.marks.filter(pl.col("mark").is_in(names))
+            index = index.join(with_next_token(self.table), on=KEY, how="left", maintain_order="left")
         else:
-            index = self.tokens.drop_nulls("row_id")
-        index = index.join(self.examples, on="example_id", how="left").sort(KEY, maintain_order=True)
+            index = with_next_token(self.table).drop_nulls("row_id")
+        index = index.join(self.examples, on="example_id", how="left", maintain_order="left")
+        index = index.sort(KEY, maintain_order=True)
         if where is not None:
             index = index.filter(self.store.matches(index.with_columns(run=pl.lit(self.name)), where))
         if names != ["mean"] and (index["row_id"].null_count() or not self.manifest.layout.n_rows):
@@ -327,6 +310,3 @@ class Run(RunFiles):
                 f"The run {self.name!r} was published without its readout, which is part of the model's "
                 f"weights. Restore it from the model with: midstream restore {self.store} --run {self.name}"
             )
-
-    def _table(self, name: str) -> pl.DataFrame:
-        return pl.read_parquet(self.read(f"tables/{name}.parquet")).drop("run")

@@ -12,6 +12,7 @@ from ..system.errors import InputError
 from .catalog import Catalog
 from .disk.folder import Folder
 from .disk.layout import readout_path, require_store
+from .labels.added import KIND
 from .remote.index import open_mirror
 from .runs import Run
 
@@ -91,6 +92,7 @@ def info(store: StoreLike) -> pl.DataFrame:
     for run, line in zip(store.all_runs(), contents.lines["runs"], strict=False):
         complete = run.manifest.complete
         labels = [*run.examples.columns[2:], *run.marks.columns[3:]] if complete else []
+        labels += run.additions.labels_of("tokens")
         lines.append(
             {name: line[name] for name in ("run", "model", "task", "dtype", "complete")}
             | {name: line[name] for name in ("n_layers", "width", "n_examples", "n_tokens", "n_rows")}
@@ -100,7 +102,9 @@ def info(store: StoreLike) -> pl.DataFrame:
                 "at": ",".join(run.manifest.settings.at),
                 "marks": ", ".join(run.marks["mark"].unique(maintain_order=True)) if complete else "",
                 "labels": ", ".join(labels),
-                "analyses": sum(saved["run"] == run.name for saved in contents.lines["analyses"]),
+                "analyses": sum(
+                    saved["run"] == run.name and saved["kind"] != KIND for saved in contents.lines["analyses"]
+                ),
                 "bytes": _size(run),
             }
         )

@@ -2,9 +2,15 @@
 
 from collections.abc import Iterable
 
+from .terminal import printable_lines
+
 
 class MidstreamError(Exception):
     """The base of every error that midstream raises on purpose."""
+
+    def __str__(self) -> str:
+        """It may quote a user's text, and is bound for a terminal."""
+        return printable_lines(super().__str__())
 
 
 class InputError(MidstreamError, ValueError):

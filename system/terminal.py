@@ -18,8 +18,12 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable_lines(message), file=sys.stderr, flush=True)
 
 
 def caution(note: str) -> None:
@@ -58,7 +62,7 @@ def progress(title: str, total: float, *, done: int = 0) -> Iterator[Callable[[f
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True, speed_estimate_period=600) as bar:
-            task = bar.add_task(escape(title), total=total, completed=done)
+            task = bar.add_task(escape(printable(title)), total=total, completed=done)
             yield lambda amount: bar.advance(task, amount)
         return
     start = logged = time.monotonic()

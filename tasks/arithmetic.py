@@ -1,9 +1,10 @@
-"""The arithmetic set: every expression of three digits and two operators of different precedence."""
+"""The arithmetic set: every expression of three operands and two operators of different precedence."""
 
 import itertools
 import operator
+import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import cache
 from typing import Any
@@ -11,15 +12,22 @@ from typing import Any
 import polars as pl
 
 from ..schemas.examples import Example, Mark, Verdict
-from ..system.errors import require_at_least
+from ..schemas.joining import as_continuation
+from ..schemas.sites import Numbers, format_numbers, parse_numbers
+from ..system.errors import InputError, require_at_least
 from .base import Labels, Task
+from .marking import Template
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 LETTERS = {"+": "p", "-": "s", "*": "m", "/": "d"}
 PAIRS = [pair for low, high in itertools.product("+-", "*/") for pair in ((low, high), (high, low))]
 LEFT, RIGHT, BARE = "(a o b) o c", "a o (b o c)", "a o b o c"
 FORMS = {LEFT: "({} {} {}) {} {}", RIGHT: "{} {} ({} {} {})", BARE: "{} {} {} {} {}"}
-SHOTS = ["(10 + 2) * 3 = 36", "20 - 12 / 4 = 17", "2 * (11 - 4) = 14"]
+SHAPES = list(itertools.product(PAIRS, FORMS))
+SHOTS = {"(10 + 2) * 3": 36, "20 - 12 / 4": 17, "2 * (11 - 4)": 14}
+DIGITS, TEMPLATE = list(range(1, 10)), "{expression} ="
+MAX_LISTED, MAX_OPERAND = 30, 99_999
+"""With more operands than the first, the set is too large to list, and is only sampled."""
 NUMBER = re.compile(r"-?[0-9]+(?:[.,/][0-9]+)*")
 
 
@@ -43,41 +51,61 @@ def _second_step(labels: Labels, left_first: bool, intermediate: Any) -> int | N
     return _whole(_apply(labels["operator1"], labels["a"], intermediate))
 
 
-def _expressions(operands: range) -> Iterator[dict[str, Any]]:
-    """The labels of each expression whose result is whole and not negative."""
-    for (a, b, c), (first, second), form in itertools.product(
-        itertools.product(operands, repeat=3), PAIRS, FORMS
-    ):
-        labels: dict[str, Any] = {"expression": FORMS[form].format(a, first, b, second, c), "form": form}
-        labels |= {"a": a, "b": b, "c": c, "operator1": first, "operator2": second}
-        left_first = _left_first(labels)
-        steps = [(a, first, b), (b, second, c)]
-        right, wrong = steps if left_first else steps[::-1]
-        intermediate, swapped = (_apply(symbol, x, y) for x, symbol, y in (right, wrong))
-        if (answer := _second_step(labels, left_first, intermediate)) is not None:
-            yield labels | {
-                "subexpression": "{} {} {}".format(*right),
-                "intermediate": _whole(intermediate, signed=True),
-                "intermediate_overlaps": intermediate in (a, b, c, answer),
-                "answer": answer,
-                "swapped_intermediate": _whole(swapped, signed=True),
-                "swapped_answer": _second_step(labels, not left_first, swapped),
-            }
+def _labels(operands: Sequence[int], number: int) -> dict[str, Any] | None:
+    """Those of one of all the expressions that there are, if its result is whole and not negative."""
+    number, shape = divmod(number, len(SHAPES))
+    ((first, second), form), n = SHAPES[shape], len(operands)
+    a, b, c = operands[number // n**2], operands[number // n % n], operands[number % n]
+    labels: dict[str, Any] = {"expression": FORMS[form].format(a, first, b, second, c), "form": form}
+    labels |= {"a": a, "b": b, "c": c, "operator1": first, "operator2": second}
+    left_first = _left_first(labels)
+    steps = [(a, first, b), (b, second, c)]
+    right, wrong = steps if left_first else steps[::-1]
+    intermediate, swapped = (_apply(symbol, x, y) for x, symbol, y in (right, wrong))
+    if (answer := _second_step(labels, left_first, intermediate)) is None:
+        return None
+    return labels | {
+        "subexpression": "{} {} {}".format(*right),
+        "intermediate": _whole(intermediate, signed=True),
+        "intermediate_overlaps": intermediate in (a, b, c, answer),
+        "answer": answer,
+        "swapped_intermediate": _whole(swapped, signed=True),
+        "swapped_answer": _second_step(labels, not left_first, swapped),
+    }
+
+
+def _expressions(operands: Sequence[int]) -> Iterator[dict[str, Any]]:
+    return filter(None, (_labels(operands, number) for number in range(len(operands) ** 3 * len(SHAPES))))
 
 
 @cache
-def _table() -> pl.DataFrame:
-    return pl.DataFrame([{"example_id": i, **labels} for i, labels in enumerate(_expressions(range(1, 10)))])
+def _table(operands: tuple[int, ...]) -> pl.DataFrame:
+    lines = [{"example_id": i, **labels} for i, labels in enumerate(_expressions(operands))]
+    return pl.DataFrame(lines, infer_schema_length=None)
 
 
-def _worked_examples(count: int) -> list[str]:
-    """The same for every prompt. Each has an operand above 9, so none is in the set."""
-    if count <= len(SHOTS):
-        return SHOTS[:count]
-    pool = [labels for labels in _expressions(range(2, 14)) if max(labels[name] for name in "abc") > 9]
-    # A large prime stride mixes forms, operators and operands.
-    lines = (f"{(e := pool[i * 7919 % len(pool)])['expression']} = {e['answer']}" for i in range(count))
-    return list(dict.fromkeys([*SHOTS, *lines]))[:count]
+def _drawn(operands: Sequence[int], sample: int | None, seed: int) -> pl.DataFrame:
+    """An id is a place among all expressions, so it is the same in every sample."""
+    total, most = len(operands) ** 3 * len(SHAPES), MAX_LISTED**3 * len(SHAPES) // 4
+    if sample is None or sample > most:
+        raise InputError(f"These operands make {total:,} expressions. Choose up to {most:,} with --sample.")
+    rng, lines = random.Random(seed), {}
+    while len(lines) < sample:
+        if labels := _labels(operands, number := rng.randrange(total)):
+            lines[number] = {"example_id": number, **labels}
+    return pl.DataFrame(list(lines.values()), infer_schema_length=None).sort("example_id")
+
+
+def _worked_examples(count: int) -> dict[str, int]:
+    """The same for every prompt. Each has an operand above 9, so none is in the usual set."""
+    worked = dict(SHOTS)
+    if count > len(SHOTS):
+        pool = [labels for labels in _expressions(range(2, 14)) if max(labels[name] for name in "abc") > 9]
+        # A large prime stride mixes forms, operators and operands.
+        worked |= {
+            (e := pool[i * 7919 % len(pool)])["expression"]: e["answer"] for i in range(min(count, len(pool)))
+        }
+    return dict(list(worked.items())[:count])
 
 
 def expression_marks(labels: Labels, start: int) -> list[Mark]:
@@ -85,7 +113,7 @@ def expression_marks(labels: Labels, start: int) -> list[Mark]:
     expression = labels["expression"]
     numbers, operators = (
         [(start + match.start(), start + match.end()) for match in re.finditer(pattern, expression)]
-        for pattern in (r"\d", r"[-+*/]")
+        for pattern in (r"\d+", r"[-+*/]")
     )
     marks = [Mark(f"num{place}", span) for place, span in enumerate(numbers, 1)]
     for place, span in enumerate(operators, 1):
@@ -102,18 +130,46 @@ class Arithmetic(Task):
     inputs = ("a", "b", "c", "operator1", "operator2", "form")
     strata = ("form", "operator1", "operator2")
 
-    def __init__(self, *, shots: int = 0) -> None:
+    def __init__(
+        self,
+        *,
+        shots: int = 0,
+        template: str | None = None,
+        operands: Numbers | None = None,
+        sample: int | None = None,
+        seed: int = 0,
+    ) -> None:
         require_at_least(0, shots=shots)
-        super().__init__(_table(), shots=shots)
-        self.preamble = "".join(f"{line}\n" for line in _worked_examples(shots))
+        self.template = Template(TEMPLATE if template is None else template)
+        if self.template.fields != ["expression"]:
+            raise InputError(
+                "The arithmetic task's --template has the field {expression}, once, and no other: "
+                "'What is {expression}? Answer:'. For your own columns, give --prompts."
+            )
+        numbers = DIGITS if operands is None else parse_numbers(operands, "operands")
+        if numbers[-1] > MAX_OPERAND:
+            raise InputError(f"An operand can be at most {MAX_OPERAND:,}.")
+        table = _table(tuple(numbers)) if len(numbers) <= MAX_LISTED else _drawn(numbers, sample, seed)
+        worked, options = _worked_examples(shots), {} if template is None else {"template": template}
+        if numbers != DIGITS:
+            options["operands"] = format_numbers(numbers)
+            table = table.filter(
+                ~pl.col("expression").is_in(pl.Series(list(worked), dtype=pl.String).implode())
+            )
+        super().__init__(table, shots=shots, **options)
+        self.title += f"-{options['operands']}" if "operands" in options else ""
+        asked = {self.template.fill({"expression": each})[0]: answer for each, answer in worked.items()}
+        gap = "\n\n" if "\n" in (template or "") else "\n"
+        self.preamble = "".join(text + as_continuation(text, answer) + gap for text, answer in asked.items())
         self._space_ends_prompt: dict[int, bool] = {}
 
     def example(self, labels: Labels, tokenizer: Any) -> Example:
-        expression, start = labels["expression"], len(self.preamble)
-        marks = expression_marks(labels, start)
-        before, after = (" ", "") if self._spells_space_apart(tokenizer) else ("", " ")
-        prompt = f"{self.preamble}{expression} ={before}"
-        return Example(prompt, marks=marks, answer=f"{after}{labels['answer']}", content=(start, len(prompt)))
+        text, spans = self.template.fill({"expression": labels["expression"]})
+        start, answer = len(self.preamble), as_continuation(text, labels["answer"])
+        if answer.startswith(" ") and self._spells_space_apart(tokenizer):
+            text, answer = f"{text} ", answer[1:]
+        prompt, marks = self.preamble + text, expression_marks(labels, start + spans["expression"][0][0])
+        return Example(prompt, marks=marks, answer=answer, content=(start, len(prompt)))
 
     @staticmethod
     def judge(answer: str | None, generated: str, ended: bool) -> Verdict | None:

@@ -8,7 +8,8 @@ from datetime import date
 from os.path import commonprefix
 from typing import Any
 
-from ..schemas.examples import Example, Mark, Span, as_continuation
+from ..schemas.examples import Example, Mark, Span
+from ..schemas.joining import as_continuation
 from ..system.errors import InputError, ModelError, first_line
 from .readers.records import parse_json
 
@@ -46,6 +47,8 @@ class Frame:
     def apply(self, example: Example, tokenizer: Any, today: date, with_reply: bool = False) -> Example:
         """The example as the model sees it, with its marks moved along."""
         own, prefix, reply = example.prompt or "", self.prefix or "", None
+        if example.token_ids is not None and self != Frame():
+            raise InputError("token ids go in as they are, so --chat, --system and --prefix do not apply")
         if with_reply and not any(each["role"] == "assistant" for each in example.messages):
             raise InputError("it has no reply: that takes --generate, or a chat with an assistant's turn")
         if self.chat:
@@ -69,7 +72,8 @@ class Frame:
         return Example(
             prompt,
             marks=[*marks, Mark("content_end", content)],
-            answer=example.answer and as_continuation(prompt, example.answer),
+            answer=example.answer and as_continuation(prompt, example.answer.strip()),
+            other_answers=[as_continuation(prompt, each.strip()) for each in example.other_answers],
             choices=[as_continuation(prompt, choice) for choice in example.choices],
             content=content,
             templated=True,

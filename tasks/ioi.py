@@ -9,8 +9,8 @@ import polars as pl
 from ..schemas.examples import Example, Mark
 from ..schemas.sites import STREAM
 from .base import Labels, Task
+from .judging import judge_words
 from .marking import Template
-from .prompts import Prompts
 
 # All have one shape, and every word is one token in GPT-2, so that positions line up across prompts.
 TEMPLATES = [
@@ -55,7 +55,7 @@ class IndirectObjects(Task):
     sites = (*STREAM, "z", "pattern")
     inputs = ("first", "second", "third")
     strata = ("template",)
-    judge = staticmethod(Prompts.judge)
+    judge = staticmethod(judge_words)
 
     def __init__(self, *, sample: int = SIZE, seed: int = 0) -> None:
         """It draws its own sample, since one of single prompts would part them from their partners."""

@@ -12,7 +12,8 @@ from ..schemas.examples import Mark, Span
 from ..system.errors import InputError, MidstreamError
 
 OURS = ("last", "content_end", "mean", "all")
-REPLY = "reply:"
+REPLY, EVERY = "reply:", "every:"
+PLACEHOLDER = regex.compile(r"\{([^{}]*)\}")
 PATTERN_SECONDS = 2
 
 
@@ -42,6 +43,31 @@ class Template:
         return text, spans
 
 
+def fill_own(text: str, values: Mapping[str, str]) -> tuple[str, dict[str, list[Span]]]:
+    """A row's own template filled in, and where each value went. Any other braces are text.
+
+    A value takes the place of its name, its number, or the next `{}`.
+    """
+    names, filled, reached, unnamed = list(values), "", 0, 0
+    known = {key: name for place, name in enumerate(names) for key in (str(place), name, short_name(name))}
+    spans: dict[str, list[Span]] = {name: [] for name in names}
+    for match in PLACEHOLDER.finditer(text):
+        if not match[1] and unnamed == len(names):
+            raise InputError(f"it has more {{}} than the {len(names)} columns of --fill")
+        if name := known.get(match[1] or str(unnamed)):
+            filled += text[reached : match.start()]
+            spans[name].append((len(filled), len(filled) + len(values[name])))
+            filled, reached, unnamed = filled + values[name], match.end(), unnamed + (not match[1])
+    if absent := [name for name in names if not spans[name]]:
+        raise InputError(f"it has no {{}} for {absent[0]}")
+    return filled + text[reached:], spans
+
+
+def short_name(column: str) -> str:
+    """`subject` for `fact.subject`, as a mark can be called."""
+    return regex.sub(r"\W+", "_", column.rpartition(".")[2]).strip("_")
+
+
 def compile_pattern(text: str, what: str) -> Any:
     try:
         if regex.search(r"\{\d{5}", text):  # compiling unrolls a repeat
@@ -68,6 +94,10 @@ def listed_marks(marks: Sequence[str] | Mapping[str, str] | str | None) -> list[
     return [marks] if isinstance(marks, str) else list(marks or ())
 
 
+def _trimmed(text: str, span: Span) -> Span:
+    return span[0], span[0] + len(text[slice(*span)].rstrip())
+
+
 def _occurrences(part: str, text: str) -> tuple[list[Span], list[Span]]:
     """All, and those that are whole words."""
     spans = [match.span() for match in regex.finditer(regex.escape(part), text, overlapped=True)]
@@ -83,18 +113,27 @@ class MarkRule:
     name: str
     column: str | None = None
     pattern: Any = None
+    many: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "MarkRule":
         """`NAME=COLUMN`, or `NAME=/PATTERN/` or `NAME=re:PATTERN` for a regular expression."""
-        name, _, rule = text.partition("=")
+        name, _, rule = text.removeprefix(EVERY).partition("=")
+        many = text.startswith(EVERY)
         if not regex.fullmatch(r"\w+", name) or not rule:
             raise InputError(f"Cannot read the mark {text!r}. Write NAME=COLUMN or NAME=/PATTERN/.")
         if name in OURS:
             raise InputError(f"The name {name!r} is taken. A mark cannot be called {', '.join(OURS)}.")
         if not (found := regex.fullmatch(r"/(.+)/|re:(.+)", rule, regex.DOTALL)):
-            return cls(name, column=rule)
-        return cls(name, pattern=compile_pattern(found[1] or found[2], f"the mark {name!r}"))
+            return cls(name, column=rule, many=many)
+        return cls(name, pattern=compile_pattern(found[1] or found[2], f"the mark {name!r}"), many=many)
+
+    def marks(self, prompt: str, text: str | None, known: Sequence[Span] = ()) -> list[Mark]:
+        """The one place that it names, or with `every:` any number."""
+        if not self.many:
+            return [self.find(prompt, text, known)]
+        spans = [_trimmed(prompt, span) for span in known] or self.find_all(prompt, text)
+        return [Mark(self.name, span, one_of_many=True) for span in spans]
 
     def find(self, prompt: str, text: str | None, known: Sequence[Span] = ()) -> Mark:
         """The one place that the rule names. `known` is where a template put the column's text."""
@@ -103,16 +142,14 @@ class MarkRule:
         elif not (text := (text or "").strip()):
             raise InputError(f"the mark {self.name!r} has no text, since {self.column} is empty")
         elif known:
-            spans = [(start, start + len(prompt[start:end].rstrip())) for start, end in known]
+            spans = [_trimmed(prompt, span) for span in known]
         else:
             spans, words = _occurrences(text, prompt)
             spans = words or spans
         if len(spans) != 1:
             elsewhere = f"not in the prompt (--mark {REPLY}{self.name}=… looks in the reply)"
-            raise InputError(
-                f"the mark {self.name!r} ({text!r}) is "
-                + (f"in the prompt {len(spans)} times" if spans else elsewhere)
-            )
+            several = f"in the prompt {len(spans)} times (--mark {EVERY}{self.name}=… takes them all)"
+            raise InputError(f"the mark {self.name!r} ({text!r}) is {several if spans else elsewhere}")
         return Mark(self.name, spans[0])
 
     def find_all(self, reply: str, text: str | None) -> list[Span]:

@@ -1,64 +1,31 @@
 """A user's own prompts, with their labels, marks and answers."""
 
 import os
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ..schemas.examples import Example, Verdict, as_continuation, as_text
+from ..schemas.examples import Example, as_text
 from ..schemas.sites import Names, parse_names
-from ..schemas.tables import RESERVED
-from ..system.errors import InputError, require_choice, unknown
+from ..schemas.tables import label_name
+from ..system.errors import InputError, require_at_least
+from .answers import Answers
 from .base import Labels, Task
-from .marking import MarkRule, Template, listed_marks
-from .readers.cells import typed, why_text
-from .readers.files import read_dataset, read_prompts
-from .readers.records import MAX_RECORD, TEXT_COLUMNS, parse_json
-
-
-def label_name(column: str) -> str:
-    """The name under which a column is kept."""
-    clashes = column.lower() in RESERVED or column.startswith(("_", "^", "*"))
-    return f"label_{column}" if clashes else column
-
-
-def _find(name: str, columns: Sequence[str]) -> str | None:
-    """A column by its name, in any letter case if that is unambiguous."""
-    matches = [name] if name in columns else [each for each in columns if each.lower() == name.lower()]
-    return matches[0] if len(matches) == 1 else None
-
-
-def _in_word(character: str) -> bool:
-    return character.isalnum() or unicodedata.category(character).startswith("M")
-
-
-def _word_end(text: str, start: int) -> int | None:
-    """The first place from `start` where a word ends, or None if the text so far cannot tell."""
-    for end in range(start, len(text) + 1):
-        last, rest = text[end - 1], text[end:]
-        if last == "\ufffd":  # some bytes of this character are still to come
-            continue
-        if last in "-+" and end == 1 and (not rest or rest[0].isdigit()):  # a number's sign
-            continue
-        if not _in_word(last) or unicodedata.east_asian_width(last) == "W":  # such scripts mark no word ends
-            return end
-        if rest in ("", "\ufffd") or (last.isdigit() and rest in (".", ",", "/", ":")):
-            return None
-        in_number = last.isdigit() and re.match(r"[.,/:]\d", rest)
-        if in_number:
-            return _word_end(text, end + 2)
-        if not _in_word(rest[0]):
-            return end
-    return None
+from .judging import judge_words
+from .marking import MarkRule, listed_marks
+from .readers.files import read_source, uncompressed
+from .readers.records import TEXT_COLUMNS, Reading, sample_keys
+from .tagging import WORD_COLUMNS
+from .wording import ID_COLUMNS, Wording
 
 
 class Prompts(Task):
     name = "prompts"
+    judge = staticmethod(judge_words)
 
     def __init__(
         self,
@@ -73,196 +40,159 @@ class Prompts(Task):
         choices: Names | None = None,
         mark: Sequence[str] | Mapping[str, str] | str = (),
         decimal: str | None = None,
+        columns: Names | None = None,
+        quotes: bool | None = None,
+        fill: Names | None = None,
+        words: str | None = None,
+        tags: Names | None = None,
+        spans: str | None = None,
+        shots: int = 0,
         sample: int | None = None,
         seed: int = 0,
     ) -> None:
         if (prompts is None) == (dataset is None):
             raise InputError("Give either --prompts or --dataset.")
-        if text_column is not None and template is not None:
-            raise InputError("Give --text-column or --template, not both.")
         if config is not None and dataset is None:
             raise InputError("--config goes with --dataset.")
-        require_choice("--decimal sign", decimal or ".", ".,")
+        require_at_least(0, shots=shots)
+        if shots and not answer_column:
+            raise InputError("--shots puts examples with their answers first, so it needs --answer-column.")
         marks = listed_marks(mark)
         self.rules = [MarkRule.parse(text) for text in marks]
         if len({rule.name for rule in self.rules}) < len(self.rules):
             raise InputError("Two marks have the same name.")
-        self.template = None if template is None else Template(template)
-        self.choices = parse_names(
-            choices if isinstance(choices, str | None) else list(map(as_text, choices))
+        reading = Reading(
+            Wording.wanted(text_column, template, words),
+            (*TEXT_COLUMNS, *ID_COLUMNS, *WORD_COLUMNS),
+            split,
+            decimal,
+            parse_names(columns),
+            quotes,
+            sample and sample + shots,
+            seed,
         )
-        if choices is not None and len({choice.casefold() for choice in self.choices}) < max(
-            len(self.choices), 2
-        ):
-            raise InputError("--choices needs two or more different answers, such as True,False.")
-        wanted = self.template.fields if self.template else [text_column] if text_column else None
-
-        def is_header(cells: Sequence[str]) -> bool:
-            names = {cell.lower() for cell in cells}
-            return names >= {name.lower() for name in wanted} if wanted else bool(names & set(TEXT_COLUMNS))
-
-        origin = os.fspath(dataset or "") or (
-            os.fspath(prompts) if isinstance(prompts, str | os.PathLike) else ""
-        )
-        records = (
-            read_dataset(origin, split, config, sample, seed)
-            if dataset
-            else read_prompts(prompts, is_header, split, decimal, sample, seed)
-        )
+        source = prompts if dataset is None else dataset
+        origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+        self.records = records = read_source(source, reading, dataset is not None, config)
         if records.frame.is_empty():
             raise InputError(f"There are no prompts in {origin or 'what was given'}.")
-        self.records, columns = records, records.frame.columns
-        self.text = (
-            None if self.template else self.column(text_column) if text_column else self._text_column()
-        )
-        self.answer = answer_column and self.column(answer_column)
-        names = [
-            *(self.template.fields if self.template else []),
-            *(rule.column for rule in self.rules if rule.column),
-        ]
-        self.columns = {name: self.column(name) for name in names}
         self.ids = np.arange(records.frame.height) if records.ids is None else records.ids
+        self.wording = Wording(records, text_column, template, parse_names(fill), words, tags, spans)
+        self.answers = Answers(records, answer_column, choices)
+        self.columns = {rule.name: records.column(rule.column) for rule in self.rules if rule.column}
+        self.rules += self._marks_of_fill()
+        if twice := {rule.name for rule in self.rules} & set(self.wording.tagging.names):
+            raise InputError(f"Two marks would be called {min(twice)!r}. Give yours another name.")
 
-        notes, labels = list(records.notes), {"example_id": pl.Series("example_id", self.ids)}
-        for name in sorted(
-            (name for name in columns if name != self.text), key=lambda name: name != self.answer
-        ):
-            column, kept = records.frame[name], label_name(name)
-            while kept.lower() in labels:
-                kept += "_"
-            if kept != name:
-                notes.append(f"The column {name!r} is kept as {kept}.")
-            values = (
-                typed(column, decimal, records.decimal, records.place, notes) if records.untyped else column
-            )
-            notes += why_text(values, records.place)
-            labels[kept.lower()] = (self._answers(column, values) if name == self.answer else values).alias(
-                kept
-            )
         shown = Path(origin).resolve().name if origin and (not dataset or os.path.exists(origin)) else origin
         options = {
             "dataset" if dataset else "prompts": shown or None,
             "split": split,
             "config": config,
             "text_column": text_column,
-        }
-        options |= {
             "template": template,
-            "answer_column": self.answer,
-            "choices": self.choices,
+            "answer_column": self.answers.column,
+            "choices": self.answers.choices,
             "mark": marks,
             "decimal": decimal,
         }
-        super().__init__(pl.DataFrame(list(labels.values())), **options)
-        self.notes, self.title = notes, Path(shown).stem or self.name
+        lists = {"columns": columns, "fill": fill, "tags": tags}
+        more = {name: ",".join(parse_names(value)) or None for name, value in lists.items()}
+        more |= {"quotes": quotes, "words": words, "spans": spans, "shots": shots or None}
+        options |= {name: value for name, value in more.items() if value is not None}
+        notes = [*records.notes, *self.wording.notes, *self.answers.notes]
+        super().__init__(self._labels(decimal, notes), **options)
+        self.notes, self.title = notes, (uncompressed(Path(shown)).stem if shown else self.name)
+        self.shots = self._set_aside(shots, seed)
+        self._preambles: dict[int, str] = {}
 
     @staticmethod
     def answer_label(options: Mapping[str, Any]) -> str | None:
         return options.get("answer_column") and label_name(options["answer_column"])
 
     def source(self, example_id: int) -> str:
-        return self.records.place(int(np.searchsorted(self.ids, example_id)))
+        return self.records.place(self._line(example_id))
 
     def column(self, name: str) -> str:
-        if (found := _find(name, self.records.frame.columns)) is None:
-            raise unknown("column", name, self.records.frame.columns)
-        return found
+        return self.records.column(name)
 
     def cell(self, example_id: int, column: str) -> Any:
-        return self.records.frame[column][int(np.searchsorted(self.ids, example_id))]
+        return self.records.frame[column][self._line(example_id)]
 
     def example(self, labels: Labels, tokenizer: Any) -> Example:
-        line = int(np.searchsorted(self.ids, labels["example_id"]))
+        example = self._alone(self._line(labels["example_id"]), tokenizer)
+        if not self.shots:
+            return example
+        if example.messages or example.token_ids:
+            raise InputError("--shots goes before plain text, and this is a conversation or token ids")
+        before = self._preamble(tokenizer)
+        prompt, shift = before + str(example.prompt), len(before)
+        marks = [replace(each, span=(each.span[0] + shift, each.span[1] + shift)) for each in example.marks]
+        return replace(example, prompt=prompt, marks=marks, content=(shift, len(prompt)))
+
+    def _line(self, example_id: int) -> int:
+        return int(np.searchsorted(self.ids, example_id))
+
+    def _alone(self, line: int, tokenizer: Any) -> Example:
         if problem := self.records.problems.get(line):
             raise InputError(problem)
-        row = {
-            name: "" if value is None else value if isinstance(value, str) else as_text(value)
-            for name, value in self.records.frame.row(line, named=True).items()
-        }
-        values, spans, messages = {name: row[column] for name, column in self.columns.items()}, {}, []
-        if self.template:
-            if empty := [name for name in self.template.fields if not values[name].strip()]:
-                raise InputError(f"the template's {empty[0]} is empty")
-            prompt, spans = self.template.fill(values)
-        elif str(self.text).lower() == "messages" or self.text in self.records.nested:
-            messages = _conversation(row[str(self.text)])
-            prompt = [message["content"] for message in messages if message["role"] == "user"][-1]
-        else:
-            prompt = row[str(self.text)]
-        if not prompt.strip() or len(prompt) > MAX_RECORD:
-            raise InputError(
-                f"the prompt is over the limit of {MAX_RECORD:,} characters"
-                if prompt.strip()
-                else "the prompt is empty"
-            )
-        marks = [
-            rule.find(prompt, values.get(rule.column or ""), spans.get(rule.column or "", ()))
-            for rule in self.rules
-        ]
-        answer = self._canonical(row[self.answer]) if self.answer else None
-        if self.choices and answer and answer not in self.choices:
-            raise InputError(f"the answer {answer!r} is not among --choices")
-        choices = [as_continuation(prompt, choice) for choice in self.choices]
-        return Example(
-            prompt,
-            marks=marks,
-            answer=as_continuation(prompt, answer) if answer else None,
-            choices=choices,
-            messages=messages,
+        example, spans = self.wording.example(line, tokenizer)
+        prompt, marks = str(example.prompt), []
+        for rule in self.rules:
+            column = self.columns.get(rule.name, "")
+            value = self.records.frame[column][line] if column else None
+            marks += rule.marks(prompt, None if value is None else as_text(value), spans.get(column, ()))
+        return self.answers.added(replace(example, marks=[*marks, *example.marks]), line, tokenizer)
+
+    def _marks_of_fill(self) -> list[MarkRule]:
+        """What --fill puts in is marked, unless the user has a mark for it."""
+        rules = []
+        for name, column in self.wording.filled_marks().items():
+            if name not in {rule.name for rule in self.rules} and column not in self.columns.values():
+                self.columns[name] = column
+                rules.append(MarkRule(name, column, many=True))
+        return rules
+
+    def _labels(self, decimal: str | None, notes: list[str]) -> pl.DataFrame:
+        names = [name for name in self.records.frame.columns if name not in self.wording.columns]
+        answer, labels = self.answers.column, {"example_id": pl.Series("example_id", self.ids)}
+        for name in sorted(dict.fromkeys([*names, *filter(None, [answer])]), key=lambda name: name != answer):
+            values = self.records.values(name, decimal, notes)
+            for column in self.answers.labels(values, self.wording) if name == answer else [values]:
+                kept = label_name(column.name)
+                while kept.lower() in labels:
+                    kept += "_"
+                if kept != column.name:
+                    notes.append(f"The column {column.name!r} is kept as {kept}.")
+                labels[kept.lower()] = column.alias(kept)
+        return pl.DataFrame(list(labels.values()))
+
+    def _set_aside(self, count: int, seed: int) -> list[int]:
+        """The lines of the worked examples. They leave the run, with any that repeat their prompts."""
+        if not count:
+            return []
+        texts = [self.wording.plain(line) for line in range(len(self.ids))]
+        chosen: dict[str, int] = {}
+        for line in np.argsort(sample_keys(seed)(int(self.ids[-1]) + 1)[self.ids]).tolist():
+            if len(chosen) < count and texts[line] and self.answers.accepted(line):
+                chosen.setdefault(texts[line], line)
+        table = self.table.filter(pl.Series([text not in chosen for text in texts]))
+        if len(chosen) < count or table.is_empty():
+            raise InputError(f"--shots {count} needs more than {count} different plain prompts with answers.")
+        places = ", ".join(map(self.records.place, chosen.values()))
+        self.notes.append(
+            f"The worked examples are {places}. That takes {self.table.height - table.height:,} examples out of "
+            "the run. Another --seed chooses others."
         )
+        self.table = table
+        return list(chosen.values())
 
-    @staticmethod
-    def judge(answer: str | None, generated: str, ended: bool) -> Verdict | None:
-        """Read on for as long as the text follows the answer, and then to the end of that word."""
-        text, wanted = generated.lstrip(), (answer or "").strip().casefold()
-        agreed = max(n for n in range(len(text) + 1) if wanted.startswith(text[:n].casefold()))
-        whole = bool(wanted) and text[:agreed].casefold() == wanted
-        end = _word_end(text, agreed + (not whole))
-        if end is None and not ended:
-            return None
-        prediction = (text[:end] if end else re.sub(r"(?<=\d)[.,/:]$", "", text)).rstrip()
-        return Verdict(prediction, prediction.casefold() == wanted if wanted else None)
-
-    def _text_column(self) -> str:
-        columns = self.records.frame.columns
-        found = [each for each in columns if each.lower() in TEXT_COLUMNS]
-        if len(found) != 1:
-            problem = (
-                f"Both {found[0]} and {found[1]} could be the text"
-                if found
-                else "No column is called prompt or text"
-            )
-            raise InputError(
-                f"{problem}. Name one of {', '.join(columns)} with --text-column, or give a --template."
-            )
-        return found[0]
-
-    def _canonical(self, answer: str) -> str:
-        return next(
-            (choice for choice in self.choices if choice.casefold() == answer.strip().casefold()),
-            answer.strip(),
-        )
-
-    def _answers(self, raw: pl.Series, values: pl.Series) -> pl.Series:
-        """Answers keep a type only if that leaves their spelling, which is what a model is scored on."""
-        texts = [None if cell is None else self._canonical(as_text(cell)) or None for cell in raw]
-        same = all(
-            text == (None if value is None else as_text(value))
-            for text, value in zip(texts, values, strict=True)
-        )
-        return values if same else pl.Series(texts, dtype=pl.String)
-
-
-def _conversation(text: str) -> list[dict[str, Any]]:
-    try:
-        messages = parse_json(text)
-        if all(isinstance(m["role"], str) and isinstance(m["content"], str) for m in messages) and any(
-            m["role"] == "user" for m in messages
-        ):
-            return messages
-    except (ValueError, TypeError, KeyError):
-        pass
-    raise InputError(
-        "text that is not plain must be a conversation: a list of objects with a text `role` and "
-        "`content`, one of them the user's"
-    )
+    def _preamble(self, tokenizer: Any) -> str:
+        if id(tokenizer) not in self._preambles:
+            worked = [
+                self.answers.added(Example(self.wording.plain(line)), line, tokenizer) for line in self.shots
+            ]
+            texts = [f"{each.prompt}{each.answer}" for each in worked]
+            gap = "\n\n" if any("\n" in text for text in texts) else "\n"
+            self._preambles[id(tokenizer)] = "".join(text + gap for text in texts)
+        return self._preambles[id(tokenizer)]

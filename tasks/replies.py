@@ -42,21 +42,23 @@ class ReplyRules:
         return found
 
     def answer(
-        self, right: str | None, reply: str, ended: bool
+        self, right: Sequence[str], reply: str, ended: bool
     ) -> tuple[str | None, bool | None, Span | None]:
         """The prediction, whether it is right, and where a pattern found it. One that was cut short is none."""
-        nothing = None, None if right is None else False, None
+        nothing = None, False if right else None, None
         if self.pattern is None:
-            verdict = self.task.judge(right, reply, ended)
+            verdicts = [self.task.judge(each, reply, ended) for each in right or [None]]
+            verdict = next((each for each in verdicts if each and each.correct), verdicts[0])
             return (verdict.prediction, verdict.correct, None) if verdict else nothing
         spans = matches(self.pattern, reply, "the answer")
         if not spans or (not ended and _could_go_on(reply, spans[-1][1])):
             return nothing
         said = reply[slice(*spans[-1])].strip()
-        if right is None:
-            return said, None, spans[-1]
+        return said, any(self._agree(each, said) for each in right) if right else None, spans[-1]
+
+    def _agree(self, right: str, said: str) -> bool:
         verdict = self.task.judge(right, said, True)
-        return said, bool(verdict and verdict.correct) or _same_number(said, right.strip()), spans[-1]
+        return bool(verdict and verdict.correct) or _same_number(said, right.strip())
 
 
 def _could_go_on(text: str, end: int) -> bool:

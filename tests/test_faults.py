@@ -11,10 +11,12 @@ pytestmark = pytest.mark.slow
 
 
 def test_no_fault_gives_a_wrong_number_or_loses_work():
-    counts = faults.run(kills=3, fills=1, readers=1, damages=3, names=["overwrite", "pull", "probe"])
+    counts = faults.run(
+        kills=5, fills=1, readers=1, damages=2, names=["overwrite", "pull", "probe", "label", "export"]
+    )
     assert [counts[name] for name in faults.FAILURES] == [0, 0, 0]
     assert (
-        (counts["kills"], counts["damaged files"]) == (3, 3)
+        (counts["kills"], counts["damaged files"]) == (5, 2)
         and counts["clear refusals"]
         and counts["answers compared"]
     )

@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "system": set(),
     "schemas": {"system"},
     "catalog": {"system", "schemas"},
-    "store": {"system", "schemas", "catalog"},
+    "store": {"system", "schemas", "catalog", "tasks"},
     "tasks": {"system", "schemas"},
     "extract": {"system", "schemas", "tasks", "store"},
     "analyze": {"system", "schemas", "store"},

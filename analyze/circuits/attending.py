@@ -12,6 +12,7 @@ from ...schemas.units import Units
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ...system.terminal import track
+from ..common.asking import analysis
 from ..common.intervals import Jackknife, number
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import choose_samples, codes, default_group, find_examples, related, require_run
@@ -69,6 +70,7 @@ class AttentionResult(Result):
         )
 
 
+@analysis
 def attention(
     run: Run,
     *,

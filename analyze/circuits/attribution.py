@@ -9,10 +9,11 @@ import polars as pl
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Site, format_numbers
+from ...schemas.vocabulary import decode_after, spell_answer, token_texts
 from ...store.runs import KEY, Run
-from ...store.vocabulary import decode_after, spell_answer, token_texts
 from ...system.errors import InputError, require_at_least
 from ...system.terminal import track
+from ..common.asking import analysis
 from ..common.intervals import Jackknife
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import choose_samples, drop_missing, related, require_run
@@ -71,6 +72,7 @@ class AttributionResult(Result):
         return attribution_chart(self.table, self.largest, neurons, self.summary, self.params)
 
 
+@analysis
 def attribute(
     run: Run,
     *,

@@ -14,10 +14,12 @@ import polars as pl
 from ...schemas.manifest import Analysis
 from ...schemas.sites import Site
 from ...store.disk.results import Saved, analysis_id, save_analysis, writing_results
+from ...store.labels.added import mentioned
+from ...store.labels.tables import digest_of
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import DamageError, InputError, require_choice
-from ...system.terminal import caution
+from ...system.terminal import caution, printable_lines
 
 if TYPE_CHECKING:
     import altair as alt
@@ -31,11 +33,31 @@ class Findings:
     summary: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    labels: list[str] = field(default_factory=list)
+    """Those that it used though no parameter names them."""
 
 
 def fingerprint(frame: pl.DataFrame, *columns: str) -> str:
     """What a filter chose. A condition with a subquery can choose differently from one day to the next."""
     return digest(frame.select(columns).write_ndjson().encode())
+
+
+def find_saved(run: Run, kind: str, what: str, name: str) -> Saved:
+    """A result that the user names. One whose label has been replaced is still given, with a note."""
+    current = {each.record.id: each for each in run.store.analyses() if each.record.kind == kind}
+    for each in [] if name in current else run.store.all_analyses(run.store.all_run_files()):
+        if (each.record.id, each.record.kind) == (name, kind):
+            caution(f"{name} was made with a label or mark that has since been replaced.")
+            return each
+    require_choice(what, name, current)
+    return current[name]
+
+
+def _still_holds(record: Analysis, run: Run) -> bool:
+    """Not if a label has been replaced, or if the model or some layers were missing and may be back."""
+    held = record.summary.get("layers_held", run.layers)
+    whole = not record.summary.get("provisional") and set(run.layers) <= set(held)
+    return whole and run.additions.holds_for(record)
 
 
 class Result:
@@ -86,13 +108,21 @@ class Result:
 
         `reads` are the stored sites that it rests on, whose cautions become its notes.
         """
-        store, cautions = run.store, run.cautions(reads)
-        name = analysis_id(cls.kind, cls.version, run.name, run.id, [params, chosen])
+        store, cautions, digests = run.store, run.cautions(reads), run.additions.digests
+        groups = {"groups": " ".join(run.manifest.task.groups.values())}
+        used = mentioned(params | groups, run.label_names())
+        added = {name: digests[name] for name in used if name in digests}
+        added |= {
+            name: digest_of(values.to_frame())
+            for name, (_, values) in run.derived.items()
+            if mentioned(params, [name])
+        }
+        name = analysis_id(cls.kind, cls.version, run.name, run.id, [params, chosen, *filter(None, [added])])
         if not recompute and (root := store.analysis_folders().get(name)):
             with suppress(DamageError):
                 saved = Saved.open(root, name)
                 saved.check()
-                if not saved.record.summary.get("provisional"):  # something was missing, and may be back
+                if _still_holds(saved.record, run):
                     result = cls([saved])
                     result.notes += [note for note in cautions if note not in result.notes]
                     return result
@@ -100,6 +130,10 @@ class Result:
             if not os.access(store.results.path("analyses"), os.W_OK):
                 raise PermissionError(13, "Permission denied")
         found = compute()
+        if len(run.layers) < len(run.manifest.settings.layers):
+            found.summary["layers_held"] = run.layers
+        else:
+            found.summary.pop("layers_held", None)
         record = Analysis(
             format=run.manifest.format,
             id=name,
@@ -110,6 +144,10 @@ class Result:
             params=params,
             summary=found.summary,
             notes=found.notes + cautions,
+            labels={
+                name: digests.get(name, "") for name in (*used, *found.labels) if name not in run.derived
+            },
+            labels_of=None if run.labels_of == run.name else run.labels_of,
         )
         saved = save_analysis(store.results, record, found.tables, found.arrays)
         store.refresh_catalog()
@@ -122,9 +160,7 @@ class Result:
             if not isinstance(wanted, cls) or len(wanted.saved) > 1:
                 raise InputError(f"This needs the result of {cls.kind} on one run.")
             return wanted
-        saved = {each.record.id: each for each in run.store.analyses() if each.record.kind == cls.kind}
-        require_choice(cls.kind, wanted, saved)
-        return cls([saved[wanted]])
+        return cls([find_saved(run, cls.kind, cls.kind, wanted)])
 
     @property
     def tables(self) -> list[str]:
@@ -186,7 +222,8 @@ class Result:
         return self
 
     def __repr__(self) -> str:
-        return "\n".join([f"<{type(self).__name__} {self.id}>", *map(repr, self.displays()), *self.notes])
+        lines = [f"<{type(self).__name__} {self.id}>", *map(repr, self.displays()), *self.notes]
+        return printable_lines("\n".join(lines))
 
     def _repr_html_(self) -> str:
         from .drawing import render

@@ -13,6 +13,7 @@ from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
 
+BY = "_by"
 RESULT_COLUMNS = {
     *("run", "analysis_id", "target", "site", "layer", "metric", "score", "ci_low", "ci_high", "control"),
     *("baseline", "ceiling", "n", "degree", "polynomial", "penalty", "within", "detected", "share", "pooled"),
@@ -127,6 +128,11 @@ def slices(index: pl.DataFrame, by: str | None) -> Iterator[tuple[Any, np.ndarra
 def by_column(by: str) -> str:
     """The name under which a result's tables hold the label that splits it."""
     return f"by_{by}" if by.lower() in RESULT_COLUMNS else by
+
+
+def with_own_by(table: pl.DataFrame, by: str | None) -> pl.DataFrame:
+    """A result's table with that label as `BY`, so that a chart can add columns of any name."""
+    return table.rename({by_column(by): BY}) if by else table
 
 
 def site_keys(table: pl.DataFrame) -> list[str]:

@@ -7,7 +7,7 @@ from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_names, 
 from ...store.disk.results import Saved
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
-from .result import Result
+from .result import Result, find_saved
 
 Bases = dict[str, np.ndarray]
 """For each mark, (width, rank) with orthonormal columns."""
@@ -55,10 +55,11 @@ class Subspaces:
         if wanted is None:
             return None
         name, _, rank = (wanted.id if isinstance(wanted, Result) else str(wanted)).partition(":")
-        known = wanted.saved if isinstance(wanted, Result) else run.store.analyses()
-        saved = {each.record.id: each for each in known if each.record.kind == "align"}
-        require_choice("result of align", name, saved)
-        found = cls(saved[name], rank or None)
+        if isinstance(wanted, Result) and wanted.kind == "align":
+            saved = wanted.saved[0]
+        else:
+            saved = find_saved(run, "align", "result of align", name)
+        found = cls(saved, rank or None)
         if (width := len(next(iter(found.arrays.values())))) != run.width:
             raise InputError(f"The subspace has width {width}, and the model has width {run.width}.")
         return found

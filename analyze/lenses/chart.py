@@ -20,7 +20,7 @@ from ..common.drawing import (
     tooltips,
     with_depth,
 )
-from ..common.samples import by_column
+from ..common.samples import BY, with_own_by
 from ..common.sentences import figure
 
 MAX_PANELS = 6
@@ -29,9 +29,10 @@ SHADES = {"share": BLUE, "shuffled": GREY, "decoy": ORANGE, "every": PINK}
 
 def lens_chart(detection: pl.DataFrame, first: pl.DataFrame, params: dict[str, Any]) -> Any:
     by = params["by"]
+    detection = with_own_by(detection, by)
     parts = {"": detection}
     if by:
-        split = detection.filter(~pl.col("pooled")).partition_by(by_column(by), as_dict=True)
+        split = detection.filter(~pl.col("pooled")).partition_by(BY, as_dict=True)
         parts = {"": detection.filter("pooled")} | {
             f", where {by} is {value}": part for (value,), part in list(split.items())[:MAX_PANELS]
         }

@@ -11,6 +11,7 @@ from ...schemas.sites import READABLE, Site, format_numbers
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
+from ..common.asking import analysis
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import (
     choose_samples,
@@ -90,6 +91,7 @@ class LensResult(Result):
         return lens_chart(self.table, self["lens_first"], self.params)
 
 
+@analysis
 def lens(
     run: Run,
     *,
@@ -119,7 +121,6 @@ def lens(
     require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
     require_choice("match", match, ("whole", "first-token"))
     require_at_least(1, top_k=top_k)
-    require_at_least(0, seed=seed)
     if target is None and example is None and prompt is None:
         raise InputError("The lens needs a --target label to look for, or an --example or --prompt to show.")
     kept = run.choose_layers(layers)

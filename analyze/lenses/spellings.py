@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ...store.vocabulary import token_texts
+from ...schemas.vocabulary import token_texts
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from ...schemas.examples import as_text
 from ...schemas.sites import Site
+from ...store.labels.expressions import NEXT_TOKEN
 from ...store.runs import Run
 from ...system.errors import InputError
 from ..common.samples import codes, drop_missing
@@ -143,7 +144,7 @@ def find_targets(run: Run, index: pl.DataFrame, params: dict[str, Any], notes: l
     # Where the label is the answer, the model's own output is the very thing that is looked for.
     outputs = np.full((index.height, 1), -2)
     is_answer = answer in index.columns and index[target].equals(index[answer])
-    if target != "prediction" and not is_answer:
+    if target not in ("prediction", NEXT_TOKEN) and not is_answer:
         found = _own_outputs(run, index, spellings, np.unique(tokens[tokens >= 0]))
         if found is None:
             notes.append(

@@ -12,6 +12,7 @@ from ...schemas.sites import Names
 from ...store.runs import Run
 from ...system.errors import InputError
 from ...system.terminal import track
+from ..common.asking import analysis
 from ..common.result import Findings, fingerprint
 from ..common.samples import (
     by_column,
@@ -35,6 +36,7 @@ from .solvers.fits import Fit
 from .solvers.logistic import NEVER
 
 
+@analysis
 def apply_probe(
     run: Run,
     *,

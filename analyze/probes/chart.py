@@ -19,7 +19,7 @@ from ..common.drawing import (
     tooltips,
     with_depth,
 )
-from ..common.samples import by_column
+from ..common.samples import BY, with_own_by
 from ..common.sentences import figure
 
 METRICS = {
@@ -38,8 +38,8 @@ TIPS = ("line", "site", "layer", "score", "ci_low", "ci_high", "control", "basel
 def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str, int]) -> Any:
     """Lines by depth, one for each run, degree or value of `by`; a heat map when there would be too many."""
     metric, by = next(name for name in METRICS if name in table["metric"]), params["by"]
-    frame = with_depth(table.filter(metric=metric))
-    axes = {"run": "run", "degree": "degree", **({by_column(by): by} if by else {})}
+    frame = with_depth(with_own_by(table, by).filter(metric=metric))
+    axes = {"run": "run", "degree": "degree", **({BY: by} if by else {})}
     varying = {column: title for column, title in axes.items() if frame[column].n_unique() > 1}
     if len(varying) > 1 and "degree" in varying:
         frame = frame.filter(pl.col("degree") == pl.col("degree").max())

@@ -12,10 +12,12 @@ from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Names, Site, format_numbers, parse_names
 from ...schemas.tables import TABLES
+from ...store.labels.expressions import NEXT_TOKEN
 from ...store.runs import Run
 from ...system.atomic import digest
-from ...system.errors import InputError, require_at_least, require_choice
+from ...system.errors import InputError, require_choice
 from ...system.terminal import track
+from ..common.asking import analysis
 from ..common.result import Findings, fingerprint
 from ..common.samples import (
     by_column,
@@ -41,6 +43,7 @@ MAX_CLASSES = 256
 MAX_DEGREE = 8
 
 
+@analysis
 def probe(
     run: Run | Sequence[Run],
     *,
@@ -72,7 +75,6 @@ def probe(
     """
     runs: list[Any] = list(run) if isinstance(run, Sequence) and not isinstance(run, str) and run else [run]
     require_choice("cv", cv, ("grouped", "random"))
-    require_at_least(0, seed=seed)
     if test_where is not None and cv == "random":
         raise InputError("--test-where and --cv random each choose the test samples. Give one.")
     notes: list[str] = []
@@ -80,6 +82,8 @@ def probe(
     indexes = _common(
         [drop_missing(choose_samples(each, at, where, labels), labels, notes) for each in runs], notes
     )
+    if in_text := _is_running_text(runs[0], indexes[0], target):
+        indexes = _without_shared_starts(indexes, by, notes)
     first = indexes[0]
     if within := Subspaces.find(runs[0], subspace):
         if len(runs) > 1:
@@ -94,7 +98,7 @@ def probe(
         (runs[0].store.matches(index, test_where).to_numpy() != held_out).any() for index in indexes[1:]
     ):
         raise InputError("--test-where holds out different samples in the runs. Probe each run alone.")
-    keep_together = group or _default_group(runs[0], first, at, target, held_out, notes)
+    keep_together = group or _default_group(runs[0], first, at, target, held_out, in_text, notes)
     rows = [row_keys(each, index) for each, index in zip(runs, indexes, strict=True)]
     keys = rows + ([codes(first[keep_together])] if keep_together else [])
     strata = codes(first[target])  # of the first run, so that the runs have the same folds
@@ -140,6 +144,7 @@ def probe(
                 params["run"] = ",".join(other.name for other in runs)
             chosen = [fingerprint(index, "example_id", "position"), [other.id for other in runs]]
             chosen.append(digest(b"" if held_out is None else held_out.tobytes()))
+            chosen += [keep_together] * in_text
             swept = each.sweep_heads(sites, kept, heads)
             require_apart_from_heads(by, swept)
             work = partial(compute, each, index, own_rows, swept)
@@ -163,7 +168,7 @@ def _common(indexes: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]
     aligned = [
         shared.join(index, on=key, how="left", maintain_order="left").drop("_nth") for index in numbered
     ]
-    own = {*TABLES["examples"], *TABLES["tokens"], "mark", "mean_row", "output", "error"}
+    own = {*TABLES["examples"], *TABLES["tokens"], "mark", "mean_row", "output", "error", NEXT_TOKEN}
     labels = [
         name for name in aligned[0].columns if name not in own and all(name in each for each in aligned)
     ]
@@ -174,6 +179,28 @@ def _common(indexes: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]
             )
     notes.append(f"The runs are compared on the {shared.height:,} samples that they have in common.")
     return aligned
+
+
+def _is_running_text(run: Run, index: pl.DataFrame, target: str) -> bool:
+    """Whether the samples are many tokens or words of each text, with labels of their own."""
+    if not run.kind.has_tokenizer or index.n_unique(["example_id", target]) == index["example_id"].n_unique():
+        return False
+    return "mark" not in index.columns or index.select("example_id", "mark").is_duplicated().any()
+
+
+def _without_shared_starts(
+    indexes: list[pl.DataFrame], by: str | None, notes: list[str]
+) -> list[pl.DataFrame]:
+    """Texts that start alike share rows, which would tie them all into one group. The first keeps such a row."""
+    over = list(dict.fromkeys(["row_id", by or "row_id"]))
+    is_first = pl.col("example_id") == pl.col("example_id").first().over(over)
+    keep = np.all([index.select(is_first).to_series().to_numpy() for index in indexes], axis=0)
+    if not keep.all():
+        notes.append(
+            f"Left out {(~keep).sum():,} of {len(keep):,} samples whose text so far is that of an earlier example, "
+            "and so has the same activation."
+        )
+    return [index.filter(keep) for index in indexes]
 
 
 def choose_kind(target: pl.Series, kind: str | None, degree: int | None) -> tuple[str, int]:
@@ -205,6 +232,7 @@ def _default_group(
     at: Names | None,
     target: str,
     held_out: np.ndarray | None,
+    in_text: bool,
     notes: list[str],
 ) -> str | None:
     group = default_group(run, at)
@@ -217,6 +245,9 @@ def _default_group(
         return None
     if group:
         return group
+    if in_text and held_out is None:
+        notes.append("Folds keep the tokens of each example together. For larger units, see --group.")
+        return "example_id"
     examples = index["example_id"].n_unique()
     if examples < index.height and index.n_unique(["example_id", target]) == examples:
         notes.append(

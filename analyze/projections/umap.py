@@ -13,6 +13,7 @@ from ...schemas.sites import Numbers, Site, format_numbers
 from ...store.runs import Run
 from ...system.errors import require_at_least
 from ...system.terminal import track
+from ..common.asking import analysis
 from ..common.intervals import Bootstrap, interval, number
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import choose_samples, codes, distinct_rows, drop_missing, require_run, with_site
@@ -55,6 +56,7 @@ class UmapResult(Result):
         return umap_chart(self["umap_points"], self.table, self.params)
 
 
+@analysis
 def umap(
     run: Run,
     *,
@@ -71,7 +73,6 @@ def umap(
 ) -> UmapResult:
     """Embed sites in two dimensions, side by side; by default those of the first, middle and last layers."""
     require_at_least(2, neighbors=neighbors)
-    require_at_least(0, seed=seed)
     if within := Subspaces.find(require_run(run), subspace):
         sites, layers = within.defaults(sites, layers)
     kept = run.choose_layers(layers)
@@ -119,7 +120,7 @@ def embed(distinct: np.ndarray, neighbors: int, seed: int) -> tuple[np.ndarray, 
         model = UMAP(
             n_neighbors=min(neighbors, len(distinct) - 1),
             init="pca" if distinct.shape[1] > 2 else "random",
-            random_state=seed,
+            random_state=seed % 2**32,
         )
         return np.asarray(model.fit_transform(distinct)), "umap"
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from ...schemas.examples import Verdict
-from ...store.vocabulary import decode_after
+from ...schemas.vocabulary import decode_after
 from .edits import SiteEdit
 from .passes import OUTPUT, Engine, Read
 

@@ -1,5 +1,6 @@
 """What the options of `extract` ask of any model."""
 
+import re
 from typing import NamedTuple, Self
 
 from ...schemas.sampling import Sampling
@@ -26,9 +27,21 @@ class Asked(NamedTuple):
         task = make_task(
             vars(options) | {"mark": [each for each in marks if not each.startswith(REPLY)] or None}
         )
+        task.notes += _backslashes(options)
         in_reply = [each for each in marks if each.startswith(REPLY)]
         replies = ReplyRules(task, in_reply, options.answer_pattern, options.mean_over, bool(sampling))
         return cls(task, frame, replies, sampling)
+
+
+def _backslashes(options: Options) -> list[str]:
+    """A shell passes `\\n` on as two characters."""
+    texts = {"template": options.template, "prefix": options.prefix, "system": options.system}
+    return [
+        f"--{name} holds a backslash and {found[1]!r}, and the model sees those two characters. For a line break or "
+        f"a tab, write $'…\\{found[1]}…' in bash or zsh, or put a real one between the quotes."
+        for name, text in texts.items()
+        if (found := re.search(r"\\([nt])", text or ""))
+    ]
 
 
 def _sampling(options: Options) -> Sampling | None:

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from ...schemas.examples import Mark
 from ...schemas.sampling import Sampling
-from ...store.vocabulary import spell_out
+from ...schemas.vocabulary import spell_out
 from ...system.errors import InputError
 from ...tasks.base import Task
 from ...tasks.replies import ANSWER, ReplyRules
@@ -46,7 +46,7 @@ def with_continuations(
     ids = prompt_ids * sampling.samples + samples
     described, answers, marks, spans = [], [], [], []
     counts = Counter[Any]()
-    for i, (new, right) in enumerate(zip(continuations, lines["answer"], strict=True)):
+    for i, (new, right) in enumerate(zip(continuations, lines["answers"].to_list(), strict=True)):
         stopped, first = limits.stopped(new, lengths[i], sampling.max_new_tokens), int(lengths[i])
         pieces = spell_out(tokenizer, new[:-1] if stopped == "end" else new)
         text, ends = "".join(pieces), np.cumsum(list(map(len, pieces)))
@@ -58,7 +58,7 @@ def with_continuations(
         described.append((text, stopped, prompt_ids[i], samples[i]))
         answers.append((prediction, correct, None))
         spans.append([first, first + max(len(pieces), 1)])
-        counts.update([stopped], unanswered=prediction is None and right is not None, empty=not pieces)
+        counts.update([stopped], unanswered=prediction is None and bool(right), empty=not pieces)
 
     notes = [*prompts.notes, *stop_notes(counts, len(ids), sampling.max_new_tokens, limits)]
     if counts["unanswered"]:

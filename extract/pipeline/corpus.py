@@ -15,6 +15,7 @@ import xxhash
 from ...schemas.examples import common_prefix
 from ...system.errors import InputError
 from ...tasks.base import Labels, Task
+from ...tasks.tagging import mark_lines, note_on_sharing, sharing_a_token
 from .encoder import Encoded
 
 BLOCK = 1024
@@ -25,7 +26,7 @@ ANSWER_COLUMNS = {"prediction": pl.String, "correct": pl.Boolean, "answer_logpro
 PROMPT_SCHEMA = pa.schema(
     {
         "prompt": pa.large_string(),
-        "answer": pa.string(),
+        "answers": pa.list_(pa.string()),
         "choices": pa.list_(pa.string()),
         "continuations": pa.list_(pa.list_(pa.int32())),
         "content": pa.list_(pa.int32()),
@@ -59,6 +60,11 @@ class Corpus:
 
     def sequence(self, index: int) -> np.ndarray:
         return self.tokens[self.starts[index] : self.starts[index + 1]]
+
+    def highest_tokens(self) -> np.ndarray:
+        """Of the prompts, and of any answers or choices."""
+        scored = self.prompts["continuations"].explode().explode().drop_nulls().top_k(1)
+        return np.append(self.tokens.max(), scored)
 
     @cached_property
     def long_continuations(self) -> np.ndarray:
@@ -107,9 +113,13 @@ def build_corpus(
                 item.example.answer,
                 item.example.choices,
             ]
+            # Only where there are any, so that other runs keep their digests.
+            facts += item.example.other_answers
+            facts += [mark.labels for mark in item.example.marks if mark.one_of_many and mark.labels]
             state.update(json.dumps(facts, default=str).encode())
             counts["truncated"] += item.truncated
             counts["merged"] += item.merged
+            counts["shared"] += sharing_a_token(item.example.marks, item.marks)
         if encoded:
             kept += encoded
             lengths += [len(item.tokens) for item in encoded.values()]
@@ -136,6 +146,7 @@ def build_corpus(
             f"In {counts['merged']:,} examples the answer merges with the prompt's last token (often a final "
             "space) or passes the context, so answer_logprob is null."
         )
+    notes += note_on_sharing(counts["shared"])
     return Corpus(
         labels=table.filter(pl.col("example_id").is_in(kept)),
         prompts=pl.concat(prompts),
@@ -151,7 +162,7 @@ def _prompt_line(item: Encoded) -> list[Any]:
     example = item.example
     return [
         example.prompt,
-        example.answer,
+        [] if example.answer is None else [example.answer, *example.other_answers],
         list(example.choices),
         item.continuations,
         list(item.content),
@@ -162,8 +173,4 @@ def _prompt_line(item: Encoded) -> list[Any]:
 def _mark_lines(encoded: dict[int, Encoded]) -> Iterator[dict[str, Any]]:
     for example_id, item in encoded.items():
         yield {"example_id": example_id, "mark": "last", "position": len(item.tokens) - 1}
-        seen = set()
-        for mark, position in zip(item.example.marks, item.marks, strict=True):
-            if (mark.name, position) not in seen:
-                seen.add((mark.name, position))
-                yield {"example_id": example_id, "mark": mark.name, "position": position, **mark.labels}
+        yield from mark_lines(example_id, item.example.marks, item.marks)

@@ -1,7 +1,6 @@
 """From an example's text and spans to its tokens and positions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,8 +8,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from ...schemas.examples import Example, Span
+from ...schemas.vocabulary import encode_after, last_token, spell_out, spelled_spans, token_spans
 from ...store.runs import Run
-from ...store.vocabulary import encode_after
 from ...system.errors import InputError, ModelError
 
 
@@ -22,25 +21,10 @@ class Encoded:
     """The position of each of the example's marks."""
     content: Span
     continuations: list[list[int]] = field(default_factory=list)
-    """The tokens of each choice, or else of the answer. Empty if a token would span prompt and answer."""
+    """The tokens of each choice, or else of each accepted answer. Empty if a token would span prompt and answer."""
     truncated: bool = False
     merged: bool = False
     """Whether it has an answer that cannot be scored."""
-
-
-def token_spans(offsets: Sequence[Span]) -> list[Span]:
-    """The characters of each token. One of spaces can have offsets of zero width, and gets the gap before it."""
-    spans, reached = [], 0
-    for start, end in offsets:
-        spans.append((min(start, reached) if start == end else start, end))
-        reached = max(reached, end)
-    return spans
-
-
-def last_token(spans: Sequence[Span], span: Span) -> int | None:
-    """The last token that holds any of a span's characters. Several tokens can share one character."""
-    holding = (i for i in reversed(range(len(spans))) if spans[i][0] < span[1] and spans[i][1] > span[0])
-    return next(holding, None)
 
 
 class Encoder:
@@ -88,8 +72,9 @@ class Encoder:
             encoding = self.tokenizer.encode(prompt, add_special_tokens=False)
         except TypeError:
             raise InputError("the prompt is not valid Unicode") from None
-        ids = encoding.ids
-        added, dropped = self.opening(ids, example.templated)
+        given = example.token_ids is not None
+        ids = list(example.token_ids or encoding.ids)
+        added, dropped = self.opening(ids, example.templated or given)
         if len(ids) <= dropped:
             raise InputError("the prompt is empty")
         length = len(added) + len(ids) - dropped
@@ -98,7 +83,11 @@ class Encoder:
             cure = "a chat cannot be truncated" if example.templated else self.cure
             room = ", with room to generate" if self.generates else ""
             raise InputError(f"the prompt has {length:,} tokens, and the model takes {kept:,}{room} ({cure})")
-        offsets = token_spans(encoding.offsets)
+        offsets = spelled_spans(spell_out(self.tokenizer, ids)) if given else token_spans(encoding.offsets)
+        cut = offsets[kept - len(added) + dropped - 1][1]
+        if kept < length:
+            whole = [mark for mark in example.marks if mark.span[1] <= cut or not mark.one_of_many]
+            example = replace(example, marks=whole)
 
         def position(name: str, span: Span) -> int:
             found = last_token(offsets, span)
@@ -115,13 +104,14 @@ class Encoder:
         marks = [position(mark.name, mark.span) for mark in example.marks]
         tokens = np.array([*added, *ids[dropped:]][:kept], np.int32)
         if kept < length:  # the answer belonged to the whole prompt
-            cut = offsets[kept - len(added) - 1][1]
             return Encoded(Example(prompt[:cut], marks=example.marks), tokens, marks, content, truncated=True)
 
         if self.generates:
             return Encoded(example, tokens, marks, content)
-        texts = example.choices or ([] if example.answer is None else [example.answer])
-        options = [encode_after(self.tokenizer, prompt, ids, text) for text in texts]
+        texts = example.choices or (
+            [] if example.answer is None else [example.answer, *example.other_answers]
+        )
+        options = [encode_after(self.tokenizer, prompt, encoding.ids, text) for text in texts]
         usable = [each for each in options if each and kept + len(each) - 1 <= (self.context or np.inf)]
         if example.choices and len(usable) < len(options):
             raise InputError("a choice merges with the prompt's last token, or does not fit in the context")

@@ -50,7 +50,7 @@ def execute(job: Job) -> None:
     except OSError as error:
         raise _cannot_write(job, error) from None
     with job.model.running() as adapter:
-        if not adapter.can_take(job.corpus.tokens.max(keepdims=True)):
+        if not adapter.can_take(job.corpus.highest_tokens()):
             raise InputError(
                 "The tokenizer has tokens that the model has no embedding for. Is it the model's own?"
             )

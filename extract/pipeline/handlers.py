@@ -11,8 +11,8 @@ import numpy as np
 import polars as pl
 
 from ...schemas.kinds import NUMBERS, TEXT
+from ...schemas.vocabulary import token_texts
 from ...store.disk.layout import TOKENIZER
-from ...store.vocabulary import token_texts
 from ...system.errors import InputError, ModelError
 from ...tasks.base import Labels
 from ...tasks.framing import Frame
@@ -126,23 +126,20 @@ class TextHandler(Handler):
             raise NonFiniteOutput(work.where)
 
         reader = AnswerReader(self.tokenizer, self.task.judge, self.task.max_new_tokens)
-        wanted = [[] if line["answer"] is None else [line["answer"]] for line in lines]
         verdicts = decoder.generate(
-            free, logits[free], limits, lambda i, *text: reader.read(wanted[i], *text)
+            free, logits[free], limits, lambda i, *text: reader.read(lines[i]["answers"], *text)
         )
         answers: list[Sequence[Any]] = []
         for i in work.predicted:
-            choices, answer = lines[i]["choices"], lines[i]["answer"]
+            choices, right = lines[i]["choices"], lines[i]["answers"]
             if not choices:
                 answers.append(
-                    Answer(verdicts[i].prediction, verdicts[i].correct, next(iter(logprobs[i]), None))
+                    Answer(verdicts[i].prediction, verdicts[i].correct, max(logprobs[i], default=None))
                 )
                 continue
             best = choices[best_choice(continuations[i], logprobs[i])]
-            if answer is None:
-                answers.append(Answer(best.strip()))
-            else:
-                answers.append(Answer(best.strip(), best == answer, logprobs[i][choices.index(answer)]))
+            logprob = max((logprobs[i][choices.index(each)] for each in right), default=None)
+            answers.append(Answer(best.strip(), best in right if right else None, logprob))
         return answers
 
     def answers(self, corpus: Corpus, outputs: Outputs) -> pl.DataFrame:

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from ...schemas.manifest import Generation
 from ...schemas.sampling import Sampling
-from ...schemas.sites import READABLE, SITES, STREAM, choose_layers, parse_names, parse_sites, stored_sites
+from ...schemas.sites import READABLE, SITES, STREAM, choose_layers, parse_marks, parse_sites, stored_sites
 from ...store.disk.folder import Folder
 from ...store.disk.layout import run_manifests
 from ...store.disk.writers import require_run_name
 from ...system.errors import InputError, require_choice
 from ...system.terminal import format_bytes
 from ...tasks.base import Task
+from ...tasks.marking import MarkRule
 from ...tasks.readers.records import sample_table
 from ..engine.loaded_model import LoadedModel
 from ..model.devices import dtype_name
@@ -57,7 +58,7 @@ class Job:
         self.sites = parse_sites(options.sites or task.sites, READABLE)
         if tuple(self.sites) == STREAM:
             self.sites = []
-        self.at = sorted(parse_names(options.at)) or ["all"]
+        self.at = sorted(parse_marks(options.at)) or ["all"]
         if "all" in self.at:
             self.at = [name for name in self.at if name in ("all", "mean")]
         self.inner = None
@@ -78,7 +79,7 @@ class Job:
         self.widths = Widths.of(self.arrays, shape.width, self.inner)
         to_come = [*GENERATED_MARKS, *self.replies.names] if self.sampling else []
         in_prompts = corpus.marks["mark"].unique(maintain_order=True).to_list()
-        own = [rule.partition("=")[0] for rule in task.options.get("mark", ())]
+        own = [MarkRule.parse(rule).name for rule in task.options.get("mark", ())]
         named = [*(in_prompts if self.sampling else own), *(to_come or self.replies.names)]
         if twice := [name for name in named if named.count(name) > 1]:
             raise InputError(f"Two marks would be called {twice[0]!r}. Give yours another name.")

@@ -82,7 +82,8 @@ def _repeating_options(job: Job) -> dict[str, Any]:
     source, given = job.model.source, saved_arguments(Options, vars(job.options))
     # A task has tidied its own options, and left out those that it does not use.
     given |= {"prompts": None, "dataset": None, "chat_kwargs": None}
-    given |= {name: value or None for name, value in _task_options(job).items()}
+    given |= {name: value or None for name, value in _task_options(job).items() if name != "quotes"}
+    given["operands"] = job.task.options.get("operands")
     given |= {"model": source.name, "revision": source.revision, "run": job.name, "dtype": job.dtype}
     given["mark"] = listed_marks(job.options.mark) or None
     given["choices"] = ",".join(given["choices"] or ()) or None

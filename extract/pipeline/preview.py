@@ -1,7 +1,9 @@
 """What `--dry-run` shows: a few prompts as the model will see them."""
 
 import numpy as np
+import polars as pl
 
+from ...system.terminal import printable
 from .job import Job
 
 EXAMPLES = 3
@@ -17,13 +19,23 @@ def preview(job: Job) -> str:
         for mark, position in marks:
             shown[position] += f"<{mark}>"
         if len(shown) > TOKENS:  # keep both ends, and what is marked
-            kept = {*range(TOKENS // 2), *range(len(shown) - TOKENS // 2, len(shown)), *(p for _, p in marks)}
+            kept = {*range(TOKENS // 2), *range(len(shown) - TOKENS // 2, len(shown))}
+            kept |= {position for _, position in marks[:TOKENS]}
             shown = [
                 piece if p in kept else "…" for p, piece in enumerate(shown) if p in kept or p - 1 in kept
             ]
         lines.append(f"{job.task.source(example_id)}, {len(tokens)} tokens")
-        if answer := corpus.prompts["answer"][index]:
-            lines[-1] += f", answer {answer!r}"
+        own = corpus.prompts.row(index, named=True)
+        if own["answers"]:
+            lines[-1] += f", answer {' or '.join(map(repr, own['answers']))}"
         lines.append("  " + " ".join(shown))
-    labels = ", ".join(f"{name} ({kind})" for name, kind in list(corpus.labels.schema.items())[1:])
-    return "\n".join([*lines, f"Labels: {labels or 'none'}", job.describe()])
+        if scored := [" ".join(job.handler.show(np.array(each))) for each in own["continuations"]]:
+            lines.append(f"  followed by {' or '.join(scored)}")
+    lines.append(f"Labels: {_typed(corpus.labels.drop('example_id')) or 'none'}")
+    if of_marks := _typed(corpus.marks.drop("example_id", "mark", "position")):
+        lines.append(f"Labels of marks: {of_marks}")
+    return "\n".join(map(printable, [*lines, job.describe()]))
+
+
+def _typed(frame: pl.DataFrame) -> str:
+    return ", ".join(f"{name} ({kind})" for name, kind in frame.schema.items())

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.asking import analysis
 from ...analyze.common.intervals import Jackknife
 from ...analyze.common.result import Findings
 from ...analyze.common.samples import codes, default_group, require_run
@@ -31,6 +32,7 @@ REFERENCES = 200
 """The most examples that a mean is taken over, or that donors are drawn from."""
 
 
+@analysis
 def ablate(
     run: Run,
     *,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.asking import analysis
 from ...analyze.common.result import Findings, fingerprint
 from ...analyze.common.samples import require_run
 from ...analyze.common.subspaces import basis_name
@@ -33,6 +34,7 @@ FIGURES: dict[str, Any] = dict.fromkeys(
 )
 
 
+@analysis
 def align(
     run: Run,
     *,
@@ -66,7 +68,6 @@ def align(
     scoring = SCORING[require_run(run).kind]
     require_at_least(MIN_CASES, sample=sample)
     require_at_least(1, steps=steps)
-    require_at_least(0, seed=seed)
     if not 0 < rate < np.inf:
         raise InputError(f"--rate must be a positive number, not {rate}.")
     ranks = sorted(set(parse_numbers(min(8, max(run.width // 2, 1)) if rank is None else rank, "rank")))
@@ -157,9 +158,8 @@ def align(
             )
         table = table.with_columns(chosen=pl.int_range(pl.len()) == pl.col("loss").arg_min())
         summary = {"group": together, "chance": scoring.chance(scored)}
-        return Findings(
-            {"align_results": table, "align_losses": pl.DataFrame(curves)}, summary, notes, arrays
-        )
+        tables = {"align_results": table, "align_losses": pl.DataFrame(curves)}
+        return Findings(tables, summary, notes, arrays, list(pairing.rule.labels))
 
     key = [fingerprint(index, "example_id", "position"), twin and twin.id]
     loading = Loading(model, device, trust_remote_code)

@@ -71,7 +71,7 @@ class Learner:
             rng.permutation(np.flatnonzero(marks == mark))[: max(MAX_ROWS, count)]
             for mark in range(len(names))
         ]
-        found = [randomized_svd(gaps[each], count, random_state=self.seed)[1:] for each in rows]
+        found = [randomized_svd(gaps[each], count, random_state=self.seed % 2**32)[1:] for each in rows]
         # Writing where the stream never varies would show nothing about what it holds.
         count = max(rank, *(np.count_nonzero(sizes > 1e-5 * sizes[0]) for sizes, _ in found))
         axes = np.stack([each[:count].T for _, each in found])

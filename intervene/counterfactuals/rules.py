@@ -30,6 +30,8 @@ class Rule(NamedTuple):
     notes: Sequence[str] = ()
     general: bool = True
     """False if it holds only for the value of the example's own donor."""
+    labels: Sequence[str] = ()
+    """Those that it was found to follow from."""
 
 
 def find_rule(run: Run, lines: pl.DataFrame, target: str, given: Sequence[str]) -> Rule:
@@ -82,7 +84,7 @@ def _keys(
     labels = [
         name
         for name, dtype in run.examples.schema.items()
-        if name not in (*RESERVED, target, answer) and not dtype.is_nested()
+        if name not in (*RESERVED, *run.derived, target, answer) and not dtype.is_nested()
     ]
     labels = sorted(labels, key=lambda name: lines[name].n_unique())[:MAX_LABELS]
     keys = [list(key) for size in (1, 2) for key in combinations(labels, size)]
@@ -99,4 +101,5 @@ def _twins(lines: pl.DataFrame, key: list[str], target: str, answer: str) -> Rul
     return Rule(
         lambda line, value: answers.get((keys.get(line["example_id"], ()), value)),
         [f"The counterfactual is the answer of an example with the same {same}, and the new {target}."],
+        labels=[name for name in key if name != TEMPLATE],
     )

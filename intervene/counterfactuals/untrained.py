@@ -6,7 +6,7 @@ from ...system.errors import InputError
 
 
 def untrained_run(run: Run, name: str | None, sites: list[Site], marks: str) -> Run | None:
-    """The named run, or else one of the same model and examples with untrained weights."""
+    """The named run, or else one of the same model and examples with untrained weights. It gets the run's labels."""
 
     def same_examples(other: Run) -> bool:
         return other.manifest.complete and other.manifest.settings.examples == run.manifest.settings.examples
@@ -23,7 +23,7 @@ def untrained_run(run: Run, name: str | None, sites: list[Site], marks: str) -> 
             raise InputError(
                 f"The run {name!r} lacks some of these sites, layers or marks, so it is no control."
             )
-        return named
+        return named.labelled_like(run)
     others = [
         each
         for each in open_store(run.store).all_runs()
@@ -31,7 +31,7 @@ def untrained_run(run: Run, name: str | None, sites: list[Site], marks: str) -> 
     ]
     return next(
         (
-            each
+            each.labelled_like(run)
             for each in others
             if has_samples(each)
             and same_examples(each)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.asking import analysis
 from ...analyze.common.result import Findings, fingerprint
 from ...analyze.common.samples import (
     choose_samples,
@@ -21,7 +22,7 @@ from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import SITES, Site, choose_layers, format_numbers, parse_names, require_site
 from ...store.runs import Run
-from ...system.errors import InputError, require_at_least, require_choice
+from ...system.errors import InputError, require_choice
 from ...tasks.prompts import Prompts
 from ...tasks.readers.sheets import NoTextColumn
 from ..experiment import Loading, obtain_with_model
@@ -37,6 +38,7 @@ OF_A_FILE = ("positive", "negative", "chat", "chat_kwargs", "system")
 OF_A_LABEL = ("target", "value", "group", "where")
 
 
+@analysis
 def direction(
     run: Run,
     *,
@@ -70,7 +72,6 @@ def direction(
         direction, locals(), apart=("prompts", *(OF_A_FILE if prompts is None else OF_A_LABEL))
     )
     require_site(site, SITES)
-    require_at_least(0, seed=seed)
     if (prompts is None) == (target is None):
         raise InputError("Give a file of pairs with --prompts, or a label of the run with --target.")
     if prompts is not None and any(each is not None for each in (value, group, where)):

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.asking import analysis
 from ...analyze.common.result import Findings, fingerprint
 from ...analyze.common.samples import codes, require_run, row_keys
 from ...analyze.probes.features import Features, unit_of
@@ -30,6 +31,7 @@ from .result import EraseResult, eraser_arrays
 MIN_GROUPS = 5
 
 
+@analysis
 def erase(
     run: Run,
     *,

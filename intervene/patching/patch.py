@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.asking import analysis
 from ...analyze.common.result import Findings
 from ...analyze.common.samples import require_run
 from ...schemas import options as o
@@ -28,6 +29,7 @@ MOST_CELLS = {"exact": 500_000, "gradient": 20_000_000}
 """Over all pairs: those that are a pass each, and those that are a line of a table each."""
 
 
+@analysis
 def patch(
     run: Run,
     *,

@@ -6,14 +6,15 @@ import altair as alt
 import polars as pl
 
 from ...analyze.common.drawing import BLUE, GREY, chart_of, colours, titled, tooltips
-from ...analyze.common.samples import by_column
+from ...analyze.common.samples import BY, with_own_by
 
 MAX_PANELS = 6
 
 
 def steer_chart(table: pl.DataFrame, params: dict[str, Any]) -> Any:
     by = params["by"]
-    parts = table.partition_by(by_column(by))[:MAX_PANELS] if by else [table]
+    table = with_own_by(table, by)
+    parts = table.partition_by(BY)[:MAX_PANELS] if by else [table]
     watched = "the right answer" if params["watch"] is None else repr(params["watch"])
     effect = (
         "Change in squared error"
@@ -26,7 +27,7 @@ def steer_chart(table: pl.DataFrame, params: dict[str, Any]) -> Any:
         panels += (
             [_steer_panel(part, "changed", "Share of answers changed")] if "changed" in part.columns else []
         )
-        rows.append(titled(alt.hconcat(*panels), f"{by} is {part[by_column(by)][0]}" if by else ""))
+        rows.append(titled(alt.hconcat(*panels), f"{by} is {part[BY][0]}" if by else ""))
     how = f"{params['ablate']} ablation" if params["ablate"] else params.get("direction") or params["probe"]
     subtitle = f"{params['site']} of layer {params['layer']} at {params['at']}; {how}"
     bars = "Bars: the edit's 95% interval, and the middle 95% of the random directions"

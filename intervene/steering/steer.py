@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+from ...analyze.common.asking import analysis
 from ...analyze.common.samples import find_examples, require_run
 from ...analyze.probes.result import ProbeResult
 from ...schemas import options as o
@@ -24,6 +25,7 @@ FOR_TEXTS = (
 )
 
 
+@analysis
 def steer(
     run: Run,
     *,
@@ -85,7 +87,6 @@ def steer(
     """
     options = dict(locals())
     aim, loading = Aim.of(require_run(run), options), Loading(model, device, trust_remote_code)
-    require_at_least(0, seed=seed)
     generates = len(aim.sites) > 1 or any(options[name] is not None for name in FOR_TEXTS)
     only_a_prompt = prompt is not None and watch is None and by is None and example is None
     if not generates and only_a_prompt and not _holds(run, prompt):

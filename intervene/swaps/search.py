@@ -10,7 +10,7 @@ from ...extract.engine.editor import Editor
 from ...extract.engine.variants import Outcome, Variant
 from ...schemas.edits import Edit
 from ...schemas.examples import as_text
-from ...store.vocabulary import token_texts
+from ...schemas.vocabulary import token_texts
 from ...system.errors import InputError
 from ..cases import Case
 from ..experiment import answers, right_answer, says

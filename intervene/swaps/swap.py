@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.asking import analysis
 from ...analyze.common.intervals import wilson
 from ...analyze.common.result import Findings, Result
 from ...analyze.common.samples import require_run
@@ -93,6 +94,7 @@ class SwapResult(Result):
         return swap_chart(self.table, self["swap_curves"], self["swap_influence"], self.params)
 
 
+@analysis
 def swap(
     run: Run,
     *,

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 from scipy.special import softmax
 
+from ...analyze.common.asking import analysis
 from ...analyze.common.result import Findings
 from ...analyze.common.samples import require_run
 from ...analyze.common.sentences import highest
@@ -16,8 +17,8 @@ from ...schemas.examples import as_text
 from ...schemas.options import Flag
 from ...schemas.sampling import Sampling
 from ...schemas.sites import SITES, Names, Site, choose_layers, require_site, site_of
+from ...schemas.vocabulary import spell_out
 from ...store.runs import Run
-from ...store.vocabulary import spell_out
 from ...system.errors import InputError, require_choice
 from ..experiment import Loading, OpenEditor, obtain_with_model
 from ..steering.changes import class_toward
@@ -34,6 +35,7 @@ FOR_TEXTS = (
 )
 
 
+@analysis
 def apply_probe(
     run: Run,
     *,

@@ -12,7 +12,7 @@ from ...extract.engine.generation import Generator, Request, default_batch_size
 from ...extract.engine.variants import Variant, digest_variants
 from ...extract.model.cpu import packed_linears
 from ...schemas.sampling import Sampling
-from ...store.vocabulary import spell_out
+from ...schemas.vocabulary import spell_out
 from ...system.terminal import progress
 
 

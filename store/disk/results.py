@@ -11,13 +11,14 @@ import polars as pl
 from safetensors.numpy import load, save
 
 from ...schemas.manifest import Analysis
-from ...system.atomic import digest_file, digest_json, replacing, write_sealed
+from ...system.atomic import SCRATCH, digest_file, digest_json, remove, replacing, write_sealed
 from ...system.errors import DamageError, StoreError
 from .folder import Folder
 from .layout import locked
 
 RECORD, ARRAYS = "analysis.json", "arrays.safetensors"
 RECOMPUTE = "Run that analysis again to replace it, or delete its folder."
+RELABEL = "Run that `label` again, or delete its folder, which brings back any labels that it replaced."
 
 
 def analysis_id(kind: str, version: int, run: str, run_id: str, key: Any) -> str:
@@ -31,7 +32,7 @@ class Saved:
 
     @classmethod
     def open(cls, root: Folder, name: str) -> "Saved":
-        folder = root.child(f"analyses/{name}", RECOMPUTE)
+        folder = root.child(f"analyses/{name}", RELABEL if name.startswith("label-") else RECOMPUTE)
         if (record := folder.record(RECORD, Analysis)).id != name:
             raise DamageError(
                 f"{folder.path()} holds the analysis {record.id}. Rename it back, or delete it."
@@ -73,6 +74,8 @@ def save_analysis(
 ) -> Saved:
     keys = [pl.lit(record.run).alias("run"), pl.lit(record.id).alias("analysis_id")]
     with writing_results(root), locked(root, record.id), replacing(root.path(f"analyses/{record.id}")) as new:
+        for killed in new.parent.glob(f"{SCRATCH}*-{record.id}"):
+            remove(killed)
         new.mkdir()
         for name, table in tables.items():
             table.with_columns(keys).select("run", "analysis_id", *table.columns).write_parquet(

@@ -69,6 +69,8 @@ def pull(
             for each in chosen:
                 _require_free_name(root, each)
             for each, kept in chosen.items():
+                for saved in each.additions.records:  # first, so that the run is never there without them
+                    _pull_analysis(root, saved)
                 _pull_run(remote, root, each, kept)
             for saved in source.analyses(list(chosen)):
                 _pull_analysis(root, saved)

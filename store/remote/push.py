@@ -192,7 +192,7 @@ def _merge(published: Records, own: Records, runs: list[Run], with_readout: bool
         elif old:
             say(f"Replacing the published {run.name!r} and its results.")
             gone = [old.folder.prefix] + [
-                saved.folder.prefix for saved in Store(root, root, "").analyses([old])
+                saved.folder.prefix for saved in Store(root, root, "").all_analyses([old])
             ]
             records = {name: text for name, text in records.items() if not name.startswith(tuple(gone))}
         records.pop(run.folder.prefix + OMITTED, None)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import polars as pl
 
+from ...analyze.common.asking import analysis
 from ...analyze.common.result import Findings, fingerprint
 from ...analyze.common.samples import choose_samples, drop_missing, require_run
 from ...intervene.counterfactuals.choices import sites_to_edit, usual_group
@@ -35,6 +36,7 @@ from .search import stream_of
 MAX_MARKS = 8
 
 
+@analysis
 def evidence(
     run: Run,
     *,
@@ -64,7 +66,6 @@ def evidence(
     """
     scoring, task = SCORING[require_run(run).kind], task_class(run.manifest.task.name)
     require_at_least(MIN_CASES, sample=sample)
-    require_at_least(0, seed=seed)
     check_donor_flags(run, donor, counterfactual)
     if rival == target:
         raise InputError("--rival needs another label than the target.")
@@ -95,7 +96,7 @@ def evidence(
     searched = [*marks, ",".join(marks)] if len(marks) > 1 and (at or not run.kind.has_tokenizer) else marks
 
     def compute(open_editor: OpenEditor) -> Findings:
-        test, without_model = None, False
+        test, without_model, used = None, False, []
         fourth = untested("a mean is not a position, so it cannot be edited")
         try:
             if index.is_empty():
@@ -119,6 +120,7 @@ def evidence(
                 )
                 test = CausalTest(pairing, index, together, covariates, rival, sample)
                 notes.extend(pairing.rule.notes)
+                used += pairing.rule.labels
         except (NoCounterfactual, TooFewCases) as error:
             caution(str(error))
             fourth = untested(str(error)[0].lower() + str(error)[1:])
@@ -151,9 +153,8 @@ def evidence(
         notes.append(
             f"Covariates: {', '.join(covariates) or 'none'}. Halves and folds keep each {together} together."
         )
-        return Findings(
-            {"evidence_results": table, "evidence_verdicts": verdicts, **fourth.tables}, summary, notes
-        )
+        tables = {"evidence_results": table, "evidence_verdicts": verdicts, **fourth.tables}
+        return Findings(tables, summary, notes, labels=used)
 
     key = [fingerprint(index, "example_id", "position"), control and control.id]
     loading = Loading(model, device, trust_remote_code)

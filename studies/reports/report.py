@@ -19,6 +19,7 @@ from ...schemas.kinds import TEXT
 from ...schemas.options import Flag
 from ...schemas.sites import format_numbers
 from ...store import Run, open_store
+from ...store.labels.added import KIND
 from ...store.stores import StoreLike
 from ...system.atomic import write_bytes
 from ...system.terminal import format_bytes, say
@@ -47,7 +48,7 @@ def report(
         raise InputError(f"The report is a web page, so --out must be a file that ends in .html, not {out}.")
     name = store.location if "://" in store.location else store.root.root.name
     runs = {run.name: run for run in store.all_runs() if run.manifest.complete}
-    saved = store.analyses(list(runs.values()))
+    saved = [each for each in store.analyses(list(runs.values())) if each.record.kind != KIND]
     inner = {part for each in saved for part in each.record.summary.get("parts", ())}
     kinds, results = result_kinds(), []
     page = Page(f"midstream report: {name}")
@@ -127,7 +128,14 @@ def _run(page: Page, run: Run, results: Sequence[Result], store: str) -> None:
     for note in manifest.task.notes:
         page.text(note, "note")
     page.command(extract_command(run, store))
-    if manifest.task.name == "arithmetic":
+    for added in run.additions.records:
+        if names := [name for name, holder in run.additions.current.items() if holder is added]:
+            page.text(f"Added after extraction: {', '.join(names)}.")
+            options = {
+                "from" if name == "source" else name: value for name, value in added.record.params.items()
+            }
+            page.command(command(["midstream", "label", store], {"run": run.name} | options))
+    if manifest.task.name == "arithmetic" and "operands" not in manifest.task.options:
         first = (
             pl.when(pl.col("operator1").is_in(["+", "-"])).then(pl.lit("+ or -")).otherwise(pl.lit("* or /"))
         )

@@ -3,21 +3,48 @@
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ...system.errors import InputError
+from ...system.errors import InputError, require_choice, unknown
+from .cells import typed, why_text
+from .fields import field_names, field_values, split_field
 
 MAX_RECORD = 4_000_000
 """Characters in a record: about a million tokens."""
 MAX_NESTING = 32
 TEXT_COLUMNS = ("prompt", "text", "messages")
+MAX_UNPACKED_BYTES = 2**30
 
-IsHeader = Callable[[Sequence[str]], bool]
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user has said about a source."""
+
+    wanted: Sequence[str] = ()
+    """Columns or nested fields that it must have."""
+    usual: Sequence[str] = TEXT_COLUMNS
+    """If none is wanted, it must have one of these."""
+    split: str | None = None
+    decimal: str | None = None
+    columns: Sequence[str] = ()
+    """The names for a file that has no header."""
+    quotes: bool | None = None
+    sample: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("--decimal sign", self.decimal or ".", ".,")
+
+    def is_header(self, cells: Iterable[object]) -> bool:
+        names = [str(cell).lower() for cell in cells]
+        if not self.wanted:
+            return any(name.lower() in names for name in self.usual)
+        return all(name.lower() in names or split_field(name, names) for name in self.wanted)
 
 
 @dataclass
@@ -37,9 +64,46 @@ class Records:
     notes: list[str] = field(default_factory=list)
     nested: set[str] = field(default_factory=set)
     """The columns that held lists or objects, and now hold their JSON."""
+    fields: set[str] = field(default_factory=set)
+    """The columns that were taken from inside others."""
+    split: str | None = None
+    """The split, sheet or list that they are, where the source names its tables."""
+    words: str | None = None
+    """The column that holds each text's words, if the file's format has one."""
 
     def place(self, line: int) -> str:
         return f"{self.unit} {line + 1 if self.places is None else self.places[line]}"
+
+    def find(self, *names: str) -> list[str]:
+        """The columns that have one of these names, in any letter case."""
+        return [column for column in self.frame.columns if column.lower() in map(str.lower, names)]
+
+    def column(self, name: str) -> str:
+        """The column that a user means. A nested field, such as `fact.subject`, becomes one."""
+        columns = self.frame.columns
+        if len(found := [name] if name in columns else self.find(name)) == 1:
+            return found[0]
+        if inner := nested_column(self.frame, name):
+            self.frame = self.frame.hstack(inner.frame)
+            self.nested |= inner.nested
+            self.fields.add(name)
+            return name
+        inside = [each for column in columns for each in field_names(self.frame[column])]
+        raise unknown("column", name, [*columns, *inside])
+
+    def values(self, name: str, decimal: str | None, notes: list[str]) -> pl.Series:
+        """A column as a label, with its type."""
+        column = self.frame[name]
+        if self.untyped and name not in self.fields:
+            column = typed(column, decimal, self.decimal, self.place, notes)
+        notes += why_text(column, self.place)
+        return column
+
+
+def nested_column(frame: pl.DataFrame, name: str) -> Records | None:
+    """Records whose one column is a field inside a column of `frame`, if any line has it."""
+    values = field_values(frame, name)
+    return None if all(value is None for value in values) else from_objects([{name: v} for v in values])
 
 
 def sample_keys(seed: int) -> Callable[[int], np.ndarray]:
@@ -71,28 +135,34 @@ def parse_json(text: str) -> Any:
 
 
 def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False, default=_unwrapped)
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.floating):
         value = float(str(value))  # a float32 0.1 stays 0.1
-    elif isinstance(value, np.generic | np.ndarray):
+    elif hasattr(value, "tolist"):  # an array, a tensor or one of their values
         value = value.tolist()
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
+def is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(_plain(each)) is int for each in value)
+
+
 def from_objects(objects: Sequence[Any], **fields: Any) -> Records:
-    """Records from prompts, dictionaries or conversations. Nested values become JSON text."""
+    """Records from prompts, dictionaries, conversations or lists of token ids. Nested values become JSON text."""
     records, rows = Records(pl.DataFrame(), **fields), []
     for line, item in enumerate(objects):
-        row = (
-            {"prompt": item}
-            if isinstance(item, str)
-            else {"messages": item}
-            if isinstance(item, list)
-            else item
-        )
+        row = _plain(item)
+        if isinstance(row, str):
+            row = {"prompt": row}
+        elif isinstance(row, list):
+            row = {"input_ids" if is_token_ids(row) else "messages": row}
         try:
             if not isinstance(row, dict):
                 raise ValueError(f"it is {_as_json(row)[:40]}, and not a prompt or an object")

@@ -6,17 +6,16 @@ import itertools
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from ...system.errors import InputError, first_line, require_choice
-from .records import MAX_RECORD, TEXT_COLUMNS, IsHeader, Records
+from .records import MAX_RECORD, MAX_UNPACKED_BYTES, TEXT_COLUMNS, Reading, Records
 
 HEADER_WITHIN = 50
-MAX_UNPACKED_BYTES = 2**30
 
 Rows = Iterable[tuple[int, list[str]]]
 """Each row's line number and cells."""
@@ -26,20 +25,46 @@ class BadQuotes(InputError):
     """A quoted cell does not end where it should."""
 
 
-def _find_header(rows: Rows, is_header: IsHeader) -> tuple[int, list[str]] | None:
+def _filled(cells: list[str]) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _find_header(rows: Rows, reading: Reading) -> tuple[int, list[str]] | None:
     """A title above the header can look like one, but has fewer cells."""
+    start: list[tuple[int, list[str]]] = []
+    with suppress(InputError):  # this may be the wrong delimiter; with the right one, the error comes again
+        for row in itertools.islice(rows, HEADER_WITHIN):
+            start.append(row)
+    if reading.columns:
+        fits = any(len(cells) == len(reading.columns) for _, cells in start)
+        return (0, list(reading.columns)) if fits else None
     found = None
-    try:
-        for line, cells in itertools.islice(rows, HEADER_WITHIN):
-            filled = sum(bool(cell.strip()) for cell in cells)
-            spaced = any(cell.startswith(" ") for cell in cells)  # as a prompt with commas in it is
-            if is_header([cell.strip() for cell in cells]) and (found is None or (filled > 1 and not spaced)):
-                found = line, cells
-                if filled > 1:
-                    break
-    except InputError:
-        pass  # this may be the wrong delimiter; with the right one, the error comes again
+    for place, (line, cells) in enumerate(start):
+        filled = len(_filled(cells))
+        named = reading.is_header([cell.strip().strip('"') for cell in cells])
+        if named and (found is None or (filled > 1 and not _is_prose(cells))) and not _is_data(start, place):
+            found = line, cells
+            if filled > 1:
+                break
     return found
+
+
+def _is_prose(cells: list[str]) -> bool:
+    """As a prompt or a title with commas in it is."""
+    return any(cell.startswith(" ") for cell in cells)
+
+
+def _is_data(rows: list[tuple[int, list[str]]], place: int) -> bool:
+    """Whether a row that could be the header is one of a table that began above it, like `text,NOUN`."""
+    cells, above = rows[place][1], [each for _, each in rows[:place] if _filled(each)]
+    alike = [each for each in above if len(_filled(each)) >= len(_filled(cells)) and not _is_prose(each)]
+    if not alike or (len(above) == 1 and len(_filled(cells)) == 1):
+        return False
+    if len(_filled(cells)) == 1 and " " in _filled(above[0])[0]:  # a title, where a header is one word
+        return False
+    others = [each for _, each in rows if each != cells]
+    recurs = any(cell and each[at : at + 1] == [cell] for at, cell in enumerate(cells) for each in others)
+    return recurs or bool(_filled(rows[place - 1][1]))
 
 
 def _table(rows: Rows, start: int, header: list[str], unit: str) -> Records:
@@ -102,39 +127,77 @@ class NoTextColumn(InputError):
     def __init__(self, first: Iterable[str]) -> None:
         self.first = ", ".join(first)[:200]
         super().__init__(
-            f"No row names the text column. The first has: {self.first}. Call one `prompt` or `text`, "
-            "or give a --text-column or a --template whose columns exist."
+            f"No header names the text column. The first row has: {self.first}. Call one `prompt` or `text`, or "
+            "give a --text-column or a --template whose columns exist. If there is no header, name the columns "
+            "with --columns."
         )
 
 
-def read_delimited(text: str, is_header: IsHeader, usual: str) -> Records:
+def _no_header(first: list[str], reading: Reading) -> InputError:
+    if not reading.columns:
+        return NoTextColumn(first)
+    return InputError(
+        f"--columns has {len(reading.columns)} names, and no row has as many cells. The first: {', '.join(first)[:200]}"
+    )
+
+
+def read_delimited(text: str, reading: Reading, usual: str) -> Records:
     headers = {
         delimiter: found
         for delimiter in dict.fromkeys(usual + ",;\t|")
-        if (
-            found := _find_header(
-                _csv_rows(text, delimiter), lambda cells: is_header([cell.strip('"') for cell in cells])
-            )
-        )
+        for literal in ([True, False] if reading.columns and delimiter == "\t" else [reading.quotes is False])
+        if (found := _find_header(_csv_rows(text, delimiter, literal=literal), reading))
     }
     if not headers:
-        raise NoTextColumn(text.strip().splitlines()[:1])
+        raise _no_header(text.strip().splitlines()[:1], reading)
     delimiter = max(headers, key=lambda key: len(headers[key][1]))
     start, header = headers[delimiter]
     padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    notes: list[str] = []
+    if reading.quotes is None:
+        rows = _likely_rows(text, delimiter, padded, start, len(header), notes)
+    else:
+        rows = list(_csv_rows(text, delimiter, padded, literal=not reading.quotes))
+    records = _table(rows, start, dict(rows).get(start, header), "line")
+    records.decimal = None if delimiter == ";" else "."
+    if padded:
+        notes.append("The header has a space after each delimiter, so such spaces are not part of a cell.")
+    records.notes += notes
+    return records
+
+
+def _likely_rows(
+    text: str, delimiter: str, padded: bool, start: int, width: int, notes: list[str]
+) -> list[tuple[int, list[str]]]:
+    """Quotation marks enclose cells, but in many a TSV they are just text."""
     try:
         rows = list(_csv_rows(text, delimiter, padded))
     except BadQuotes:
         if delimiter != "\t":
             raise
-        rows = list(_csv_rows(text, delimiter, padded, literal=True))  # many a TSV has no quoting at all
-    records = _table(rows, start, dict(rows)[start], "line")
-    records.decimal = None if delimiter == ";" else "."
-    if padded:
-        records.notes.append(
-            "The header has a space after each delimiter, so such spaces are not part of a cell."
+        return list(_csv_rows(text, delimiter, padded, literal=True))
+    if '"' not in text:
+        return rows
+    plain = dict(_csv_rows(text, delimiter, padded, literal=True))
+    if any(len(cells) != width for line, cells in plain.items() if line > start and _filled(cells)):
+        return rows
+    differing = [(line, cells) for line, cells in rows if line > start and cells != plain[line]]
+    joined = [line for line, cells in differing if any("\n" in cell for cell in cells)]
+    cure = "If the quotation marks are part of the text, give --no-quotes; if they enclose cells, --quotes."
+    if joined:
+        doubt = (
+            f"From line {joined[0]}, quotation marks make one cell of several lines that could each be a row."
         )
-    return records
+        if delimiter == "\t" and width > 1:
+            raise InputError(f"{doubt} {cure}")
+        notes.append(f"{doubt} {cure}")
+    elif delimiter == "\t" and '"' not in "".join(plain.get(start, [])):
+        needless = [line for line, cells in differing if '"' not in "".join(cells)]
+        if needless:
+            notes.append(
+                f"The quotation marks around a cell were taken off, first at line {needless[0]}. {cure}"
+            )
+    return rows
 
 
 def _cell_text(value: Any, decimal: str | None) -> str:
@@ -148,14 +211,15 @@ def _cell_text(value: Any, decimal: str | None) -> str:
     return str(value).replace("\r\n", "\n")
 
 
-def read_workbook(path: Path, is_header: IsHeader, sheet: str | None, decimal: str | None) -> Records:
+def read_workbook(data: bytes, reading: Reading) -> Records:
     from python_calamine import CalamineError, CalamineWorkbook
 
+    sheet, decimal = reading.split, reading.decimal
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise InputError("It unpacks to more than 1 GB. Save it as CSV or Parquet.")
-        with CalamineWorkbook.from_path(path) as workbook:
+        with CalamineWorkbook.from_filelike(io.BytesIO(data)) as workbook:
             if sheet is not None:
                 require_choice("sheet", sheet, workbook.sheet_names)
             cells = {
@@ -168,13 +232,14 @@ def read_workbook(path: Path, is_header: IsHeader, sheet: str | None, decimal: s
         name: [(line, [_cell_text(cell, decimal) for cell in row]) for line, row in enumerate(rows, 1)]
         for name, rows in cells.items()
     }
-    headers = {name: found for name, rows in sheets.items() if (found := _find_header(rows, is_header))}
+    headers = {name: found for name, rows in sheets.items() if (found := _find_header(rows, reading))}
     if len(headers) > 1:
         raise InputError(f"Several sheets hold prompts. Choose one with --split: {', '.join(headers)}.")
     if not headers:
-        raise NoTextColumn(next((row for rows in sheets.values() for _, row in rows if any(row)), []))
+        raise _no_header(next((row for rows in sheets.values() for _, row in rows if any(row)), []), reading)
     ((name, header),) = headers.items()
     records = _table(sheets[name], *header, "row")
+    records.split = name
     texts = (cell for row in cells[name] for cell in row if isinstance(cell, str))
     records.decimal = None if any(re.fullmatch(r"-?\d{1,3}\.\d{3}", text) for text in texts) else "."
     return records

@@ -15,8 +15,8 @@ from midstream.extract.pipeline import parts
 from midstream.intervene import patch, run_edits, steer
 from midstream.schemas import InputError, StoreError
 from midstream.schemas.sampling import Sampling
+from midstream.schemas.vocabulary import spell_out
 from midstream.store import verify
-from midstream.store.vocabulary import spell_out
 from midstream.tasks.prompts import Prompts
 from midstream.tasks.replies import ReplyRules
 from support import models
@@ -187,7 +187,7 @@ def test_marks_and_the_answer_are_found_in_the_continuation(llama, tmp_path):
 )
 def test_an_answer_is_the_last_finished_match(pattern, right, reply, ended, expected):
     rules = ReplyRules(Prompts(prompts=["a"]), [], pattern, None, True)
-    assert rules.answer(right, reply, ended)[:2] == expected
+    assert rules.answer([right] if right else [], reply, ended)[:2] == expected
 
 
 def test_a_character_of_several_tokens_belongs_to_its_last():

@@ -1,3 +1,6 @@
+import itertools
+import os
+
 import numpy as np
 import polars as pl
 import pytest
@@ -6,6 +9,8 @@ from torch.utils.data import DataLoader
 
 from midstream.schemas import InputError
 from midstream.store import ActivationDataset, export, exporter, open_store
+from midstream.system import staging
+from support.files import contents
 
 
 def test_each_format_holds_the_activations_beside_their_labels(pristine, tmp_path, monkeypatch, cli):
@@ -46,3 +51,32 @@ def test_the_torch_dataset_gives_each_vector_once_in_a_new_order_each_epoch(work
         assert sorted(epochs[-1]) == expected and len(dataset) == len(expected)
     assert epochs[0] == epochs[2] != epochs[1]
     assert len(list(ActivationDataset(run, "mlp_out", 2, distinct=True))) == run.manifest.layout.n_rows
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_an_interrupted_export_leaves_tensors_only_beside_their_own_labels(
+    failing, pristine, tmp_path, monkeypatch
+):
+    run, out, replace = open_store(pristine).run(), tmp_path / "a.safetensors", os.replace
+    export(run, out=out, layers=0, where="a = 1")
+    before, moves = contents(tmp_path), itertools.count()
+
+    def interrupted(source, target):
+        if out.exists():  # as a kill at this moment would leave them
+            labels = pl.read_parquet(tmp_path / "a.labels.parquet")
+            assert np.array_equal(load_file(out)["example_id"], labels["example_id"])
+        if next(moves) == failing:
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        export(run, out=out, layers=0, where="a = 2", overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_an_export_clears_up_after_a_killed_one_and_not_after_a_living_one(pristine, tmp_path):
+    with staging.staging(tmp_path) as living:
+        (tmp_path / f"{staging.PREFIX}dead").mkdir()
+        export(open_store(pristine).run(), out=tmp_path / "a.parquet", layers=0)
+        assert set(tmp_path.iterdir()) == {living, tmp_path / "a.parquet"}

@@ -15,7 +15,7 @@ import pytest
 from botocore.exceptions import ClientError
 from moto.server import ThreadedMotoServer
 
-from midstream.analyze import lens, probe
+from midstream.analyze import apply_probe, lens, probe
 from midstream.extract import extract
 from midstream.schemas import DamageError, InputError, MidstreamError, StoreError
 from midstream.store import open_store, pull, push, verify
@@ -55,6 +55,29 @@ def test_a_real_store_gives_the_same_scores_local_remote_and_pulled(tmp_path, re
     stores = local, open_store(URL), pull("me/acts", out=tmp_path / "copy")
     one, two, three = (probe(each.run(), target="intermediate").table for each in stores)
     assert one.equals(two) and one.equals(three) and one["score"].max() > 0.1
+
+
+def test_labels_added_later_are_published_and_can_be_added_to_a_remote_store(hub, store, tmp_path):
+    run, options = open_store(store).run(), QUICK | {"target": "x"}
+    expected = [probe(run, **QUICK | {"target": name}).table["score"] for name in "ab"]
+    run.add_labels(sql="c as x")
+    stale = probe(run, **options)
+    push(store, "me/acts")
+    run.add_labels(sql="a as x")
+    push(store, "me/acts")
+    for copy in (open_store(URL), pull("me/acts", out=tmp_path / "copy")):
+        assert stale.id not in copy.sql("select analysis_id from analyses").to_series()
+        assert probe(copy.run(), **options).table["score"].equals(expected[0])
+    open_store(URL).run().add_labels(run.examples.select("example_id", x="b"))
+    assert probe(open_store(URL).run(), **options).table["score"].equals(expected[1])
+
+
+def test_a_result_is_computed_again_once_more_layers_are_pulled(hub, store, tmp_path):
+    saved = probe(open_store(store).run(), target="a", sites="resid_post").id
+    push(store, "me/acts")
+    for layers, expected in (("0", [0]), ("2", [0, 2])):
+        run = pull("me/acts", out=tmp_path / "copy", layers=layers).run()
+        assert apply_probe(run, probe=saved).table["layer"].to_list() == expected
 
 
 def test_only_the_stores_own_files_go_up_and_only_what_changed(hub, store, llama, cli):

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import traceback
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -76,6 +76,16 @@ def read_everything(path):
     def weights(folder):
         return _of_arrays(*(value.numpy() for value in load_toy(folder)[0].state_dict().values()))
 
+    def exported(file):
+        labels = file.with_suffix(".labels.parquet")
+        with suppress(FileNotFoundError):
+            # A reader that an export overtakes sees that the tensors have changed, and starts again.
+            while (pair := (file.read_bytes(), labels.read_bytes()))[0] != file.read_bytes():
+                pass
+            return {hashlib.sha256(b"".join(pair)).hexdigest()}
+        return set()
+
+    ask("export", partial(exported, path / "exports" / "a.safetensors"))
     for folder in find_toys(path):
         ask(folder.name, partial(weights, folder))
     for table in TABLES:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from midstream.schemas import InputError
 from midstream.tasks.marking import MarkRule, Template
 from midstream.tasks.prompts import Prompts
-from midstream.tasks.readers import files as reading
 from midstream.tasks.readers import records
+from midstream.tasks.readers import streams as reading
 
 FRAME = pl.DataFrame(
     {
@@ -142,7 +142,7 @@ def test_a_name_that_clashes_is_kept_under_a_stated_one():
         ("a.csv", b"question,n\na,1\n", "question,n.*--text-column"),
         ("a.csv", b"prompt,n,n\na,1,2\n", "two columns named 'n'"),
         ("a.csv", b"prompt,Text\na,b\n", "Both prompt and Text"),
-        ("a.csv", b"prompt\ncaf\xc3\xa9\ncaf\xe9\n", "Line 3 is not valid UTF-8"),
+        ("a.csv", b"prompt\ncaf\xc3\xa9\ncaf\xc3", "Line 3 is not valid UTF-8"),
         ("a.csv", b"prompt\n", "no prompts"),
         ("a.csv", b"prompt\nfirst\ntext, email or call\n", "2 cells, and the header 1"),
         ("a.jsonl", b'{"prompt": {"a": 1}}', "must be a conversation"),
@@ -200,6 +200,14 @@ def test_a_record_past_the_limits_is_refused(name, words, tmp_path):
         ("भारतीय ", "भारत", ("भारतीय", False)),
         (" 1/2 ", "1", ("1/2", False)),
         (" -5 ", "1", ("-5", False)),
+        (" twenty-three,", "twenty", ("twenty-three", False)),
+        (" twenty-three,", "twenty-two", ("twenty-three", False)),
+        (" twenty-three,", "twenty-three", ("twenty-three", True)),
+        (" twenty-", "twenty", None),
+        (" twenty- or", "twenty", ("twenty", True)),
+        (" can't ", "can", ("can't", False)),
+        (" up' is", "up", ("up", True)),
+        (" 1,000.5 ", "1", ("1,000.5", False)),
         (" a word", None, ("a", None)),
         (" Paris", "Paris", None),
         (" New ", "New York", None),

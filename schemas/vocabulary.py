@@ -1,9 +1,12 @@
 """Between text and tokens, as they are in the middle of a prompt."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
-from ..schemas.examples import as_continuation
+from .examples import Span
+from .joining import as_continuation
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -29,8 +32,11 @@ def encode_after(tokenizer: "Tokenizer", prompt: str, prompt_ids: list[int], tex
 
 def spell_answer(tokenizer: "Tokenizer", prompt: str, value: Any) -> list[int] | None:
     """The tokens of a label's value as the answer to a prompt, or None if a token spans the two."""
-    ids = tokenizer.encode(prompt, add_special_tokens=False).ids
-    return encode_after(tokenizer, prompt, ids, as_continuation(prompt, value))
+
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode(text, add_special_tokens=False).ids
+
+    return encode_after(tokenizer, prompt, encode(prompt), as_continuation(prompt, value, encode))
 
 
 def spell_out(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
@@ -42,3 +48,23 @@ def spell_out(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
         if not pieces[end - 1].endswith("\ufffd"):
             start = end
     return pieces
+
+
+def spelled_spans(pieces: Sequence[str]) -> list[Span]:
+    """The characters of each of the tokens that `spell_out` gives."""
+    return list(pairwise(accumulate(map(len, pieces), initial=0)))
+
+
+def token_spans(offsets: Sequence[Span]) -> list[Span]:
+    """The characters of each token. One of spaces can have offsets of zero width, and gets the gap before it."""
+    spans, reached = [], 0
+    for start, end in offsets:
+        spans.append((min(start, reached) if start == end else start, end))
+        reached = max(reached, end)
+    return spans
+
+
+def last_token(spans: Sequence[Span], span: Span) -> int | None:
+    """The last token that holds any of a span's characters. Several tokens can share one character."""
+    before = bisect_left(spans, span[1], key=lambda each: each[0])
+    return next((i for i in reversed(range(before)) if spans[i][1] > span[0]), None)

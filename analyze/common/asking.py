@@ -1,0 +1,61 @@
+"""What every analysis does with its run and its arguments first."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from ...schemas.options import options_of, require_sound
+from ...schemas.sites import parse_names
+from ...store.runs import Run
+from ...system.terminal import caution
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def analysis(function: Callable[P, R]) -> Callable[P, R]:
+    """Check the arguments, and pass on the run with its labels as they are now.
+
+    Where a label is named, it may be a SQL expression or a nested field. The run then has a label of that name.
+    """
+    signature, options = inspect.signature(function), options_of(function)
+    single, listed = (
+        [name for name, option in options.items() if option.flag.metavar == kind]
+        for kind in ("LABEL", "LABELS")
+    )
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = bound.arguments
+        require_sound(function, given)
+        labels = [given[name] for name in single if isinstance(given[name], str)]
+        labels += [each for name in listed for each in parse_names(given[name])]
+
+        def ready(run: Any) -> Any:
+            if not isinstance(run, Run):
+                return run
+            run.refresh_labels()
+            return run.deriving(labels)
+
+        several = isinstance(given["run"], Sequence) and not isinstance(given["run"], str)
+        given["run"] = list(map(ready, given["run"])) if several else ready(given["run"])
+        first = next(iter(given["run"]), None) if several else given["run"]
+        if isinstance(first, Run) and parse_names(given.get("at")) == ["last"]:
+            given["at"] = _marks_with(first, given.get("target") or given.get("color"))
+        return function(*bound.args, **bound.kwargs)
+
+    return call
+
+
+def _marks_with(run: Run, label: Any) -> str:
+    """`last`, unless only other marks have the label, as only words have a part of speech."""
+    if not isinstance(label, str) or label not in run.marks.columns:
+        return "last"
+    marks = run.marks.drop_nulls(label)["mark"].unique(maintain_order=True).to_list()
+    if not marks or "last" in marks:
+        return "last"
+    caution(f"The last token has no {label}, so this is at the marks that do: --at {','.join(marks)}.")
+    return ",".join(marks)

@@ -1,0 +1,1 @@
+"""Labels and marks that were added to a run after its extraction."""
