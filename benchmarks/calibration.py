@@ -11,12 +11,12 @@ from concurrent.futures import as_completed
 from pathlib import Path
 
 from loky import ProcessPoolExecutor
-from simulations import directions, edits, heads, lenses, probes
+from simulations import directions, edits, heads, lenses, probes, sentences
 from simulations.rates import HEADER, Rates
 
 from midstream.system.terminal import hushed
 
-CELLS = probes.CELLS | lenses.CELLS | edits.CELLS | heads.CELLS | directions.CELLS
+CELLS = probes.CELLS | sentences.CELLS | lenses.CELLS | edits.CELLS | heads.CELLS | directions.CELLS
 
 
 def run_cell(name: str, trials: int, seed: int) -> Rates:

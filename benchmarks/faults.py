@@ -143,7 +143,10 @@ class Trials:
         finished = {path: path.stat().st_mtime_ns for path in out.glob(pattern)}
         self.counts["finished pieces kept"] += len(finished) * bool(status)
         # Once the new run is whole, --overwrite would replace it again.
-        self.complete(words.replace(" --overwrite", "") if found == reference.after else words, out)
+        self.complete(
+            words.replace(" --overwrite", "") if name == "overwrite" and found == reference.after else words,
+            out,
+        )
         for path, written in finished.items():
             if not path.exists() or path.stat().st_mtime_ns != written:
                 self.note("lost work", f"{name} did {path} again")

@@ -1,7 +1,7 @@
 """What a task hands to the extractor."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,6 +19,9 @@ class Mark:
     labels: Mapping[str, Any] = field(default_factory=dict)
     one_of_many: bool = False
     """Whether an example may have any number of them, so that one is not missed if the text is cut."""
+
+    def moved(self, by: int) -> "Mark":
+        return replace(self, span=(self.span[0] + by, self.span[1] + by))
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,15 @@ from .examples import as_text
 
 Encode = Callable[[str], list[int]]
 
-OPEN_END = re.compile(r"""(?:[(\[{“‘«$„¿¡]|(?:^|[\s(\[{=])(?:['`]+|[#@£€¥])|\w[-‐‑/\\_])\Z""")
-"""An opening bracket, quotation mark or sign; or a hyphen or the like, with a word before it."""
-DOUBTFUL_END = re.compile(r"[\w)][=+*^&@|~<–]\Z")
-"""As in `2+3=`, which a sum follows directly, and `C++`, which a word does not."""
-CLOSING_START = re.compile(r"""[,.;:!?)\]}%”»]+(?:\s|\Z)|['’](?:s|t|d|m|re|ve|ll)\b""")
+OPEN_END = re.compile(
+    r"""(?: [(\[{„¿¡] | (?<!\w)[“‘«] | (?<!\d)\$ | (?:^|[\s(\[{=])(?:['`]+|[\#@£€¥])  # it opens something
+          | \w[-‐‑/\\_] | \b(?i:[cdjlmnt]|qu)['’]  # or ties a word to the next
+        )\Z""",
+    re.VERBOSE,
+)
+DOUBTFUL_END = re.compile(r"(?:[\w)]=|\d[+*^–])\Z")
+"""As in `2+3=`."""
+CLOSING_START = re.compile(r"[,.;:!?)\]}%”»](?:\s|\Z)|['’](?:s|t|d|m|re|ve|ll)\b")
 INDENTED = re.compile(r" {2}|\t|\n")
 
 
@@ -32,8 +36,15 @@ def as_continuation(prompt: str, value: Any, encode: Encode | None = None) -> st
     text, end = as_written(prompt, value), prompt[-8:]
     last = end[-1:] or " "
     wide = unicodedata.east_asian_width(last) in "WF" and not unicodedata.category(last).startswith("S")
+    wide = wide and not unicodedata.name(last, "").startswith("HANGUL")  # Korean has spaces
     opens_quote = last == '"' and prompt.count('"') % 2 and not end[-2:-1].isalnum()
-    if last.isspace() or text[:1].isspace() or wide or opens_quote or OPEN_END.search(end):
+    if (
+        last.isspace()
+        or text[:1].isspace()
+        or wide
+        or opens_quote
+        or OPEN_END.search(prompt, max(len(prompt) - 8, 0))
+    ):
         return text
     if CLOSING_START.match(text) and last.isalnum():
         return text

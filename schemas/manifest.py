@@ -36,7 +36,7 @@ READOUT = "readout.safetensors"
 SINCE_FORMAT_2: dict[str, Any] = {
     "settings": {"sites"},
     "model": {"inner"},
-    "task": {"generation"},
+    "task": {"generation", "around"},
     "layout": {"part_keys"},
     **dict.fromkeys(("arrays", "signature", "options", "batch_tokens"), True),
 }
@@ -115,6 +115,8 @@ class TaskInfo(BaseModel):
     bos: bool | None = None
     date: str | None = None
     generation: Generation | None = None
+    around: tuple[str, str] | None = None
+    """The text before and after each example's own, if it is the same for all."""
     notes: list[str] = []
 
 

@@ -9,6 +9,7 @@ from ..schemas.examples import Example, as_text
 from ..schemas.joining import INDENTED, as_continuation, as_written
 from ..schemas.sites import Names, parse_names
 from ..system.errors import InputError
+from .base import encoder_of
 from .readers.fields import field_names, unpacked
 from .readers.records import Records
 from .wording import Wording
@@ -29,6 +30,10 @@ class Answers:
         if self.listed and (fields := field_names(cells)):
             raise InputError(
                 f"{self.column} holds objects. Name the field with the answer: {', '.join(fields)}."
+            )
+        if self.listed and any(len(self.accepted(line)) > 1 for line in range(records.frame.height)):
+            self.notes.append(
+                f"{self.column} holds lists, and any one item of a list counts as the right answer."
             )
         if not self.listed and len(cells) and all(isinstance(unpacked(cell), list) for cell in cells[:100]):
             self.notes.append(
@@ -53,8 +58,7 @@ class Answers:
             raise InputError(f"the answer {odd[0].strip()!r} is not among --choices")
 
         def joined(text: str) -> str:
-            encode = tokenizer and (lambda whole: tokenizer.encode(whole, add_special_tokens=False))
-            return as_continuation(str(example.prompt), text, encode)
+            return as_continuation(str(example.prompt), text, encoder_of(tokenizer))
 
         first, *others = list(dict.fromkeys(map(joined, accepted))) or [None]
         return replace(example, answer=first, other_answers=others, choices=list(map(joined, self.choices)))

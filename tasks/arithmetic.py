@@ -15,7 +15,7 @@ from ..schemas.examples import Example, Mark, Verdict
 from ..schemas.joining import as_continuation
 from ..schemas.sites import Numbers, format_numbers, parse_numbers
 from ..system.errors import InputError, require_at_least
-from .base import Labels, Task
+from .base import Labels, Task, encoder_of
 from .marking import Template
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -158,18 +158,21 @@ class Arithmetic(Task):
             )
         super().__init__(table, shots=shots, **options)
         self.title += f"-{options['operands']}" if "operands" in options else ""
-        asked = {self.template.fill({"expression": each})[0]: answer for each, answer in worked.items()}
-        gap = "\n\n" if "\n" in (template or "") else "\n"
-        self.preamble = "".join(text + as_continuation(text, answer) + gap for text, answer in asked.items())
+        self._worked = {
+            self.template.fill({"expression": each})[0]: answer for each, answer in worked.items()
+        }
+        self._gap = "\n\n" if "\n" in (template or "") else "\n"
         self._space_ends_prompt: dict[int, bool] = {}
 
     def example(self, labels: Labels, tokenizer: Any) -> Example:
         text, spans = self.template.fill({"expression": labels["expression"]})
-        start, answer = len(self.preamble), as_continuation(text, labels["answer"])
-        if answer.startswith(" ") and self._spells_space_apart(tokenizer):
+        answer = as_continuation(text, labels["answer"], encoder_of(tokenizer))
+        space = " " if answer.startswith(" ") else ""
+        preamble = "".join(f"{asked}{space}{right}{self._gap}" for asked, right in self._worked.items())
+        if space and self._spells_space_apart(tokenizer):
             text, answer = f"{text} ", answer[1:]
-        prompt, marks = self.preamble + text, expression_marks(labels, start + spans["expression"][0][0])
-        return Example(prompt, marks=marks, answer=answer, content=(start, len(prompt)))
+        prompt, marks = preamble + text, expression_marks(labels, len(preamble) + spans["expression"][0][0])
+        return Example(prompt, marks=marks, answer=answer, content=(len(preamble), len(prompt)))
 
     @staticmethod
     def judge(answer: str | None, generated: str, ended: bool) -> Verdict | None:

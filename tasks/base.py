@@ -2,15 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import polars as pl
 
 from ..schemas.examples import Example, Verdict
+from ..schemas.joining import Encode
 from ..schemas.kinds import TEXT, ModelKind
 from ..system.errors import require_choice
 
 Labels = Mapping[str, Any]
+
+
+def encoder_of(tokenizer: Any) -> Encode | None:
+    return None if tokenizer is None else partial(tokenizer.encode, add_special_tokens=False)
 
 
 class Task(ABC):

@@ -127,7 +127,7 @@ class Prompts(Task):
             raise InputError("--shots goes before plain text, and this is a conversation or token ids")
         before = self._preamble(tokenizer)
         prompt, shift = before + str(example.prompt), len(before)
-        marks = [replace(each, span=(each.span[0] + shift, each.span[1] + shift)) for each in example.marks]
+        marks = [each.moved(shift) for each in example.marks]
         return replace(example, prompt=prompt, marks=marks, content=(shift, len(prompt)))
 
     def _line(self, example_id: int) -> int:

@@ -10,7 +10,7 @@ from ..schemas.tables import label_name
 from ..system.errors import InputError
 from .marking import short_name
 from .readers.fields import unpacked
-from .readers.records import Records
+from .readers.records import TEXT_COLUMNS, Records
 
 WORD, SPAN = "word", "span"
 WORD_COLUMNS = ("words", "tokens")
@@ -57,15 +57,14 @@ class Tagging:
         return [*(self._word_marks(line, text) if self.words else ()), *self._span_marks(line, text)]
 
     def _could_be_tags(self, name: str) -> bool:
-        """Whether it holds a list as long as the words in most lines. The others are then refused."""
-        if name in (self.words, self.spans):
+        """Whether it holds a list as long as the words in most lines, or between spaces as they do, in all."""
+        if name in (self.words, self.spans) or name.lower() in TEXT_COLUMNS:
             return False
         pairs = self.records.frame.select(str(self.words), name).head(100).rows()
-        fits = [
-            isinstance(own := unpacked(cell), list) and len(own) == len(_listed(words))
-            for words, cell in pairs
-        ]
-        return 2 * sum(fits) > len(fits)
+        fitting = [(words, cell) for words, cell in pairs if len(_listed(cell)) == len(_listed(words))]
+        lists = sum(isinstance(unpacked(cell), list) for _, cell in fitting)
+        spaced = any(isinstance(unpacked(words), str) and len(words.split()) > 1 for words, _ in fitting)
+        return 2 * lists > len(pairs) or (spaced and len(fitting) == len(pairs))
 
     def _words(self, line: int) -> list[tuple[str, dict[str, Any]]]:
         """Each word as it is written, with its labels."""
@@ -78,9 +77,10 @@ class Tagging:
         for place, word in enumerate(words):
             labels = dict(word) if isinstance(word, dict) else {WORD: word}
             form = labels.pop(next((name for name in WORD_FIELDS if name in labels), WORD), None)
-            if form is None or isinstance(form, list | dict) or not as_text(form).strip():
-                raise InputError(f"word {place + 1} is empty, or is not text")
-            form = as_text(form).strip()
+            if form is None or isinstance(form, list | dict):
+                raise InputError(f"word {place + 1} is not text")
+            if not (form := as_text(form).strip()):  # spaCy makes words of white space
+                continue
             labels |= {short_name(name) if "." in name else name: own[place] for name, own in tags.items()}
             found.append((labels.pop("written", form), {WORD: form} | labels))
         return found
@@ -95,6 +95,8 @@ class Tagging:
                     raise InputError(f"the next word is {word!r}, and the text goes on with {here!r}")
                 span = start, start + len(word)
             yield self._mark(WORD, span, labels)
+        if rest := text[span[1] :].strip():
+            raise InputError(f"the words end, and the text goes on with {rest[:30]!r}")
 
     def _span_marks(self, line: int, text: str) -> Iterator[Mark]:
         for item in _items(self.records.frame[self.spans][line]) if self.spans else ():
@@ -114,6 +116,11 @@ class Tagging:
                     f"the span from {start!r} to {end!r} is not within its {len(text):,} characters"
                 )
             found = text[start:end]
+            if self.records.shortened and "\n" in text[:end] and "text" not in labels:
+                raise InputError(
+                    "its line breaks are CRLF in the file, and the spans may count one character for each or two. "
+                    "Save it as JSON or Parquet"
+                )
             if (stated := labels.pop("text", found)) != found or not found.strip():
                 raise InputError(
                     f"from {start} up to {end} the text is {found!r}, and not {stated if found.strip() else 'a word'!r}"

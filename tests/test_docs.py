@@ -130,6 +130,18 @@ def test_the_circuit_page_finds_gpt2s_known_heads_on_fewer_prompts(cli, tmp_path
     assert sorted(map(".".join, induction)) == ["5.1", "5.5", "6.9", "7.10", "7.2"]
 
 
+@pytest.mark.slow
+def test_the_labels_page_reads_parts_of_speech_from_gpt2(cli, tmp_path, monkeypatch):
+    shutil.copy(ROOT / "docs/sentences.conllu", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    first, *others = blocks("labels.md", "sh")[0].splitlines()
+    for line in (f"{first} --layers 5 --sites resid_post", *others):
+        cli(*shlex.split(line.removeprefix("midstream ")))
+    query = "select score from probe_results where target = 'upos' and metric = 'balanced_accuracy'"
+    assert open_store("words.zarr").sql(query).item() == pytest.approx(0.94, abs=0.02)
+    assert Path("pos.html").exists()
+
+
 def test_every_link_leads_somewhere():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     links = [

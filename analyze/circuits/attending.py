@@ -30,6 +30,7 @@ BOUNDS: dict[str, Any] = dict.fromkeys(("ci_low", "ci_high"), pl.Float64)
 
 class AttentionResult(Result):
     kind = "attention"
+    marks_option = "to"
     title = "Attention"
     caption = (
         "The share of each head's attention that goes from one place to another. Attending to a token does not "

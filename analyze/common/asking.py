@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ...schemas.options import options_of, require_sound
 from ...schemas.sites import parse_names
+from ...store.labels.added import mentioned
 from ...store.runs import Run
 from ...system.terminal import caution
 
@@ -43,19 +44,21 @@ def analysis(function: Callable[P, R]) -> Callable[P, R]:
         several = isinstance(given["run"], Sequence) and not isinstance(given["run"], str)
         given["run"] = list(map(ready, given["run"])) if several else ready(given["run"])
         first = next(iter(given["run"]), None) if several else given["run"]
-        if isinstance(first, Run) and parse_names(given.get("at")) == ["last"]:
-            given["at"] = _marks_with(first, given.get("target") or given.get("color"))
+        label = given.get("target") or given.get("color")
+        usual = "at" in given and parse_names(given["at"]) == parse_names(options["at"].default)
+        if usual and isinstance(first, Run) and label in labels and (marks := _marks_with(first, str(label))):
+            caution(f"The last token has no {label}, so this is at the marks that do: --at {marks}.")
+            given["at"] = marks
         return function(*bound.args, **bound.kwargs)
 
     return call
 
 
-def _marks_with(run: Run, label: Any) -> str:
-    """`last`, unless only other marks have the label, as only words have a part of speech."""
-    if not isinstance(label, str) or label not in run.marks.columns:
-        return "last"
-    marks = run.marks.drop_nulls(label)["mark"].unique(maintain_order=True).to_list()
-    if not marks or "last" in marks:
-        return "last"
-    caution(f"The last token has no {label}, so this is at the marks that do: --at {','.join(marks)}.")
-    return ",".join(marks)
+def _marks_with(run: Run, label: str) -> str:
+    """The marks that have a label or all that it is made from, if `last` lacks it, as it does a part of speech."""
+    own = [name for name in run.marks.columns[3:] if name not in run.derived]
+    needed = (
+        mentioned({"label": label}, own) if label in run.derived else [name for name in own if name == label]
+    )
+    marks = run.marks.drop_nulls(needed)["mark"].unique(maintain_order=True).to_list()
+    return "" if "last" in marks else ",".join(marks)

@@ -14,7 +14,7 @@ import polars as pl
 from ...schemas.manifest import Analysis
 from ...schemas.sites import Site
 from ...store.disk.results import Saved, analysis_id, save_analysis, writing_results
-from ...store.labels.added import mentioned
+from ...store.labels.added import MARK, mentioned
 from ...store.labels.tables import digest_of
 from ...store.runs import Run
 from ...system.atomic import digest
@@ -79,6 +79,8 @@ class Result:
     """Where the kind comes in the report."""
     about: ClassVar[str | None] = None
     """The parameter that names the label which it studies."""
+    marks_option: ClassVar[str | None] = None
+    """The parameter without which it takes all of the run's marks."""
     shown: ClassVar[tuple[str, ...]]
     """The tables to show, of those that exist. The first is `table`."""
     shown_when_null: ClassVar[tuple[str, ...]] = ()
@@ -111,6 +113,8 @@ class Result:
         store, cautions, digests = run.store, run.cautions(reads), run.additions.digests
         groups = {"groups": " ".join(run.manifest.task.groups.values())}
         used = mentioned(params | groups, run.label_names())
+        if cls.marks_option and not params.get(cls.marks_option):
+            used += [name for name in run.label_names() if name.startswith(MARK)]
         added = {name: digests[name] for name in used if name in digests}
         added |= {
             name: digest_of(values.to_frame())

@@ -1,5 +1,6 @@
 """`apply_probe`: a saved probe on other examples, or on another run."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -58,6 +59,9 @@ def apply_probe(
             f"A {kind} probe does not predict its target. Use its result's `fitted` from Python."
         )
     notes: list[str] = []
+    for label in filter(None, (target, by, source.summary["group"])):
+        with suppress(InputError):  # this run may lack what an expression needs
+            run = run.deriving([label])
     index = drop_missing(choose_samples(run, at, where, [by]), [by], notes)
     if labelled := target in index.columns and index[target].null_count() < index.height:
         index = drop_missing(index, [target], notes)

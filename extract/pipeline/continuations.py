@@ -88,6 +88,7 @@ def with_continuations(
         starts=starts,
         digest=xxhash.xxh3_128_hexdigest(request.encode() + tokens.tobytes() + starts.tobytes()),
         notes=notes,
+        around=prompts.around,
         prompt_lengths=lengths,
         answers=pl.DataFrame(answers, ANSWER_COLUMNS, orient="row"),
     )

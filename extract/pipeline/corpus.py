@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 import xxhash
 
-from ...schemas.examples import common_prefix
+from ...schemas.examples import Example, common_prefix
 from ...system.errors import InputError
 from ...tasks.base import Labels, Task
 from ...tasks.tagging import mark_lines, note_on_sharing, sharing_a_token
@@ -46,6 +46,7 @@ class Corpus:
     starts: np.ndarray
     digest: str
     notes: list[str]
+    around: tuple[str, str] | None
     prompt_lengths: np.ndarray | None = None
     """Where each example's generated tokens begin, if it has any."""
     answers: pl.DataFrame | None = None
@@ -91,6 +92,7 @@ def build_corpus(
     """Encode each line of `table`. Every bad one is found before anything is computed."""
     problems: list[str] = []
     counts: Counter[str] = Counter()
+    around: set[tuple[str, str] | None] = set()
     state = xxhash.xxh3_128(json.dumps([task.name, table.columns]).encode())
     kept, lengths, prompts, marks, tokens = [], [0], [], [], []
     for block in table.iter_slices(BLOCK):
@@ -117,6 +119,8 @@ def build_corpus(
             facts += item.example.other_answers
             facts += [mark.labels for mark in item.example.marks if mark.one_of_many and mark.labels]
             state.update(json.dumps(facts, default=str).encode())
+            if len(around) < 2 and not item.truncated:
+                around.add(_around(item.example))
             counts["truncated"] += item.truncated
             counts["merged"] += item.merged
             counts["shared"] += sharing_a_token(item.example.marks, item.marks)
@@ -155,7 +159,15 @@ def build_corpus(
         starts=np.cumsum(lengths),
         digest=state.hexdigest(),
         notes=notes,
+        around=around.pop() if len(around) == 1 else None,
     )
+
+
+def _around(example: Example) -> tuple[str, str] | None:
+    if example.prompt is None or example.reply:
+        return None
+    start, end = example.content or (0, len(example.prompt))
+    return example.prompt[:start], example.prompt[end:]
 
 
 def _prompt_line(item: Encoded) -> list[Any]:

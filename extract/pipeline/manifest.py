@@ -57,6 +57,7 @@ def make_manifest(
             seed=options.seed,
             notes=job.corpus.notes,
             generation=job.generation,
+            around=job.corpus.around,
             **job.handler.task_facts(job.corpus),
         ),
         options=_repeating_options(job),

@@ -15,6 +15,7 @@ SHOWN = 20
 
 class PatchResult(Result):
     kind = "patch"
+    marks_option = "at"
     title = "Patching"
     caption = (
         "How far putting one prompt's activation at a site and position into another's pass moves that one's "

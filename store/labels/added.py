@@ -109,9 +109,19 @@ class Added:
             labels = [each for each in self._held_by(saved) if each in self.labels_of(name)]
             if labels and (values := _read(saved, f"{KIND}_{name}", skip_damaged)) is not None:
                 values = values.select(*KEYS[name], *labels)
+                if name == "marks":
+                    values = values.filter(~pl.col("mark").is_in(self._marks_after(saved)))
                 table = table.join(values, on=KEYS[name], how="left", maintain_order="left")
         columns = dict.fromkeys([*order, *table.columns])
         return table.select(column for column in columns if column in table.columns and column != "_nth")
+
+    def _marks_after(self, saved: Saved) -> pl.Series:
+        """The marks that were set later, which an earlier label does not describe."""
+        later = self.records[self.records.index(saved) + 1 :]
+        names = [
+            name.removeprefix(MARK) for each in later for name in self._held_by(each) if name.startswith(MARK)
+        ]
+        return pl.Series(names, dtype=pl.String).implode()
 
     def _held_by(self, saved: Saved) -> list[str]:
         return [name for name in saved.record.summary["holds"] if self.current.get(name) is saved]

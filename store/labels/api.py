@@ -21,8 +21,9 @@ from ...tasks.readers.structures import from_polars
 from ..catalog import Catalog
 from ..disk.layout import generation, locked
 from ..disk.results import writing_results
+from .rows import Rows
 from .saving import Saver
-from .sources import Table, from_expressions, from_rules
+from .sources import from_expressions, from_rules
 from .tables import LabelledRun
 
 QUERY = re.compile(r"[\s(]*(select|with|from)\b", re.IGNORECASE)
@@ -94,7 +95,7 @@ def label(
                     f"first row has: {error.first}. Name the column to match with --key THEIRS=OURS; or, if there "
                     "is no header, all of them with --columns."
                 ) from None
-            additions = Table(saver, records, key, decimal).additions(labels, words, tags, spans)
+            additions = Rows(saver, records, key, labels, bool(sql)).additions(words, tags, spans, decimal)
         summary = saver.save(additions, params)
     run.forget_labels()
     store.refresh_catalog()

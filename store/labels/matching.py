@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import polars as pl
 
 from ...schemas.examples import as_text
-from ...system.errors import InputError, require_choice
+from ...system.errors import InputError
 from ...tasks.readers.records import Records
 from .added import KEYS, keyed
 from .expressions import Tables, in_context
+from .own_text import OwnText
 
 ROW = "_row"
 SHOWN = 3
@@ -20,35 +21,13 @@ def listed(records: Records, rows: Sequence[int]) -> str:
     return ", ".join(map(records.place, rows[:SHOWN])) + more
 
 
-def choose_keys(records: Records, key: Sequence[str], text: str | None, tables: Tables) -> dict[str, str]:
-    """For each column of the records that is part of the key, the run's. `text` is their column of prompts."""
-    known = {name.lower(): name for table in KEYS for name in tables(table).columns}
-    keys = {}
-    for item in key:
-        theirs, _, ours = (each.strip() for each in item.partition("="))
-        ours = ours or ("prompt" if records.column(theirs) == text else theirs)
-        require_choice("column of the run", known.get(ours.lower(), ours), known.values())
-        keys[records.column(theirs)] = known[ours.lower()]
-    if not keys:
-        if not (found := records.find("example_id")) and not text:
-            shared = [name for name in records.frame.columns if name.lower() in known]
-            raise InputError(
-                "Labels are matched by example_id or by the prompt, never by their order, and these have neither. "
-                + (
-                    f"Name a column that the run has too, with --key: {', '.join(shared)}."
-                    if shared
-                    else "Add example_id, which counts the rows of the run's prompts from 0, or give --key THEIRS=OURS."
-                )
-            )
-        keys = {found[0]: "example_id"} if found else {str(text): "prompt"}
-    position = records.find("position")
-    if position and "position" not in keys.values() and (not key or records.find("mark")):
-        keys[position[0]] = "position"
-    return keys
-
-
 def match(
-    records: Records, keys: dict[str, str], tables: Tables, decimal: str | None, notes: list[str]
+    records: Records,
+    keys: dict[str, str],
+    tables: Tables,
+    own_text: OwnText,
+    decimal: str | None,
+    notes: list[str],
 ) -> tuple[str, pl.DataFrame]:
     """The table that the key picks lines of; and those lines' own keys, each with the `ROW` that it matches."""
     name = next(name for name in KEYS if set(keys.values()) <= set(in_context(tables, name).columns))
@@ -57,7 +36,10 @@ def match(
     for place, (column, own) in enumerate(keys.items()):
         values = records.frame[column]
         if own == "prompt":
-            values = _as_stored(values.cast(pl.String), lines[own])
+            prompts = set(lines[own])
+            values = pl.Series(
+                [own_text.as_stored(each, prompts) for each in values.cast(pl.String)], dtype=pl.String
+            )
         elif records.untyped and lines[own].dtype == pl.String and own not in ("token", "next_token"):
             values = values.str.strip_chars()
         elif records.untyped and lines[own].dtype != pl.String:
@@ -104,13 +86,3 @@ def _texts(column: pl.Series) -> pl.Series:
     if column.dtype.is_float():
         return pl.Series([None if value is None else as_text(value) for value in column], dtype=pl.String)
     return column.cast(pl.String)
-
-
-def _as_stored(texts: pl.Series, stored: pl.Series) -> pl.Series:
-    """The prompts within whatever the run put around each of its own, such as a chat template."""
-    first, known = stored[0] or "", set(stored)
-    frames = {("", ""): None} | {
-        first.rpartition(text)[::2]: None for text in texts if text and text in first
-    }
-    framed = [before + texts + after for before, after in list(frames)[:20]]
-    return max(framed, key=lambda each: sum(text in known for text in each))

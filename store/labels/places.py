@@ -11,19 +11,17 @@ from ...schemas.vocabulary import last_token, spell_out, spelled_spans, token_sp
 from ...system.errors import InputError
 from ...tasks.tagging import mark_lines, note_on_sharing, sharing_a_token
 from .matching import SHOWN
+from .own_text import OwnText
+from .saving import Saver
 
 Finder = Callable[[str], Sequence[Mark]]
-"""The marks in an example's stored prompt."""
+"""The marks in the user's own part of a stored prompt."""
 
 
-def place_marks(
-    tokenizer: Tokenizer,
-    examples: pl.DataFrame,
-    tokens: pl.DataFrame,
-    finders: Iterable[tuple[int, Finder]],
-    notes: list[str],
-) -> pl.DataFrame:
+def place_marks(saver: Saver, finders: Iterable[tuple[int, Finder]]) -> pl.DataFrame:
     """Lines for `marks`, from a finder for each `example_id`."""
+    tokenizer, own_text = saver.run.tokenizer, OwnText(saver.run.manifest)
+    examples, tokens = saver.table("examples"), saver.table("tokens")
     if "generated" in tokens.columns:
         tokens = tokens.filter(~pl.col("generated"))
     ids = dict(tokens.group_by("example_id").agg("token_id").rows())
@@ -32,7 +30,7 @@ def place_marks(
     problems, shared = [], 0
     for example_id, find in finders:
         try:
-            marks = find(prompts[example_id])
+            marks = [mark.moved(len(own_text.before)) for mark in find(own_text.of(prompts[example_id]))]
             spans = _spans(tokenizer, prompts[example_id], ids[example_id]) if marks else []
             positions = [_position(spans, mark) for mark in marks]
         except InputError as error:
@@ -44,7 +42,7 @@ def place_marks(
         raise InputError("\n".join([f"{len(problems):,} examples cannot be marked.", *problems[:SHOWN]]))
     if not lines:
         raise InputError("There is nothing to mark in any prompt.")
-    notes += note_on_sharing(shared)
+    saver.notes += note_on_sharing(shared)
     return pl.DataFrame(lines, infer_schema_length=None)
 
 

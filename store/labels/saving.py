@@ -52,6 +52,7 @@ class Saver:
             name, before = MARK + mark[0], self.table("marks").filter(mark=mark[0]).select(own.columns)
             if changed := not before.equals(own):
                 holds[name], homes[name] = digest_of(own), "marks"
+                self._note_lost(mark[0], wanted["marks"].columns)
             lacking = self.table("examples").height - own["example_id"].n_unique()
             lines.append((mark[0], "examples", "mark", own.height, lacking, changed, before.height > 0))
         for table, frame in wanted.items():
@@ -140,6 +141,11 @@ class Saver:
             )
         places = lines.select("example_id", "mark", "position")
         return places, pl.concat([others, lines], how="diagonal_relaxed")
+
+    def _note_lost(self, mark: str, kept: list[str]) -> None:
+        before = self.table("marks").filter(mark=mark)
+        if lost := [name for name in before.columns if name not in kept and before[name].count()]:
+            self.notes.append(f"The mark {mark} is replaced, and no longer has {', '.join(lost)}.")
 
     def _differs(self, table: str, values: pl.DataFrame) -> bool:
         label, now = values.columns[-1], keyed(self.table(table), table)

@@ -49,6 +49,7 @@ def verdicts_of(table: pl.DataFrame, conclusion: str) -> pl.DataFrame:
 
 class EvidenceResult(Result):
     kind = "evidence"
+    marks_option = "at"
     title = "Evidence"
     caption = (
         "Used: an edit that knows only the label's value gives the counterfactual answer, above random edits, at a "

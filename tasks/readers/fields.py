@@ -10,12 +10,18 @@ from typing import Any
 import polars as pl
 
 STEP = re.compile(r"\.([^.\[\]]+)|\[(-?[0-9]+)\]")
+ITEM = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|[0-9]\.?|[]}])(\s+(?=['"0-9[{-]))?""")
+
+
+def _from_python(text: str) -> Any:
+    """NumPy writes a list with no commas, and Python would take its items for one string."""
+    return ast.literal_eval(ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), text))
 
 
 def unpacked(cell: Any) -> Any:
-    """The list or object that a cell holds as JSON, or as pandas writes one into a CSV. Or else the cell."""
+    """The list or object that a cell holds as JSON, or as pandas or NumPy write one into a CSV. Or else the cell."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _from_python):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 return parse(cell.strip())
     return cell

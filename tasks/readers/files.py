@@ -111,6 +111,7 @@ def _parse(data: bytes, suffix: str, reading: Reading) -> Records:
         raise InputError("It is empty.")
     if suffix in SHEETS:
         records = read_delimited(text, reading, "," if suffix == ".csv" else "\t")
+        records.shortened = data.count(b"\r") >= data.count(b"\n")
     elif suffix == ".conllu":
         records = read_treebank(text)
     elif suffix == ".txt":

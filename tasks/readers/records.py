@@ -68,6 +68,8 @@ class Records:
     """The columns that were taken from inside others."""
     split: str | None = None
     """The split, sheet or list that they are, where the source names its tables."""
+    shortened: bool = False
+    """Whether a line break in a cell had two characters in the file."""
     words: str | None = None
     """The column that holds each text's words, if the file's format has one."""
 
@@ -96,7 +98,7 @@ class Records:
         column = self.frame[name]
         if self.untyped and name not in self.fields:
             column = typed(column, decimal, self.decimal, self.place, notes)
-        notes += why_text(column, self.place)
+        notes += [] if self.words else why_text(column, self.place)  # a treebank's ids are meant as text
         return column
 
 

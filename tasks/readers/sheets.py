@@ -60,11 +60,14 @@ def _is_data(rows: list[tuple[int, list[str]]], place: int) -> bool:
     alike = [each for each in above if len(_filled(each)) >= len(_filled(cells)) and not _is_prose(each)]
     if not alike or (len(above) == 1 and len(_filled(cells)) == 1):
         return False
-    if len(_filled(cells)) == 1 and " " in _filled(above[0])[0]:  # a title, where a header is one word
+    first = _filled(alike[0])
+    titled = " " in first[0] or any(map(str.isdecimal, first))  # as a header seldom is
+    if titled and len(_filled(cells)) == 1:
         return False
     others = [each for _, each in rows if each != cells]
     recurs = any(cell and each[at : at + 1] == [cell] for at, cell in enumerate(cells) for each in others)
-    return recurs or bool(_filled(rows[place - 1][1]))
+    set_apart = not _filled(rows[place - 1][1]) or (titled and len(alike) == 1)
+    return recurs or any(map(str.isdecimal, cells)) or not set_apart
 
 
 def _table(rows: Rows, start: int, header: list[str], unit: str) -> Records:

@@ -106,7 +106,8 @@ def _from_mapping(content: dict[Any, Any], reading: Reading) -> Records:
             return from_objects([dict(zip(map(str, names), row, strict=True)) for row in rows])
     only_lists = all(isinstance(each, list) for each in values)
     tables = dict(_lists_of_records(content, reading))
-    if reading.is_header(content) and not (tables and reading.wanted):
+    is_record = only_lists or Reading().is_header(content)  # and not a heading over a list of them
+    if reading.is_header(content) and (is_record or not tables):
         one_text = is_token_ids(content.get("input_ids")) or any(map(_is_conversation, values))
         return _from_columns(content) if only_lists and not one_text else from_objects([content])
     if reading.split is not None:

@@ -21,8 +21,8 @@ def read_treebank(text: str) -> Records:
         line, reached = line + text.count("\n", reached, block.start()), block.start()
         try:
             (sentence,) = conllu.parse(block[0])
-            if "newdoc id" in sentence.metadata:
-                document = {"document": sentence.metadata["newdoc id"]}
+            if {"newdoc", "newdoc id"} & sentence.metadata.keys():
+                document = {"document": sentence.metadata.get("newdoc id") or f"line {line}"}
             if not sentence:  # comments alone
                 continue
             rows.append(document | _row(sentence))

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from midstream.analyze import lens, probe
+from midstream.analyze import attention, lens, probe
 from midstream.extract import extract
 from midstream.intervene import apply_probe
 from midstream.schemas import DamageError, InputError
@@ -104,7 +104,7 @@ def test_rows_that_match_nothing_or_twice_are_reported(run, capsys):
             "record 1, record 2 give different labels to example 3",
         ),
         (dict(source={"example_id": [99], "x": [1]}), "No row matches any example"),
-        (dict(source=pl.DataFrame({"first": ["cat"], "x": [1]})), "never by their order.*--key: first"),
+        (dict(source=pl.DataFrame({"first": ["cat"], "x": [1]})), "never by their order.*--key first"),
         (dict(source={"example_id": [0], "text": ["dog is"], "x": [1]}), "--key text"),
         (dict(source={"example_id": [0]}), "no label to add"),
         (dict(source={"example_id": [0], "position": [1], "mark": ["last"]}), "cannot be called 'last'"),
@@ -149,7 +149,7 @@ def test_an_expression_stands_where_a_label_does(store, tmp_path):
     direct = probe(run, target="a + b", by="c > 4", **options)
     direct.save_chart(tmp_path / "chart.svg")
     seen = lens(run, target="a + b", **options).table.drop("analysis_id")
-    assert "a + b" not in run.examples.columns
+    assert "a + b" not in run.examples.columns and apply_probe(run, probe=direct).table["score"].count() == 2
     run.add_labels(sql="a + b as total, c > 4 as high")
     stored = probe(run, target="total", by="high", **options)
     assert scores(direct).rename({"c > 4": "high"}).equals(scores(stored))
@@ -192,3 +192,52 @@ def test_prompts_are_matched_inside_a_chat(llama, tmp_path):
     assert run.examples["size"].equals(FACTS["size"][:4])
     words = run.samples(at="word", where="word = 'is'")
     assert words["token"].to_list() == [" is"] * 4
+
+
+def test_a_result_over_all_marks_follows_them(llama, tmp_path):
+    options = dict(sites="pattern", layers=1, mark="m=/^\\w+/", predict=False)
+    run = extract(llama, prompts=FACTS, out=tmp_path / "s", **options).run()
+    before = attention(run)
+    run.add_labels(mark="m=/ (or) /")
+    after = attention(run).table["attention"]
+    assert after.equals(attention(run, recompute=True).table["attention"])
+    assert not after.equals(before.table["attention"])
+    assert before.id not in run.store.sql("select analysis_id from analyses").to_series()
+
+
+def test_a_users_own_columns_with_our_names_stay_theirs(llama, tmp_path):
+    rows = pl.DataFrame(
+        {"example_id": [1, 2, 0], "q": list("abc"), "position": [1, 0, 1], "mark": list("ABA")}
+    )
+    run = extract(llama, prompts=rows, template="Q {q}", out=tmp_path / "s", predict=False).run()
+    rows = rows.with_columns(y=pl.col("q") + "!")
+    with pytest.raises(InputError, match="--key example_id=label_example_id"):
+        run.add_labels(rows)
+    table = run.add_labels(rows, key="example_id=label_example_id")
+    assert table.filter(pl.col("status") != "unchanged")["name"].to_list() == ["y"]
+    assert run.examples["y"].to_list() == ["a!", "b!", "c!"]
+
+
+def test_a_position_does_not_move_labels_to_tokens(run):
+    rows = FACTS.with_columns(position=1)
+    with pytest.raises(InputError, match="about tokens.*--labels"):
+        run.add_labels(rows)
+    assert run.add_labels(rows, labels="position")["name", "of"].rows() == [("label_position", "examples")]
+
+
+@pytest.mark.parametrize("frame", [{}, dict(prefix="not "), dict(chat=True)])
+def test_only_the_users_own_text_is_matched_and_marked(frame, llama, tmp_path):
+    run = extract(llama, prompts=["not a", "not b", "a"], out=tmp_path / "s", predict=False, **frame).run()
+    run.add_labels({"text": ["a", "b"], "x": [1, 2]})
+    assert run.examples["x"].to_list() == [None, None, 1]
+    run.add_labels([{"example_id": 1, "found": [[4, 5, "letter"]]}], spans="found")
+    run.add_labels(mark="every:a=/a/")
+    found = run.samples(at="span,a").select("example_id", pl.col("token").str.strip_chars())
+    assert found.rows() == [(0, "a"), (1, "b"), (2, "a")]
+
+
+def test_a_mark_that_is_replaced_loses_its_labels(run, capsys):
+    run.add_labels(mark="every:m=/\\w+/")
+    run.add_labels(sql="case when mark = 'm' then position end as place")
+    run.add_labels(mark="m=/\\d/")
+    assert "no longer has place" in capsys.readouterr().err and run.marks["place"].count() == 0

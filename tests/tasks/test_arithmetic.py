@@ -61,7 +61,8 @@ def test_marks_carry_the_order_of_evaluation():
 
 def test_many_worked_examples_are_right_and_outside_the_set():
     task = Arithmetic(shots=20)
-    lines = dict(line.split(" = ") for line in task.preamble.splitlines())
+    prompt = task.example(task.table.row(0, named=True), models.tokenizer()).prompt
+    lines = dict(line.split(" = ") for line in prompt.splitlines()[:-1])
     assert len(lines) == 20 and not set(lines) & set(task.table["expression"])
     assert all(eval(expression) == pytest.approx(int(answer)) for expression, answer in lines.items())
 

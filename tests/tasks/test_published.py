@@ -113,7 +113,9 @@ def test_a_word_is_not_taken_for_the_header(content, saved):
     assert len(texts(saved("a.csv", content, text_column="word"))) == 3
 
 
-@pytest.mark.parametrize("above", ["Made by,Ann\n\n", "Birds, fish and others\n", "Birds,\nMay,\n"])
+@pytest.mark.parametrize(
+    "above", ["Made by,Ann\n\n", "Birds, fish and others\n", "Birds,\nMay,\n", "My data,2024\n"]
+)
 def test_a_title_is_still_left_out(above, saved):
     assert texts(saved("a.csv", above + pl.DataFrame(ROWS).write_csv())) == TEXTS
 
@@ -200,6 +202,11 @@ def test_a_dictionary_of_any_kind_of_columns(kind):
         ("def f():\n", "    return", "    return"),
         ("def f():", "\n    return", "\n    return"),
         ("Name:\n", " Al", "Al"),
+        ("I use C++", "and", " and"),
+        ("It costs 5$", "and", " and"),
+        ("Er las „Faust“", "und", " und"),
+        ("수도는", "서울", " 서울"),
+        ("Je bois de l'", "eau", "eau"),
         ("2+3=", 5, "5"),
         ("x=", "y", " y"),
     ],
@@ -236,3 +243,22 @@ def test_arithmetic_with_a_template_and_wider_operands():
     assert "(10 + 2) * 3" not in Arithmetic(operands="2,3,10", shots=1).table["expression"]
     with pytest.raises(InputError, match="--sample"):
         Arithmetic(operands="1-99")
+
+
+def test_lists_of_words_as_csv_files_hold_them(tmp_path, saved):
+    columns = {"tokens": [["It", "'s", " ", "a b"]], "tag": [["P", "V", "_", "N"]], "n": [[3, 0, -1, 12]]}
+    datasets.Dataset.from_dict(columns).to_csv(tmp_path / "numpy.csv")
+    spaced = saved("spaced.csv", "tokens,tag,n\nIt 's a,P V N,3 0 12\n", words="tokens")
+    for task in (
+        Prompts(prompts=tmp_path / "numpy.csv"),
+        saved("a.csv", pd.DataFrame(columns).to_csv()),
+        spaced,
+    ):
+        (example,) = examples(task)
+        assert [f"{mark.labels['tag']}{mark.labels['n']}" for mark in example.marks] == ["P3", "V0", "N12"]
+    with pytest.raises(InputError, match="CRLF"):
+        examples(saved("a.csv", 'text,s\r\n"Hi\r\nAnn x","[[4, 7]]"\r\n', spans="s"))
+
+
+def test_a_record_is_not_mistaken_for_a_list_inside_it(saved):
+    assert texts(saved("a.json", '{"text": "a b", "spans": [{"text": "a"}]}', text_column="text")) == ["a b"]
