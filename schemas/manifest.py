@@ -262,6 +262,16 @@ class Manifest(BaseModel):
         return NUMBERS if self.is_toy else TEXT
 
 
+class LabelSummary(BaseModel):
+    """The summary of a result of `label`."""
+
+    holds: dict[str, str]
+    tables: dict[str, Literal["examples", "tokens", "marks"]]
+    in_place_of_own: list[str]
+    replaces: list[str]
+    number: int
+
+
 class Analysis(BaseModel):
     format: int = FORMAT
     id: Name
@@ -277,3 +287,10 @@ class Analysis(BaseModel):
     labels_of: str | None = None
     """The run that they were added to, if it is another."""
     files: ResultChecksums = {}
+
+    @model_validator(mode="after")
+    def _says_what_it_adds(self) -> Self:
+        """A run's tables are put together by this."""
+        if self.kind == "label" and (own := LabelSummary(**self.summary)).holds.keys() != own.tables.keys():
+            raise ValueError("its labels are not those of its tables")
+        return self

@@ -1,10 +1,9 @@
 """Finding the tokens of new marks in prompts that are already stored."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
-from tokenizers import Tokenizer
 
 from ...schemas.examples import Mark, Span
 from ...schemas.vocabulary import last_token, spell_out, spelled_spans, token_spans
@@ -13,6 +12,9 @@ from ...tasks.tagging import mark_lines, note_on_sharing, sharing_a_token
 from .matching import SHOWN
 from .own_text import OwnText
 from .saving import Saver
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 Finder = Callable[[str], Sequence[Mark]]
 """The marks in the user's own part of a stored prompt."""
@@ -46,7 +48,7 @@ def place_marks(saver: Saver, finders: Iterable[tuple[int, Finder]]) -> pl.DataF
     return pl.DataFrame(lines, infer_schema_length=None)
 
 
-def _spans(tokenizer: Tokenizer, prompt: str, ids: list[int]) -> list[Span]:
+def _spans(tokenizer: "Tokenizer", prompt: str, ids: list[int]) -> list[Span]:
     """The characters of the prompt that each stored token has. One that was put before it has none."""
     encoding = tokenizer.encode(prompt, add_special_tokens=False)
     own, spans, added = encoding.ids, token_spans(encoding.offsets), len(ids) - len(encoding.ids)
