@@ -35,7 +35,7 @@ Codec = Literal["lz4", "zstd", "none"]
 READOUT = "readout.safetensors"
 SINCE_FORMAT_2: dict[str, Any] = {
     "settings": {"sites"},
-    "model": {"inner"},
+    "model": {"inner", "whole_mlp"},
     "task": {"generation", "around"},
     "layout": {"part_keys"},
     **dict.fromkeys(("arrays", "signature", "options", "batch_tokens"), True),
@@ -90,6 +90,8 @@ class ModelInfo(BaseModel):
     inner: Inner | None = None
     """Recorded by a run that stores heads or neurons."""
     parallel: bool
+    whole_mlp: bool = True
+    """False if a block scales the stream after its MLP, or adds something else."""
     random_init: bool = False
     spread: bool = False
     config: dict[str, Any] = {}

@@ -36,6 +36,10 @@ from .projections import Projection
 from .readout import Readout
 
 KEY = ["example_id", "position"]
+NOT_JUST_MLP = (
+    "After its MLP, a layer of this model also scales the stream or adds an input of its own. mlp_out is resid_post "
+    "less resid_mid, so it holds all of that, and what is put down to an MLP may not be its doing."
+)
 
 
 @dataclass(frozen=True)
@@ -276,12 +280,13 @@ class Run(LabelledRun):
 
     def cautions(self, sites: Iterable[Site]) -> list[str]:
         """What a reader of these sites has to be told."""
-        dtype = self.manifest.settings.dtype
+        dtype, sites = self.manifest.settings.dtype, list(sites)
         derived = {site.name for site in sites if len(self.terms(site)) == 2}
+        notes = [] if self.manifest.model.whole_mlp or "mlp_out" not in derived else [NOT_JUST_MLP]
         if dtype == "float32" or not derived:
-            return []
+            return notes
         names = sorted(derived, key=SITES.index)
-        return [
+        return notes + [
             f"The run has {' and '.join(names)} only as a difference of {dtype} streams. Where the stream is far "
             "larger than what is added, as at the first token, rounding can take that far off (by 27% and more "
             f"in bfloat16). For exact values, extract with --sites {','.join(names)}."

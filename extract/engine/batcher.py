@@ -48,8 +48,11 @@ def default_batch_tokens(adapter: Adapter) -> int:
 class Batcher:
     """A batch has up to `tokens` slots, beyond any start that its prompts share, and at least one prompt."""
 
-    def __init__(self, adapter: Adapter, packs: bool, tokens: int | None = None) -> None:
+    def __init__(
+        self, adapter: Adapter, packs: bool, tokens: int | None = None, most_packed: int | None = None
+    ) -> None:
         self.packs, self.tokens = packs, tokens or default_batch_tokens(adapter)
+        self.most_packed = most_packed or np.inf
         self.on_cpu, self.width = adapter.device.type == "cpu", max(adapter.width, 256)
 
     def run(
@@ -94,14 +97,14 @@ class Batcher:
         longest = np.maximum.accumulate(sizes.lengths)
         padded = longest * np.cumsum(sizes.copies)
         plain = _leading(padded <= self.tokens)
-        if not self.packs:
+        if not self.packs or sizes.shared[0] + sizes.new[0] > self.most_packed:
             return plain, False, int(padded[plain - 1])
 
         pack = min(max(self.width // 2, 256), 1024) if self.on_cpu else 4096
         slots = sizes.shared[0] + np.cumsum(np.maximum(sizes.new, 1))
         # A preamble is computed once a batch, so a long one earns a larger batch.
         limit = np.maximum(pack, np.minimum(10 * sizes.shared, sizes.shared + 4 * pack))
-        packed = _leading(slots <= np.minimum(limit, sizes.shared + self.tokens))
+        packed = _leading(slots <= np.minimum(limit, sizes.shared + self.tokens).clip(max=self.most_packed))
 
         tokens, size = np.cumsum(sizes.lengths), slots[packed - 1]
         attention = size / (6 * self.width) * (1 if self.on_cpu else MASKED_COST)

@@ -134,7 +134,7 @@ class PlainBatch(Batch):
     def _whole(self, indices: Sequence[int]) -> Step:
         inputs = _padded([self.sequences[i] for i in indices], 0)
         slots = _padded([self.slots[i] for i in indices], -1).ravel()
-        if self.adapter.layout.packs and runs_ahead(self.adapter.device):
+        if self.adapter.layouts[0].packs and runs_ahead(self.adapter.device):
             # Given a mask, or no cache, transformers reads the device to learn whether it needs a mask.
             return Step(inputs, {"cache": no_cache() if self.cache is None else self.cache}, slots)
         ones = torch.ones(inputs.shape, dtype=torch.long, device=self.adapter.device)

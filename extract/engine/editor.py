@@ -71,7 +71,9 @@ class Editor:
                 raise not_the_runs(self.run, self.loaded, problem)
             if not self.wide:
                 widened.close()
-            self.batcher = Batcher(adapter, self.engine.abilities.packs)
+            self.batcher = Batcher(
+                adapter, self.engine.abilities.packs, None, self.engine.abilities.most_packed
+            )
             self._stack = stack.pop_all()
         return self
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...schemas.sites import Site
 from ..model.adapters import Adapter
-from ..model.families import HeadInput, first_tensor, multiplier
+from ..model.families import HeadInput, first_tensor
 
 
 class Visitor(Protocol):
@@ -92,11 +92,12 @@ class _Tap(threading.local):
 
     A block keeps its own `resid_mid` to add the MLP's output to, and no hook can replace that. So after an
     edit, the MLP is given the new one, and the block's output is summed afresh. In a parallel block the
-    MLP never reads it.
+    MLP never reads it. A watched block may do anything with `resid_mid`, so there an edit to it is made by
+    changing what attention adds.
     """
 
     def __init__(self, hooks: Hooks, layer: int) -> None:
-        self.hooks, self.block, self.layout = hooks, hooks.adapter.blocks[layer], hooks.adapter.layout
+        self.hooks, self.block, self.layout = hooks, hooks.adapter.blocks[layer], hooks.adapter.layouts[layer]
         names = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
         self.pre, self.attn, self.mid, self.mlp, self.post = (Site(name, layer) for name in names)
         self.seen: dict[Site | str, Tensor] = {}
@@ -106,7 +107,11 @@ class _Tap(threading.local):
         stack.enter_context(block.register_forward_pre_hook(self._enter, with_kwargs=True))
         for name, module in layout.outputs(block).items():
             stack.enter_context(module.register_forward_hook(partial(self._keep, Site(name, self.pre.layer))))
-        if not layout.parallel:
+        if layout.watched and layout.attention and not layout.parallel:
+            stack.enter_context(
+                block.get_submodule(layout.attention).register_forward_hook(self._leave_attention)
+            )
+        elif not (layout.parallel or layout.watched):
             stack.enter_context(block.get_submodule(layout.mlp[0]).register_forward_pre_hook(self._enter_mlp))
         stack.enter_context(block.register_forward_hook(self._leave, prepend=self.hooks.first))
         self._attach_inside(stack)
@@ -151,6 +156,9 @@ class _Tap(threading.local):
         given = args[0] if args else kwargs["hidden_states"]
         before = visit(self.pre, own := _flat(given))
         self.seen = {self.pre: before}
+        if not self.layout.attention:
+            self.seen[self.attn] = before * 0
+            before = self.seen["unedited"] = self._halfway(visit, before)
         if before is own:
             return None
         before = before.view_as(given)
@@ -165,7 +173,18 @@ class _Tap(threading.local):
             summed_afresh = site == self.mlp and (self.attn in visit.edited or self.mid in visit.edited)
             needed = self.hooks.exact and (site in visit.sites or summed_afresh)
         if needed:  # the product is also a copy, which matters where a block adds to this in place
-            self.seen[site] = _flat(first_tensor(output)) * multiplier(self.block)
+            self.seen[site] = _flat(first_tensor(output)) * self.layout.scale(self.block, site.name)
+
+    def _leave_attention(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if not ((visit := self.hooks.current.visitor) and self._looks_inside(visit)):
+            return None
+        added, scale = _flat(first_tensor(output)), self.layout.scale(self.block, self.attn.name)
+        own = self.seen[self.pre].to(added.device) + added * scale
+        middle = self.seen["unedited"] = self._halfway(visit, own)  # the block adds to this itself
+        if middle is own:
+            return None
+        added = (added + (middle - own) / scale).view_as(first_tensor(output)).to(added.dtype)
+        return added if isinstance(output, Tensor) else (added, *output[1:])
 
     def _enter_mlp(self, _: nn.Module, args: tuple[Any, ...]) -> Any:
         if not (visit := self.hooks.current.visitor):
@@ -193,7 +212,8 @@ class _Tap(threading.local):
         seen, self.seen = self.seen, {}
         moved = seen.get(self.mid) is not seen.get("unedited")
         if moved or self.mlp in visit.sites:
-            added = seen[self.mlp] if self.hooks.exact else own - seen["unedited"].to(own.device)
+            exact = self.hooks.exact and self.layout.mlp
+            added = seen[self.mlp] if exact else own - seen["unedited"].to(own.device)
             if (edited := visit(self.mlp, added)) is not added or moved:
                 after = seen[self.mid].to(own.device) + edited.to(own.device)
         if (after := visit(self.post, after)) is own:

@@ -21,6 +21,7 @@ from ..model.families import require_inner_site
 from ..model.inner_checks import check_inside
 from ..model.precision import in_float32, replaced
 from ..model.self_checks import SHORT, SPARE_BYTES, abilities_of, check_model
+from ..model.surroundings import uncompiled_calls
 from .edits import edited
 from .hooks import Hooks
 from .loaded_model import BEING_EDITED, LoadedModel
@@ -62,6 +63,7 @@ def live_edits(loaded: LoadedModel, edits: Sequence[Edit]) -> Iterator[None]:
             return generate(*args, **kwargs)
 
     with ExitStack() as stack:
+        stack.enter_context(uncompiled_calls())
         if any(edit.site in ("k", "v") for edit in edits):
             stack.enter_context(ungrouped(adapter))
         stack.enter_context(hooks.attached({edit.layer for edit in edits}))
@@ -74,10 +76,10 @@ def live_edits(loaded: LoadedModel, edits: Sequence[Edit]) -> Iterator[None]:
 
 def _checked(loaded: LoadedModel, names: set[str]) -> tuple[Adapter, bool]:
     """A block's input and output need no check. For other sites, also whether modules' outputs are exact."""
-    if names <= {"resid_pre", "resid_post"}:
-        return loaded.source.adapt(loaded.model), False
     with loaded.running() as adapter:
-        exact = abilities_of(check_model(adapter, None, [adapter.fixed_inputs(SHORT)])).exact
+        if names <= {"resid_pre", "resid_post"}:
+            return adapter, False
+        exact = abilities_of(check_model(adapter, None, [adapter.fixed_inputs(SHORT)], packing=False)).exact
         for name in names - set(SITES):
             require_inner_site(name, adapter.inner, adapter.family)
         with in_float32(adapter, SPARE_BYTES):

@@ -13,6 +13,8 @@ from ..model.adapters import Adapter
 from ..model.cpu import quick_linears
 from ..model.devices import choose_device, choose_dtype, dtype_name
 from ..model.loading import Source, open_sources
+from ..model.surroundings import no_hub_kernels, uncompiled_calls
+from ..model.survey import survey
 from .decoding import Limits
 
 BEING_EDITED = "_midstream_is_editing"
@@ -122,7 +124,9 @@ class LoadedModel:
             model.eval()
             for weight in trainable:
                 weight.requires_grad_(False)
-            with torch.no_grad(), quick_linears(adapter):
+            with torch.no_grad(), uncompiled_calls(), no_hub_kernels(), quick_linears(adapter):
+                if adapter.watched:
+                    survey(adapter)
                 yield adapter
         finally:
             for module, mode in modes.items():

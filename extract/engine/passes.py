@@ -43,6 +43,10 @@ class Abilities:
     """Whether a plain batch can generate from a cache."""
     exact: bool = False
     """Whether `attn_out` and `mlp_out` can be taken from modules' outputs."""
+    skips: bool = True
+    """Whether a layer needs nothing from those below it but the stream."""
+    most_packed: int | None = None
+    """For a watched model, the slots in a tree for which packing has been shown right."""
 
 
 class Engine:
@@ -63,7 +67,9 @@ class Engine:
         for edit in edits:
             forks[edit.prompt] = min(edit.first, forks.get(edit.prompt, ONWARD))
         if packed:
-            return TreeBatch(self.adapter, sequences, forks, owners, extendable)
+            tree = TreeBatch(self.adapter, sequences, forks, owners, extendable)
+            if tree.size <= (self.abilities.most_packed or tree.size):
+                return tree
         return PlainBatch(self.adapter, sequences, forks, owners, extendable and self.abilities.caches)
 
     def run(
@@ -115,7 +121,7 @@ class Engine:
         self, batch: Batch, step: Step, visitor: "_Pass", keep: bool
     ) -> Iterator[None]:
         layer = min((site.layer for site in visitor.sites), default=0)
-        if not layer or not batch.forks or batch.extended is not None:
+        if not (layer and batch.forks and self.abilities.skips) or batch.extended is not None:
             yield
             return
         start = Site("resid_pre", layer)

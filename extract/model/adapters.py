@@ -15,7 +15,7 @@ from torch import Tensor
 from ...schemas.kinds import NUMBERS, TEXT, ModelKind
 from ...schemas.units import Inner
 from ...system.errors import ModelError
-from .families import BlockLayout, Inside, find_stack, inner_shape, layouts
+from .families import BlockLayout, Inside, find_stack, inner_shape, listed_layout
 
 
 class Adapter(ABC):
@@ -31,18 +31,18 @@ class Adapter(ABC):
             embedding,
             head,
         )
-        self.blocks, self.norm = find_stack(model)
-        self.candidates = list(layouts(family, config, self.blocks[0]))
-        """The self-checks keep the one that is right."""
-        self._insides: dict[tuple[int, BlockLayout], Inside] = {}
+        self.blocks, self.norm = find_stack(model, getattr(config, "num_hidden_layers", None))
+        listed = listed_layout(family, config, self.blocks[0])
+        self.watched = listed is None
+        self.layouts: list[BlockLayout] = [listed] * len(self.blocks) if listed else []
+        """For each block. Those of a family that is not listed are filled in by `survey`."""
+        self.stateless = not self.watched
+        """Whether no module keeps anything from one pass to the next."""
+        self.logit_scale: float | None = None
+        """What a watched model multiplies its head's output by."""
+        self._insides: dict[int, Inside] = {}
         self.widened_by_block = False
         """Whether only the block that is running is held in float32."""
-        if not self.candidates:
-            raise ModelError(f"The family {family} is not supported: its MLP is not under any usual name.")
-
-    @property
-    def layout(self) -> BlockLayout:
-        return self.candidates[0]
 
     @property
     def width(self) -> int:
@@ -53,9 +53,9 @@ class Adapter(ABC):
         return inner_shape(self.config.to_dict() if self.config else {}, self.width)
 
     def inside(self, layer: int) -> Inside:
-        if (key := (layer, self.layout)) not in self._insides:
-            self._insides[key] = Inside.of(self.blocks[layer], self.layout, self.inner)
-        return self._insides[key]
+        if layer not in self._insides:
+            self._insides[layer] = Inside.of(self.blocks[layer], self.layouts[layer], self.inner)
+        return self._insides[layer]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -88,6 +88,12 @@ class TextAdapter(Adapter):
         config, head = model.config.get_text_config(), model.get_output_embeddings()
         if head is None:
             raise ModelError(f"{type(model).__name__} has no output head. Load it with AutoModelForCausalLM.")
+        if not all(
+            isinstance(getattr(each, "weight", None), Tensor) for each in (head, model.get_input_embeddings())
+        ):
+            raise ModelError(
+                f"{type(model).__name__} is not supported: its embedding or its head is not one matrix."
+            )
         super().__init__(model, config.model_type, config, model.get_input_embeddings(), head)
 
     @cached_property

@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 
 from .adapters import Adapter
 from .devices import has_bfloat16
-from .families import FAMILIES
 from .precision import replaced
 
 PRODUCTS = (nn.functional.linear, nn.functional.scaled_dot_product_attention, torch.addmm, torch.matmul)
@@ -121,9 +120,9 @@ class Cancelled(Exception):
 
 
 def count_workers(adapter: Adapter, n_parts: int, longest: int = 1) -> int:
-    """A divisor of torch's number of threads. An unknown model or a user's hook may keep state, so gets one."""
+    """A divisor of torch's number of threads. A model that keeps state gets one, as does one with a user's hook, which may."""
     hooked = any(module._forward_hooks or module._forward_pre_hooks for module in adapter.model.modules())
-    if hooked or adapter.is_tiny or adapter.family not in FAMILIES or adapter.device.type != "cpu":
+    if hooked or adapter.is_tiny or not adapter.stateless or adapter.device.type != "cpu":
         return 1
     # Here running out of memory kills the process, and raises nothing.
     cache_and_block, mask = 4 * longest * adapter.width * (2 * len(adapter.blocks) + 32), 6 * longest**2

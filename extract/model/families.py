@@ -1,6 +1,7 @@
-"""All that midstream knows about architectures. Supporting a family is a line in `FAMILIES`."""
+"""All that midstream knows about architectures. The layout of a family that is not listed is found by watching it."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -25,27 +26,33 @@ class BlockLayout:
     """Where the MLP adds the stream itself, the module within it whose output is `mlp_out`."""
     packs: bool = True
     """Whether positions come from `position_ids`, so that a prefix tree can be packed. Not so with ALiBi."""
+    watched: bool = False
+    """Whether it was found by watching. Then `mlp` has just the module that gives `mlp_out`, if one does, and
+    `resid_mid` is read and edited through the output of attention, if the block has any."""
+    scales: tuple[float, float] | None = None
+    """What the outputs of attention and the MLP are multiplied by, if the block does not say."""
+    whole_mlp: bool = True
+    """False if, after its MLP, the block scales the stream or adds something else."""
 
     def fits(self, block: nn.Module) -> bool:
-        found = all(hasattr(block, name) for name in self.mlp)
+        found = all(getattr(block, name, None) is not None for name in self.mlp)
         return found and (not self.parallel or "attn_out" in self.outputs(block))
 
     def outputs(self, block: nn.Module) -> dict[str, nn.Module]:
-        """The sites that are a module's output, times `multiplier`, with those modules that the block has."""
+        """The sites that are a module's output, times `scale`, with those modules that the block has."""
         modules = dict(block.named_modules())
-        places = {"attn_out": self.attention, "mlp_out": self.inside_mlp or self.mlp[-1]}
-        return {site: modules[name] for site, name in places.items() if name in modules}
+        places = {"attn_out": self.attention, "mlp_out": self.inside_mlp or "".join(self.mlp[-1:])}
+        return {site: modules[name] for site, name in places.items() if name and name in modules}
+
+    def scale(self, block: nn.Module, site: str) -> float:
+        return self.scales[site == "mlp_out"] if self.scales else getattr(block, "residual_multiplier", 1)
 
     def mlp_out(self, block: nn.Module, stream: Tensor) -> Tensor:
         """What the block's MLP path adds, given what it reads."""
         for name in self.mlp:
             extra = [0 * stream] if self.inside_mlp and name == self.mlp[-1] else []
             stream = first_tensor(getattr(block, name)(stream, *extra))
-        return stream * multiplier(block)
-
-
-def multiplier(block: nn.Module) -> float:
-    return getattr(block, "residual_multiplier", 1)
+        return stream * self.scale(block, "mlp_out")
 
 
 def first_tensor(output: Any) -> Tensor:
@@ -82,28 +89,28 @@ FAMILIES = {
     "falcon": replace(PARALLEL, attention="self_attention"),
     "toy": BlockLayout("attn", ("mlp",), packs=False),
 }
-STACKS = ("model", "transformer", "gpt_neox", "model.decoder", "model.language_model", "")
-BLOCKS = ("layers", "h", "blocks")
 NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f")
 ATTENTIONS = ("self_attn", "attn", "attention", "self_attention")
 HEAD_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense", "out")
 NEURON_PROJECTIONS = (
-    *(f"mlp.{name}" for name in ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "2")),
+    *(
+        f"{mlp}.{name}"
+        for mlp in ("mlp", "feed_forward", "ffn")
+        for name in ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "w2", "2")
+    ),
     "fc2",
 )
 FUSED = {"c_attn": "stacked", "qkv_proj": "stacked", "qkv": "stacked", "query_key_value": "grouped"}
 """Stacked is all queries, all keys, all values. Grouped is each group's queries with its key and its value."""
-STATE_SPACE = ("mamba", "bamba", "jamba", "zamba", "rwkv", "xlstm", "recurrent", "falcon_h1", "nemotron_h")
+STATE_SPACE = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm")
+"""With no attention at all. A model that mixes such layers with attention is watched like any other."""
+NOT_TEXT = re.compile(r"vis|audio|image|encoder|projector|mtp")
 
 
-def layouts(family: str, config: Any, block: nn.Module) -> Iterator[BlockLayout]:
-    """The layout of a listed family; for any other, each that the block has the modules for."""
+def listed_layout(family: str, config: Any, block: nn.Module) -> BlockLayout | None:
+    """That of a listed family, if the block has its modules."""
     if family not in FAMILIES:
-        # A few short prompts cannot show that an unknown attention is safe to pack.
-        yield from (
-            replace(each, packs=False) for each in dict.fromkeys(FAMILIES.values()) if each.fits(block)
-        )
-        return
+        return None
     layout = FAMILIES[family]
     if family == "gpt_neox" and not config.use_parallel_residual:
         layout = replace(layout, parallel=False)
@@ -113,8 +120,7 @@ def layouts(family: str, config: Any, block: nn.Module) -> Iterator[BlockLayout]
         elif not (config.parallel_attn or config.new_decoder_architecture):
             layout = replace(layout, mlp=LLAMA.mlp, parallel=False)
         layout = replace(layout, packs=not config.alibi)
-    if layout.fits(block):
-        yield layout
+    return layout if layout.fits(block) else None
 
 
 class HeadInput(NamedTuple):
@@ -165,7 +171,7 @@ class Inside:
         projections = {
             site: modules[name] for site, names in usual.items() for name in names if name in modules
         }
-        ends = {"z": layout.attention, "neurons": layout.mlp[-1]}
+        ends = {"z": layout.attention, "neurons": "".join(layout.mlp[-1:])}
         norms = {
             site: modules[name] for site, name in ends.items() if name.endswith("norm") and name in modules
         }
@@ -203,38 +209,61 @@ def require_inner_site(name: str, inner: Inner, family: str) -> None:
         )
 
 
-def find_stack(model: nn.Module) -> tuple[list[nn.Module], nn.Module | None]:
-    """The blocks and the final norm."""
-    modules = dict(model.named_modules())
-    for stack in map(modules.get, STACKS):
-        for blocks in (getattr(stack, name, None) for name in BLOCKS):
-            if isinstance(blocks, nn.ModuleList) and len(blocks):
-                norms = (getattr(stack, name, None) for name in NORMS)
-                return list(blocks), next((norm for norm in norms if norm is not None), None)
-    raise ModelError(f"{type(model).__name__} is not supported: its blocks are not under any usual name.")
+def find_stack(model: nn.Module, n_layers: int | None) -> tuple[list[nn.Module], nn.Module | None]:
+    """The blocks, which are the largest list of that many modules, and the final norm, which is beside it."""
+    lists = {
+        name: each
+        for name, each in model.named_modules()
+        if isinstance(each, nn.ModuleList)
+        and len(each) == (n_layers or len(each))
+        and not NOT_TEXT.search(name)
+    }
+    if not lists:
+        raise ModelError(f"{type(model).__name__} is not supported: it has no list of its {n_layers} layers.")
+    path = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
+    beside = dict(model.get_submodule(path.rpartition(".")[0]).named_children())
+    others = [
+        each for name, each in beside.items() if "Norm" in type(each).__name__ and "per_layer" not in name
+    ]
+    norms = [beside[name] for name in NORMS if name in beside] + others[::-1]
+    return list(map(uncompiled, lists[path])), next(iter(norms), None)
+
+
+def uncompiled(module: Any) -> nn.Module:
+    """What `torch.compile` has wrapped."""
+    return getattr(module, "_orig_mod", module)
 
 
 def require_supported(name: str, config: Any) -> None:
     """Refuse, before any weight is loaded, a model that has no causal residual stream."""
     from transformers.models.auto.modeling_auto import (
         MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
         MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     )
 
     family, text = config.model_type, config.get_text_config()
-    layer_types = " ".join(getattr(text, "layer_types", None) or [])
+    known = (
+        family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    )
+    both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")  # and not just for images
     if getattr(config, "is_encoder_decoder", False):
         what = "an encoder-decoder"
-    elif family in MODEL_FOR_MASKED_LM_MAPPING_NAMES or getattr(text, "use_bidirectional_attention", False):
+    elif family in MODEL_FOR_MASKED_LM_MAPPING_NAMES or both_ways:
         what = "an encoder"
-    elif any(word in family or word in layer_types for word in (*STATE_SPACE, "linear_attention")):
+    elif family in STATE_SPACE:
         what = "a state-space or recurrent model"
     elif family == "opt" and (not text.do_layer_norm_before or text.word_embed_proj_dim != text.hidden_size):
         what = "an OPT that normalises after each block or projects its output, as OPT-350m does"
     elif getattr(text, "apply_residual_connection_post_layernorm", False):
         what = "a model that normalises the stream itself"
-    elif family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not getattr(config, "auto_map", None):
+    elif not known and not getattr(config, "auto_map", None):
         what = "not a causal language model"
+    elif not all(
+        isinstance(getattr(text, key, None), int)
+        for key in ("num_hidden_layers", "hidden_size", "vocab_size")
+    ):
+        what = "not one stack of layers over one vocabulary"
     else:
         return
     raise ModelError(f"{name} ({family}) is {what}. midstream supports decoder-only transformers.")
@@ -243,9 +272,12 @@ def require_supported(name: str, config: Any) -> None:
 def context_length(config: Any) -> int | None:
     """The most tokens for which a prefix's activations do not depend on what follows it."""
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this, every position is encoded differently
+    if (
+        isinstance(rope, dict) and rope.get("rope_type") == "longrope"
+    ):  # past this, every position is encoded differently
         return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    return getattr(config, "max_position_embeddings", None)
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return length if length and length > 0 else None
 
 
 def sliding_window(config: Any) -> int | None:
@@ -261,3 +293,14 @@ def needs_eager_attention(config: Any) -> bool:
 def logit_adjustments(config: Any) -> dict[str, Any]:
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     return {"scale": scale, "soft_cap": getattr(config, "final_logit_softcapping", None)}
+
+
+def quantisation(config: Any) -> str | None:
+    """The name of the method, for a quantised checkpoint."""
+    settings = getattr(config, "quantization_config", None)
+    if not settings:
+        return None
+    method = (settings if isinstance(settings, dict) else vars(settings)).get(
+        "quant_method", "an unnamed method"
+    )
+    return getattr(method, "value", method)

@@ -2,10 +2,13 @@
 
 import json
 import re
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -15,10 +18,14 @@ from ...schemas.kinds import NUMBERS, TEXT, ModelKind
 from ...system.errors import InputError, MidstreamError, ModelError, first_line
 from ..toys.model import ToyTransformer, find_toys, load_toy
 from .adapters import Adapter, NumberAdapter, TextAdapter
-from .families import context_length, needs_eager_attention, require_supported
+from .families import context_length, needs_eager_attention, quantisation, require_supported, uncompiled
+from .surroundings import no_hub_kernels
 
+ADAPTER = "adapter_config.json"
 HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 VOLATILE = {"transformers_version", "dtype", "torch_dtype", "use_cache", "architectures", "auto_map"}
+DEQUANTISED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+"""The methods that transformers can undo as it loads, with the class that asks for that."""
 
 
 class Shape(NamedTuple):
@@ -94,6 +101,8 @@ class ToySource(Source):
 class TextSource(Source):
     kind = TEXT
     config: Any = None
+    base: str | None = None
+    """For an adapter's folder or repo, the model that it adapts."""
 
     @property
     def shape(self) -> Shape:
@@ -119,30 +128,49 @@ class TextSource(Source):
         return TextAdapter(model)
 
     def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, random_seed: int | None) -> Any:
-        from transformers import AutoModelForCausalLM
+        import transformers
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+        causal = self.config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(
+            self.config, "auto_map"
+        )
+        auto: Any = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
         if needs_eager_attention(self.config.get_text_config()):
             options["attn_implementation"] = "eager"
-        with _explaining(self.name):
+        method, location = quantisation(self.config), self.path or self.name
+        with _explaining(f"{self.name}, which is quantised with {method}" if method else self.name):
             if random_seed is not None:
                 with torch.random.fork_rng(devices=[]):
                     torch.manual_seed(random_seed)
-                    return AutoModelForCausalLM.from_config(self.config, **options).to(device)
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.path or self.name,
-                revision=self.revision,
+                    return auto.from_config(self.config, **options).to(device)
+            if method in DEQUANTISED:
+                options["quantization_config"] = getattr(transformers, DEQUANTISED[method])(dequantize=True)
+            model, report = auto.from_pretrained(
+                self.base or location,
+                revision=None if self.base else self.revision,
                 device_map=device_map or (None if device.type == "cpu" else {"": device}),
                 output_loading_info=True,
-                use_kernels=False,  # or transformers may fetch compiled code from the Hub, and run it
+                use_kernels=False,
                 **options,
             )
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):
-            raise ModelError(
-                f"{self.name} lacks {len(missing)} weights that its config needs, such as {missing[0]}."
-            )
-        return model
+            if missing := sorted(report["missing_keys"]):
+                raise ModelError(
+                    f"{self.name} lacks {len(missing)} weights that its config needs, such as {missing[0]}."
+                )
+            if method and not hasattr(model, "hf_quantizer") and method not in DEQUANTISED:
+                raise ModelError(f"{self.name} is quantised with {method}, which transformers does not know.")
+            return self._with_adapter(model.to(dtype) if method in DEQUANTISED else model)
+
+    def _with_adapter(self, model: Any) -> Any:
+        if not self.base:
+            return model
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "error", "Found missing adapter keys"
+            )  # or it would run as the base model
+            peft = import_module("peft").PeftModel
+            return _adapted(peft.from_pretrained(model, self.path or self.name, revision=self.revision))
 
 
 def open_sources(
@@ -154,7 +182,7 @@ def open_sources(
     if not isinstance(model, str | Path) or not str(model):
         raise InputError(f"The model must be a name on the Hub, a folder or a loaded model, not {model!r}.")
     path = Path(model).expanduser()
-    if path.is_dir() and not (path / "config.json").exists():
+    if path.is_dir() and not any((path / name).exists() for name in ("config.json", ADAPTER)):
         if not (toys := find_toys(path)):
             raise ModelError(
                 f"{model} holds no model: it has no config.json, and no finished checkpoint of `midstream train`."
@@ -171,23 +199,50 @@ def open_sources(
         source.name, source.origin = source.path.name, "folder"
     with _explaining(str(model)):
         location = source.path or source.name
+        source.base = _base_of(location, revision)
         source.config = AutoConfig.from_pretrained(
-            location, revision=revision, trust_remote_code=trust_remote_code
+            source.base or location,
+            revision=None if source.base else revision,
+            trust_remote_code=trust_remote_code,
         )
         require_supported(source.name, source.config)
         if not source.path:
-            source.revision = _commit(source.name, revision)
+            source.revision = _commit(source.name, ADAPTER if source.base else "config.json", revision)
+        borrows = source.base and not _file(location, "tokenizer_config.json", source.revision)
         source.tokenizer = tokenizer or AutoTokenizer.from_pretrained(
-            location, revision=source.revision, trust_remote_code=trust_remote_code
+            source.base if borrows else location,
+            revision=None if borrows else source.revision,
+            trust_remote_code=trust_remote_code,
         )
     return [source]
 
 
-def _commit(name: str, revision: str | None) -> str | None:
+def _file(location: str | Path, name: str, revision: str | None) -> str | None:
+    from transformers.utils import cached_file
+
+    return cached_file(location, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def _base_of(location: str | Path, revision: str | None) -> str | None:
+    """The model that a folder or a repo adapts, if it holds only an adapter."""
+    if _file(location, "config.json", revision) or not (found := _file(location, ADAPTER, revision)):
+        return None
+    base = json.loads(Path(found).read_bytes()).get("base_model_name_or_path")
+    if not base or not (Path(base).is_dir() or re.fullmatch(HUB_NAME, base)):
+        raise ModelError(
+            f"The adapter's base model, {base!r}, is neither a folder nor a name on the Hub. Set "
+            f"base_model_name_or_path in its {ADAPTER}."
+        )
+    if not find_spec("peft"):
+        raise ModelError("This is an adapter, and loading it needs the library peft: pip install peft")
+    return base
+
+
+def _commit(name: str, file: str, revision: str | None) -> str | None:
     """The commit that the config has just been fetched from, so that every other file comes from it too."""
     from huggingface_hub import try_to_load_from_cache
 
-    cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    cached = try_to_load_from_cache(name, file, revision=revision)
     return Path(cached).parent.name if isinstance(cached, str) else revision
 
 
@@ -201,15 +256,19 @@ def _toy(folder: Path) -> Source:
     return ToySource(name=folder.name, origin="folder", model=model, path=folder, columns=columns)
 
 
+def _adapted(wrapper: Any) -> Any:
+    """PEFT puts an adapter's layers inside the base model."""
+    if wrapper.active_peft_config.is_prompt_learning:
+        raise ModelError("Adapters that learn a prompt add positions of their own, and are not supported.")
+    return uncompiled(wrapper.get_base_model())
+
+
 def _in_memory(model: Any, tokenizer: Any) -> Source:
+    model = uncompiled(model)
     if isinstance(model, ToyTransformer):
         return ToySource(name="toy", origin="memory", model=model, columns={"depth": model.shape["depth"]})
-    if hasattr(model, "get_base_model"):  # PEFT puts an adapter's layers inside the base model
-        if model.active_peft_config.is_prompt_learning:
-            raise ModelError(
-                "Adapters that learn a prompt add positions of their own, and are not supported."
-            )
-        model = model.get_base_model()
+    if hasattr(model, "get_base_model"):
+        model = _adapted(model)
     if not hasattr(model, "config"):
         raise ModelError(f"{type(model).__name__} is not a transformers model.")
     name = Path(model.name_or_path).name or model.config.model_type
@@ -226,7 +285,8 @@ def _explaining(name: str) -> Iterator[None]:
     bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
-        yield
+        with no_hub_kernels():
+            yield
     except MidstreamError:
         raise
     except Exception as error:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from .adapters import Adapter
 
 Buffers = dict[tuple[int, torch.Size, torch.device], Tensor]
+SPARE_BYTES = 2e9
+"""The most that a check takes for a float32 copy of the weights."""
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Copying a model's readout out of it."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from ...schemas.sites import Site
 from ...store.projections import PROJECTED, Projection
 from ...store.readout import Readout
 from .adapters import Adapter
-from .families import logit_adjustments, multiplier
+from .families import logit_adjustments
 from .precision import upcast
 
 
@@ -27,7 +28,8 @@ def copy_projection(adapter: Adapter, site: Site) -> Projection:
     """That of `z` or `neurons`. A plain layer's weight keeps its dtype; an adapted one is told from what it does."""
     from transformers.pytorch_utils import Conv1D
 
-    inside, scale = adapter.inside(site.layer), np.float32(multiplier(adapter.blocks[site.layer]))
+    inside, layout = adapter.inside(site.layer), adapter.layouts[site.layer]
+    scale = np.float32(layout.scale(adapter.blocks[site.layer], PROJECTED[site.name]))
     module: Any = inside.projections[site.name]
     size, device = adapter.inner.width(site.name), next(module.parameters()).device
     plain = isinstance(module, nn.Linear | Conv1D) and module.weight.numel() == size * adapter.width
@@ -55,6 +57,10 @@ def copy_readout(adapter: Adapter, sites: Sequence[Site] = ()) -> Readout:
         if site.name in PROJECTED:
             tensors |= copy_projection(adapter, site).tensors(site)
     adjustments = logit_adjustments(adapter.config)
+    if adapter.logit_scale and not math.isclose(
+        adapter.logit_scale, adjustments.get("scale", 1), rel_tol=1e-4
+    ):
+        adjustments["scale"] = adapter.logit_scale
     if norm is None:
         return Readout(ReadoutInfo(norm="none", **adjustments), tensors)
     return _like_norm(adapter, norm, ("rms", "layer"), adjustments, tensors)

@@ -32,12 +32,12 @@ class StoredRows(NamedTuple):
 
 
 def engine_for(adapter: Adapter, manifest: Manifest, sequence: np.ndarray, alterable: bool) -> Engine:
-    """The run's own self-checks hold, unless it has too few or they do not say which layout they chose.
+    """The run's own self-checks hold, unless it has too few.
 
     For a run with no signature, they also show that nothing has been put between blocks, or after the last.
     """
     checks = manifest.checks
-    if not manifest.signature or len(adapter.candidates) > 1:
+    if not manifest.signature:
         readout = copy_readout(adapter) if alterable and not manifest.signature else None
         checks = check_model(adapter, readout, [sequence[:CHECKED_TOKENS]])
     abilities = abilities_of(checks)

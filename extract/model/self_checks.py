@@ -11,16 +11,21 @@ from ...schemas.sites import SITE_KINDS, SITES, STREAM, Site
 from ...store.readout import Readout
 from ...system.errors import ModelError, first_line
 from ..engine.batches import Batch
+from ..engine.edits import SiteEdit
 from ..engine.passes import OUTPUT, Abilities, Engine, Read
 from .adapters import Adapter
 from .devices import is_out_of_memory
-from .precision import in_float32, upcast
+from .families import context_length, quantisation
+from .precision import SPARE_BYTES, in_float32, upcast
 
-TOLERANCE = {"mlp": 1e-3, "readout": 1e-3, "causal": 1e-2, "sharing": 1e-3, "halves": 1e-3, "decoding": 1e-3}
+TOLERANCE = dict.fromkeys(("mlp", "readout", "sharing", "halves", "decoding", "skipping"), 1e-3) | {
+    "causal": 1e-2
+}
+FURTHER_SLOTS = 512
+"""A watched model's trees may be this much larger than its longest prompt."""
 POSITIONS = 16
 SHORT = 12
 """The tokens of a prompt that the checks of `attn_out`, `mlp_out` and the cache use."""
-SPARE_BYTES = 2e9
 VOCABULARY_BLOCK = 8192
 
 
@@ -61,18 +66,65 @@ def _difference(found: Trace, expected: Trace) -> float:
 
 
 def mlp_error(adapter: Adapter, trace: Trace) -> float:
-    """How far `resid_mid` plus the MLP path's output is from `resid_post`, which the next block must read."""
+    """How far `resid_mid` plus the MLP path's output is from `resid_post`."""
     errors = []
-    for layer, block in enumerate(adapter.blocks):
+    for layer, (block, layout) in enumerate(zip(adapter.blocks, adapter.layouts, strict=True)):
         before, middle, after = (trace.streams[Site(f"resid_{n}", layer)] for n in ("pre", "mid", "post"))
-        read = (before if adapter.layout.parallel else middle)[None].to(next(block.parameters()).device)
+        read = (before if layout.parallel else middle)[None].to(next(block.parameters()).device)
         with upcast(block.parameters()):
-            added = adapter.layout.mlp_out(block, read)[0].cpu()
+            added = layout.mlp_out(block, read)[0].cpu()
         # Against what the block added, so that a large stream hides nothing; rounding grows with the stream.
         scale = (after - before).norm(dim=-1) + 1e-2 * after.norm(dim=-1)
         errors.append(relative_error(middle + added, after, scale))
-        if layer:
-            errors.append(relative_error(before, trace.streams[Site("resid_post", layer - 1)]))
+    return max(errors)
+
+
+def gap_error(trace: Trace) -> float:
+    """How far any block's input is from the output of the one before, which is stored for both."""
+    inputs = [site for site in trace.streams if site.name == "resid_pre" and site.layer]
+    return max((relative_error(trace.streams[site], trace.streams[site.array]) for site in inputs), default=0)
+
+
+def rest_error(adapter: Adapter) -> float:
+    """For a watched model, how far anything but a token's own `resid_mid` decides its `resid_post`.
+
+    Two prompts end in the same token. Given the first's `resid_mid` there, the second must get its `resid_post`.
+    """
+    engine, inputs = Engine(adapter, Abilities(skips=False)), adapter.fixed_inputs(2 * SHORT)
+    first, second, last = (
+        inputs[:SHORT],
+        np.append(inputs[SHORT:-1], inputs[SHORT - 1]),
+        np.array([SHORT - 1]),
+    )
+    known = _trace(engine, engine.batch([first]), last).streams
+    given = [
+        site
+        for site in known
+        if site.name == "resid_mid" or (site.name == "resid_pre" and adapter.layouts[site.layer].parallel)
+    ]
+    edits = [SiteEdit(site, 0, range(SHORT - 1, SHORT), known[site].to) for site in given]
+    outputs = [site for site in known if site.name == "resid_post"]
+    found = engine.run(engine.batch([second], edits), [Read(site, last) for site in outputs], edits)
+    scales = [
+        (known[site] - known[Site("resid_pre", site.layer)]).norm() + 1e-2 * known[site].norm()
+        for site in outputs
+    ]
+    return max(
+        relative_error(each.cpu(), known[site], scale)
+        for each, site, scale in zip(found, outputs, scales, strict=True)
+    )
+
+
+def skipping_error(adapter: Adapter) -> float:
+    """Edits with the layers below them skipped, and without. Some models hand keys or indices from layer to layer."""
+    sequences, count, errors = [adapter.fixed_inputs(SHORT)] * 2, len(adapter.blocks), []
+    for layer in {1, count // 2, count // 2 + 1, count - 1} & set(range(count)):
+        edits, found = [SiteEdit(Site("resid_post", layer), 1, range(1), torch.neg)], []
+        for skips in (True, False):
+            engine = Engine(adapter, Abilities(skips=skips))
+            batch = engine.batch(sequences, edits)
+            found += engine.run(batch, [Read(OUTPUT, np.array([path[-1] for path in batch.slots]))], edits)
+        errors.append(relative_error(*found))
     return max(errors)
 
 
@@ -85,24 +137,40 @@ def readout_error(adapter: Adapter, readout: Readout, trace: Trace) -> float:
     return relative_error(torch.from_numpy(logits).flatten(), trace.logits.flatten())
 
 
-def sharing_error(adapter: Adapter, sequences: Sequence[np.ndarray], plain: Trace) -> float:
+def sharing_error(
+    adapter: Adapter, sequences: Sequence[np.ndarray], plain: Trace, others: Sequence[np.ndarray] = ()
+) -> float:
     """The packed tree against plain passes. The first sequence's last token goes through the cache."""
     engine, positions = Engine(adapter, Abilities()), [_positions(len(sequence)) for sequence in sequences]
     stem = [sequences[0][:-1]] if len(sequences[0]) > 1 else []
     # The first sequence goes last, so that its slots are as far as can be from its positions.
-    batch = engine.batch([*sequences[::-1], *stem], packed=True, extendable=True)
-    wanted = [
-        path[chosen] for path, chosen in zip(batch.slots[len(sequences) - 1 :: -1], positions, strict=True)
-    ]
+    batch = engine.batch([*others, *sequences[::-1], *stem], packed=True, extendable=True)
+    count = len(others) + len(sequences)
+    wanted = [path[chosen] for path, chosen in zip(batch.slots[count - 1 :: -1], positions, strict=False)]
     error = _difference(_trace(engine, batch, np.concatenate(wanted)), plain)
     if stem:
-        (logits,) = engine.run(batch, [Read(OUTPUT, batch.extend([len(sequences)], [int(sequences[0][-1])]))])
+        (logits,) = engine.run(batch, [Read(OUTPUT, batch.extend([count], [int(sequences[0][-1])]))])
         error = max(error, relative_error(logits.cpu(), plain.logits[len(positions[0]) - 1][None]))
     return error
 
 
+def wide_sharing_error(adapter: Adapter, slots: int) -> float:
+    """The same for a sequence as long as any tree, at the end of a tree twice as large.
+
+    Whatever a model does by a token's slot and not its position, or only past some length, shows there.
+    """
+    length = min(slots, context_length(adapter.config) or slots)
+    inputs = adapter.fixed_inputs(length + 2 * slots)
+    sequence, starts = inputs[:length], range(length, length + 2 * slots - length, length // 2)
+    others = [np.append(sequence[: length // 3], inputs[start : start + length // 2]) for start in starts]
+    plain = _plain_trace(adapter, sequence, _positions(length))
+    return sharing_error(adapter, [sequence], plain, others)
+
+
 def halves_error(adapter: Adapter, sequence: np.ndarray) -> float:
     """How far the modules' outputs that stand for `attn_out` and `mlp_out` are from what the stream gains."""
+    if not all(layout.whole_mlp for layout in adapter.layouts):
+        raise ValueError("mlp_out is more than the MLP's")
     engine, errors = Engine(adapter, Abilities(exact=True)), []
     batch = engine.batch([sequence[:SHORT]])
     streams = _trace(engine, batch, batch.slots[0], SITES).streams
@@ -133,25 +201,27 @@ def _plain_trace(adapter: Adapter, sequence: np.ndarray, positions: np.ndarray) 
     return _trace(engine, engine.batch([sequence]), positions)
 
 
-def _choose_layout(adapter: Adapter, sequences: Sequence[np.ndarray]) -> tuple[Trace, float]:
-    problem = ""
-    for layout in list(adapter.candidates):
-        adapter.candidates = [layout]
-        try:
-            trace = _join([_plain_trace(adapter, each, _positions(len(each))) for each in sequences])
-            for site, values in trace.streams.items():
-                if not values.isfinite().all():
-                    raise not_finite(site, "float32")
-            error = mlp_error(adapter, trace)
-        except (TypeError, ValueError, RuntimeError, LookupError) as failure:
-            if is_out_of_memory(failure):
-                raise
-            problem = first_line(failure)
-            continue
-        if error <= TOLERANCE["mlp"]:
-            return trace, error
-        problem = f"relative error {error:.2g}"
-    raise _refusal(adapter, f"resid_mid sent through the MLP does not give resid_post ({problem})")
+def _check_layout(adapter: Adapter, sequences: Sequence[np.ndarray]) -> tuple[Trace, float]:
+    claim = "resid_mid sent through the MLP does not give resid_post"
+    if adapter.watched:
+        claim = "a layer's output depends on more than the token's resid_mid"
+    try:
+        trace = _join([_plain_trace(adapter, each, _positions(len(each))) for each in sequences])
+        for site, values in trace.streams.items():
+            if not values.isfinite().all():
+                raise not_finite(site, "float32")
+        if (gap := gap_error(trace)) > TOLERANCE["mlp"]:
+            raise _refusal(
+                adapter, f"the stream changes between one layer and the next (relative error {gap:.2g})"
+            )
+        error = rest_error(adapter) if adapter.watched else mlp_error(adapter, trace)
+    except (TypeError, ValueError, RuntimeError, LookupError, AttributeError) as failure:
+        if is_out_of_memory(failure):
+            raise
+        raise _refusal(adapter, f"it does not run with its sites read ({first_line(failure)})") from failure
+    if error > TOLERANCE["mlp"]:
+        raise _refusal(adapter, f"{claim} (relative error {error:.2g})")
+    return trace, max(error, gap)
 
 
 def not_finite(site: Site, dtype: str, where: str = "") -> ModelError:
@@ -163,16 +233,18 @@ def not_finite(site: Site, dtype: str, where: str = "") -> ModelError:
 
 
 def _refusal(adapter: Adapter, reason: str) -> ModelError:
-    return ModelError(f"A self-check failed for this {adapter.family} model: {reason}. It is not supported.")
+    method = quantisation(adapter.model.config) if adapter.config else None
+    which = f"{adapter.family} model, quantised with {method}" if method else f"{adapter.family} model"
+    return ModelError(f"A self-check failed for this {which}: {reason}. It is not supported.")
 
 
 def check_model(
-    adapter: Adapter, readout: Readout | None, sequences: Sequence[np.ndarray]
+    adapter: Adapter, readout: Readout | None, sequences: Sequence[np.ndarray], packing: bool = True
 ) -> dict[str, float | None]:
     """The measured errors, with None for a fast path that cannot run. The longest sequence comes first."""
     errors: dict[str, float | None] = {}
     with in_float32(adapter, SPARE_BYTES):
-        plain, errors["mlp"] = _choose_layout(adapter, sequences)
+        plain, errors["mlp"] = _check_layout(adapter, sequences)
         if readout:
             errors["readout"] = error = readout_error(adapter, readout, plain)
             if error > TOLERANCE["readout"]:
@@ -188,8 +260,14 @@ def check_model(
 
         errors["halves"] = _attempt(lambda: halves_error(adapter, sequences[0]))
         errors["sharing"] = errors["decoding"] = None
-        if adapter.layout.packs:
+        if packing and (adapter.watched or adapter.layouts[0].packs):
             errors["sharing"] = _attempt(lambda: sharing_error(adapter, sequences, plain), may_be_large=True)
+        if adapter.watched and abilities_of(errors).packs:
+            errors["most_packed"] = slots = len(sequences[0]) + FURTHER_SLOTS
+            wide = _attempt(lambda: wide_sharing_error(adapter, slots), may_be_large=True)
+            errors["sharing"] = wide and max(wide, errors["sharing"] or 0)
+        if adapter.watched:
+            errors["skipping"] = _attempt(lambda: skipping_error(adapter))
         if adapter.kind.has_tokenizer:
             errors["decoding"] = _attempt(lambda: decoding_error(adapter, sequences[0]))
     return errors
@@ -199,7 +277,7 @@ def _attempt(check: Callable[[], float], may_be_large: bool = False) -> float | 
     """A tree that does not fit is a reason for plain batches. A short check's lack of memory says nothing."""
     try:
         return check()
-    except (TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
+    except Exception as error:  # a model can raise anything
         if is_out_of_memory(error) and not may_be_large:
             raise
         return None
@@ -209,4 +287,5 @@ def abilities_of(errors: Mapping[str, float | None]) -> Abilities:
     def passed(name: str) -> bool:
         return (error := errors.get(name)) is not None and error <= TOLERANCE[name]
 
-    return Abilities(packs=passed("sharing"), caches=passed("decoding"), exact=passed("halves"))
+    skips, most = "skipping" not in errors or passed("skipping"), int(errors.get("most_packed") or 0) or None
+    return Abilities(passed("sharing"), passed("decoding"), passed("halves"), skips, most)

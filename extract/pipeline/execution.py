@@ -32,7 +32,7 @@ from ..model.precision import in_float32
 from ..model.readouts import copy_readout
 from ..model.row_check import RowCheck, StoredRows, engine_for
 from ..model.self_checks import SPARE_BYTES, abilities_of, check_model
-from ..model.signatures import make_signature
+from ..model.signatures import make_signature, require_wide_weights
 from .generating import Generating
 from .job import Job
 from .manifest import make_manifest
@@ -50,6 +50,7 @@ def execute(job: Job) -> None:
     except OSError as error:
         raise _cannot_write(job, error) from None
     with job.model.running() as adapter:
+        require_wide_weights(adapter)
         if not adapter.can_take(job.corpus.highest_tokens()):
             raise InputError(
                 "The tokenizer has tokens that the model has no embedding for. Is it the model's own?"
@@ -201,8 +202,8 @@ def _check(job: Job, adapter: Adapter) -> Checks:
     if not abilities.packs and not adapter.is_tiny:
         reason = (
             "the sharing check failed"
-            if adapter.layout.packs
-            else "packing is not known to be right for this model"
+            if adapter.layouts[0].packs
+            else "this model does not give the same when its prompts are packed"
         )
         say(f"Using plain batches, since {reason}. The numbers are the same; it takes longer.")
     return checks

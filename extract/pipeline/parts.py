@@ -39,7 +39,7 @@ class Computation:
         self.owners = self.plan.owners(self.layout)
         # Bits can depend on the shapes of batches, so a resumed run keeps the size that it began with.
         tokens = job.options.batch_tokens or self.manifest.batch_tokens
-        self.batcher = Batcher(engine.adapter, engine.abilities.packs, tokens)
+        self.batcher = Batcher(engine.adapter, engine.abilities.packs, tokens, engine.abilities.most_packed)
         self.cancel, self.finished = Event(), set[int]()
         rows, part_rows, _ = self.layout.shape(self.layout.groups[0])
         n_long = int(rows / part_rows + 0.25)  # the last part can be short
