@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from ...schemas.sites import format_numbers
 from ...schemas.tables import RUN_TABLES
 from ..runs import Run
+from .card_header import split_card, write_header
 
 END = "<!-- midstream rewrites what is above this line, and keeps what is below. -->"
 
@@ -21,28 +22,16 @@ def write_card(
 ) -> str:
     """`tables` are those with a copy under `catalog/`. Runs have different labels, so each has its own configs.
 
-    The `earlier` card gives the default licence, and any text of the user's own.
+    The `earlier` card gives the default licence, and any YAML and text of the user's own.
     """
-    import yaml
-
-    front = re.match(r"---\n(.*?)\n---\n", earlier, re.DOTALL)
-    named = front and re.search(r"^license: *([\w.-]+)", front[1], re.MULTILINE)
-    license = license or (named[1] if named else "other")
-    own = earlier.partition(END)[2] if END in earlier else "\n\n" + earlier[front.end() if front else 0 :]
+    front, text = split_card(earlier)
+    own = text.partition(END)[2] if END in text else "\n\n" + text
     paths = {
         table if len(runs) == 1 else f"{run.name}.{table}": f"{run.folder.prefix}tables/{table}.parquet"
         for run in runs
         for table in RUN_TABLES
     } | {table: f"catalog/{table}.parquet" for table in tables}
-    configs = [
-        {"config_name": name, "data_files": [{"split": "train", "path": path}]}
-        for name, path in paths.items()
-    ]
-    header = {
-        "license": license,
-        "tags": ["midstream", "interpretability", "activations"],
-        "configs": [configs[0] | {"default": True}, *configs[1:]],
-    }
+    header, license = write_header(front, license, paths)
     lines = [
         (
             run.name,
@@ -68,7 +57,7 @@ def write_card(
         f'"{next(iter(paths))}", split="train")\n```\n'
     )
     return f"""---
-{yaml.safe_dump(header, sort_keys=False)}---
+{header}---
 
 # Activations from {_plain(", ".join(dict.fromkeys(run.manifest.model.name for run in runs[:3])))}
 
