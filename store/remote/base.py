@@ -8,6 +8,8 @@ from pathlib import Path
 from ...system.errors import StoreError
 
 THREADS = 8
+ATTEMPTS = 8
+FILES_AT_ONCE = 100
 
 
 class Absent(StoreError):
@@ -27,6 +29,8 @@ def hash_file(path: Path, algorithm: str, header: bytes = b"") -> str:
 
 class Remote(ABC):
     url: str
+    abandoned = False
+    """Tells threads that are waiting for the place to give up."""
 
     @abstractmethod
     def download(self, name: str, path: Path) -> None:
@@ -41,6 +45,10 @@ class Remote(ABC):
         """Make the place ready for a push, or refuse."""
 
     @abstractmethod
+    def begin(self, card: str) -> None:
+        """Come before the first file of a push that will end with this card, and refuse a bad one."""
+
+    @abstractmethod
     def listing(self) -> dict[str, Callable[[Path], bool]]:
         """Each file that is there, with a test of whether a local file equals it."""
 
@@ -49,8 +57,15 @@ class Remote(ABC):
         """Something that changes whenever this file does."""
 
     @abstractmethod
-    def send(self, files: Mapping[str, Path], deletions: Sequence[str] = (), over: str | None = None) -> None:
-        """Upload files, the last of them last, and then delete others.
+    def send(self, files: Mapping[str, Path], over: str | None = None) -> None:
+        """Upload files, the last of them last.
 
         Raises `Overtaken` if `over` is given and is no longer the version of the last file.
+        """
+
+    @abstractmethod
+    def delete(self, names: Sequence[str], guard: str, over: str) -> str:
+        """Delete files, the last of them last, and return the version that the file `guard` then has.
+
+        Raises `Overtaken` if `over` is no longer its version.
         """

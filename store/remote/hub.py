@@ -1,19 +1,27 @@
 """A dataset repo on the Hugging Face Hub."""
 
 import os
+import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ...system.atomic import remove, replacing, scratch_path
-from ...system.errors import StoreError, first_line
-from ...system.terminal import say
-from .base import Absent, Overtaken, Remote, hash_file
+from ...system.errors import InputError, StoreError
+from ...system.terminal import format_seconds, say
+from .attributes import ATTRIBUTES, with_patterns
+from .base import Absent, Remote, hash_file
+from .refusals import Refusal
 
 T = TypeVar("T")
 WAITS = (1, 2, 4, 8, 16, 32)
+PATIENCE = 3 * 3600
+"""The most seconds that one request waits for rate limits."""
+_waiting = threading.Lock()
 
 
 class HubRemote(Remote):
@@ -68,6 +76,35 @@ class HubRemote(Remote):
                 f"{self.repo} already exists as a private repo, and stays so. Change that in its settings on the Hub."
             )
 
+    def begin(self, card: str) -> None:
+        from huggingface_hub import get_session
+        from huggingface_hub.errors import BadRequestError
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        def validate(repo: str, repo_type: str) -> Refusal | None:
+            url, body = f"{self.api.endpoint}/api/validate-yaml", {"content": card, "repoType": repo_type}
+            try:
+                hf_raise_for_status(
+                    get_session().post(url, json=body, headers=build_hf_headers(), timeout=60)
+                )
+            except BadRequestError as error:
+                return Refusal.of(error)
+            return None
+
+        if refusal := self._call(validate):
+            raise InputError(
+                f"The Hub refuses the card ({refusal.reason}), so nothing was pushed. Check --license, and "
+                "the YAML of the repo's README.md."
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            path, earlier = Path(folder, ATTRIBUTES), b""
+            with suppress(Absent):
+                self.download(ATTRIBUTES, path)
+                earlier = path.read_bytes()
+            if (attributes := with_patterns(earlier)) != earlier:
+                path.write_bytes(attributes)
+                self._commit({ATTRIBUTES: path}, (), self.commit)
+
     def listing(self) -> dict[str, Callable[[Path], bool]]:
         def same(entry: Any, path: Path) -> bool:
             if path.stat().st_size != entry.size:
@@ -79,64 +116,65 @@ class HubRemote(Remote):
             )
 
         entries = self._call(
-            lambda *args, **kwargs: list(self.api.list_repo_tree(*args, recursive=True, **kwargs))
+            lambda *args, **kwargs: list(self.api.list_repo_tree(*args, recursive=True, **kwargs)),
+            revision=self.commit,
         )
         return {entry.path: partial(same, entry) for entry in entries if hasattr(entry, "size")}
 
     def version(self, name: str) -> str:
         return self.commit or ""
 
-    def send(self, files: Mapping[str, Path], deletions: Sequence[str] = (), over: str | None = None) -> None:
+    def send(self, files: Mapping[str, Path], over: str | None = None) -> None:
+        self._commit(files, (), over)
+
+    def delete(self, names: Sequence[str], guard: str, over: str) -> str:
+        return self._commit({}, names, over)
+
+    def _commit(self, files: Mapping[str, Path], deletions: Sequence[str], over: str | None) -> str:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-        def commit(*args: Any, **kwargs: Any) -> None:  # an operation cannot be used twice
+        def commit(*args: Any, **kwargs: Any) -> str:  # an operation cannot be used twice
             operations = [
                 *(CommitOperationAdd(name, path) for name, path in files.items()),
                 *map(CommitOperationDelete, deletions),
             ]
-            self.api.create_commit(
-                *args, operations=operations, commit_message="Publish a midstream store", **kwargs
-            )
+            message = "Publish a midstream store" if files else "Remove replaced files"
+            return self.api.create_commit(*args, operations=operations, commit_message=message, **kwargs).oid
 
-        self._call(commit, parent_commit=over or None)
+        return self._call(commit, parent_commit=over or None)
 
     def _call(self, function: Callable[..., T], **options: Any) -> T:
         """Call the Hub about this repo, waiting out what may pass and explaining what will not."""
         import httpx2
         from huggingface_hub import errors
 
-        for wait in (*WAITS, None):
+        waits, patience = iter(WAITS), PATIENCE
+        while not self.abandoned:
             try:
                 return function(self.repo, repo_type="dataset", **options)
             except errors.OfflineModeIsEnabled:
                 raise StoreError(f"Cannot reach {self.url} while HF_HUB_OFFLINE is set.") from None
             except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
-                cause: Any = error
-                while getattr(cause, "response", None) is None and cause.__cause__:
-                    cause = cause.__cause__
-                status = getattr(getattr(cause, "response", None), "status_code", None)
-                if status in (401, 403):
-                    raise StoreError(
-                        f"The Hub refused access to {self.repo} ({status}). Check the name, and run `hf auth login` "
-                        "with a token that may read it, or write to it for a push."
-                    ) from None
-                if status == 412:
-                    raise Overtaken(f"{self.url} changed during the push.") from None
-                if status == 404:
-                    raise Absent(
-                        f"The Hub has no {options.get('filename') or 'such repo or revision'}: {self.url}."
-                    ) from None
-                if (
-                    isinstance(cause, OSError)
-                    and cause.errno
-                    and not isinstance(cause, ConnectionError | TimeoutError)
-                ):
-                    raise  # the local disk
-                if wait is None or (
-                    status != 409 and (status or 500) in range(400, 429)
-                ):  # 409: a commit is under way
-                    raise StoreError(
-                        f"The Hub failed ({status or first_line(cause)}). Run the same command again to resume."
-                    ) from None
+                if (refusal := Refusal.of(error)).is_local:
+                    raise
+            if refusal.status == 429 and refusal.wait <= patience:
+                patience -= refusal.wait
+                self._wait_out(refusal)
+            elif refusal.may_pass and (wait := next(waits, None)):
                 time.sleep(wait)
-        raise AssertionError("unreachable")
+            else:
+                raise refusal.explain(self.url, options.get("filename"))
+        raise StoreError("The transfer was stopped.")
+
+    def _wait_out(self, refusal: Refusal) -> None:
+        """One thread says so and counts the seconds, and the others wait for it."""
+        if not _waiting.acquire(blocking=False):
+            with _waiting:
+                return
+        try:
+            say(f"Waiting {format_seconds(refusal.wait)} for the Hub's rate limit ({refusal}).")
+            for _ in range(refusal.wait):
+                if not self.abandoned:
+                    time.sleep(1)
+        finally:
+            _waiting.release()

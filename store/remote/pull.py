@@ -115,8 +115,12 @@ def _pull_run(remote: Remote, root: Folder, run: Run, layers: list[int]) -> None
     files = run.files(sorted(held), readout)
     fetching = replace(root, fetch=partial(fetch_into, remote, root), cure=PUSH_AGAIN)
     with progress(f"Pulling {run.name}", len(files)) as advance, ThreadPoolExecutor(THREADS) as pool:
-        for _ in pool.map(fetching.checked, files, files.values()):
-            advance(1)
+        try:
+            for _ in pool.map(fetching.checked, files, files.values()):
+                advance(1)
+        except BaseException:  # or Ctrl-C would wait for the end of a rate window
+            remote.abandoned = True
+            raise
     with locked(root, "runs"):
         lacking = sorted(set(manifest.settings.layers) - held)
         if lacking or not readout:

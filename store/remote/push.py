@@ -3,8 +3,8 @@
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
@@ -16,17 +16,18 @@ from ...system.atomic import write_sealed
 from ...system.errors import InputError, StoreError
 from ...system.terminal import format_bytes, progress, say, track
 from ..disk.identity import Identity
-from ..disk.layout import MANIFEST, OMITTED, READOUTS, ensure_file, group_json, readout_path
+from ..disk.layout import MANIFEST, OMITTED, ensure_file, group_json
 from ..disk.results import RECORD
 from ..runs import Run
 from ..stores import Store, StoreLike, open_store
-from .base import Absent, Overtaken, Remote
+from .base import ATTEMPTS, FILES_AT_ONCE, THREADS, Overtaken, Remote
 from .card import write_card
 from .index import INDEX, Records, lay_out, read_index, records_format
 from .places import open_remote
+from .removal import REMOVING, finish_removal, holdings, read_removals
 
-ATTEMPTS = 8
-FILES_AT_ONCE = 200
+CARD = "README.md"
+COMMITS_AN_HOUR = 128
 BYTES_AT_ONCE = 5e9
 MAX_FILES = 100_000
 OURS = ("runs/", "analyses/", "catalog/", "readouts/")
@@ -57,13 +58,11 @@ def push(
     files, records = _own_files(store, runs, with_readout)
     sent: set[str] = set()
 
-    def attempt(remote: Remote) -> dict[str, int]:
+    def attempt(remote: Remote) -> tuple[dict[str, int], bool]:
+        """Each file's size, and whether there is anything to remove."""
         there, published = ({}, {}) if dry_run else _survey(remote)
+        card = _read_card(remote, there)
         with tempfile.TemporaryDirectory() as folder:
-            card = ""
-            if "README.md" in there:
-                remote.download("README.md", Path(folder, "README.md"))
-                card = Path(folder, "README.md").read_text("utf-8", "replace")
             merged = _merge(published, records, runs, with_readout, Path(folder))
             last = _describe(store, merged, Path(folder, "store"), remote.url, license, card)
             if len(files) + len(last) > MAX_FILES and remote.url.startswith("hf://"):
@@ -73,43 +72,47 @@ def push(
                 )
             wanted = files | last
             sizes = {name: path.stat().st_size for name, path in wanted.items()}
-            changed = [
-                name
-                for name in track(list(wanted), "Comparing")
-                if name not in there or not there[name](wanted[name])
-            ]
+            changed = _changed(wanted, there)
             size = sum(sizes[name] for name in changed)
             say(
                 f"{'Would send' if dry_run else 'Sending'} {len(changed):,} of {len(wanted):,} files "
                 f"({format_bytes(size)}) to {remote.url}."
             )
+            ending = {name: last[name] for name in changed if name in last and name != INDEX}
+            if replaced := holdings(published) - holdings(merged):
+                ending[REMOVING] = Path(folder, REMOVING)
+                write_sealed(ending[REMOVING], {"paths": sorted(replaced | read_removals(remote, there))})
+            early = {name: ending.pop(name) for name in list(ending)[: 1 - FILES_AT_ONCE]}
+            batches = list(_batches({name: files[name] for name in changed if name in files} | early))
+            if len(batches) >= COMMITS_AN_HOUR and remote.url.startswith("hf://"):
+                say(
+                    f"That takes over {len(batches):,} commits. The Hub allows a free account about "
+                    f"{COMMITS_AN_HOUR} an hour, and the push waits whenever it has used them."
+                )
             if dry_run:
-                return sizes
+                return sizes, False
+            if changed:
+                remote.begin(last[CARD].read_text("utf-8"))
             with progress("Pushing", size) as advance:
-                for batch in _batches({name: files[name] for name in changed if name in files}):
+                for batch in batches:
                     remote.send(batch)
                     advance(sum(sizes[name] for name in batch))
             sent.update(changed)
-            before, after = (_holdings(each, Path(folder, "holdings")) for each in (published, merged))
-            replaced = tuple(before - after)
-            stale = [
-                name
-                for name in there
-                if name.startswith(replaced) or (name in published and name not in merged)
-            ]
-            if (final := [name for name in changed if name in last]) or stale:
-                _conclude(open_remote(repo), {name: last[name] for name in (*final, INDEX)}, stale, published)
-            return sizes
+            if ending or INDEX in changed:
+                _conclude(open_remote(repo), ending | {INDEX: last[INDEX]}, files, published, card)
+            return sizes, REMOVING in there or REMOVING in ending
 
     if not dry_run:
         remote.prepare(public)
     for _ in range(ATTEMPTS):
         try:
-            sizes = attempt(open_remote(repo))
+            sizes, removing = attempt(open_remote(repo))
         except Overtaken as error:
             say(f"{error} Merging with what is there now.")
             time.sleep(random.random())
             continue
+        if removing:
+            finish_removal(repo)
         return pl.DataFrame(
             {"path": list(sizes), "bytes": list(sizes.values()), "sent": [name in sent for name in sizes]}
         )
@@ -127,26 +130,39 @@ def _survey(remote: Remote) -> tuple[dict[str, Callable[[Path], bool]], Records]
     return there, published
 
 
-def _conclude(remote: Remote, files: dict[str, Path], stale: list[str], published: Records) -> None:
-    """Send the index, unless another push has changed the one that it was merged with."""
-    version, now = remote.version(INDEX), {}
-    with suppress(Absent):
-        now = read_index(remote)
-    if now != published:
+def _read_card(remote: Remote, there: Container[str]) -> str:
+    if CARD not in there:
+        return ""
+    with tempfile.TemporaryDirectory() as folder:
+        remote.download(CARD, path := Path(folder, CARD))
+        return path.read_text("utf-8-sig", "replace")
+
+
+def _changed(wanted: dict[str, Path], there: dict[str, Callable[[Path], bool]]) -> list[str]:
+    def differs(name: str) -> bool:
+        return name not in there or not there[name](wanted[name])
+
+    changed = []
+    with progress("Comparing", len(wanted)) as advance, ThreadPoolExecutor(THREADS) as pool:
+        for name, different in zip(wanted, pool.map(differs, wanted), strict=True):
+            changed += [name] if different else []
+            advance(1)
+    return changed
+
+
+def _conclude(
+    remote: Remote, ending: dict[str, Path], needed: Iterable[str], published: Records, card: str
+) -> None:
+    """Send the index, unless the one that it was merged with or the card has changed, or a file has gone."""
+    version = remote.version(INDEX)
+    there, now = _survey(remote)
+    if now != published or _read_card(remote, there) != card or any(name not in there for name in needed):
         raise Overtaken(f"{remote.url} changed during the push.")
-    remote.send(files, stale, over=version)
-
-
-def _holdings(records: Records, scratch: Path) -> set[str]:
-    """The folders and readouts that some records stand for."""
-    root = lay_out(records, scratch)
-    readouts = {readout_path(run.manifest) for run in Store(root, root, "").all_runs() if run.has_readout}
-    shared = {path for path in readouts if path.startswith(READOUTS)}
-    return shared | {name.rpartition("/")[0] + "/" for name in records}
+    remote.send(ending, over=version)
 
 
 def _is_ours(name: str) -> bool:
-    return name.startswith(OURS) or name in (".gitattributes", "README.md", "zarr.json")
+    return name.startswith(OURS) or name in (".gitattributes", CARD, REMOVING, "zarr.json")
 
 
 def _own_files(store: Store, runs: list[Run], with_readout: bool) -> tuple[dict[str, Path], Records]:
@@ -205,7 +221,7 @@ def _merge(published: Records, own: Records, runs: list[Run], with_readout: bool
 def _describe(
     store: Store, records: Records, path: Path, url: str, license: str | None, card: str
 ) -> dict[str, Path]:
-    """The files that make the upload a store: the card, tables for the viewer, the records, and the index."""
+    """The files that make the upload a store, in the order to send them: a manifest follows what qualifies it."""
     root = lay_out(records, path)
     merged = Store(root, root, "")
     tables = {name: merged.sql(f"from {name}") for name in ("runs", "sites", "analyses")}
@@ -221,14 +237,14 @@ def _describe(
     groups = [f"runs/{name}/zarr.json" for name in merged.runs]
     for name in groups:
         ensure_file(root.path(name), group_json())
-    root.path("README.md").write_text(write_card(url, merged.all_runs(), tables, license, card), "utf-8")
+    root.path(CARD).write_text(write_card(url, merged.all_runs(), tables, license, card), "utf-8")
     write_sealed(root.path(INDEX), {"format": records_format(records), "records": records})
     names = [
-        *(f"catalog/{name}.parquet" for name in tables),
-        "README.md",
         *groups,
         "runs/zarr.json",
-        *records,
+        *sorted(records, key=lambda name: name.endswith(MANIFEST)),
+        *(f"catalog/{name}.parquet" for name in tables),
+        CARD,
         "zarr.json",
         INDEX,
     ]

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +12,7 @@ from ...system.errors import InputError, StoreError, first_line
 from .base import THREADS, Absent, Overtaken, Remote, hash_file
 
 T = TypeVar("T")
+FOLDER_MARKERS = ("/", "_$folder$")
 
 
 class Unsupported(StoreError):
@@ -20,16 +23,28 @@ class S3Remote(Remote):
     """Credentials and the endpoint come from the usual AWS settings."""
 
     def __init__(self, bucket: str, prefix: str) -> None:
-        import boto3
-        from botocore.config import Config
-
         self.bucket, self.prefix, self.url = bucket, prefix and f"{prefix}/", f"s3://{bucket}/{prefix}"
-        session, config = boto3.Session(), Config(retries={"mode": "standard", "max_attempts": 6})
-        if session.get_credentials() is None:  # a public bucket needs none
-            from botocore import UNSIGNED
 
-            config = config.merge(Config(signature_version=UNSIGNED))
-        self.client = session.client("s3", config=config)
+    @cached_property
+    def client(self) -> Any:
+        import boto3
+        from botocore import UNSIGNED
+        from botocore.config import Config
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        config = Config(retries={"mode": "standard", "max_attempts": 6})
+        try:
+            session = boto3.Session()
+            if credentials := session.get_credentials():
+                credentials.get_frozen_credentials()  # some kinds are only read when first used
+            else:  # a public bucket needs none
+                config = config.merge(Config(signature_version=UNSIGNED))
+            return session.client("s3", config=config)
+        except (BotoCoreError, ClientError, OSError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"The AWS settings cannot be used for {self.url} ({first_line(error)}). Check AWS_PROFILE, "
+                "the other AWS_ variables, and the files in ~/.aws."
+            ) from None
 
     def download(self, name: str, path: Path) -> None:
         with replacing(path) as scratch:
@@ -45,17 +60,29 @@ class S3Remote(Remote):
         if public:
             raise InputError("--public is for the Hub. On S3, the bucket's policy decides who can read.")
 
+    def begin(self, card: str) -> None:
+        """S3 takes any card, and needs nothing first."""
+
     def listing(self) -> dict[str, Callable[[Path], bool]]:
+        def same(entry: dict[str, Any], path: Path) -> bool:
+            if path.stat().st_size != entry["Size"]:
+                return False
+            if (md5 := hash_file(path, "md5")) == entry["ETag"].strip('"'):
+                return True
+            with suppress(Absent):  # under SSE-KMS an ETag is no MD5, so `send` notes it on the object
+                metadata = self._call(self.client.head_object, Key=entry["Key"]).get("Metadata", {})
+                return md5 in (value for key, value in metadata.items() if key.lower() == "md5")
+            return False
+
         pages = self._call(
             lambda **options: list(self.client.get_paginator("list_objects_v2").paginate(**options)),
             Prefix=self.prefix,
         )
         return {
-            entry["Key"].removeprefix(self.prefix): lambda path, tag=entry["ETag"]: (
-                hash_file(path, "md5") == tag.strip('"')
-            )
+            entry["Key"].removeprefix(self.prefix): partial(same, entry)
             for page in pages
             for entry in page.get("Contents", [])
+            if entry["Size"] or not entry["Key"].endswith(FOLDER_MARKERS)
         }
 
     def version(self, name: str) -> str:
@@ -64,10 +91,13 @@ class S3Remote(Remote):
         except Absent:
             return ""
 
-    def send(self, files: Mapping[str, Path], deletions: Sequence[str] = (), over: str | None = None) -> None:
-        def put(name: str, **condition: str) -> None:  # in one piece, so that its ETag is its MD5
+    def send(self, files: Mapping[str, Path], over: str | None = None) -> None:
+        def put(name: str, **condition: str) -> None:  # in one piece, so that a plain ETag is its MD5
+            noted = {"md5": hash_file(files[name], "md5")}
             with files[name].open("rb") as body:
-                self._call(self.client.put_object, Key=self.prefix + name, Body=body, **condition)
+                self._call(
+                    self.client.put_object, Key=self.prefix + name, Body=body, Metadata=noted, **condition
+                )
 
         with ThreadPoolExecutor(THREADS) as pool:
             *others, last = files
@@ -76,11 +106,17 @@ class S3Remote(Remote):
                 put(last, **({} if over is None else {"IfMatch": over} if over else {"IfNoneMatch": "*"}))
             except Unsupported:
                 put(last)
-            list(
-                pool.map(
-                    lambda name: self._call(self.client.delete_object, Key=self.prefix + name), deletions
-                )
-            )
+
+    def delete(self, names: Sequence[str], guard: str, over: str) -> str:
+        def drop(name: str) -> None:
+            self._call(self.client.delete_object, Key=self.prefix + name)
+
+        if self.version(guard) != over:
+            raise Overtaken(f"{self.url} changed during the push.")
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(drop, names[:-1]))
+        drop(names[-1])
+        return over
 
     def _call(self, function: Callable[..., T], **options: Any) -> T:
         from boto3.exceptions import Boto3Error
