@@ -1,9 +1,11 @@
+import hashlib
 import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -12,7 +14,9 @@ import boto3
 import huggingface_hub
 import numpy as np
 import pytest
+import yaml
 from botocore.exceptions import ClientError
+from moto.s3.models import FakeKey
 from moto.server import ThreadedMotoServer
 
 from midstream.analyze import apply_probe, lens, probe
@@ -20,12 +24,15 @@ from midstream.extract import extract
 from midstream.schemas import DamageError, InputError, MidstreamError, StoreError
 from midstream.store import open_store, pull, push, verify
 from midstream.store.remote import push as pushing
+from midstream.store.remote import removal
+from midstream.store.remote.card_header import split_card, write_header
 from midstream.store.remote.hub import HubRemote
+from midstream.store.remote.refusals import Refusal
 from midstream.store.remote.s3 import S3Remote
 from midstream.system.atomic import write_sealed
 from support import models
 from support.files import contents, damage
-from support.hub import TOKEN, Hub
+from support.hub import ATTRIBUTES, LFS, TOKEN, Hub
 
 pytestmark = pytest.mark.slow
 URL = "hf://datasets/me/acts"
@@ -37,7 +44,7 @@ def hub(monkeypatch, tmp_path):
     server, real = Hub(), huggingface_hub.HfApi
     monkeypatch.setattr(huggingface_hub, "HfApi", lambda: real(endpoint=server.url))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(time, "sleep", server.sleep)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("MIDSTREAM_CACHE", str(tmp_path / "cache"))
     yield server
@@ -167,6 +174,7 @@ def test_no_access_is_explained(hub, store, monkeypatch):
 
 def test_a_remote_store_fetches_only_what_is_read_and_only_once(hub, store, cli):
     push(store, "me/acts")
+    hub.downloaded.clear()
     assert cli("sql", URL, "select count(*) from examples").out.split()[-1] == "300"
     assert [name.rpartition("/")[2] for name, _ in hub.downloaded] == ["index.json", "examples.parquet"]
     hub.downloaded.clear()
@@ -417,3 +425,237 @@ def test_a_store_of_format_1_is_pushed_and_pulled_as_one(hub, tmp_path):
     for move in (lambda: push(old, "me/acts"), lambda: pull("me/acts", out=old)):
         with pytest.raises(StoreError, match="another rms_norm_eps"):
             move()
+
+
+@pytest.fixture(scope="module")
+def versions(llama, tmp_path_factory):
+    """Two stores of a few files, to be read only. The run of the second replaces that of the first."""
+    folder, options = tmp_path_factory.mktemp("versions"), dict(layers=1, sites="mlp_out", predict=False)
+    extract(llama, out=folder / "old", sample=5, **options)
+    extract(llama, out=shutil.copytree(folder / "old", folder / "new"), sample=6, overwrite=True, **options)
+    return folder / "old", folder / "new"
+
+
+@pytest.fixture
+def small(versions):
+    return versions[0]
+
+
+def test_pulls_and_ranged_reads_wait_out_a_rate_window_and_say_so(hub, small, tmp_path, capsys):
+    push(small, "me/acts")
+    hub.limits["resolvers"], hub.now, hub.used["resolvers", 1] = 16, 300, 16
+    assert np.array_equal(values(pull("me/acts", out=tmp_path / "copy")), values(small))
+    assert hub.now > 900 and "Waiting 0:05:01 for the Hub's rate limit" in capsys.readouterr().err
+    hub.now, hub.used["resolvers", 100] = 30_100, 16
+    assert HubRemote("me/acts", None).read("README.md", 4, 7) == b"license"
+    assert hub.now == 30_301 and "Waiting 0:03:21" in capsys.readouterr().err
+
+
+def test_an_interrupted_pull_does_not_sit_out_the_window(hub, small, tmp_path, monkeypatch):
+    def sleep(seconds):
+        hub.sleep(seconds)
+        waiting.set()
+        threading.Event().wait(0.002)
+
+    def download(self, name, path):
+        if name.endswith("examples.parquet") and waiting.wait(10):
+            raise KeyboardInterrupt
+        real(self, name, path)
+
+    push(small, "me/acts")
+    waiting, real = threading.Event(), HubRemote.download
+    hub.fault = lambda method, path: path.endswith("tokens.parquet") and 429
+    monkeypatch.setattr(time, "sleep", sleep)
+    monkeypatch.setattr(HubRemote, "download", download)
+    with pytest.raises(KeyboardInterrupt):
+        pull("me/acts", out=tmp_path / "copy")
+    assert 0 < hub.now < 3600
+
+
+def test_the_limit_on_commits_is_foretold_and_waited_out_but_not_for_ever(hub, small, monkeypatch, capsys):
+    monkeypatch.setattr(pushing, "COMMITS_AN_HOUR", 1)
+    hub.limits["commits"] = 0
+    with pytest.raises(StoreError, match=r"429.*repository commits \(0 per hour\).*resume"):
+        push(small, "me/acts")
+    hub.limits["commits"], hub.now = 2, 36_000 + 1800
+    capsys.readouterr()
+    push(small, "me/acts")
+    said = capsys.readouterr().err
+    assert "about 1 an hour" in said and said.count("Waiting") == 1 and "Waiting 0:31:01" in said
+    assert np.array_equal(values(URL), values(small))
+
+
+def test_a_refusal_that_is_only_text_keeps_its_reason():
+    refusal = Refusal.of(ValueError("LFS batch API returned errors:\nOID 1: `Too large"))
+    assert "OID 1: `Too large" in str(refusal.explain(URL, None))
+    assert Refusal.of(RuntimeError("HTTP status client error (429 Too Many Requests)")).status == 429
+
+
+def test_a_bad_licence_and_a_full_quota_are_told_in_the_hubs_words(hub, small):
+    with pytest.raises(InputError, match="must be one of.*cc-by-4.0.*--license"):
+        push(small, "me/acts", license="cc-by-4")
+    assert not hub.blobs and not hub.uploaded
+    hub.private_bytes = 100
+    with pytest.raises(StoreError, match="403: Private repository storage limit reached") as caught:
+        push(small, "me/acts")
+    assert "login" not in str(caught.value)
+    hub.attributes_bytes, hub.private_bytes = 10, 1e9
+    with pytest.raises(StoreError, match="400.*Offending files: - .gitattributes"):
+        push(small, "me/acts")
+
+
+OWN_YAML = """license: [mit, apache-2.0]
+language: no
+version: 1.10
+tags: [mine]
+extra_gated_prompt: |
+  Не для продажи.
+  ---
+  Agree first.
+extra_gated_fields: {Company: text, Yes: checkbox}
+configs:
+- {config_name: notes, data_files: notes.csv, default: true}
+"""
+
+
+def test_the_cards_own_yaml_survives_even_if_written_during_the_push(hub, versions, monkeypatch):
+    def send(self, files, **options):
+        if edits:
+            repo.commits["e" * 40] = repo.files | {"README.md": edits.pop()}
+        real(self, files, **options)
+
+    push(versions[0], "me/acts")
+    repo, real = hub.repos["me/acts"], HubRemote.send
+    edits = [f"---\n{OWN_YAML}---\nMy words.".replace("\n", "\r\n").encode("utf-8-sig")]
+    monkeypatch.setattr(HubRemote, "send", send)
+    push(versions[1], "me/acts")
+    _, front, text = ("\n" + repo.files["README.md"].decode()).split("\n---\n")
+    found, own = (yaml.load(each, yaml.BaseLoader) for each in (front, OWN_YAML))  # every value as spelt
+    assert found.pop("tags")[:2] == [*own.pop("tags"), "midstream"] and text.endswith("My words.")
+    *ours, notes = found.pop("configs")
+    assert [notes] == own.pop("configs") and found == own and ours
+    assert all(each["data_files"][0]["path"] in repo.files and "default" not in each for each in ours)
+
+
+def test_a_header_drops_only_the_configs_that_it_made():
+    old, new = (f"runs/a/{run}/tables/examples.parquet" for run in ("1-a", "2-b"))
+    first, _ = write_header("", "mit", {"examples": old})
+    assert write_header(f"# why\n{first}", None, {"examples": old}) == (f"# why\n{first}", "mit")
+    first += f"- {{config_name: prompts, data_files: [{{split: train, path: {old}}}]}}\n"
+    second = yaml.safe_load(write_header(first, "other", {"a.examples": new})[0])
+    assert [each["config_name"] for each in second["configs"]] == ["a.examples", "prompts"]
+    assert second["license"] == "other" and second["configs"][0]["default"]
+    assert split_card("---\n---\nText\n---\n") == ("", "Text\n---\n")
+    for broken in ("a: [", "just words"):
+        with pytest.raises(StoreError, match="would lose it"):
+            write_header(broken, None, {"examples": new})
+
+
+def test_gitattributes_has_patterns_before_any_shard_and_keeps_the_users_lines(hub, versions):
+    push(versions[0], "me/acts")
+    repo, pattern = hub.repos["me/acts"], f"runs/**/c.*{LFS}".encode()
+    assert {files[".gitattributes"] for files in repo.commits.values()} == {ATTRIBUTES, pattern + ATTRIBUTES}
+    own = f"# mine\nruns/notes.bin{LFS}*.txt text".encode()
+    grown = "".join(f"runs/a/1-f/activations/mlp_out_1/c.{part}.0{LFS}" for part in range(50)).encode()
+    repo.files[".gitattributes"] = ATTRIBUTES + grown + own  # as in a repo that was pushed without patterns
+    hub.attributes_bytes = len(repo.files[".gitattributes"])
+    push(versions[1], "me/acts")
+    assert repo.files[".gitattributes"] == pattern + ATTRIBUTES + own
+
+
+def test_commits_stay_small_and_the_next_push_finishes_a_removal(hub, versions, monkeypatch):
+    old, new = versions
+    for module in (pushing, removal):
+        assert hub.max_operations >= module.FILES_AT_ONCE
+        monkeypatch.setattr(module, "FILES_AT_ONCE", 5)
+    hub.max_operations = 5
+    push(old, "me/acts", with_readout=True)
+    repo, real = hub.repos["me/acts"], HubRemote.delete
+    before, prefix = dict(repo.files), open_store(old).run().folder.prefix
+    repo.files["runs/under-way/1-f/shards.json"] = b"of someone else's push"
+
+    def delete(self, *args):
+        version = real(self, *args)
+        hub.fault = lambda *_: 503
+        return version
+
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="resume"):
+        patch.setattr(HubRemote, "delete", delete)
+        push(new, "me/acts")
+    hub.fault = lambda *_: None
+    left = [name for name in repo.files if name.startswith(prefix)]
+    assert left and f"{prefix}manifest.json" not in left and np.array_equal(values(URL), values(new))
+    again = push(new, "me/acts")
+    assert not again["sent"].any()
+    assert set(repo.files) == {*again["path"], ".gitattributes", "runs/under-way/1-f/shards.json"}
+    for files in repo.commits.values():  # whichever index a reader finds, all its files are there
+        if "index.json" in files:
+            assert set(before if files["index.json"] == before["index.json"] else again["path"]) <= set(files)
+
+
+def test_a_removal_and_a_push_that_needs_the_same_readout_lose_nothing(hub, versions, monkeypatch):
+    old, new = versions
+    push(old, "me/acts", with_readout=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(pushing, "finish_removal", lambda repo: None)
+        push(new, "me/acts")
+    repo, pending = hub.repos["me/acts"], dict(hub.repos["me/acts"].files)
+    for method, first, second in (
+        ("delete", lambda: removal.finish_removal(URL), lambda: push(new, URL, with_readout=True)),
+        ("begin", lambda: push(new, URL, with_readout=True), lambda: removal.finish_removal(URL)),
+    ):
+        repo.commits[hashlib.sha1(method.encode()).hexdigest()] = dict(pending)
+
+        def overtaken(self, *args, others=[second], real=getattr(HubRemote, method)):  # noqa: B006, B008
+            if others:
+                others.pop()()
+            return real(self, *args)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(HubRemote, method, overtaken)
+            first()
+        assert [name for name in repo.files if name.startswith("readouts/")]
+        assert "removing.json" not in repo.files
+
+
+def test_s3_resumes_under_kms_ignores_folder_markers_and_removes_a_replaced_run(s3, versions, monkeypatch):
+    def keys():
+        return {each["Key"] for each in client.list_objects_v2(Bucket=bucket)["Contents"]}
+
+    opaque = property(lambda key: f'"{hashlib.md5(b"kms" + key.value).hexdigest()}"')
+    monkeypatch.setattr(FakeKey, "etag", opaque)
+    (old, new), url, client, bucket = versions, f"{s3}/s", boto3.client("s3"), s3.removeprefix("s3://")
+    markers = {"s/", "s/empty/", "s/runs_$folder$"}
+    for key in markers:
+        client.put_object(Bucket=bucket, Key=key)
+    assert push(old, url)["sent"].all()
+    shard = min(key for key in keys() if key.endswith("mlp_out_1/c.0.0"))
+    size = client.head_object(Bucket=bucket, Key=shard)["ContentLength"]
+    client.put_object(Bucket=bucket, Key=shard, Body=bytes(size))
+    assert push(old, url).filter("sent")["path"].to_list() == [shard.removeprefix("s/")]
+    paths = push(new, url)["path"]
+    assert keys() == markers | {f"s/{path}" for path in paths} and np.array_equal(values(url), values(new))
+
+
+@pytest.mark.parametrize(
+    ("settings", "config", "reason"),
+    [
+        ({"AWS_PROFILE": "absent"}, "", "absent"),
+        ({"AWS_ACCESS_KEY_ID": "alone"}, "", "AWS_SECRET_ACCESS_KEY"),
+        ({"AWS_ENDPOINT_URL": "no endpoint"}, "", "no endpoint"),
+        ({"AWS_DEFAULT_REGION": "no region"}, "", "no region"),
+        ({}, "[default", "parse"),
+        ({}, "[default]\ncredential_process = /no/such/program", "/no/such/program"),
+    ],
+)
+def test_wrong_aws_settings_are_explained(settings, config, reason, hub, small, tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    (path := tmp_path / "config").write_text(config)
+    own = dict(AWS_CONFIG_FILE=path, AWS_SHARED_CREDENTIALS_FILE=tmp_path / "none", AWS_ENDPOINT_URL=hub.url)
+    for name, value in (own | {"AWS_EC2_METADATA_DISABLED": "true"} | settings).items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(InputError, match=f"AWS settings.*{reason}"):
+        open_store("s3://bucket/s")
+    if "AWS_PROFILE" in settings:  # a dry run needs no settings
+        assert push(small, "s3://bucket/s", dry_run=True).height

@@ -5,17 +5,26 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import yaml
+
 TOKEN = "hf_a_token_for_the_tests_own_server"
+LFS = " filter=lfs diff=lfs merge=lfs -text\n"
+ATTRIBUTES = f"*.parquet{LFS}*.safetensors{LFS}".encode()
+LICENSES = ("apache-2.0", "mit", "cc-by-4.0", "other")
+WINDOW, HOUR = 300, 3600
+FULL = "Private repository storage limit reached, please upgrade your plan to increase your private storage limit"
 
 
 @dataclass
 class Repo:
     private: bool
-    commits: dict = field(default_factory=lambda: {"0" * 40: {".gitattributes": b""}})
+    commits: dict = field(default_factory=lambda: {"0" * 40: {".gitattributes": ATTRIBUTES}})
 
     @property
     def head(self):
@@ -34,27 +43,67 @@ def git_id(data):
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
 
+def card_errors(card):
+    front = re.match(r"\s*---\r?\n(.*?)\n---", card, re.DOTALL)
+    try:
+        licenses = (yaml.safe_load(front[1]) if front else {}).get("license", [])
+    except (yaml.YAMLError, AttributeError):
+        return ["Invalid YAML in README.md"]
+    unknown = set(licenses if isinstance(licenses, list) else [licenses]) - set(LICENSES)
+    return [f'"license" must be one of [{", ".join(LICENSES)}]'] if unknown else []
+
+
+def track(files, added):
+    """Give each added LFS file that no pattern matches its own line. Here `*` also matches a slash."""
+    text = files.get(".gitattributes", b"").decode()
+    patterns = [line.split()[0] for line in text.splitlines() if "filter=lfs" in line]
+    new = [path for path in added if not any(fnmatchcase(path, each) for each in patterns)]
+    files[".gitattributes"] = (text + "".join(path + LFS for path in new)).encode()
+
+
 class Hub(ThreadingHTTPServer):
+    """Its limits are the documented ones, which a test may lower. Its clock moves only by `sleep`."""
+
+    request_queue_size = 64
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.downloaded, self.uploaded = {}, {}, [], []
         self.fault = lambda method, path: None
         """May return a status to answer with, or "drop" to close the connection."""
+        self.now, self.used, self.lock = 0, Counter(), threading.Lock()
+        self.limits = {"api": 1000, "resolvers": 5000, "commits": 128}
+        self.private_bytes, self.attributes_bytes, self.max_operations = 100e9, 10 * 2**20, 100
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+
+    def sleep(self, seconds):
+        with self.lock:
+            self.now += seconds
+
+    def spend(self, kind, window):
+        """Count a request. Return how many more its window allows, or less than 0, and its seconds left."""
+        with self.lock:
+            self.used[kind, self.now // window] += 1
+            return self.limits[kind] - self.used[kind, self.now // window], int(window - self.now % window)
 
 
 class Handler(BaseHTTPRequestHandler):
+    rate = ()
+
     def log_message(self, *args):
         pass
 
     def reply(self, body, status=200, **headers):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
-        for name, value in {"Content_Length": len(data), **headers}.items():
+        for name, value in {"Content_Length": len(data), **dict(self.rate), **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else data)
+
+    def refuse(self, status, message):
+        self.reply({"error": message}, status, X_Error_Message=message)
 
     def serve(self):
         hub, parts = self.server, urlsplit(self.path)
@@ -64,11 +113,20 @@ class Handler(BaseHTTPRequestHandler):
         if path.startswith("/lfs/"):
             hub.blobs[path[5:]] = body
             return self.reply({})
+        kind = "resolvers" if "/resolve/" in path else "api"
+        left, seconds = hub.spend(kind, WINDOW)
+        self.rate = {
+            "RateLimit": f'"{kind}";r={max(left, 0)};t={seconds}',
+            "RateLimit-Policy": f'"fixed window";"{kind}";q={hub.limits[kind]};w={WINDOW}',
+        }
+        if left < 0:
+            return self.refuse(429, "We had to rate limit you.")
         trusted = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         if self.command == "POST" and not trusted and "paths-info" not in path:
             return self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/validate-yaml":
-            return self.reply({"errors": [], "warnings": []})
+            errors = [{"message": each} for each in card_errors(json.loads(body)["content"])]
+            return self.reply({"errors": errors, "warnings": []}, 400 if errors else 200)
         if path == "/api/repos/create":
             asked = json.loads(body)
             name = f"{asked['organization']}/{asked['name']}"
@@ -142,24 +200,46 @@ class Handler(BaseHTTPRequestHandler):
 
     def info(self, name, repo, commit, file, body, query):
         hub, objects = self.server, json.loads(body)["objects"]
+        sizes = {oid: len(data) for oid, data in hub.blobs.items()} | {o["oid"]: o["size"] for o in objects}
+        if repo.private and sum(sizes.values()) > hub.private_bytes:
+            return self.refuse(403, FULL)
         for each in objects:
             if each["oid"] not in hub.blobs:
                 each["actions"] = {"upload": {"href": f"{hub.url}/lfs/{each['oid']}"}}
         self.reply({"transfer": "basic", "objects": objects})
 
     def commit(self, name, repo, commit, file, body, query):
-        files = dict(repo.files)
-        for kind, value in ((line["key"], line["value"]) for line in map(json.loads, body.splitlines())):
+        hub, files = self.server, dict(repo.files)
+        lines = [(line["key"], line["value"]) for line in map(json.loads, body.splitlines())]
+        left, seconds = hub.spend("commits", HOUR)
+        if left < 0:  # the headers tell only of the five-minute window
+            when = "about 1 hour" if seconds > 2700 else f"{seconds // 60 + 1} minutes"
+            return self.refuse(
+                429,
+                f"You have exceeded the rate limit for repository commits ({hub.limits['commits']} per hour). "
+                f"You can retry this action in {when}.",
+            )
+        if len(lines) - 1 > hub.max_operations:  # the Hub has no fixed limit, but times out
+            return self.refuse(504, "Gateway Timeout")
+        for kind, value in lines:
             if kind == "header" and value.get("parentCommit", repo.head) != repo.head:
                 return self.reply({"error": "A commit has happened since."}, 412)
             if kind == "deletedFile":
-                del files[value["path"]]
+                if files.pop(value["path"], None) is None:
+                    return self.refuse(404, "A file with this name doesn't exist")
             elif kind != "header":
                 files[value["path"]] = (
                     self.server.blobs[value["oid"]]
                     if kind == "lfsFile"
                     else base64.b64decode(value["content"])
                 )
-                self.server.uploaded.append(value["path"])
+        track(files, [value["path"] for kind, value in lines if kind == "lfsFile"])
+        if len(files[".gitattributes"]) > hub.attributes_bytes:
+            return self.refuse(
+                400,
+                "Your push was rejected because it contains files larger than 10 MiB. "
+                "Offending files: - .gitattributes (ref: refs/heads/main)",
+            )
+        hub.uploaded += [value["path"] for kind, value in lines if kind in ("file", "lfsFile")]
         repo.commits[new := hashlib.sha1(commit.encode() + body).hexdigest()] = files
         self.reply({"commitOid": new, "commitUrl": f"{self.server.url}/datasets/{name}/commit/{new}"})
