@@ -212,8 +212,7 @@ class _Tap(threading.local):
         seen, self.seen = self.seen, {}
         moved = seen.get(self.mid) is not seen.get("unedited")
         if moved or self.mlp in visit.sites:
-            exact = self.hooks.exact and self.layout.mlp
-            added = seen[self.mlp] if exact else own - seen["unedited"].to(own.device)
+            added = seen[self.mlp] if self.hooks.exact else own - seen["unedited"].to(own.device)
             if (edited := visit(self.mlp, added)) is not added or moved:
                 after = seen[self.mid].to(own.device) + edited.to(own.device)
         if (after := visit(self.post, after)) is own:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -104,7 +105,7 @@ FUSED = {"c_attn": "stacked", "qkv_proj": "stacked", "qkv": "stacked", "query_ke
 """Stacked is all queries, all keys, all values. Grouped is each group's queries with its key and its value."""
 STATE_SPACE = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm")
 """With no attention at all. A model that mixes such layers with attention is watched like any other."""
-NOT_TEXT = re.compile(r"vis|audio|image|encoder|projector|mtp")
+NOT_TEXT = re.compile(r"vis|audio|image|projector|mtp")
 
 
 def listed_layout(family: str, config: Any, block: nn.Module) -> BlockLayout | None:
@@ -234,7 +235,7 @@ def uncompiled(module: Any) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def require_supported(name: str, config: Any) -> None:
+def require_supported(name: str, config: Any, loaded: bool = False) -> None:
     """Refuse, before any weight is loaded, a model that has no causal residual stream."""
     from transformers.models.auto.modeling_auto import (
         MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -242,7 +243,9 @@ def require_supported(name: str, config: Any) -> None:
         MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     )
 
-    family, text = config.model_type, config.get_text_config()
+    family, text = config.model_type, config
+    with suppress(ValueError):  # it has several, and so no one stack
+        text = config.get_text_config()
     known = (
         family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     )
@@ -257,7 +260,7 @@ def require_supported(name: str, config: Any) -> None:
         what = "an OPT that normalises after each block or projects its output, as OPT-350m does"
     elif getattr(text, "apply_residual_connection_post_layernorm", False):
         what = "a model that normalises the stream itself"
-    elif not known and not getattr(config, "auto_map", None):
+    elif not (known or loaded or getattr(config, "auto_map", None)):
         what = "not a causal language model"
     elif not all(
         isinstance(getattr(text, key, None), int)

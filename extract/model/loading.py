@@ -272,7 +272,7 @@ def _in_memory(model: Any, tokenizer: Any) -> Source:
     if not hasattr(model, "config"):
         raise ModelError(f"{type(model).__name__} is not a transformers model.")
     name = Path(model.name_or_path).name or model.config.model_type
-    require_supported(name, model.config)
+    require_supported(name, model.config, loaded=model.can_generate())
     return TextSource(name=name, origin="memory", config=model.config, tokenizer=tokenizer, model=model)
 
 

@@ -169,8 +169,6 @@ def wide_sharing_error(adapter: Adapter, slots: int) -> float:
 
 def halves_error(adapter: Adapter, sequence: np.ndarray) -> float:
     """How far the modules' outputs that stand for `attn_out` and `mlp_out` are from what the stream gains."""
-    if not all(layout.whole_mlp for layout in adapter.layouts):
-        raise ValueError("mlp_out is more than the MLP's")
     engine, errors = Engine(adapter, Abilities(exact=True)), []
     batch = engine.batch([sequence[:SHORT]])
     streams = _trace(engine, batch, batch.slots[0], SITES).streams

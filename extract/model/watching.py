@@ -81,7 +81,12 @@ def find_layout(block: nn.Module, events: Sequence[Event]) -> BlockLayout:
     outputs = {
         place: each
         for place, each in enumerate(events)
-        if each.is_output and each.name and calls.count(each.name) == 1 and each.values.any()
+        if each.is_output
+        and each.name
+        and calls.count(each.name) == 1
+        and not _multiples(
+            each.values, [before], before
+        )  # as nothing is, and the norm of a normalised stream
     }
 
     def source(total: Tensor, start: int, stop: int) -> tuple[int, float] | None:
@@ -106,7 +111,8 @@ def find_layout(block: nn.Module, events: Sequence[Event]) -> BlockLayout:
             return layout(name, (), scales=(scale, 1.0), whole_mlp=not rest)
 
     def is_mlp(name: str) -> bool:
-        return bool(MLP_NAME.search(name + type(block.get_submodule(name.partition(".")[0])).__name__))
+        called = name + type(block.get_submodule(name.partition(".")[0])).__name__
+        return bool(MLP_NAME.search(called)) and "Attention" not in called
 
     if alone := source(after - before, 0, len(events)):
         name, scales = events[alone[0]].name, (alone[1], alone[1])

@@ -105,7 +105,7 @@ def test_a_module_that_is_not_what_attention_adds_is_never_stored_as_attn_out(tm
 
 
 def test_a_wrong_cache_falls_back_to_running_the_whole_prompt(tmp_path, monkeypatch):
-    folder = models.save(tmp_path / "model", "stablelm")
+    folder = models.save(tmp_path / "model", "bloom")
     right = extract(folder, out=tmp_path / "right", sample=8).run()
     monkeypatch.setattr(batches, "rearrange", lambda *_: None)
     wrong = extract(folder, out=tmp_path / "wrong", sample=8).run()

@@ -101,10 +101,11 @@ def logits_with_added(model, ids, module, vector):
 
 @torch.no_grad()
 def what_adds(model, ids, block, added):
-    """The last module of a block whose output is a multiple of `added`, with the factor."""
-    found = []
+    """The last module of a block whose one output is a multiple of `added`, with the factor."""
+    found, calls = [], []
 
     def compare(module, args, output):
+        calls.append(module)
         own = first_tensor(output).flatten().numpy()
         if own.size == added.size and own.any():
             factor = own @ added.ravel() / (own @ own)
@@ -114,7 +115,7 @@ def what_adds(model, ids, block, added):
         for module in block.modules():
             stack.enter_context(module.register_forward_hook(compare))
         model(input_ids=torch.tensor([ids]), use_cache=False)
-    return found[-1]
+    return [each for each in found if calls.count(each[0]) == 1][-1]
 
 
 def check_edits(run, model, folder):

@@ -46,7 +46,7 @@ CONFIGS = {
     "stablelm": GATED,  # not listed
     "starcoder2": GATED | dict(sliding_window=4),  # not listed
 }
-UNPACKED = {"bloom", "falcon-alibi", "stablelm", "starcoder2"}
+UNPACKED = {"bloom", "falcon-alibi"}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% if dated %}Today is {{ strftime_now('%Y-%m-%d') }}\n{% endif %}"
     "{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}\n{% endfor %}"

@@ -4,12 +4,12 @@ import inspect
 
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 LAYERS = 4
 SIZES = {
     320: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
-    64: "hidden_size n_embd d_model embed_dim dim out_hidden_size lru_width word_embed_proj_dim d_inner",
+    64: "hidden_size n_embd d_model embed_dim dim out_hidden_size adapter_in_dim mamba_d_ssm lru_width word_embed_proj_dim d_inner",
     LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers depth",
     48: "intermediate_size ffn_dim n_inner dff ffn_hidden_size intermediate_size_mlp decoder_ffn_dim dense_intermediate_size "
     "prefix_dense_intermediate_size block_ff_dim",
@@ -19,7 +19,7 @@ SIZES = {
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input mamba_d_state ssm_state_size mamba_n_heads "
     "mamba_num_heads sliding_window attention_window_size",
     2: "num_experts_per_tok num_experts_per_token top_k_experts moe_topk moe_k index_n_heads",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers pad_token_id eos_token_id",
+    1: "n_shared_experts n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers pad_token_id eos_token_id",
     0: "bos_token_id num_kv_shared_layers num_nextn_predict_layers",
 }
 NUMBERS = {name: size for size, names in SIZES.items() for name in names.split()} | dict.fromkeys(
@@ -43,6 +43,7 @@ NUMBERS = {name: size for size, names in SIZES.items() for name in names.split()
     ],
     4,
 )
+NEEDED = "pad_token_id head_dim num_key_value_heads num_experts_per_tok n_routed_experts n_shared_experts index_n_heads index_head_dim"
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 CONVOLVING = {"layer_types": ["conv", "full_attention", "conv", "full_attention"]}
 CHANGES = {
@@ -50,6 +51,12 @@ CHANGES = {
     "qwen2_5_vl": MROPE,
     "lfm2": CONVOLVING,
     "lfm2_moe": CONVOLVING,
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 8},
+    "falcon_h1": {"mamba_d_head": 8},
+    "zaya": {"num_experts_per_tok": 1},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "longcat_flash": {"head_dim": 8},
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8}},
 }
 """What some families need besides."""
 
@@ -63,7 +70,7 @@ def settings(kind, default, changes):
         if isinstance(value, PreTrainedConfig):
             found[name] = settings(type(value), value, changes if name == "text_config" else {})
             found[name] |= {"model_type": value.model_type}
-        elif name in NUMBERS and (type(value) is int or (value is None and name == "pad_token_id")):
+        elif name in NUMBERS and (type(value) is int or (value is None and name in NEEDED.split())):
             found[name] = NUMBERS[name]
         elif isinstance(value, list) and len(value) == depth and depth > LAYERS:
             kinds = [each for place, each in enumerate(value) if each not in value[:place]]
@@ -79,9 +86,9 @@ def tiny_config(family, **changes):
 
 
 def auto_class(family):
-    return (
-        AutoModelForCausalLM if family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else AutoModelForImageTextToText
-    )
+    """With its other parts, as its checkpoints have them."""
+    whole = family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return AutoModelForImageTextToText if whole else AutoModelForCausalLM
 
 
 def tiny_model(family, **changes):
