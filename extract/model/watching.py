@@ -72,10 +72,10 @@ def _same(first: Tensor, second: Tensor) -> bool:
 def find_layout(block: nn.Module, events: Sequence[Event]) -> BlockLayout:
     """Call it with what `watch` saw in float32."""
     ends = [each.values for each in events if not each.name]
-    if len(ends) != 2:
-        raise NoLayout(
-            "runs more than once" if len(ends) > 2 else "does not take and give one stream of its width"
-        )
+    if len(ends) > 2:
+        raise NoLayout("runs more than once")
+    if len(ends) < 2:
+        raise NoLayout("does not take and give one vector for each token of a text")
     before, after = ends
     calls = [each.name for each in events if each.is_output]
     outputs = {
@@ -122,7 +122,7 @@ def find_layout(block: nn.Module, events: Sequence[Event]) -> BlockLayout:
         for attention in (each for each in latest if not is_mlp(each.name)):
             if scales := _multiples(after - before, [attention.values, mlp.values], after):
                 return layout(attention.name, (mlp.name,), parallel=True, scales=(scales[0], scales[1]))
-    raise NoLayout("does not add the output of one attention module to its input")
+    raise NoLayout("does more than add one attention module's output to its input")
 
 
 def state_of(model: nn.Module) -> list[Any]:
