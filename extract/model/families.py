@@ -249,10 +249,11 @@ def require_supported(name: str, config: Any, loaded: bool = False) -> None:
     known = (
         family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     )
+    decodes = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
     both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")  # and not just for images
     if getattr(config, "is_encoder_decoder", False):
         what = "an encoder-decoder"
-    elif family in MODEL_FOR_MASKED_LM_MAPPING_NAMES or both_ways:
+    elif both_ways or (family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes):
         what = "an encoder"
     elif family in STATE_SPACE:
         what = "a state-space or recurrent model"
