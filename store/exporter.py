@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 
 from ..schemas import options as o
 from ..schemas.options import Flag
-from ..schemas.sites import READABLE
+from ..schemas.sites import READABLE, Site
 from ..system.errors import InputError, require_choice
 from ..system.staging import install, staging
 from ..system.terminal import track
@@ -60,36 +61,41 @@ def export(
     index = index.rename({str(site): f"label_{site}" for site in chosen}, strict=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     with staging(path.parent) as folder:
-        scratch = folder / "new"
-        arrays = {}
-        for site in track(chosen, "Exporting"):  # through the disk, since rows are stored in another order
-            array = arrays[str(site)] = np.memmap(
-                Path(folder, str(site)), np.float32, "w+", shape=(index.height, run.width_of(site))
-            )
-            for lines, values in run.stream(site, index):
-                array[lines] = values
-        if to == "safetensors":
-            from safetensors.numpy import save_file
-
-            pq.write_table(index.to_arrow(), folder / "labels")
-            tensors = {**arrays, "example_id": index["example_id"].to_numpy()}
-            save_file(tensors, scratch, {"run": run.name, "labels": labels.name})
-        elif to == "parquet":
-            _write_parquet(scratch, index, arrays)
-        else:
-            import datasets
-
-            _write_parquet(folder / "all.parquet", index, arrays)
-            pattern = glob.escape(str(folder / "all.parquet"))
-            loaded: Any = datasets.Dataset.from_parquet(pattern, cache_dir=str(folder))
-            loaded.save_to_disk(scratch)
+        _write(run, chosen, index, to, folder, labels.name)
         beside = {folder / "labels": labels} if to == "safetensors" else {}
-        install(beside | {scratch: path}, folder)
+        install(beside | {folder / "new": path}, folder)
     if to == "dataset":
         import datasets
 
         return datasets.load_from_disk(str(path))
     return path
+
+
+def _write(run: Run, chosen: Sequence[Site], index: pl.DataFrame, to: str, folder: Path, labels: str) -> None:
+    """Write `new` in the folder. Its maps end when it returns, since Windows cannot delete a mapped file."""
+    scratch = folder / "new"
+    arrays = {}
+    for site in track(chosen, "Exporting"):  # through the disk, since rows are stored in another order
+        array = arrays[str(site)] = np.memmap(
+            Path(folder, str(site)), np.float32, "w+", shape=(index.height, run.width_of(site))
+        )
+        for lines, values in run.stream(site, index):
+            array[lines] = values
+    if to == "safetensors":
+        from safetensors.numpy import save_file
+
+        pq.write_table(index.to_arrow(), folder / "labels")
+        tensors = {**arrays, "example_id": index["example_id"].to_numpy()}
+        save_file(tensors, scratch, {"run": run.name, "labels": labels})
+    elif to == "parquet":
+        _write_parquet(scratch, index, arrays)
+    else:
+        import datasets
+
+        _write_parquet(folder / "all.parquet", index, arrays)
+        pattern = glob.escape(str(folder / "all.parquet"))
+        loaded: Any = datasets.Dataset.from_parquet(pattern, cache_dir=str(folder))
+        loaded.save_to_disk(scratch)
 
 
 def _write_parquet(path: Path, index: pl.DataFrame, arrays: dict[str, np.ndarray]) -> None:

@@ -3,9 +3,10 @@
 import json
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +38,22 @@ def scratch_path(path: Path) -> Path:
     return path.with_name(f"{SCRATCH}{uuid.uuid4().hex[:12]}-{path.name}")
 
 
-def sync(path: Path) -> None:
-    """Force a file, or a folder's list of files, onto the disk."""
-    if os.name == "nt" and path.is_dir():
+def sync(path: Path, *, barrier: bool = False) -> None:
+    """Force a file, or a folder's list of files, onto the disk.
+
+    macOS leaves it in the drive's cache until a `barrier`, which is slow, and covers every earlier sync too.
+    """
+    if sys.platform == "win32" and path.is_dir():
         return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    # Windows syncs only what is open for writing, and in text mode it would cut off a last byte of 0x1a.
+    descriptor = os.open(path, os.O_RDWR | os.O_BINARY if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if barrier and sys.platform == "darwin":
+            import fcntl
+
+            with suppress(OSError):  # a network drive may not have it
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
@@ -64,11 +74,11 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         for written in [*scratch.rglob("*"), scratch]:
-            sync(written)
+            sync(written, barrier=written == scratch)
         if path.is_dir():
             os.replace(path, old)
         os.replace(scratch, path)
-        sync(path.parent)
+        sync(path.parent, barrier=True)
     finally:
         if old.exists() and not path.exists():
             os.replace(old, path)

@@ -17,8 +17,10 @@ PREFIX = f"{SCRATCH}staging-"
 def staging(parent: Path) -> Iterator[Path]:
     """A folder to work in, which holds a lock. Those in `parent` whose writers have died are removed."""
     for left in [each for each in parent.iterdir() if each.name.startswith(PREFIX)]:
-        with suppress(OSError), FileLock(left / "lock", timeout=0):
-            remove(left)
+        with suppress(OSError):
+            with FileLock(left / "lock", timeout=0):
+                remove(left)
+            left.rmdir()  # Windows keeps the lock's file, and so its folder, while it is held
     folder = parent / f"{PREFIX}{uuid.uuid4().hex[:12]}"
     try:
         with FileLock(folder / "lock"):
@@ -35,7 +37,7 @@ def install(places: Mapping[Path, Path], folder: Path) -> None:
     """
     for new in places:
         for written in [*new.rglob("*"), new]:
-            sync(written)
+            sync(written, barrier=written == new)
     old = {path: folder / f"old-{place}" for place, path in enumerate(reversed(list(places.values())))}
     alone = len(places) == 1 and next(iter(places)).is_file()
     moves = [] if alone else [(path, aside) for path, aside in old.items() if path.exists()]
@@ -43,7 +45,7 @@ def install(places: Mapping[Path, Path], folder: Path) -> None:
     try:
         for source, target in moves:
             os.replace(source, target)
-            sync(folder.parent)
+            sync(folder.parent, barrier=True)
     except BaseException:
         for source, target in [] if alone else reversed(moves):
             if target.exists() and not source.exists():

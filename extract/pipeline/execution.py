@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -180,7 +180,10 @@ def _write_run(
     manifest = make_manifest(job, adapter, run_id, format, identity, readout.info, checks)
     writer = RunWriter.begin(job.out, manifest, identity, job.options.overwrite)
     if path := job.model.source.path:
-        write_sealed(writer.folder.path(LOCAL), {"model": [str(path), os.path.relpath(path, job.root.root)]})
+        places = [str(path)]
+        with suppress(ValueError):  # on Windows, no path leads from one drive to another
+            places.append(os.path.relpath(path, job.root.root))
+        write_sealed(writer.folder.path(LOCAL), {"model": places})
     engine = Engine(adapter, replace(abilities_of(checks), packs=manifest.shared and writer.manifest.shared))
     Computation(job, engine, writer, vouchers, spool).run()
     _finish(job, writer, readout)

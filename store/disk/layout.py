@@ -16,6 +16,8 @@ from .folder import Folder, require_format
 MANIFEST, SHARDS, OMITTED, LOCAL = "manifest.json", "shards.json", "omitted.json", "local.json"
 TOKENIZER, TAILS, READOUTS = "tokenizer.json", "tails.json", "readouts"
 REPAIR = "Run the same `extract` again to repair it (or `midstream pull`, for a downloaded store)."
+LITTER = (SCRATCH, ".DS_Store", "._", "Thumbs.db", "desktop.ini")
+"""A folder with only these is empty: killed writers, the Finder and Explorer leave them."""
 
 
 class NotAStore(StoreError):
@@ -42,7 +44,7 @@ def require_store(path: Path) -> int:
 
 def require_destination(path: Path) -> None:
     """Refuse to write anywhere but into a store, an empty folder or a new one."""
-    if not path.exists() or (path.is_dir() and all(p.name.startswith(SCRATCH) for p in path.iterdir())):
+    if not path.exists() or (path.is_dir() and all(p.name.startswith(LITTER) for p in path.iterdir())):
         return
     try:
         require_store(path)
