@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ...analyze import lens, probe, umap
-from ...extract import extract, load_model
 from ...intervene import swap
 from ...schemas import InputError, ModelError
 from ...schemas import options as o
@@ -34,6 +33,8 @@ def study_precedence(
     report: o.ReportFile = None,
 ) -> Path:
     """Run every analysis of the paper, reusing what the store has, and return the report's path."""
+    from ...extract import extract, load_model  # here, so that `report` starts without torch
+
     if sample is not None and sample < 50:
         raise InputError("The study needs a --sample of at least 50 prompts.")
     loaded = load_model(

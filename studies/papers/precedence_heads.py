@@ -10,7 +10,6 @@ import polars as pl
 from ...analyze import probe
 from ...analyze.common.result import Findings, Result, fingerprint
 from ...analyze.common.sentences import figure
-from ...extract import extract
 from ...store import Run
 from ...system.terminal import hushed
 
@@ -82,6 +81,8 @@ class OrderHeadsResult(Result):
 
 def order_heads(run: Run, model: "LoadedModel", where: str, options: dict[str, Any]) -> OrderHeadsResult:
     """`options` are those that `run` was extracted with. The heads go to a store of their own, which is not kept."""
+    from ...extract import extract
+
     chosen = run.samples(at=MARKS, where=where)
 
     def compute() -> Findings:

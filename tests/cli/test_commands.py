@@ -1,10 +1,12 @@
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
 
-import pytest
+from midstream.extract import extract
+from support.hub import TOKEN, Hub
 
 
 def test_extract_info_sql_and_verify(cli, llama, tmp_path):
@@ -38,16 +40,47 @@ def test_a_mistake_gives_a_line_and_no_traceback(cli, pristine, tmp_path):
         assert printed.err.startswith("Error: ") and printed.err.count("\n") == 1 and not printed.out
 
 
-@pytest.mark.parametrize(
-    ("args", "banned"),
-    [
-        (["--help"], {"torch", "polars", "numpy", "duckdb"}),
-        (["sql", "{}", "from runs"], {"torch"}),
-        (["info", "{}"], {"torch"}),
-    ],
-)
-def test_light_commands_load_nothing_heavy(args, banned, pristine):
-    command = [sys.executable, "-X", "importtime", "-m", "midstream.cli", *(a.format(pristine) for a in args)]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
-    loaded = {line.rpartition("|")[2].strip() for line in lines}
-    assert "typer" in loaded and not loaded & banned
+SESSION = """
+import shlex, sys
+from midstream.cli import main
+
+for line in sys.stdin:
+    sys.argv = ["midstream", *shlex.split(line)]
+    try:
+        main()
+    except SystemExit as ended:
+        assert not ended.code, line
+    banned = {"torch", "transformers", *["polars", "numpy", "duckdb"] * ("--help" in line)}
+    assert not banned & set(sys.modules), line
+"""
+LIGHT = """--help
+sql s "from runs"
+info s
+verify s
+label s --sql "a + b as total"
+probe s --target total --layers 0 --sites resid_post
+lens s --target a --layers 0
+umap s --layers 0 --sites resid_post
+attribute s --target a
+attention s --to op1 --layers 0
+report s
+export s --out a.parquet --layers 0
+export s --out a.safetensors --layers 0
+push s me/acts
+pull me/acts --out copy
+"""
+
+
+def test_commands_that_run_no_model_load_neither_torch_nor_transformers(llama, tmp_path):
+    extract(llama, out=tmp_path / "s", sample=60, sites="resid_pre,resid_post,z,pattern")
+    (tmp_path / "temporary").symlink_to(tmp_path)  # on macOS, the temporary folder is behind a link
+    hub = Hub()
+    env = os.environ | {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
+    env["TMPDIR"] = str(tmp_path / "temporary")
+    try:
+        subprocess.run(
+            [sys.executable, "-c", SESSION], input=LIGHT.encode(), cwd=tmp_path, env=env, check=True
+        )
+    finally:
+        hub.shutdown()
+    assert (tmp_path / "report.html").exists() and (tmp_path / "copy/zarr.json").exists()
