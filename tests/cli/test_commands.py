@@ -60,7 +60,7 @@ verify s
 label s --sql "a + b as total"
 probe s --target total --layers 0 --sites resid_post
 lens s --target a --layers 0
-umap s --layers 0 --sites resid_post
+umap s --layers 0 --sites resid_post --where "example_id in (from examples select example_id limit 16)"
 attribute s --target a
 attention s --to op1 --layers 0
 report s
