@@ -27,12 +27,13 @@ from ..engine.passes import Engine
 from ..model.adapters import Adapter
 from ..model.attention import showing_patterns
 from ..model.devices import launch_rank
+from ..model.families import needs_eager_attention
 from ..model.inner_checks import check_inside
 from ..model.precision import in_float32
 from ..model.readouts import copy_readout
 from ..model.row_check import RowCheck, StoredRows, engine_for
 from ..model.self_checks import SPARE_BYTES, abilities_of, check_model
-from ..model.signatures import make_signature
+from ..model.signatures import make_signature, same_signature
 from .generating import Generating
 from .job import Job
 from .manifest import make_manifest
@@ -67,7 +68,10 @@ def _execute(job: Job, adapter: Adapter, vouchers: Vouchers) -> None:
     @cache
     def checks() -> Checks:
         with attending():
-            return _check(job, adapter)
+            errors = _check(job, adapter)
+            if "pattern" in job.sites:
+                _require_same_attention(adapter, identity)
+            return errors
 
     identity, generating, spool = _identify(job, adapter), None, None
     if job.sampling:
@@ -88,6 +92,17 @@ def _execute(job: Job, adapter: Adapter, vouchers: Vouchers) -> None:
         _write_run(job, adapter, identity, vouchers, checks, spool)
     if generating:
         generating.journal.clear()
+
+
+def _require_same_attention(adapter: Adapter, identity: Identity) -> None:
+    """Call it under eager attention, which in transformers 5.23 adds Falcon's ALiBi twice."""
+    if identity.signature and not needs_eager_attention(adapter.config):
+        with in_float32(adapter, SPARE_BYTES):
+            if not same_signature(adapter, identity.signature):
+                raise ModelError(
+                    f"This {adapter.family} model gives other activations when it shows its attention patterns. "
+                    "Upgrade transformers, or leave pattern out of --sites."
+                )
 
 
 def _cannot_write(job: Job, error: OSError) -> StoreError:
