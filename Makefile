@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup lint pytest check test demo bench
+.PHONY: setup lint pytest check test floors demo bench
 
 setup: .venv/installed
 
@@ -28,6 +28,18 @@ pytest: setup
 
 test: setup
 	$(MAKE) --jobs 2 lint pytest
+
+# Each dependency at its floor, but torch as in constraints.txt: its older releases may mean gigabytes of CUDA.
+.venv-floors/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-floors
+	sed -nE '/^ *"torch>=/d; s/^ *"([^">]+)>=([^",]+).*/\1==\2/p' pyproject.toml > .venv-floors/floors.txt
+	grep '^torch==' constraints.txt >> .venv-floors/floors.txt
+	.venv-floors/bin/python -m pip install --quiet --no-compile --constraint .venv-floors/floors.txt --editable '.[dev]'
+	touch $@
+
+floors: BIN := .venv-floors/bin
+floors: .venv-floors/installed
+	$(PYTEST) $(ONLY)
 
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
