@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -191,7 +192,10 @@ def from_objects(objects: Sequence[Any], **fields: Any) -> Records:
             values = [
                 value if value is None or isinstance(value, str) else _as_json(value) for value in values
             ]
-        columns.append(pl.Series(name, values, pl.Float64 if kinds == {int, float} and exact else None))
+        dtype = pl.Float64 if kinds == {int, float} and exact else None
+        if len(kinds) == 1 and issubclass(next(iter(kinds)), timedelta):  # polars 1 does not know pandas' own
+            dtype = pl.Duration("us")
+        columns.append(pl.Series(name, values, dtype))
     if not columns and records.problems:
         line = min(records.problems)
         raise InputError(f"No record can be used. At {records.place(line)}, {records.problems[line]}.")
