@@ -38,9 +38,8 @@ def make_app(wanted: Callable[[str], bool]) -> typer.Typer:
 def _run(program: typer.Typer, name: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a prompt's characters
-        if (
-            not sys.stdout.isatty()
-        ):  # Windows would use its code page, and alter the line ends inside a CSV's cells
+        # Windows would use its code page, and alter the line ends inside a CSV's cells.
+        if not sys.stdout.isatty():
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
     try:
         program(prog_name=name)

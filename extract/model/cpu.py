@@ -120,7 +120,7 @@ class Cancelled(Exception):
 
 
 def count_workers(adapter: Adapter, n_parts: int, longest: int = 1) -> int:
-    """A divisor of torch's number of threads. A model that keeps state gets one, as does one with a user's hook, which may."""
+    """A divisor of torch's number of threads. A model that keeps state, or has a user's hook, gets one."""
     hooked = any(module._forward_hooks or module._forward_pre_hooks for module in adapter.model.modules())
     if hooked or adapter.is_tiny or not adapter.stateless or adapter.device.type != "cpu":
         return 1

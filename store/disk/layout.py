@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -102,6 +102,16 @@ def run_ids(root: Folder, name: str) -> list[str]:
 
 def run_names(root: Folder) -> list[str]:
     return [name for name in root.child("runs", REPAIR).folders() if run_ids(root, name)]
+
+
+def require_distinct_names(names: Iterable[str]) -> None:
+    """On macOS and Windows, two runs would share a folder."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (other := seen.setdefault(name.lower(), name)) != name:
+            raise StoreError(
+                f"The runs {other!r} and {name!r} differ only in letter case, so one store cannot hold both."
+            )
 
 
 def current_run(root: Folder, name: str) -> tuple[Folder, Manifest]:

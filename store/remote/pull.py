@@ -29,8 +29,10 @@ from ..disk.layout import (
     readout_path,
     remove_unused_readouts,
     require_destination,
+    require_distinct_names,
     run_folder,
     run_ids,
+    run_names,
 )
 from ..disk.results import RECORD, Saved
 from ..disk.run_files import RunFiles
@@ -66,6 +68,7 @@ def pull(
         }
         root = create_store(path, max((each.manifest.format for each in chosen), default=1))
         with locked(root, "pull"):
+            require_distinct_names([*run_names(root), *(each.name for each in chosen)])
             for each in chosen:
                 _require_free_name(root, each)
             for each, kept in chosen.items():

@@ -187,6 +187,7 @@ def _merge(published: Records, own: Records, runs: list[Run], with_readout: bool
     """The records after the push. A run gives way only to its own replacement, and loses no layer."""
     root = lay_out(published, scratch / "published")
     before = {run.name: run for run in Store(root, root, "").all_runs()}
+    require_distinct_names([*before, *(run.name for run in runs)])
     records = published | own
     for run in runs:
         layers, readout, old = set(run.layers), with_readout, before.get(run.name)
@@ -237,7 +238,7 @@ def _describe(
     groups = [f"runs/{name}/zarr.json" for name in merged.runs]
     for name in groups:
         ensure_file(root.path(name), group_json())
-    root.path(CARD).write_text(write_card(url, merged.all_runs(), tables, license, card), "utf-8")
+    root.path(CARD).write_bytes(write_card(url, merged.all_runs(), tables, license, card).encode())
     write_sealed(root.path(INDEX), {"format": records_format(records), "records": records})
     names = [
         *groups,

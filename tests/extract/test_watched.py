@@ -19,7 +19,8 @@ from support import models
 from support.any_family import PROMPTS, check_run, extract_and_check
 from support.shrinking import tiny_model
 
-SHARING = "gemma4 mistral3 mistral4 qwen2_5_vl qwen3_vl glm4 llama4 granitemoe apertus gpt_oss olmo3 ministral3 deepseek_v3"
+SHARING = """gemma4 mistral3 mistral4 qwen2_5_vl qwen3_vl glm4 llama4 granitemoe apertus gpt_oss olmo3 ministral3
+    deepseek_v3"""
 PLAIN = "qwen3_5 qwen3_next lfm2 mpt nemotron_h"
 
 

@@ -87,6 +87,16 @@ def test_a_result_is_computed_again_once_more_layers_are_pulled(hub, store, tmp_
         assert apply_probe(run, probe=saved).table["layer"].to_list() == expected
 
 
+def test_runs_whose_names_differ_only_in_case_are_kept_apart(hub, llama, tmp_path):
+    one, other = (
+        extract(llama, prompts=["a"], run=name, out=tmp_path / str(n)) for n, name in enumerate("aA")
+    )
+    push(one, "me/acts")
+    for merge in (lambda: push(other, "me/acts"), lambda: pull("me/acts", out=tmp_path / "1")):
+        with pytest.raises(StoreError, match="letter case"):
+            merge()
+
+
 def test_only_the_stores_own_files_go_up_and_only_what_changed(hub, store, llama, cli):
     (store / "notes.txt").write_text("private")
     assert "resid_mid_1/c.0.0" in cli("push", store, "me/acts", "--dry-run").out and not hub.repos

@@ -101,7 +101,9 @@ def save(folder, family="llama", *, seed=0, bos=False, **changes):
 
 
 def load(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
+    """In transformers 5.23, Falcon's eager attention adds ALiBi twice."""
+    kernel = "sdpa" if getattr(AutoConfig.from_pretrained(name), "alibi", False) else "eager"
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation=kernel).eval()
 
 
 def blocks(model):

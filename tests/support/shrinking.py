@@ -8,42 +8,30 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 LAYERS = 4
 SIZES = {
-    320: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
-    64: "hidden_size n_embd d_model embed_dim dim out_hidden_size adapter_in_dim mamba_d_ssm lru_width word_embed_proj_dim d_inner",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers depth",
-    48: "intermediate_size ffn_dim n_inner dff ffn_hidden_size intermediate_size_mlp decoder_ffn_dim dense_intermediate_size "
-    "prefix_dense_intermediate_size block_ff_dim",
-    16: "head_dim global_head_dim swa_head_dim v_head_dim swa_v_head_dim kv_channels moe_intermediate_size expert_ffn_hidden_size "
-    "shared_expert_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size kv_lora_rank "
-    "q_lora_rank linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim mamba_d_head mamba_head_dim mamba_chunk_size chunk_size",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input mamba_d_state ssm_state_size mamba_n_heads "
-    "mamba_num_heads sliding_window attention_window_size",
-    2: "num_experts_per_tok num_experts_per_token top_k_experts moe_topk moe_k index_n_heads",
-    1: "n_shared_experts n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers pad_token_id eos_token_id",
-    0: "bos_token_id num_kv_shared_layers num_nextn_predict_layers",
+    320: """vocab_size vocab_size_per_layer_input unpadded_vocab_size""",
+    64: """hidden_size n_embd d_model embed_dim dim out_hidden_size adapter_in_dim mamba_d_ssm lru_width
+        word_embed_proj_dim d_inner""",
+    4: """num_hidden_layers n_layer n_layers num_layers decoder_layers depth num_attention_heads n_head
+        n_heads num_heads decoder_attention_heads num_key_value_heads num_global_key_value_heads
+        swa_num_attention_heads swa_num_key_value_heads num_experts num_local_experts n_routed_experts
+        moe_num_experts linear_num_key_heads linear_num_value_heads linear_num_heads""",
+    48: """intermediate_size ffn_dim n_inner dff ffn_hidden_size intermediate_size_mlp decoder_ffn_dim
+        dense_intermediate_size prefix_dense_intermediate_size block_ff_dim""",
+    16: """head_dim global_head_dim swa_head_dim v_head_dim swa_v_head_dim kv_channels moe_intermediate_size
+        expert_ffn_hidden_size shared_expert_intermediate_size shared_intermediate_size
+        moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank linear_key_head_dim
+        linear_value_head_dim linear_head_dim index_head_dim mamba_d_head mamba_head_dim mamba_chunk_size
+        chunk_size""",
+    8: """qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input mamba_d_state
+        ssm_state_size mamba_n_heads mamba_num_heads sliding_window attention_window_size""",
+    2: """num_experts_per_tok num_experts_per_token top_k_experts moe_topk moe_k index_n_heads""",
+    1: """n_shared_experts n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers
+        pad_token_id eos_token_id""",
+    0: """bos_token_id num_kv_shared_layers num_nextn_predict_layers""",
 }
-NUMBERS = {name: size for size, names in SIZES.items() for name in names.split()} | dict.fromkeys(
-    [
-        "num_attention_heads",
-        "n_head",
-        "n_heads",
-        "num_heads",
-        "decoder_attention_heads",
-        "num_key_value_heads",
-        "num_global_key_value_heads",
-        "swa_num_attention_heads",
-        "swa_num_key_value_heads",
-        "num_experts",
-        "num_local_experts",
-        "n_routed_experts",
-        "moe_num_experts",
-        "linear_num_key_heads",
-        "linear_num_value_heads",
-        "linear_num_heads",
-    ],
-    4,
-)
-NEEDED = "pad_token_id head_dim num_key_value_heads num_experts_per_tok n_routed_experts n_shared_experts index_n_heads index_head_dim"
+NUMBERS = {name: size for size, names in SIZES.items() for name in names.split()}
+NEEDED = """pad_token_id head_dim num_key_value_heads num_experts_per_tok n_routed_experts n_shared_experts
+    index_n_heads index_head_dim"""
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 CONVOLVING = {"layer_types": ["conv", "full_attention", "conv", "full_attention"]}
 CHANGES = {
