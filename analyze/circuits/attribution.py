@@ -89,6 +89,11 @@ def attribute(
 
     The parts and the remainder add up to the whole. docs/heads.md has the method.
     """
+    if not require_run(run).manifest.model.whole_mlp:
+        raise InputError(
+            "This model's layers scale the stream or add inputs of their own, so its output is not the sum of what "
+            "attention and the MLPs wrote. Use `patch` instead."
+        )
     require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
     require_at_least(0, top=top)
     kept, notes, final = run.choose_layers(layers), [], Site("resid_post", run.manifest.model.n_layers - 1)

@@ -15,7 +15,7 @@ from ...store.runs import Run
 from ...system.terminal import progress
 from ..model.attention import ungrouped
 from ..model.devices import free_bytes
-from ..model.inner_checks import check_inside
+from ..model.inner_checks import check_inside, layers_to_check
 from ..model.precision import in_float32
 from ..model.signatures import require_wide_weights, same_signature
 from .batcher import Batcher
@@ -83,8 +83,7 @@ class Editor:
     def open_up(self, sites: Collection[Site]) -> None:
         """Check any of these sites that lie inside attention or the MLP, and make them ready to be edited."""
         adapter, names = self.engine.adapter, {site.name for site in sites}
-        layers = sorted(site.layer for site in sites)
-        check_inside(adapter, names, sorted({layers[0], layers[-1]}))
+        check_inside(adapter, names, layers_to_check(adapter, sites))
         if names & {"k", "v"}:
             self._stack.enter_context(ungrouped(adapter))
 

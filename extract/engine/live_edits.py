@@ -18,7 +18,7 @@ from ..model.adapters import Adapter
 from ..model.attention import ungrouped
 from ..model.devices import to_device
 from ..model.families import require_inner_site
-from ..model.inner_checks import check_inside
+from ..model.inner_checks import check_inside, layers_to_check
 from ..model.precision import in_float32, replaced
 from ..model.self_checks import SHORT, SPARE_BYTES, abilities_of, check_model
 from ..model.surroundings import uncompiled_calls
@@ -37,7 +37,7 @@ def live_edits(loaded: LoadedModel, edits: Sequence[Edit]) -> Iterator[None]:
     model = loaded.model
     for edit in edits:
         require_site(edit.site, EDITABLE)
-    adapter, exact = _checked(loaded, {edit.site for edit in edits})
+    adapter, exact = _checked(loaded, {Site(edit.site, edit.layer) for edit in edits})
     hooks, follower = Hooks(adapter, exact, first=True), _Follower(adapter, edits)
     for edit in edits:  # all that can be told without a prompt
         follower.place(edit, _fitting_length(edit))
@@ -74,16 +74,21 @@ def live_edits(loaded: LoadedModel, edits: Sequence[Edit]) -> Iterator[None]:
         yield
 
 
-def _checked(loaded: LoadedModel, names: set[str]) -> tuple[Adapter, bool]:
+def _checked(loaded: LoadedModel, sites: set[Site]) -> tuple[Adapter, bool]:
     """A block's input and output need no check. For other sites, also whether modules' outputs are exact."""
+    names = {site.name for site in sites}
     with loaded.running() as adapter:
+        sites = {
+            site for site in sites if 0 <= site.layer < len(adapter.blocks)
+        }  # placing an edit refuses others
+        adapter.require_editable(sites)
         if names <= {"resid_pre", "resid_post"}:
             return adapter, False
         exact = abilities_of(check_model(adapter, None, [adapter.fixed_inputs(SHORT)], packing=False)).exact
         for name in names - set(SITES):
             require_inner_site(name, adapter.inner, adapter.family)
         with in_float32(adapter, SPARE_BYTES):
-            check_inside(adapter, names, sorted({0, len(adapter.blocks) - 1}))
+            check_inside(adapter, names, layers_to_check(adapter, sites))
     return adapter, exact
 
 

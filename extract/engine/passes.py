@@ -84,6 +84,7 @@ class Engine:
         """
         if grad and self.adapter.widened_by_block:
             raise ModelError("Gradients need a float32 copy of the weights, and memory is too short for one.")
+        self.adapter.require_editable(edit.site for edit in edits)
         if any(edit.first < batch.forks.get(edit.prompt, ONWARD) for edit in edits):
             raise ValueError("An edit starts before those for which its batch was laid out.")
         with self.hooks.attached():

@@ -5,6 +5,7 @@ Language models and toys each have an adapter, and the two answer the same quest
 
 import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...schemas.kinds import NUMBERS, TEXT, ModelKind
+from ...schemas.sites import Site
 from ...schemas.units import Inner
 from ...system.errors import ModelError
 from .families import BlockLayout, Inside, find_stack, inner_shape, listed_layout
@@ -56,6 +58,13 @@ class Adapter(ABC):
         if layer not in self._insides:
             self._insides[layer] = Inside.of(self.blocks[layer], self.layouts[layer], self.inner)
         return self._insides[layer]
+
+    def require_editable(self, sites: Iterable[Site]) -> None:
+        if any(site.name == "mlp_out" and not self.layouts[site.layer].whole_mlp for site in sites):
+            raise ModelError(
+                f"mlp_out cannot be edited in this {self.family} model: after its MLP, a layer also scales the stream "
+                "or adds an input of its own, and the edit would change that too. Edit resid_post or neurons."
+            )
 
     @property
     def dtype(self) -> torch.dtype:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...schemas.sites import Site
+from ...schemas.sites import Site, format_numbers
 from ...store.projections import PROJECTED, Projection
 from ...system.errors import ModelError, first_line
 from ..engine.edits import SiteEdit
@@ -84,21 +84,44 @@ CHECKS: dict[str, tuple[Check, str]] = {
 }
 
 
+def _lacks(adapter: Adapter, name: str, layer: int) -> bool:
+    inside = adapter.inside(layer)
+    return ("v" if name == "pattern" else name) not in (*inside.inputs, *inside.projections)
+
+
+def _error(name: str, adapter: Adapter, layers: Sequence[int]) -> tuple[float, str | None]:
+    """And what is wrong, if anything is."""
+    if any(_lacks(adapter, name, layer) for layer in layers):
+        return np.inf, "no module is known to give what that takes"
+    try:
+        error = CHECKS[name][0](adapter, adapter.fixed_inputs(SHORT), layers)
+    except (TypeError, ValueError, RuntimeError, LookupError, AttributeError, ZeroDivisionError) as failure:
+        if is_out_of_memory(failure):
+            raise
+        return np.inf, first_line(failure)
+    return error, f"relative error {error:.2g}" if error > TOLERANCE else None
+
+
 def check_inside(adapter: Adapter, names: Collection[str], layers: Sequence[int]) -> dict[str, float]:
-    """The error of each named site that has a check. One that fails is refused."""
-    sequence, errors = adapter.fixed_inputs(SHORT), {}
-    for name in (name for name in CHECKS if name in names):
-        check, claim = CHECKS[name]
-        try:
-            errors[name] = check(adapter, sequence, layers)
-            problem = f"relative error {errors[name]:.2g}" if errors[name] > TOLERANCE else None
-        except (TypeError, ValueError, RuntimeError, LookupError, AttributeError, ZeroDivisionError) as error:
-            if is_out_of_memory(error):
-                raise
-            problem = first_line(error)
-        if problem:
+    """The error of each named site that has a check. One that fails is refused.
+
+    A watched model's layers may be of several kinds, so each is checked alone.
+    """
+    errors, groups = {}, [[layer] for layer in layers] if adapter.watched else [layers]
+    for name in (name for name in CHECKS if name in names and layers):
+        found = {group[0]: _error(name, adapter, group) for group in groups}
+        errors[name] = max(error for error, _ in found.values())
+        if failed := [layer for layer, (_, problem) in found.items() if problem]:
+            passed = format_numbers(found.keys() - set(failed))
+            where = f"in layer {failed[0]}, " if adapter.watched else ""
             raise ModelError(
-                f"The site {name} is not supported for this {adapter.family} model: {claim} ({problem}). "
-                "Choose other --sites."
+                f"The site {name} is not supported for this {adapter.family} model: {where}{CHECKS[name][1]} "
+                f"({found[failed[0]][1]}). Choose other --sites{f', or --layers {passed}' if passed else ''}."
             )
     return errors
+
+
+def layers_to_check(adapter: Adapter, sites: Collection[Site]) -> list[int]:
+    """For edits of these sites. A listed family's layers are all alike."""
+    layers = sorted({site.layer for site in sites if site.name in CHECKS})
+    return layers if adapter.watched else sorted({*layers[:1], *layers[-1:]})

@@ -214,8 +214,8 @@ def _check(job: Job, adapter: Adapter) -> Checks:
     halves = [name for name in job.sites if SITE_KINDS[name].difference]
     if halves and not abilities.exact:
         raise ModelError(
-            f"{halves[0]} cannot be stored for this {adapter.family} model: no module's output is what the stream "
-            "gains. Leave out --sites, and it is derived from the stream."
+            f"{halves[0]} cannot be stored for this {adapter.family} model: for attention or for the MLP, no "
+            "one module's output is what the stream gains. Leave out --sites, and it is derived from the stream."
         )
     if not abilities.packs and not adapter.is_tiny:
         reason = (

@@ -16,7 +16,7 @@ from ...system.atomic import write_sealed
 from ...system.errors import InputError, StoreError
 from ...system.terminal import format_bytes, progress, say, track
 from ..disk.identity import Identity
-from ..disk.layout import MANIFEST, OMITTED, ensure_file, group_json
+from ..disk.layout import MANIFEST, OMITTED, ensure_file, group_json, require_distinct_names
 from ..disk.results import RECORD
 from ..runs import Run
 from ..stores import Store, StoreLike, open_store

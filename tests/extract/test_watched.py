@@ -9,12 +9,13 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from midstream.analyze import attribute
 from midstream.extract import extract
 from midstream.extract.model import cpu
 from midstream.extract.model.adapters import TextAdapter
 from midstream.extract.model.survey import survey
-from midstream.intervene import editing
-from midstream.schemas import ModelError
+from midstream.intervene import editing, run_edits
+from midstream.schemas import Edit, InputError, ModelError
 from support import models
 from support.any_family import PROMPTS, check_run, extract_and_check
 from support.shrinking import tiny_model
@@ -48,6 +49,24 @@ def test_gemma_4_with_layer_scales_shared_keys_and_experts(tmp_path, capsys):
     assert run.manifest.checks["skipping"] is None
     run.activations("mlp_out", 0)
     assert "also scales the stream" in capsys.readouterr().err
+    edit = Edit(site="mlp_out", layer=1, at="last", operation="set", values=torch.zeros(64).numpy())
+    with pytest.raises(ModelError, match="mlp_out cannot be edited"):
+        run_edits(run, [(0, [edit])])
+    with pytest.raises(ModelError, match="mlp_out cannot be edited"), editing(model, edit):
+        pass
+    with pytest.raises(InputError, match="scale the stream"):
+        attribute(run, target="answer")
+
+
+def test_heads_are_had_in_those_layers_that_have_them(tmp_path):
+    model, ids = tiny_model("lfm2"), torch.tensor([[5, 6, 7]])
+    with pytest.raises(ModelError, match="in layer 0.*--layers 1,3"):
+        run_of(model, tmp_path, sites="z")
+    assert run_of(model, tmp_path, sites="z", layers="1,3").activations("z", 3).values.any()
+    with editing(model, Edit(site="z", layer=1, at="all", operation="set", values=torch.zeros(64).numpy())):
+        edited = model(ids).logits
+    model.model.layers[1].self_attn.out_proj.weight.data *= 0
+    assert torch.allclose(edited, model(ids).logits, atol=1e-5)
 
 
 @pytest.mark.parametrize("fault", ["slot", "length"])
