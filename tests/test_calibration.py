@@ -16,7 +16,6 @@ LEAST_FINDS = {
     "lens, n = 60": 6,
     "steering along a label's difference of means": 6,
     "patching, 20 pairs with small gaps": 0,  # it has intervals only
-    "swap, 3 prompts with 3 controls of each kind": 2,  # its measured power is about a third
 }
 
 

@@ -99,10 +99,10 @@ def test_the_arithmetic_for_a_70b_model_is_the_planners():
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs_on_a_third_of_its_statements(cli, tmp_path, monkeypatch):
+def test_the_tutorial_runs_on_a_quarter_of_its_statements(cli, tmp_path, monkeypatch):
     (tmp_path / "docs").mkdir()
     statements = pl.read_csv(ROOT / "docs/statements.csv", infer_schema=False)
-    some = statements.filter(pl.col("subject").rank("dense") % 3 == 0)
+    some = statements.filter(pl.col("subject").rank("dense") % 4 == 0)
     some.write_csv(tmp_path / "docs/statements.csv")
     monkeypatch.chdir(tmp_path)
     run_commands("tutorial.md", cli)

@@ -89,6 +89,6 @@ def require_wide_weights(adapter: Adapter) -> None:
         weight.is_floating_point() and weight.element_size() == 1 for weight in adapter.model.parameters()
     ):
         raise ModelError(
-            "The model has FP8 weights, which lose their scales in the float32 that checks and edits are "
+            "The model has FP8 weights, which lose their scales in the float32 that edits and heads are "
             "computed in. Name its checkpoint, and midstream loads it dequantised."
         )

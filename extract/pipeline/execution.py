@@ -51,7 +51,8 @@ def execute(job: Job) -> None:
     except OSError as error:
         raise _cannot_write(job, error) from None
     with job.model.running() as adapter:
-        require_wide_weights(adapter)
+        if job.inner:  # its projections would be copied without their scales
+            require_wide_weights(adapter)
         if not adapter.can_take(job.corpus.highest_tokens()):
             raise InputError(
                 "The tokenizer has tokens that the model has no embedding for. Is it the model's own?"

@@ -181,7 +181,7 @@ def test_an_fp8_checkpoint_is_dequantised_with_no_kernel_from_the_hub(tmp_path, 
 
     plain.model.layers[0].mlp.up_proj.to(torch.float8_e4m3fn)
     with pytest.raises(ModelError, match="FP8 weights"):
-        run_of(plain, tmp_path, run="in-memory")
+        run_of(plain, tmp_path, run="in-memory", sites="z")
 
 
 def test_an_mxfp4_checkpoint_is_dequantised(tmp_path):
