@@ -123,8 +123,8 @@ def test_cached_generation_under_an_edit_equals_rerunning_the_whole_prompt(famil
         for i, (_, at, strength) in enumerate(cases)
     ]
     with engine_of(model) as checked:
-        expected = Abilities(packs=family not in models.UNPACKED, caches=True, exact=True)
-        assert replace(checked.abilities, most_packed=None) == expected
+        able = Abilities(packs=family not in models.UNPACKED, caches=True, exact=True)
+        assert replace(checked.abilities, most_packed=None) == able
         ways = [(False, True, False), (False, True, True), (False, False, False)]
         for packed, caches, as_on_a_gpu in ways + ([(True, True, False)] if checked.abilities.packs else []):
             monkeypatch.setattr(batches, "runs_ahead", lambda _, answer=as_on_a_gpu: answer)
