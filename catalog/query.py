@@ -33,38 +33,34 @@ def run_query(connection: duckdb.DuckDBPyConnection, query: str, tables: Iterabl
 
 def keep_where(connection: duckdb.DuckDBPyConnection, frame: pl.DataFrame, condition: str) -> pl.Series:
     """For each line of `frame`, whether a SQL condition is true of it."""
-    connection.register("_samples", frame.with_row_index("_line"))
-    query = f"select _line, (\n{condition}\n) as _keep from _samples"
-    try:
-        if len(connection.extract_statements(query)) != 1:
-            raise InputError(f"The condition {condition!r} must be one SQL expression.")
-        result = _fetch(connection, query)
-    except (duckdb.Error, OSError) as error:
-        raise InputError(
-            f"Cannot use the condition {condition!r}: {_line(error, 0)}\n"
-            f"The columns are: {', '.join(frame.columns)}."
-        ) from None
+    result = _for_lines(connection, frame, f"(\n{condition}\n) as _keep", f"condition {condition!r}")
     if result.schema.get("_keep") != pl.Boolean or result.height != frame.height:
         raise InputError(f"The condition {condition!r} must be true or false, as in: {condition} = 1")
-    return result.sort("_line")["_keep"].fill_null(False)
+    return result["_keep"].fill_null(False)
 
 
 def compute(connection: duckdb.DuckDBPyConnection, frame: pl.DataFrame, expressions: str) -> pl.DataFrame:
     """A column for each of some SQL expressions, with a line for each of `frame`."""
+    result = _for_lines(connection, frame, expressions, f"expression {expressions!r}")
+    if result.height != frame.height:
+        raise InputError(f"{expressions!r} must give one value for each line.")
+    return pl.DataFrame(list(map(_plain_integers, result.get_columns())))
+
+
+def _for_lines(
+    connection: duckdb.DuckDBPyConnection, frame: pl.DataFrame, columns: str, what: str
+) -> pl.DataFrame:
     connection.register("_samples", frame.with_row_index("_line"))
-    query = f"select _line,\n{expressions}\nfrom _samples"
+    query = f"select _line,\n{columns}\nfrom _samples"
     try:
         if len(connection.extract_statements(query)) != 1:
-            raise InputError(f"{expressions!r} must be SQL expressions, and no statement.")
-        result = _fetch(connection, query)
+            raise InputError(f"The {what} must be one SQL expression.")
+        return _fetch(connection, query).sort("_line").drop("_line")
     except (duckdb.Error, OSError) as error:
         kind = UnknownColumn if isinstance(error, duckdb.BinderException) else InputError
         raise kind(
-            f"Cannot compute {expressions!r}: {_line(error, 0)}\nThe columns are: {', '.join(frame.columns)}."
+            f"Cannot use the {what}: {_line(error, 0)}\nThe columns are: {', '.join(frame.columns)}."
         ) from None
-    if result.height != frame.height:
-        raise InputError(f"{expressions!r} must give one value for each line.")
-    return pl.DataFrame(list(map(_plain_integers, result.sort("_line").drop("_line").get_columns())))
 
 
 def _fetch(connection: duckdb.DuckDBPyConnection, query: str) -> pl.DataFrame:
