@@ -115,9 +115,12 @@ class Catalog:
     def analyses(self, runs: Sequence[RunFiles] | None = None) -> list[Saved]:
         """The saved analyses of the current runs. Those of a run or a label that was replaced are left out."""
         found = self.all_analyses(self.all_run_files() if runs is None else runs)
-        lenders = {saved.record.labels_of or saved.record.run for saved in found} & set(self.runs)
-        known = {run.name: run for run in runs or ()}
-        added = {name: self.added_to(known.get(name) or self.run_files(name)) for name in lenders}
+        labels, known = self.label_records(skip_damaged=False), {run.name: run for run in runs or ()}
+        lenders = {saved.record.labels_of or saved.record.run for saved in found}
+        labelled = lenders & {saved.record.run for saved in labels} & set(self.runs)
+        added = {
+            name: Added(_of_runs(labels, [known.get(name) or self.run_files(name)])) for name in labelled
+        }
         return [
             saved
             for saved in found

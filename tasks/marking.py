@@ -160,3 +160,10 @@ class MarkRule:
             return []
         spans, words = _occurrences(text, reply)
         return spans if unicodedata.east_asian_width(text[-1]) == "W" else words
+
+
+def parse_rules(texts: Sequence[str]) -> list[MarkRule]:
+    rules = [MarkRule.parse(text) for text in texts]
+    if len({rule.name for rule in rules}) < len(rules):
+        raise InputError("Two marks have the same name.")
+    return rules

@@ -16,7 +16,7 @@ from ..system.errors import InputError, require_at_least
 from .answers import Answers
 from .base import Labels, Task
 from .judging import judge_words
-from .marking import MarkRule, listed_marks
+from .marking import MarkRule, listed_marks, parse_rules
 from .readers.files import read_source, uncompressed
 from .readers.records import TEXT_COLUMNS, Reading, sample_keys
 from .tagging import WORD_COLUMNS
@@ -58,9 +58,7 @@ class Prompts(Task):
         if shots and not answer_column:
             raise InputError("--shots puts examples with their answers first, so it needs --answer-column.")
         marks = listed_marks(mark)
-        self.rules = [MarkRule.parse(text) for text in marks]
-        if len({rule.name for rule in self.rules}) < len(self.rules):
-            raise InputError("Two marks have the same name.")
+        self.rules = parse_rules(marks)
         reading = Reading(
             Wording.wanted(text_column, template, words),
             (*TEXT_COLUMNS, *ID_COLUMNS, *WORD_COLUMNS),

@@ -112,9 +112,10 @@ class Result:
         """
         store, cautions, digests = run.store, run.cautions(reads), run.additions.digests
         groups = {"groups": " ".join(run.manifest.task.groups.values())}
-        used = mentioned(params | groups, run.label_names())
+        names = run.label_names()
+        used = mentioned(params | groups, names)
         if cls.marks_option and not params.get(cls.marks_option):
-            used += [name for name in run.label_names() if name.startswith(MARK)]
+            used += [name for name in names if name.startswith(MARK)]
         added = {name: digests[name] for name in used if name in digests}
         added |= {
             name: digest_of(values.to_frame())

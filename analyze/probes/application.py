@@ -36,13 +36,16 @@ from .scoresheet import Scored, Scoresheet, with_p_values
 from .solvers.fits import Fit
 from .solvers.logistic import NEVER
 
+SavedProbe = Annotated[ProbeResult | str, Flag("A saved probe's analysis_id.", "ID")]
+ProbesMarks = Annotated[Names | None, Flag("Marks. Default: the probe's own.", "MARKS", listed=True)]
+
 
 @analysis
 def apply_probe(
     run: Run,
     *,
-    probe: Annotated[ProbeResult | str, Flag("A saved probe's analysis_id.", "ID")],
-    at: Annotated[Names | None, Flag("Marks. Default: the probe's own.", "MARKS", listed=True)] = None,
+    probe: SavedProbe,
+    at: ProbesMarks = None,
     where: o.Where = None,
     recompute: o.Recompute = False,
 ) -> ProbeResult:

@@ -19,8 +19,8 @@ from ..model.attention import ungrouped
 from ..model.devices import to_device
 from ..model.families import require_inner_site
 from ..model.inner_checks import check_inside, layers_to_check
-from ..model.precision import in_float32, replaced
-from ..model.self_checks import SHORT, SPARE_BYTES, abilities_of, check_model
+from ..model.precision import SPARE_BYTES, in_float32, replaced
+from ..model.self_checks import SHORT, abilities_of, check_model
 from ..model.surroundings import uncompiled_calls
 from .edits import edited
 from .hooks import Hooks

@@ -161,7 +161,7 @@ def wide_sharing_error(adapter: Adapter, slots: int) -> float:
     """
     length = min(slots, context_length(adapter.config) or slots)
     inputs = adapter.fixed_inputs(length + 2 * slots)
-    sequence, starts = inputs[:length], range(length, length + 2 * slots - length, length // 2)
+    sequence, starts = inputs[:length], range(length, 2 * slots, length // 2)
     others = [np.append(sequence[: length // 3], inputs[start : start + length // 2]) for start in starts]
     plain = _plain_trace(adapter, sequence, _positions(length))
     return sharing_error(adapter, [sequence], plain, others)
@@ -285,5 +285,10 @@ def abilities_of(errors: Mapping[str, float | None]) -> Abilities:
     def passed(name: str) -> bool:
         return (error := errors.get(name)) is not None and error <= TOLERANCE[name]
 
-    skips, most = "skipping" not in errors or passed("skipping"), int(errors.get("most_packed") or 0) or None
-    return Abilities(passed("sharing"), passed("decoding"), passed("halves"), skips, most)
+    return Abilities(
+        packs=passed("sharing"),
+        caches=passed("decoding"),
+        exact=passed("halves"),
+        skips="skipping" not in errors or passed("skipping"),
+        most_packed=int(errors.get("most_packed") or 0) or None,
+    )

@@ -14,8 +14,7 @@ from ...system.errors import ModelError
 from ..engine.edits import SiteEdit
 from ..engine.passes import OUTPUT, Abilities, Engine, Read
 from .adapters import Adapter
-from .precision import in_float32
-from .self_checks import SPARE_BYTES
+from .precision import SPARE_BYTES, in_float32
 
 FIXED_LENGTH = 16
 OWN_LENGTH = 48

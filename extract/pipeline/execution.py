@@ -29,10 +29,10 @@ from ..model.attention import showing_patterns
 from ..model.devices import launch_rank
 from ..model.families import needs_eager_attention
 from ..model.inner_checks import check_inside
-from ..model.precision import in_float32
+from ..model.precision import SPARE_BYTES, in_float32
 from ..model.readouts import copy_readout
 from ..model.row_check import RowCheck, StoredRows, engine_for
-from ..model.self_checks import SPARE_BYTES, abilities_of, check_model
+from ..model.self_checks import abilities_of, check_model
 from ..model.signatures import make_signature, require_wide_weights, same_signature
 from .generating import Generating
 from .job import Job

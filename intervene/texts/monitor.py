@@ -16,7 +16,7 @@ from ...schemas import options as o
 from ...schemas.examples import as_text
 from ...schemas.options import Flag
 from ...schemas.sampling import Sampling
-from ...schemas.sites import SITES, Names, Site, choose_layers, require_site, site_of
+from ...schemas.sites import SITES, Site, choose_layers, require_site, site_of
 from ...schemas.vocabulary import spell_out
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
@@ -39,8 +39,8 @@ FOR_TEXTS = (
 def apply_probe(
     run: Run,
     *,
-    probe: Annotated[ProbeResult | str, Flag("A saved probe's analysis_id.", "ID")],
-    at: Annotated[Names | None, Flag("Marks. Default: the probe's own.", "MARKS", listed=True)] = None,
+    probe: application.SavedProbe,
+    at: application.ProbesMarks = None,
     where: o.Where = None,
     prompt: Annotated[Any, Flag("New text, of which every token is scored.", "TEXT")] = None,
     prompts: o.Prompts = None,

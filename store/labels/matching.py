@@ -9,7 +9,7 @@ from ...schemas.examples import as_text
 from ...system.errors import InputError
 from ...tasks.readers.records import Records
 from .added import KEYS, keyed
-from .expressions import Tables, in_context
+from .expressions import NEXT_TOKEN, Tables, in_context
 from .own_text import OwnText
 
 ROW = "_row"
@@ -30,8 +30,9 @@ def match(
     notes: list[str],
 ) -> tuple[str, pl.DataFrame]:
     """The table that the key picks lines of; and those lines' own keys, each with the `ROW` that it matches."""
-    name = next(name for name in KEYS if set(keys.values()) <= set(in_context(tables, name).columns))
-    lines = keyed(in_context(tables, name), name)
+    contexts = ((name, in_context(tables, name)) for name in KEYS)
+    name, lines = next((name, lines) for name, lines in contexts if set(keys.values()) <= set(lines.columns))
+    lines = keyed(lines, name)
     ours, theirs = lines.select(KEYS[name]), pl.DataFrame({ROW: range(records.frame.height)})
     for place, (column, own) in enumerate(keys.items()):
         values = records.frame[column]
@@ -40,7 +41,7 @@ def match(
             values = pl.Series(
                 [own_text.as_stored(each, prompts) for each in values.cast(pl.String)], dtype=pl.String
             )
-        elif records.untyped and lines[own].dtype == pl.String and own not in ("token", "next_token"):
+        elif records.untyped and lines[own].dtype == pl.String and own not in ("token", NEXT_TOKEN):
             values = values.str.strip_chars()
         elif records.untyped and lines[own].dtype != pl.String:
             values = records.values(column, decimal, [])

@@ -9,12 +9,13 @@ import polars as pl
 from ...schemas.manifest import Analysis
 from ...schemas.tables import RESERVED, label_name
 from ...system.errors import DamageError, InputError
+from ...tasks.marking import OURS
 from ..disk.results import analysis_id, save_analysis
 from .added import KEYS, KIND, MARK, PLACES, keyed
 from .tables import LabelledRun, digest_of
 
 VERSION = 1
-OUR_MARKS = ("last", "content_end", "mean", "all", "first_generated", "last_generated")
+OUR_MARKS = (*OURS, "first_generated", "last_generated")
 GENERATED = ("continuation", "stopped", "prompt_id", "sample", "generated")
 SUMMARY = {"name": pl.String, "of": pl.String, "type": pl.String, "values": pl.Int64, "missing": pl.Int64}
 

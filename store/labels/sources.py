@@ -6,7 +6,7 @@ from typing import Any
 
 from ...schemas.examples import Mark, as_text
 from ...system.errors import InputError, require_choice
-from ...tasks.marking import MarkRule
+from ...tasks.marking import parse_rules
 from ...tasks.readers.records import nested_column
 from .added import KEYS, keyed
 from .expressions import evaluate
@@ -28,9 +28,7 @@ def from_expressions(saver: Saver, expressions: str) -> Additions:
 
 
 def from_rules(saver: Saver, texts: Sequence[str]) -> Additions:
-    rules, examples = [MarkRule.parse(text) for text in texts], saver.table("examples")
-    if len({rule.name for rule in rules}) < len(rules):
-        raise InputError("Two marks have the same name.")
+    rules, examples = parse_rules(texts), saver.table("examples")
     for column in filter(None, (rule.column for rule in rules)):
         if column not in examples.columns and (inner := nested_column(examples, column)):
             examples = examples.hstack(inner.frame)

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import chardet
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -51,6 +50,8 @@ def uncompressed(path: Path) -> Path:
 
 def decode(data: bytes, notes: list[str]) -> str:
     """Text with `\\n` for line ends. The library names no encoding for text with many control characters."""
+    import chardet
+
     encoding = (
         chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"] or "utf-8"
     )

@@ -3,9 +3,7 @@
 import re
 from typing import Any
 
-import conllu
 import numpy as np
-from conllu.exceptions import ParseException
 
 from ...system.errors import first_line
 from .records import Records, from_objects
@@ -16,6 +14,9 @@ SENTENCE = re.compile(r"(?:^[^\S\n]*\S.*\n?)+", re.MULTILINE)
 
 
 def read_treebank(text: str) -> Records:
+    import conllu
+    from conllu.exceptions import ParseException
+
     rows, lines, problems, line, reached, document = [], [], {}, 1, 0, {}
     for block in SENTENCE.finditer(text):
         line, reached = line + text.count("\n", reached, block.start()), block.start()

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from midstream.extract import extract
 from midstream.extract.pipeline import asked
 from midstream.extract.pipeline import parts as computing
-from midstream.extract.pipeline.encoder import last_token, token_spans
 from midstream.schemas import InputError
 from midstream.schemas.examples import Example
+from midstream.schemas.vocabulary import last_token, token_spans
 from midstream.store import open_store
 from midstream.tasks.arithmetic import Arithmetic
 from support import models
