@@ -11,12 +11,13 @@ from concurrent.futures import as_completed
 from pathlib import Path
 
 from loky import ProcessPoolExecutor
-from simulations import directions, edits, heads, lenses, probes, sentences
+from simulations import directions, edits, heads, lenses, probes, sentences, transfers
 from simulations.rates import HEADER, Rates
 
 from midstream.system.terminal import hushed
 
-CELLS = probes.CELLS | sentences.CELLS | lenses.CELLS | edits.CELLS | heads.CELLS | directions.CELLS
+MODULES = (probes, sentences, transfers, lenses, edits, heads, directions)
+CELLS = {name: cell for module in MODULES for name, cell in module.CELLS.items()}
 
 
 def run_cell(name: str, trials: int, seed: int) -> Rates:

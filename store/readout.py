@@ -35,21 +35,24 @@ class Readout:
     def n_tokens(self) -> int:
         return len(self.tensors["unembedding"])
 
+    @property
+    def width(self) -> int:
+        return self.tensors["unembedding"].shape[1]
+
     def __call__(self, values: np.ndarray, *, norm: bool = True) -> np.ndarray:
         """Logits (…, vocabulary) for vectors (…, width). `norm=False` leaves out the final norm."""
         return self.logits(self.normalise(values, norm=norm))
 
     def normalise(self, values: np.ndarray, *, norm: bool = True) -> np.ndarray:
         values = np.asarray(values, np.float32)
-        width = self.tensors["unembedding"].shape[1]
-        if values.shape[-1:] != (width,):
-            raise InputError(f"The readout takes vectors of width {width}, not an array of {values.shape}.")
+        if values.shape[-1:] != (self.width,):
+            raise InputError(
+                f"The readout takes vectors of width {self.width}, not an array of {values.shape}."
+            )
         if not norm or self.info.norm == "none":
             return values
-        values = self._centred(values)
-        return values / self._size(values) * self.tensors.get("norm_weight", 1) + self.tensors.get(
-            "norm_bias", 0
-        )
+        unit = self._centred(values) / self.size(values)
+        return unit * self.tensors.get("norm_weight", 1) + self.tensors.get("norm_bias", 0)
 
     def directions(self, final_nd: np.ndarray, tokens_n: np.ndarray) -> np.ndarray:
         """(n, width): what any part of a final stream adds to its token's logit is its product with this.
@@ -59,15 +62,27 @@ class Readout:
         directions = as_float32(self.tensors["unembedding"][tokens_n]) * np.float32(self.info.scale)
         if self.info.norm == "none":
             return directions
-        return self._centred(directions * self.tensors.get("norm_weight", 1)) / self._size(
-            self._centred(final_nd)
-        )
+        return self._centred(directions * self.tensors.get("norm_weight", 1)) / self.size(final_nd)
+
+    def backward(self, values: np.ndarray, logits: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """From a measure's gradient in the `logits` of some values, its gradient in those values."""
+        if cap := self.info.soft_cap:
+            slopes = slopes * (1 - np.square(logits / cap))
+        slopes = slopes @ as_float32(self.tensors["unembedding"]) * np.float32(self.info.scale)
+        if self.info.norm == "none":
+            return slopes
+        size = self.size(values)
+        unit, slopes = self._centred(values) / size, slopes * self.tensors.get("norm_weight", 1)
+        return self._centred(slopes - unit * (slopes * unit).mean(-1, keepdims=True)) / size
 
     def _centred(self, values: np.ndarray) -> np.ndarray:
         return values - values.mean(-1, keepdims=True) if self.info.norm == "layer" else values
 
-    def _size(self, centred: np.ndarray) -> np.ndarray:
-        return np.sqrt(np.square(centred).mean(-1, keepdims=True) + np.float32(self.info.eps))
+    def size(self, values: np.ndarray) -> np.ndarray:
+        """(…, 1): what the final norm divides each vector by."""
+        if self.info.norm == "none":
+            return np.ones_like(values[..., :1])
+        return np.sqrt(np.square(self._centred(values)).mean(-1, keepdims=True) + np.float32(self.info.eps))
 
     def logits(self, normalised: np.ndarray, tokens: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The logits of some tokens, or of all."""

@@ -229,6 +229,18 @@ class Run(LabelledRun):
     def has(self, site: Site) -> bool:
         return site.layer in self.layers and bool(site.terms(self._arrays))
 
+    def final_site(self, reason: str) -> Site:
+        """The last layer's output, which the run must have."""
+        final = Site("resid_post", self.manifest.model.n_layers - 1)
+        if final.layer in self.manifest.settings.layers:
+            self.choose_layers(final.layer)  # a partial copy says how to fetch it
+        if not self.has(final):
+            raise InputError(
+                f"The run {self.name!r} lacks resid_post of the last layer, {final.layer}. {reason}, so extract "
+                "with resid_post in --sites, and that layer in --layers."
+            )
+        return final
+
     def terms(self, site: Site) -> tuple[Site, ...]:
         """The array that is a site, or the two whose difference is."""
         self.choose_layers(site.layer)

@@ -13,10 +13,11 @@ from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ...system.terminal import track
 from ..common.asking import analysis
+from ..common.conclusions import Conclusion, Support
 from ..common.intervals import Jackknife, number
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import choose_samples, codes, default_group, find_examples, related, require_run
-from ..common.sentences import scope
+from ..common.sentences import highest, scope
 
 if TYPE_CHECKING:
     import altair as alt
@@ -62,6 +63,17 @@ class AttentionResult(Result):
                 f"most are {heads}; an even spread gives {rows[0]['even']:.2f}."
             )
         return " ".join(said)
+
+    def conclusion(self) -> Conclusion | None:
+        if "attention_results" not in self.tables:
+            return None
+        row = highest(self.table.partition_by("from_mark", "to_mark")[0], "attention")
+        return Conclusion(
+            Support.DESCRIBED,
+            f"Head {row['layer']}.{row['head']} attends most from `{row['from_mark']}` to `{row['to_mark']}`.",
+            f"{row['attention']:.0%}",
+            f"of its attention goes there; an even spread would give {row['even']:.0%}",
+        )
 
     def chart(self) -> "alt.TopLevelMixin":
         from .charts import attention_chart, pattern_chart

@@ -14,6 +14,7 @@ from ...store.runs import KEY, Run
 from ...system.errors import InputError, require_at_least
 from ...system.terminal import track
 from ..common.asking import analysis
+from ..common.conclusions import Conclusion, Support
 from ..common.intervals import Jackknife
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import choose_samples, drop_missing, related, require_run
@@ -65,6 +66,19 @@ class AttributionResult(Result):
                 text += f" These {verb} most directly: {', '.join(named)}."
         return text
 
+    def conclusion(self) -> Conclusion | None:
+        adding = self.largest.filter(pl.col("part") != "remainder", pl.col("logit") > 0).head(3)
+        if adding.is_empty():
+            return None
+        names, params = list(map(part_name, adding.to_dicts())), self.params
+        rival = f" rather than `{params['against']}`" if params["against"] else ""
+        return Conclusion(
+            Support.DESCRIBED,
+            f"The parts that write most directly for `{params['target']}`{rival} are {', '.join(names)}.",
+            f"{adding['logit'][0]:+.2f}",
+            f"logits come from {names[0]}; all parts together give {self.summary['logit']:+.2f}",
+        )
+
     def chart(self) -> "alt.TopLevelMixin":
         from .charts import attribution_chart
 
@@ -96,14 +110,8 @@ def attribute(
         )
     require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
     require_at_least(0, top=top)
-    kept, notes, final = run.choose_layers(layers), [], Site("resid_post", run.manifest.model.n_layers - 1)
-    if final.layer in run.manifest.settings.layers:
-        run.choose_layers(final.layer)  # a partial copy says how to fetch it
-    if not run.has(final):
-        raise InputError(
-            f"Attribution needs resid_post of the last layer, {final.layer}, for the final norm, and the run "
-            f"{run.name!r} lacks it. Extract with resid_post in --sites, and that layer in --layers."
-        )
+    kept, notes = run.choose_layers(layers), []
+    run.final_site("Attribution needs it for the final norm")
     labels = [target, against] if against else [target]
     index = drop_missing(choose_samples(run, at, where, [*labels, group]), labels, notes)
     if index["position"].null_count():

@@ -1,8 +1,9 @@
-"""What all charts share: colours, the depth axis, and saving."""
+"""What all charts share: colours, the axis of layers, and saving."""
 
 import json
 import os
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ import altair as alt
 import polars as pl
 import vl_convert
 
-from ...schemas.sites import HEAD_SITES, SITE_KINDS
+from ...schemas.sites import ALL_SITES, HEAD_SITES, SITE_KINDS
 from ...system.atomic import write_bytes
 from ...system.errors import InputError, require_choice
+from ...system.terminal import printable
 from .samples import site_keys
 
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
@@ -20,7 +22,8 @@ PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 BLUE, ORANGE, GREEN, PINK, GREY = *PALETTE[:4], PALETTE[-1]
 NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 FORMATS = ("html", "svg", "png", "pdf")
-DEPTH_TITLE = "Depth (layer n runs from n to n + 1, with attention done at n + 0.5)"
+TITLE_LETTERS, SUBTITLE_LETTERS = 80, 110
+RELATIVE_DEPTH = alt.X("x:Q", title="Relative depth (1 is the end of the last layer)")
 STEPS = {name: kind.depth for name, kind in SITE_KINDS.items()}
 
 
@@ -42,6 +45,22 @@ def with_depth(frame: pl.DataFrame) -> pl.DataFrame:
     if "head" in site_keys(frame):
         place = pl.coalesce(pl.format("{}.{} {}", "layer", "head", "site"), place)
     return frame.with_columns(depth=depth, place=place)
+
+
+def with_layer_axis(frame: pl.DataFrame) -> tuple[pl.DataFrame, alt.X]:
+    """The frame with `x`, and its axis. A layer's last site is drawn at the layer's number, and others before it."""
+    names = sorted(frame["site"].unique(), key=ALL_SITES.index)
+    last = STEPS[names[-1]]
+    x = pl.col("layer") + 0.8 * (pl.col("site").replace_strict(STEPS, return_dtype=pl.Float64) - last)
+    earlier = [name for name in names if STEPS[name] < last]
+    if earlier and frame.filter(site="resid_pre")["layer"].unique().to_list() == [0]:
+        earlier = [*earlier[1:], "the embedding"]
+    title = f"Layer ({' and '.join(name for name in names if STEPS[name] == last)}"
+    title += f"; just before it, {' or '.join(earlier)})" if earlier else ")"
+    low, high = frame.select(low=pl.min("layer"), high=pl.max("layer")).row(0)
+    axis = alt.Axis(values=list(range(low, high + 1, 1 + (high - low) // 16)), format="d")
+    scale = alt.Scale(zero=False, nice=False, padding=10)
+    return frame.with_columns(x=x.round(2)), alt.X("x:Q", title=title, axis=axis, scale=scale)
 
 
 def split_heads(frame: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -76,8 +95,12 @@ def head_map(frame: pl.DataFrame, value: str, legend: str | list[str], scale: al
     )
 
 
+def visible(token: str) -> str:
+    return printable(token).replace(" ", "·")
+
+
 def token_label(position: int, token: str) -> str:
-    return f"{position} {repr(token)[1:-1].replace(' ', '·')}"
+    return f"{position} {visible(token)}"
 
 
 def colours(names: list[Any], palette: list[str] = PALETTE) -> alt.Scale:
@@ -97,7 +120,16 @@ def tooltips(frame: pl.DataFrame, *names: str) -> list[alt.Tooltip]:
 
 
 def titled(chart: Any, title: str, subtitle: str | list[str] = "") -> Any:
-    return chart.properties(title=alt.Title(title, subtitle=subtitle, anchor="start", offset=10))
+    """Long lines are broken between words."""
+    details = [subtitle] if isinstance(subtitle, str) else subtitle
+    details = [line for each in details for line in _lines(each, SUBTITLE_LETTERS)]
+    lines = _lines(title, TITLE_LETTERS)
+    text = lines if len(lines) > 1 else title
+    return chart.properties(title=alt.Title(text, subtitle=details or "", anchor="start", offset=10))
+
+
+def _lines(text: str, letters: int) -> list[str]:
+    return textwrap.wrap(text, letters, break_long_words=False, break_on_hyphens=False)
 
 
 def script_json(value: Any) -> str:
@@ -121,7 +153,8 @@ def specification(chart: Any) -> dict[str, Any]:
 
     spec = clean(chart.to_dict(validate=False))
     # Vega-Lite would paste titles, which hold users' text, into the expressions for its ARIA labels.
-    return spec | {"config": spec.get("config", {}) | {"aria": False}}
+    config = {"aria": False, "legend": {"titleLimit": 0, "labelLimit": 320}}
+    return spec | {"config": spec.get("config", {}) | config}
 
 
 def vega_script() -> str:

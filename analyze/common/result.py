@@ -13,6 +13,7 @@ import polars as pl
 
 from ...schemas.manifest import Analysis
 from ...schemas.sites import Site
+from ...store.catalog import Catalog
 from ...store.disk.results import Saved, analysis_id, save_analysis, writing_results
 from ...store.labels.added import MARK, mentioned
 from ...store.labels.tables import digest_of
@@ -20,6 +21,7 @@ from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import DamageError, InputError, require_choice
 from ...system.terminal import caution, printable_lines
+from .conclusions import Conclusion
 
 if TYPE_CHECKING:
     import altair as alt
@@ -42,10 +44,10 @@ def fingerprint(frame: pl.DataFrame, *columns: str) -> str:
     return digest(frame.select(columns).write_ndjson().encode())
 
 
-def find_saved(run: Run, kind: str, what: str, name: str) -> Saved:
+def find_saved(store: Catalog, kind: str, what: str, name: str) -> Saved:
     """A result that the user names. One whose label has been replaced is still given, with a note."""
-    current = {each.record.id: each for each in run.store.analyses() if each.record.kind == kind}
-    for each in [] if name in current else run.store.all_analyses(run.store.all_run_files()):
+    current = {each.record.id: each for each in store.analyses() if each.record.kind == kind}
+    for each in [] if name in current else store.all_analyses(store.all_run_files()):
         if (each.record.id, each.record.kind) == (name, kind):
             caution(f"{name} was made with a label or mark that has since been replaced.")
             return each
@@ -165,7 +167,7 @@ class Result:
             if not isinstance(wanted, cls) or len(wanted.saved) > 1:
                 raise InputError(f"This needs the result of {cls.kind} on one run.")
             return wanted
-        return cls([find_saved(run, cls.kind, cls.kind, wanted)])
+        return cls([find_saved(run.store, cls.kind, cls.kind, wanted)])
 
     @property
     def tables(self) -> list[str]:
@@ -194,8 +196,16 @@ class Result:
         """What it shows, computed from its tables."""
         return None
 
+    def conclusion(self) -> Conclusion | None:
+        """The same in plain words. A result that has none is in a report's details only."""
+        return None
+
     def chart(self) -> "alt.TopLevelMixin":
         raise NotImplementedError
+
+    def lead_chart(self) -> "alt.TopLevelMixin":
+        """The part of the chart that shows its conclusion."""
+        return self.chart()
 
     def save_chart(self, path: str | os.PathLike[str]) -> None:
         """Write the chart as .html (which works offline), .svg, .png or .pdf."""

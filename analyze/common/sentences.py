@@ -14,8 +14,22 @@ def p_text(p_value: float) -> str:
     return f"p = {p_value:.2g}"
 
 
+def last_words(text: str, most: int) -> str:
+    """The end of a text in at most `most` characters, from the start of a word if there is one."""
+    if len(text) <= most:
+        return text
+    _, space, words = text[-most:].partition(" ")
+    return "…" + (words if space and words.strip() else text[1 - most :])
+
+
 def figure(value: float | None, form: str = ".2f") -> str:
     return "none" if value is None else format(value, f"z{form}")
+
+
+def span(values: pl.Series, form: str = ".2f") -> str:
+    """From the least to the greatest, or the one figure that they all have."""
+    ordered = values.drop_nulls().sort().to_list() or [None]
+    return " to ".join(dict.fromkeys(figure(end, form) for end in (ordered[0], ordered[-1])))
 
 
 def with_interval(row: dict[str, Any], column: str = "score", form: str = ".2f") -> str:

@@ -58,7 +58,7 @@ class Subspaces:
         if isinstance(wanted, Result) and wanted.kind == "align":
             saved = wanted.saved[0]
         else:
-            saved = find_saved(run, "align", "result of align", name)
+            saved = find_saved(run.store, "align", "result of align", name)
         found = cls(saved, rank or None)
         if (width := len(next(iter(found.arrays.values())))) != run.width:
             raise InputError(f"The subspace has width {width}, and the model has width {run.width}.")

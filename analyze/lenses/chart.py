@@ -1,4 +1,4 @@
-"""The lens's charts: detection by depth, first appearances, and one example's top tokens."""
+"""The lens's charts: detection by layer, first appearances and log-probabilities."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ import polars as pl
 
 from ..common.drawing import (
     BLUE,
-    DEPTH_TITLE,
     GREEN,
     GREY,
     ORANGE,
@@ -18,7 +17,7 @@ from ..common.drawing import (
     split_heads,
     titled,
     tooltips,
-    with_depth,
+    with_layer_axis,
 )
 from ..common.samples import BY, with_own_by
 from ..common.sentences import figure
@@ -27,7 +26,9 @@ MAX_PANELS = 6
 SHADES = {"share": BLUE, "shuffled": GREY, "decoy": ORANGE, "every": PINK}
 
 
-def lens_chart(detection: pl.DataFrame, first: pl.DataFrame, params: dict[str, Any]) -> Any:
+def lens_chart(
+    detection: pl.DataFrame, first: pl.DataFrame, logprobs: pl.DataFrame | None, params: dict[str, Any]
+) -> Any:
     by = params["by"]
     detection = with_own_by(detection, by)
     parts = {"": detection}
@@ -39,7 +40,7 @@ def lens_chart(detection: pl.DataFrame, first: pl.DataFrame, params: dict[str, A
     rows = [
         alt.hconcat(
             *(
-                _detection(each, params, f"Top {within}{name}")
+                detection_chart(each, params, f"Top {within}{name}")
                 for (within,), each in part.partition_by("within", as_dict=True).items()
             )
         )
@@ -58,20 +59,27 @@ def lens_chart(detection: pl.DataFrame, first: pl.DataFrame, params: dict[str, A
                 )
             ),
         )
+    if logprobs is not None and logprobs["n"][0] and (whole := split_heads(logprobs)[0]).height:
+        rows.append(alt.hconcat(_logprobs(whole, params)))
     chart = alt.vconcat(*rows).resolve_scale(color="independent", strokeDash="independent")
     subtitle = "Each head's output, decoded alone"
     if split_heads(detection)[0].height:
-        subtitle = f"{DEPTH_TITLE}; bands are 95% intervals"
+        subtitle = "Bands are 95% intervals"
     if params["where"]:
         subtitle += f"; where {params['where']}"
-    return titled(chart, f"Logit lens for {params['target']} at {params['at']}", subtitle)
+    if by and (values := detection.filter(~pl.col("pooled"))[BY].n_unique()) > MAX_PANELS:
+        subtitle += f"; the first {MAX_PANELS} of {values} values of {by}"
+    if params.get("tuned"):
+        subtitle += "; this lens is trained to foresee the output"
+    name = "Tuned lens" if params.get("tuned") else "Logit lens"
+    return titled(chart, f"{name} for {params['target']} at {params['at']}", subtitle)
 
 
-def _detection(frame: pl.DataFrame, params: dict[str, Any], title: str) -> Any:
+def detection_chart(frame: pl.DataFrame, params: dict[str, Any], title: str) -> Any:
     whole, heads = split_heads(frame)
     if heads.is_empty():
-        return _by_depth(whole, params, title)
-    panels = [_by_depth(whole, params, title)] if whole.height else []
+        return _by_layer(whole, params, title)
+    panels = [_by_layer(whole, params, title)] if whole.height else []
     scale = alt.Scale(scheme="viridis", domain=[0, 1])
     for (site,), part in heads.partition_by("site", as_dict=True).items():
         panel = head_map(part, "share", "Share of samples", scale, "detected", "n", "shuffled", "decoy")
@@ -80,24 +88,23 @@ def _detection(frame: pl.DataFrame, params: dict[str, Any], title: str) -> Any:
     return alt.vconcat(*panels).resolve_scale(color="independent")
 
 
-def _by_depth(frame: pl.DataFrame, params: dict[str, Any], title: str) -> Any:
+def _by_layer(frame: pl.DataFrame, params: dict[str, Any], title: str) -> Any:
     names = {
         "share": "target",
         "shuffled": "shuffled targets",
         **({"decoy": f"decoy: {params['against']}"} if params["against"] else {}),
     }
     tips = ("site", "layer", "detected", "n", "share", "ci_low", "ci_high", "shuffled", "decoy")
-    frame, extra = with_depth(frame), []
+    (frame, x), extra = with_layer_axis(frame), []
     if "own_output" in frame.columns and frame["own_output"].sum():
         names["every"], extra = "with its own output", ["every"]
         frame = frame.with_columns(
             every=(pl.col("detected") + pl.col("own_output")) / (pl.col("n") + pl.col("n_own_output"))
         )
-    frame = frame.select(*tips, *extra, "depth")
+    frame = frame.select(*tips, *extra, "x")
     long = pl.concat(
         frame.with_columns(series=pl.lit(name), value=pl.col(column)) for column, name in names.items()
     )
-    x = alt.X("depth:Q", title="Depth", scale=alt.Scale(zero=False, nice=False))
     y = {"title": "Share of samples", "axis": alt.Axis(format="%")}
     colour = alt.Color(
         "series:N", title=None, scale=colours(list(names.values()), [SHADES[each] for each in names])
@@ -140,35 +147,24 @@ def _first(frame: pl.DataFrame, within: int, detection: pl.DataFrame) -> Any:
     )
 
 
-def grid_chart(grid: pl.DataFrame) -> Any:
-    panels = []
-    for part in grid.partition_by("example_id", "position")[:MAX_PANELS]:
-        shown = pl.col("token").map_elements(lambda text: repr(text)[1:-1].replace(" ", "·"), pl.String)
-        frame = with_depth(part).select("place", "rank", "probability", "spells", token=shown)
-        cells = chart_of(frame).encode(
-            alt.X("rank:O", title="Rank", axis=alt.Axis(orient="top", labelAngle=0)),
-            alt.Y(
-                "place:O", title="Layer and site", sort=frame["place"].unique(maintain_order=True).to_list()
-            ),
-            tooltip=tooltips(frame, *frame.columns),
+def _logprobs(table: pl.DataFrame, params: dict[str, Any]) -> Any:
+    frame, x = with_layer_axis(table)
+    names = {"target": "target", "shuffled": "shuffled targets", "decoy": f"decoy: {params['against']}"}
+    names = {column: name for column, name in names.items() if column in frame.columns}
+    long = pl.concat(
+        frame.select("x", "site", "layer", series=pl.lit(name), value=column)
+        for column, name in names.items()
+    )
+    chart = (
+        chart_of(long)
+        .mark_line(point=alt.OverlayMarkDef(size=12))
+        .encode(
+            x,
+            alt.Y("value:Q", title="Mean log-probability"),
+            alt.Color("series:N", title=None, scale=colours(list(names.values()), [BLUE, GREY, ORANGE])),
+            tooltip=tooltips(long, "series", "site", "layer", "value"),
         )
-        shade = cells.mark_rect().encode(
-            alt.Color(
-                "probability:Q",
-                title="Probability",
-                scale=alt.Scale(range=["#ffffff", "#56B4E9"], domain=[0, 1], interpolate="rgb"),
-            )
-        )
-        marked = cells.transform_filter("datum.spells != ''").mark_rect(
-            fill=None, stroke=ORANGE, strokeWidth=1.5
-        )
-        text = cells.mark_text(limit=66, fontSize=10).encode(text="token:N")
-        panel = alt.layer(shade, marked, text).properties(width=alt.Step(70), height=alt.Step(15))
-        panels.append(
-            titled(
-                panel,
-                repr(part["prompt"][0][-100:]),
-                f"Top tokens at position {part['position'][0]}; · is a space",
-            )
-        )
-    return alt.vconcat(*panels)
+    )
+    return chart.properties(
+        width=320, height=190, title=f"Over the {frame['n'][0]:,} samples that have all of these"
+    )

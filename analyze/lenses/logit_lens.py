@@ -1,6 +1,6 @@
 """`lens`: what each layer would say, through the run's own readout."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 import polars as pl
@@ -8,11 +8,11 @@ import polars as pl
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import READABLE, Site, format_numbers
-from ...store.runs import Run
+from ...store.runs import KEY, Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
 from ..common.asking import analysis
-from ..common.result import Findings, Result, fingerprint
+from ..common.result import Findings, fingerprint
 from ..common.samples import (
     choose_samples,
     default_group,
@@ -20,75 +20,13 @@ from ..common.samples import (
     related,
     require_apart_from_heads,
     require_run,
-    site_keys,
 )
-from ..common.sentences import LEVEL, figure, highest, named_site, p_text, pooled, scope, with_interval
-from .ranks import leaders, target_ranks, top_tokens
-from .spellings import Spellings
-from .tables import Sightings, count_tables, first_sites, first_table, found, rank_table
-from .targets import find_targets, texts_of
-
-if TYPE_CHECKING:
-    import altair as alt
-
-
-class LensResult(Result):
-    kind = "lens"
-    title = "Logit lens"
-    caption = (
-        "The share of samples whose target is among the top tokens at each depth. Only the gap above the "
-        "shuffled targets and the decoy says that the model holds this example's value. Samples whose "
-        "target begins the model's own output are left out, but for the line that says so. The bars show where "
-        "it first appears."
-    )
-    order = 1
-    about = "target"
-    version = 3
-    shown = ("lens_detection", "lens_summary", "lens_grid")
-
-    def displays(self) -> list[pl.DataFrame]:
-        if "lens_grid" not in self.tables:
-            return super().displays()
-        cells = self.table.with_columns(pl.col("token").map_elements(repr, pl.String))
-        return [cells.pivot("rank", index=["example_id", "position", *site_keys(cells)], values="token")]
-
-    def sentence(self) -> str | None:
-        if "lens_summary" not in self.tables:
-            return None
-        rows = {row["targets"]: row for row in pooled(self["lens_summary"]).filter(within=1).to_dicts()}
-        own, target = rows["target"], self.params["target"]
-        if not own["n"]:
-            return f"In every sample{scope(self.params)}, {target} begins the model's own output."
-        decoy = f", decoy {figure(rows['decoy']['share'], '.0%')}" if "decoy" in rows else ""
-        place = "head" if "head" in site_keys(self.table) else "layer"
-        text = (
-            f"The lens puts {target} on top in some {place} for {own['detected']:,} of {own['n']:,} "
-            f"samples{scope(self.params)}: {with_interval(own, 'share', '.0%')}; shuffled targets "
-            f"{figure(rows['shuffled']['share'], '.0%')}{decoy}."
-        )
-        if (p_value := own.get("p_value")) is None:
-            text += " That is not tested."
-        elif p_value > LEVEL:
-            text += f" That is not distinguishable from shuffled targets ({p_text(p_value)})."
-        else:
-            text += f" That is more than shuffled targets give ({p_text(p_value)})."
-            if own.get("mlp") is not None:
-                text += f" An MLP brings it there in {own['mlp'] / own['detected']:.0%} of those."
-        if own["detected"] and "head" in site_keys(self.table):
-            best = highest(pooled(self.table).filter(within=1), "detected")
-            text += f" No site has more hits than {named_site(best)}, with {best['detected']:,}."
-        if own.get("own_output"):
-            text += (
-                f" Not counted: {own['own_output']:,} hits whose token also begins the model's own output."
-            )
-        return text
-
-    def chart(self) -> "alt.TopLevelMixin":
-        from .chart import grid_chart, lens_chart
-
-        if "lens_grid" in self.tables:
-            return grid_chart(self.table)
-        return lens_chart(self.table, self["lens_first"], self.params)
+from .grid import Normalised, grid_table
+from .ranks import leaders, target_ranks
+from .result import LensResult
+from .tables import Sightings, count_tables, first_sites, first_table, found, logprob_table, rank_table
+from .targets import find_targets
+from .tuned_result import TunedResult
 
 
 @analysis
@@ -110,96 +48,106 @@ def lens(
     example: o.ExampleIds = None,
     prompt: o.Prompt = None,
     norm: Annotated[bool, Flag("Apply the final norm.")] = True,
+    tuned: Annotated[
+        Any, Flag("Use a lens that tune-lens saved, here or in another store.", "[STORE:]ID")
+    ] = None,
     seed: o.Seed = 0,
     recompute: o.Recompute = False,
 ) -> LensResult:
     """Rank a label's value among all tokens at each layer, beside shuffled targets and a decoy.
 
-    With `example` or `prompt`, gives that example's top tokens by layer instead, and marks any that spell
-    `target` or `against`. docs/lens.md describes each option.
+    With `example` or `prompt`, gives that example's top tokens by layer instead, or with `at="all"` by layer and
+    position, and marks any that spell `target` or `against`. docs/lens.md describes each option.
     """
     require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
     require_choice("match", match, ("whole", "first-token"))
     require_at_least(1, top_k=top_k)
     if target is None and example is None and prompt is None:
         raise InputError("The lens needs a --target label to look for, or an --example or --prompt to show.")
-    kept = run.choose_layers(layers)
-    sites = run.choose_sites(sites or (None if heads is None else "head_out"))
-    chosen = run.sweep_heads(sites, kept, heads, [name for name in READABLE if name != "pattern"])
+    if tuned is not None and (heads is not None or not norm):
+        raise InputError(
+            "A tuned lens takes the stream through the final norm: no --heads, and no --no-norm."
+        )
+    if translators := None if tuned is None else TunedResult.for_run(run, tuned):
+        chosen = translators.sweep(run, sites, layers)
+        kept = sorted({site.layer for site in chosen})
+    else:
+        kept, sites = (
+            run.choose_layers(layers),
+            run.choose_sites(sites or (None if heads is None else "head_out")),
+        )
+        chosen = run.sweep_heads(sites, kept, heads, [name for name in READABLE if name != "pattern"])
     require_apart_from_heads(by, chosen)
-    if not sites:  # after a gap in the layers, a target may have arrived earlier
+    attributed = not sites and not translators
+    if attributed:  # after a gap in the layers, a target may have arrived earlier
         gaps = [Site("resid_pre", layer) for layer in kept if layer and layer - 1 not in kept]
         chosen = sorted(chosen + gaps, key=lambda site: site.order)
     index = choose_samples(run, at, where, [target, against, by, group])
-    params = saved_arguments(lens, locals(), apart=("example", "prompt", "exact", "by", "group", "seed"))
-    params["layers"] = format_numbers(kept)
-    if example is not None or prompt is not None:
+    apart = ("example", "prompt", "exact", "by", "group", "seed", "tuned")
+    params = saved_arguments(lens, locals(), apart) | {"layers": format_numbers(kept)}
+    if translators:
+        params["tuned"] = translators.id
+    if of_examples := example is not None or prompt is not None:
         ids = find_examples(run, example, prompt)
         if (index := index.filter(pl.col("example_id").is_in(ids))).is_empty():
             raise InputError(
                 f"Example {format_numbers(ids)} has no sample at these marks that passes --where."
             )
         params["example"] = format_numbers(ids)
-        compute = _grid
     else:
         params |= {"exact": exact, "by": by, "group": group, "seed": seed}
-        compute = _detect
-    reads = chosen
-    if not sites and compute is _detect:  # it also decodes what each half of a layer added
-        reads = chosen + run.sweep("attn_out,mlp_out", kept)
-    key = fingerprint(index, "example_id", "position")
-    return LensResult.obtain(
-        run, params, key, lambda: compute(run, index, chosen, params), recompute, reads
-    ).announce()
 
+    def normalised(site: Site, samples: pl.DataFrame) -> np.ndarray:
+        values = run.added(site, samples)
+        return run.readout.normalise(
+            translators.translate(values, *site) if translators else values, norm=norm
+        )
 
-def _grid(run: Run, index: pl.DataFrame, sites: list[Site], params: dict[str, Any]) -> Findings:
-    readout = run.readout
-    spellings, k = Spellings(run.tokenizer, readout.n_tokens), min(params["top_k"], readout.n_tokens)
-    values = np.concatenate([run.added(site, index) for site in track(sites, "Reading")])
-    tokens, probabilities = top_tokens(readout, readout.normalise(values, norm=params["norm"]), k)
-    labels = {name: texts_of(index[name]) for name in (params["target"], params["against"]) if name}
-    known = spellings.of(
-        (text for texts in labels.values() for text in texts if text), params["match"] != "whole"
-    )
-    samples = index.select("example_id", "position", "prompt").to_dicts()
-    lines = []
-    for row, (best, chances) in enumerate(zip(tokens.tolist(), probabilities.tolist(), strict=True)):
-        site, line = sites[row // index.height], row % index.height
-        for rank, (token, probability) in enumerate(zip(best, chances, strict=True), 1):
-            spelled = [name for name, texts in labels.items() if token in known.get(texts[line] or "", ())]
-            place = site.columns | {"rank": rank, "token_id": token}
-            lines.append(
-                samples[line]
-                | place
-                | {"token": spellings.texts[token], "probability": probability, "spells": ", ".join(spelled)}
+    def compute() -> Findings:
+        if of_examples:
+            labels, samples = (
+                list(filter(None, (target, against))),
+                index.unique(KEY, keep="first", maintain_order=True),
             )
-    return Findings({"lens_grid": pl.DataFrame(lines, infer_schema_length=None)})
+            table = grid_table(run, samples, chosen, normalised, top_k, labels, match != "whole")
+            findings = Findings({"lens_grid": table})
+        else:
+            findings = _detect(run, index, chosen, normalised, attributed, params)
+        if translators:
+            findings.notes += translators.cautions(run)
+        return findings
+
+    # Where it says which half of a layer brought a target, it also decodes what each half added.
+    reads = chosen + run.sweep("attn_out,mlp_out", kept) if attributed and not of_examples else chosen
+    key: Any = fingerprint(index, "example_id", "position")
+    if of_examples or exact or match != "whole":  # an earlier release saved less for these
+        key = [key, "in full"]
+    return LensResult.obtain(run, params, key, compute, recompute, reads).announce()
 
 
-def _detect(run: Run, chosen: pl.DataFrame, sites: list[Site], params: dict[str, Any]) -> Findings:
+def _detect(
+    run: Run,
+    chosen: pl.DataFrame,
+    sites: list[Site],
+    normalised: Normalised,
+    attributed: bool,
+    params: dict[str, Any],
+) -> Findings:
     notes: list[str] = []
     targets = find_targets(run, chosen, params, notes)
     index, names, tokens = targets.index, targets.names, targets.tokens
     readout, top_k = run.readout, params["top_k"]
 
-    def rank(
-        site: Site, samples: pl.DataFrame, wanted: np.ndarray, k: int | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        return target_ranks(
-            readout, readout.normalise(run.values(site, samples), norm=params["norm"]), wanted, k
-        )
-
     swept, candidates = [], targets.candidates
     for site in track(sites, f"Lens on {run.name}"):
-        normalised = readout.normalise(run.added(site, index), norm=params["norm"])
-        found_here = target_ranks(readout, normalised, tokens, None if params["exact"] else top_k)
-        swept.append((*found_here, leaders(readout, normalised, candidates)))
+        rows = normalised(site, index)
+        found_here = target_ranks(readout, rows, tokens, None if params["exact"] else top_k)
+        swept.append((*found_here, leaders(readout, rows, candidates)))
     ranks, logprobs, on_top = (np.stack(each) for each in zip(*swept, strict=True))
     firsts = {within: first_sites(ranks, within) for within in dict.fromkeys((1, top_k))}
 
     alone = None
-    if not params["sites"]:  # in the layer where a target first appears, decode what each half added
+    if attributed:  # in the layer where a target first appears, decode what each half added
         alone = np.zeros((len(firsts), 2, *tokens.shape[:2]), bool)
         layer_of = np.array([-1 if site.name == "resid_pre" else site.layer for site in sites] + [-1])
         first_layers = np.stack([layer_of[first] for first in firsts.values()])
@@ -208,9 +156,10 @@ def _detect(run: Run, chosen: pl.DataFrame, sites: list[Site], params: dict[str,
                 here = first_layers[t] == layer
                 lines = np.flatnonzero(here.any(1))
                 for half, name in enumerate(("attn_out", "mlp_out") if len(lines) else ()):
-                    own = rank(
-                        Site(name, layer), index[lines], np.where(here[..., None], tokens, -1)[lines], within
-                    )[0]
+                    wanted = np.where(here[..., None], tokens, -1)[lines]
+                    own = target_ranks(readout, normalised(Site(name, layer), index[lines]), wanted, within)[
+                        0
+                    ]
                     alone[t, half, lines] |= found(own, within)
 
     group = params["group"] or default_group(run, params["at"]) or "example_id"
@@ -231,6 +180,8 @@ def _detect(run: Run, chosen: pl.DataFrame, sites: list[Site], params: dict[str,
         "lens_results": rank_table(index, sites, ranks, logprobs, names),
         "lens_first": first.drop("_line"),
     }
+    if params["exact"]:
+        tables["lens_logprobs"] = logprob_table(targets, sites, logprobs)
     if run.manifest.model.parallel:
         notes.append("Attention and MLP run in parallel in this model: the MLP never saw resid_mid.")
     return Findings(

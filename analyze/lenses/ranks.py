@@ -87,13 +87,13 @@ class Ceilings:
 def target_ranks(
     readout: Readout, normalised: np.ndarray, tokens: np.ndarray, top_k: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ranks (n, sets) from 1, and the log-probability of all the first set's spellings if `top_k` is None.
+    """Ranks (n, sets) from 1, and the log-probability of all of each set's spellings if `top_k` is None.
 
     A few rows get the whole vocabulary, and their top tokens make a short list. If k tokens of that list
     beat a target, it is provably outside the top k. Any other target is near the top, where `Ceilings`
     rules out most tokens.
     """
-    ranks, logprobs = np.full(tokens.shape[:2], BEYOND), np.full(len(normalised), np.nan)
+    ranks, logprobs = np.full(tokens.shape[:2], BEYOND), np.full(tokens.shape[:2], np.nan)
     todo = tokens.max(2) >= 0
 
     def left() -> np.ndarray:
@@ -107,9 +107,8 @@ def target_ranks(
         spellings = _best(logits, tokens[lines])
         settle(lines, _above(logits, spellings))
         if top_k is None:
-            logprobs[lines] = np.logaddexp.reduce(spellings[:, 0], axis=1) - np.asarray(
-                logsumexp(logits, axis=1)
-            )
+            found = np.logaddexp.reduce(spellings, axis=2) - logsumexp(logits, axis=1, keepdims=True)
+            logprobs[lines] = np.where(tokens[lines].max(2) >= 0, found, np.nan)
         return logits
 
     if top_k is not None and len(left()) > 2 * SEED_ROWS and 4 * top_k < readout.n_tokens:

@@ -1,6 +1,6 @@
 """The tokens that spell a label's value."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -43,12 +43,13 @@ class Spellings:
         starts = (next((token for token in ids if self.texts[token].strip()), None) for ids in encodings)
         return sorted({token for token in starts if token is not None})
 
+    def length(self, text: str) -> int:
+        """How many tokens it takes at the least."""
+        if self.single(text):
+            return 1
+        return min(len(self.tokenizer.encode(each, add_special_tokens=False)) for each in (text, f" {text}"))
+
     def of(self, texts: Iterable[str], first_token: bool) -> dict[str, list[int]]:
-        """The tokens of each text that can be scored. A first token must belong to one text only."""
-        singles = {text: self.single(text) for text in set(texts)}
-        firsts = {text: self.first(text) for text, tokens in singles.items() if first_token and not tokens}
-        owners = Counter(token for tokens in [*singles.values(), *firsts.values()] for token in tokens)
-        firsts = {
-            text: tokens for text, tokens in firsts.items() if all(owners[token] == 1 for token in tokens)
-        }
-        return {text: tokens for text, tokens in (singles | firsts).items() if tokens}
+        """The tokens of each text that can be scored."""
+        found = {text: self.single(text) or (self.first(text) if first_token else []) for text in set(texts)}
+        return {text: tokens for text, tokens in found.items() if tokens}

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from ...schemas.sites import Site
-from ..common.intervals import Jackknife, number
+from ..common.intervals import Jackknife, number, ratio
 from ..common.samples import by_column, site_table, slices
 from .ranks import BEYOND
 from .targets import Targets
@@ -30,15 +30,26 @@ def first_sites(ranks: np.ndarray, within: int) -> np.ndarray:
 def rank_table(
     index: pl.DataFrame, sites: list[Site], ranks: np.ndarray, logprobs: np.ndarray, names: list[str]
 ) -> pl.DataFrame:
-    columns = {
-        "rank" if name == "target" else f"{name}_rank": ranks[..., s].ravel() for s, name in enumerate(names)
-    }
-    places = site_table(sites)
+    places, prefixes = site_table(sites), ["" if name == "target" else f"{name}_" for name in names]
     table = places.join(index.select("example_id", "position"), how="cross", maintain_order="left_right")
     return table.select("example_id", "position", *places.columns).with_columns(
-        *(pl.Series(name, values).replace(BEYOND, None) for name, values in columns.items()),
-        logprob=pl.Series(logprobs.ravel()).fill_nan(None),
+        *(
+            pl.Series(f"{own}rank", ranks[..., s].ravel()).replace(BEYOND, None)
+            for s, own in enumerate(prefixes)
+        ),
+        *(
+            pl.Series(f"{own}logprob", logprobs[..., s].ravel()).fill_nan(None)
+            for s, own in enumerate(prefixes)
+        ),
     )
+
+
+def logprob_table(targets: Targets, sites: list[Site], logprobs: np.ndarray) -> pl.DataFrame:
+    """Each set's mean at each site, over the samples that count in all the sets."""
+    lines = (targets.tokens.max(2) >= 0).all(1) & ~targets.own.any(1)
+    means = ratio(logprobs[:, lines].sum(1), np.array(lines.sum()))
+    columns = {name: pl.Series(means[:, s]).fill_nan(None) for s, name in enumerate(targets.names)}
+    return site_table(sites).with_columns(n=pl.lit(lines.sum(), pl.Int64), **columns)
 
 
 def first_table(

@@ -37,7 +37,7 @@ class Targets:
     own: np.ndarray
     """(n, sets): whether a hit could be the model's own output, and so is counted apart."""
     sizes: np.ndarray
-    """Samples trade targets only where this is equal: for numbers, how many digits they have."""
+    """Samples trade targets only where this is equal. See `_sizes`."""
 
     @property
     def candidates(self) -> np.ndarray:
@@ -103,16 +103,24 @@ def _own_outputs(
     return np.hstack(found) if found else None
 
 
+def _sizes(values: pl.Series, spellings: Spellings) -> np.ndarray:
+    """Equal for values that take as many tokens; and for numbers, that have as many digits and the same sign."""
+    texts, numeric = [text or "" for text in texts_of(values)], values.dtype.is_numeric()
+    shapes = {
+        text: (len(text) * numeric, numeric and text.startswith("-"), spellings.length(text))
+        for text in set(texts)
+    }
+    return np.unique([shapes[text] for text in texts], axis=0, return_inverse=True)[1].ravel()
+
+
 def find_targets(run: Run, index: pl.DataFrame, params: dict[str, Any], notes: list[str]) -> Targets:
     target, against, first_token = params["target"], params["against"], params["match"] == "first-token"
     index, answer = drop_missing(index, [target], notes), _answer_label(run)
     spellings = Spellings(run.tokenizer, run.readout.n_tokens)
-    texts = [text for name in filter(None, (target, against)) for text in texts_of(index[name]) if text]
-    known = spellings.of(texts, first_token)
+    labels = [name for name in (target, against, answer) if name in index.columns]
+    known = spellings.of((text for name in labels for text in texts_of(index[name]) if text), first_token)
     usable = pl.Series([text in known for text in texts_of(index[target])])
-    reason = "takes several tokens (see --match first-token)"
-    if first_token:
-        reason = "shares its first token with another value"
+    reason = "is blank" if first_token else "takes several tokens (see --match first-token)"
     if not usable.any():
         raise InputError(f"Every value of {target!r} {reason}.")
     if not usable.all():
@@ -120,7 +128,13 @@ def find_targets(run: Run, index: pl.DataFrame, params: dict[str, Any], notes: l
     index = index.filter(usable)
 
     sets = {"target": texts_of(index[target])}
-    sizes = np.array([len(text or "") for text in sets["target"]]) * index[target].dtype.is_numeric()
+    sizes = _sizes(index[target], spellings)
+    if several := sum(not spellings.single(text or "") for text in sets["target"]):
+        notes.append(
+            f"In {several:,} of {index.height:,} samples the {target} takes several tokens, and only the first is "
+            "looked for. Other values may begin with it too, so go by the gap above the shuffled targets, which "
+            "are as long."
+        )
     rng, order = np.random.default_rng(params["seed"]), np.arange(index.height)
     for size in np.unique(sizes):
         order[sizes == size] = rng.permutation(order[sizes == size])
@@ -128,13 +142,14 @@ def find_targets(run: Run, index: pl.DataFrame, params: dict[str, Any], notes: l
     if against:
         answers = texts_of(index[answer]) if answer in index.columns and answer != against else sets["target"]
         triples = zip(texts_of(index[against]), sets["target"], answers, strict=True)
-        sets["decoy"] = [
-            decoy if decoy in known and decoy not in others else None for decoy, *others in triples
-        ]
+        sets["decoy"] = []
+        for decoy, *others in triples:
+            taken = {token for other in others for token in known.get(other or "", [])}
+            sets["decoy"].append(decoy if decoy in known and taken.isdisjoint(known[decoy]) else None)
         if unscored := sets["decoy"].count(None):
             notes.append(
-                f"The decoy leaves out {unscored:,} samples whose {against} is missing, equals the target or the "
-                f"answer, or {reason}."
+                f"The decoy leaves out {unscored:,} samples whose {against} is missing, has the token of the "
+                f"target or the answer, or {reason}."
             )
     tokens = _padded(
         [known.get(text or "", []) for line in zip(*sets.values(), strict=True) for text in line], -1

@@ -64,7 +64,11 @@ def _listed(names: list[str]) -> str:
 def _of_the_target(sheets: Sheets) -> list[str]:
     question = sheets[0][2].question
     values = np.concatenate([sheet.problem.targets[0] for _, _, sheet in sheets])
-    if question.kind == "linear" and set(np.unique(values) * question.unit) == {0, 1}:
+    if (
+        question.kind == "linear"
+        and question.vectors is None
+        and set(np.unique(values) * question.unit) == {0, 1}
+    ):
         return [
             f"{question.target} is 0 or 1, and was fitted as a number. For accuracy, use --kind logistic."
         ]

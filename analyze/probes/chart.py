@@ -7,10 +7,10 @@ import polars as pl
 
 from ..common.drawing import (
     BLUE,
-    DEPTH_TITLE,
     GREEN,
     GREY,
     ORANGE,
+    RELATIVE_DEPTH,
     chart_of,
     colours,
     head_map,
@@ -18,6 +18,7 @@ from ..common.drawing import (
     titled,
     tooltips,
     with_depth,
+    with_layer_axis,
 )
 from ..common.samples import BY, with_own_by
 from ..common.sentences import figure
@@ -51,10 +52,8 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
     names, legend = every["line"].unique(maintain_order=True).to_list(), ", ".join(varying.values())
     frame, heads = split_heads(every)
     frame = frame.select(*TIPS, "depth", "place", "run")
-    depth_title = DEPTH_TITLE
-    if len(set(n_layers.values())) > 1:
-        frame = frame.with_columns(pl.col("depth") / pl.col("run").replace_strict(n_layers))
-        depth_title = "Relative depth (1 is the end of the last layer)"
+    if relative := len(set(n_layers.values())) > 1:
+        frame = frame.with_columns(x=pl.col("depth") / pl.col("run").replace_strict(n_layers))
     if frame.is_empty():
         charts = []
     elif len(names) > MAX_LINES:
@@ -62,7 +61,7 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
     else:
         family = pl.when(pl.col("site").str.starts_with("resid")).then(pl.lit("stream")).otherwise("site")
         panels = frame.with_columns(family=family).partition_by("family", as_dict=True)
-        charts = [_lines(part, names, legend, METRICS[metric], depth_title) for part in panels.values()]
+        charts = [_lines(part, names, legend, METRICS[metric], relative) for part in panels.values()]
         if list(panels) != [("stream",)]:
             charts = [each.properties(title=name) for each, (name,) in zip(charts, panels, strict=True)]
     chart = alt.vconcat(*charts)
@@ -99,16 +98,16 @@ def head_maps(frame: pl.DataFrame, metric: str) -> Any:
     return alt.concat(*panels, columns=3)
 
 
-def _lines(frame: pl.DataFrame, names: list[str], legend: str, metric: str, depth_title: str) -> Any:
+def _lines(frame: pl.DataFrame, names: list[str], legend: str, metric: str, relative: bool) -> Any:
     low = frame.select(pl.min_horizontal(pl.col("score", "ci_low", "control", "baseline").min(), 0)).item()
     scale = alt.Scale(domain=[max(low, FLOOR), 1], clamp=True)
-    x = alt.X("depth:Q", title=depth_title, scale=alt.Scale(zero=False, nice=False, padding=10))
+    frame, x = (frame, RELATIVE_DEPTH) if relative else with_layer_axis(frame)
     long = frame.with_columns(
         **{name: pl.col(column) for column, name in SERIES.items() if column != "ceiling"}, top="ceiling"
     )
     long = long.unpivot(
         [*list(SERIES.values())[:3], "top"],
-        index=[*TIPS, "depth"],
+        index=[*TIPS, "x"],
         variable_name="series",
         value_name="value",
     )
@@ -142,7 +141,7 @@ def _lines(frame: pl.DataFrame, names: list[str], legend: str, metric: str, dept
         .encode(x, alt.Y("ci_low:Q", title=metric, scale=scale), alt.Y2("ci_high:Q"), colour)
     )
     lines = chart_of(long).mark_line().encode(x, y, colour, dash, detail="line:N")
-    dotted = long if frame["depth"].n_unique() == 1 else long.filter(series="probe")
+    dotted = long if frame["x"].n_unique() == 1 else long.filter(series="probe")
     points = (
         chart_of(dotted).mark_circle(size=28, opacity=1).encode(x, y, colour, tooltip=tooltips(frame, *TIPS))
     )

@@ -20,6 +20,14 @@ def r2(jack: Jackknife, actual: np.ndarray, predicted: np.ndarray) -> np.ndarray
     return 1 - ratio(errors, np.where(spread > 1e-12 * squares[0], spread, 0))
 
 
+def vector_r2(jack: Jackknife, actual: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """The share of the summed variance of `actual` (n, dimensions), given squared errors (n, versions)."""
+    centred = actual - actual.mean(0, dtype=float)
+    n, squares = jack.total(np.ones(len(actual))), jack.total(np.square(centred).sum(1))
+    spread = squares - np.square(jack.total(centred)).sum(1) / n
+    return 1 - ratio(jack.total(errors), np.where(spread > 1e-12 * squares[0], spread, 0)[:, None])
+
+
 def _below(levels: np.ndarray, counted: np.ndarray) -> np.ndarray:
     """For each sample, how many of the counted ones have a lower level. Ties count half."""
     places = np.unique(levels, return_inverse=True)[1]

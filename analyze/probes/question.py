@@ -1,11 +1,13 @@
 """What a probe is asked, and how its answers are put in the label's own terms."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from .controls.permutations import MAX_COLUMNS
 from .solvers.fits import Fit
 from .solvers.logistic import log_softmax
 
@@ -22,13 +24,24 @@ class Question:
     seed: int
     unit: float = 1.0
     """A number is fitted and scored as a multiple of this, so that its scale cannot matter."""
+    vectors: np.ndarray | None = None
+    """The distinct values of a target that is a vector. Its column then numbers these."""
 
     def values(self, index: pl.DataFrame) -> np.ndarray:
         column = index[self.target]
+        if self.vectors is not None:
+            return column.to_numpy()
         if not self.classes:
             return column.cast(pl.Float64).to_numpy() / self.unit
         places = {value: place for place, value in enumerate(self.classes)}
         return np.array([places[value] for value in column])
+
+    @cached_property
+    def axes(self) -> np.ndarray:
+        """(dimensions, some): the first principal axes of `vectors`, along which its p-value is taken."""
+        assert self.vectors is not None
+        some = self.vectors[:: 1 + len(self.vectors) // 1024].astype(float)
+        return np.linalg.svd(some - some.mean(0), full_matrices=False)[2][:MAX_COLUMNS].T
 
     def arrays(self, fit: Fit) -> dict[str, np.ndarray]:
         """The probe to save."""
@@ -47,6 +60,8 @@ class Question:
         actual, predicted = fit.actual[:, 0], fit.predicted[:, 0]
         if self.kind == "reverse":
             return {"error": predicted[:, 0]}
+        if self.vectors is not None:
+            return {"error": predicted}
         if self.classes:
             names = pl.Series(self.classes).cast(pl.String)
             columns: dict[str, Any] = {

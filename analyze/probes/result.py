@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
 
 from ...schemas.sites import Site, make_site, site_of
+from ...store.runs import Run
 from ...system.errors import InputError, require_choice
+from ..common.conclusions import Conclusion, Support
 from ..common.result import Result
 from ..common.samples import by_column, site_keys
-from ..common.sentences import LEVEL, figure, named_site, p_text, scope, with_interval
+from ..common.sentences import LEVEL, figure, named_site, p_text, scope, span, with_interval
 from .solvers.fits import powers
 
 if TYPE_CHECKING:
@@ -91,7 +93,7 @@ class FittedProbe:
     kind: str
     classes: list[Any]
     weights: np.ndarray
-    """(width, k): one column for a number, one for each class, or for a reverse probe one for each power."""
+    """(width, k): one column for a number; or one for each class, dimension of a vector, or power."""
     bias: np.ndarray
     scaling: np.ndarray | None = None
     log_prior: np.ndarray | None = None
@@ -120,7 +122,7 @@ class FittedProbe:
         scores = values @ self.weights + self.bias
         if balanced and self.log_prior is not None:
             scores -= self.log_prior
-        return scores if self.classes else scores[..., 0]
+        return scores if self.classes or scores.shape[-1] > 1 else scores[..., 0]
 
 
 class ProbeResult(Result):
@@ -136,6 +138,14 @@ class ProbeResult(Result):
     version = 2
     about = "target"
     shown = ("probe_results", "probe_best")
+
+    @classmethod
+    def find(cls, run: Run, wanted: Result | str) -> Self:
+        """For the commands that apply a probe, or steer by it."""
+        found = super().find(run, wanted)
+        if "dimensions" in found.summary:
+            raise InputError(f"{found.id} predicts a vector. Use its result's `fitted` from Python.")
+        return found
 
     @property
     def function_name(self) -> str:
@@ -218,6 +228,41 @@ class ProbeResult(Result):
             text += f", and better than the inputs alone in {better}"
         unscored = self.best.height - len(rows)
         return f"{text}; {unscored} cannot be scored." if unscored else f"{text}."
+
+    def conclusion(self) -> Conclusion | None:
+        if "probe_best" not in self.tables or not (rows := self.best.drop_nulls("score").to_dicts()):
+            return None
+        params, row, above = self.params, rows[0], len(list(filter(_above_chance, rows)))
+        number, of = span(self.best["score"]), row["metric"].replace("_", " ").replace("r2", "R²")
+        of += (
+            " on a random split, where twins can flatter it"
+            if params.get("cv") == "random"
+            else " on new samples"
+        )
+        subject = f"`{params['target']}`" + (f", beyond `{params['given']}`," if params.get("given") else "")
+        if (count := self.best.height) > 1:
+            words = f"A probe reads {subject} above chance in {above} of {count} slices; see each for its controls."
+            return Conclusion(Support.DESCRIBED, words, number, of)
+        of += f"; chance {row['chance']:.2f}"
+        if not above:
+            return Conclusion(
+                Support.NOT_SHOWN, f"No probe is shown to read {subject} at `{params['at']}`.", number, of
+            )
+        if params["kind"] == "reverse":
+            return Conclusion(
+                Support.READ,
+                f"Part of how layer {row['layer']} varies follows {subject} at `{params['at']}`.",
+                number,
+                of,
+            )
+        words = f"A probe reads {subject} from layer {row['layer']}"
+        if row["margin_low"] is None:
+            return Conclusion(Support.READ, f"{words}.", number, of)
+        of += f"; the inputs alone {row['baseline']:z.{3 if row['baseline'] > 0.99 else 2}f}"
+        if row["margin_low"] > 0:
+            return Conclusion(Support.READ, f"{words}, better than from the inputs alone.", number, of)
+        how = "no better" if row["margin"] <= 0 else "is not shown to do so better"
+        return Conclusion(Support.NOT_SHOWN, f"{words}, but {how} than from the inputs alone.", number, of)
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import probe_chart

@@ -20,12 +20,13 @@ from .controls.permutations import MAX_ROWS, MIN_ROWS, PermutationTest, family_w
 from .controls.uncertainty import margin, score_interval
 from .features import Features, covariates, unexplained
 from .folds import Folds
-from .metrics import ceilings, chance, class_scores, r2, variance_scores
+from .metrics import ceilings, chance, class_scores, r2, variance_scores, vector_r2
 from .question import Question
 from .solvers.classifiers import fit_logistic, fit_means
 from .solvers.fits import Fit, Problem, directions, powers
 from .solvers.logistic import NEVER
 from .solvers.regressions import fit_reverse, fit_ridge
+from .solvers.vectors import fit_vectors
 
 KINDS: dict[str, Callable[[Features, Problem], list[list[Fit]]]] = {
     "linear": fit_ridge,
@@ -102,8 +103,16 @@ class Scoresheet:
         control = actual[donors(folds.group, self.examples, 1, np.random.default_rng([question.seed, 1]))[0]]
         control_folds = deal(control) if stratified else None
         self.problem = Problem(
-            folds, [actual, control], len(question.classes), question.degree, given, control_folds
+            folds,
+            [actual, control],
+            len(question.classes),
+            question.degree,
+            given,
+            control_folds,
+            question.vectors,
         )
+        self.solve = KINDS[question.kind] if question.vectors is None else fit_vectors
+        self.is_plain = given is None and question.kind != "reverse" and question.vectors is None
         self.jack = Jackknife(folds.group[self.tested])
         self.baselines: dict[tuple[int | None, str], tuple[str, np.ndarray]] = {}
         self.best: dict[int | None, Best] = {}
@@ -111,9 +120,7 @@ class Scoresheet:
         chosen = self.tested if sliced else slice(None)
         self.ceilings = {
             degree: ceilings(actual[chosen], rows[chosen], len(question.classes), degree)
-            for degree in (
-                range(1, question.degree + 1) if given is None and question.kind != "reverse" else ()
-            )
+            for degree in (range(1, question.degree + 1) if self.is_plain else ())
         }
 
     def absent_classes(self) -> set[Any]:
@@ -141,7 +148,7 @@ class Scoresheet:
 
     def add_baseline(self, name: str, features: Features) -> None:
         alone = replace(self.problem, targets=self.problem.targets[:1])
-        for fit in KINDS[self.question.kind](features, alone)[0]:
+        for fit in self.solve(features, alone)[0]:
             self._check(fit, f"the baseline “{name}”")
             for metric, scores in self._scores(fit, self.folds, self.jack).items():
                 known = self.baselines.get((fit.degree, metric))
@@ -150,13 +157,13 @@ class Scoresheet:
 
     def probe(self, site: Site, features: Features) -> tuple[list[Scored], Fit]:
         """A site's scores for each degree, and its fit of the highest."""
-        fits, controls = KINDS[self.question.kind](features, self.problem)
+        fits, controls = self.solve(features, self.problem)
         for fit in fits:
             self._check(fit, named_site(site.columns))
             if fit.degree not in self.best:
                 self.best[fit.degree] = Best(deepcopy(fit), dict.fromkeys(self.folds.tested, site))
             self.best[fit.degree].consider(site, fit, self.folds)
-        if self.problem.given is None and self.question.kind != "reverse":
+        if self.is_plain:
             fits[-1].arrays["spans"] = self._spans(features, fits[-1].arrays["weights"])
         if self.sliced:
             statistics = [self.agreement(fit, features) for fit in fits]
@@ -212,6 +219,10 @@ class Scoresheet:
     def agreement(self, fit: Fit, features: Features) -> np.ndarray:
         """The test of a held-out slice: its labels are permuted, and the predictions stay."""
         labels, n_classes = self.problem.targets[0], self.problem.n_classes
+        if (vectors := self.question.vectors) is not None:
+            axes = self.question.axes
+            actual, predicted = (vectors @ axes)[labels], features.dot(fit.arrays["weights"] @ axes)
+            return standardised(self._test.agreement(actual[self.tested], predicted[self.tested]))
         if n_classes:
             actual = np.eye(n_classes)[labels]
         elif self.question.kind == "reverse":
@@ -242,7 +253,8 @@ class Scoresheet:
 
     @cached_property
     def _label_columns(self) -> np.ndarray:
-        return self._test.label_columns(self.problem.n_classes, self.question.degree)
+        vectors = None if self.question.vectors is None else self.question.vectors @ self.question.axes
+        return self._test.label_columns(self.problem.n_classes, self.question.degree, vectors)
 
     def _spans(self, features: Features, weights: np.ndarray) -> np.ndarray:
         """See `FittedProbe.spans`."""
@@ -259,13 +271,21 @@ class Scoresheet:
             self.unconverged.append(name)
 
     def _scores(self, fit: Fit, folds: Folds, jack: Jackknife) -> dict[str, np.ndarray]:
-        tested = folds.mask(folds.tested)
-        actual, predicted = fit.actual[tested], fit.predicted[tested]
-        if self.question.kind == "reverse":
-            return variance_scores(jack, actual, predicted)
-        if self.question.classes:
-            return class_scores(jack, actual[:, 0], predicted, fit.balanced(folds.fold)[tested])
-        return {"r2": r2(jack, actual, predicted)}
+        return scores_of(self.question, fit, folds, folds.mask(folds.tested), jack)
+
+
+def scores_of(
+    question: Question, fit: Fit, folds: Folds, tested: np.ndarray, jack: Jackknife
+) -> dict[str, np.ndarray]:
+    """Each metric of some tested samples, as `jack` gives it."""
+    actual, predicted = fit.actual[tested], fit.predicted[tested]
+    if question.kind == "reverse":
+        return variance_scores(jack, actual, predicted)
+    if question.vectors is not None:
+        return {"r2": vector_r2(jack, question.vectors[actual[:, 0]], predicted)}
+    if question.classes:
+        return class_scores(jack, actual[:, 0], predicted, fit.balanced(folds.fold)[tested])
+    return {"r2": r2(jack, actual, predicted)}
 
 
 def with_p_values(scored: list[Scored]) -> list[dict[str, Any]]:

@@ -16,38 +16,37 @@ from ...store.labels.expressions import NEXT_TOKEN
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
-from ...system.terminal import track
+from ...system.terminal import caution, track
 from ..common.asking import analysis
 from ..common.result import Findings, fingerprint
 from ..common.samples import (
     by_column,
     choose_samples,
     codes,
-    default_group,
     drop_missing,
     require_apart_from_heads,
+    require_run,
     row_keys,
     slices,
     with_site,
 )
 from ..common.subspaces import Subspaces
 from .cautions import Sheets, cautions
+from .choices import choose_classes, choose_kind, is_running_text, usual_group, without_shared_starts
 from .controls.baselines import baselines
 from .features import site_features, unit_of
 from .folds import make_folds
 from .question import Question
 from .result import ProbeResult, array_name, best_table, results_table
-from .scoresheet import KINDS, Scoresheet, with_p_values
-
-MAX_CLASSES = 256
-MAX_DEGREE = 8
+from .scoresheet import Scoresheet, with_p_values
+from .vector_targets import VectorTarget, holds_lists
 
 
 @analysis
 def probe(
     run: Run | Sequence[Run],
     *,
-    target: Annotated[str, Flag("The label to read.", "LABEL")],
+    target: Annotated[str, Flag("The label to read; or a site, such as resid_post_8.", "LABEL")],
     at: o.At = "last",
     where: o.Where = None,
     sites: o.Sites = None,
@@ -79,11 +78,17 @@ def probe(
         raise InputError("--test-where and --cv random each choose the test samples. Give one.")
     notes: list[str] = []
     labels = [target, *parse_names(given), by, group]
-    indexes = _common(
-        [drop_missing(choose_samples(each, at, where, labels), labels, notes) for each in runs], notes
-    )
-    if in_text := _is_running_text(runs[0], indexes[0], target):
-        indexes = _without_shared_starts(indexes, by, notes)
+    if vector := VectorTarget.find(require_run(runs[0]), target, kind):
+        if len(runs) > 1 or given or subspace or kind not in (None, "linear"):
+            raise InputError(
+                f"{target} is a vector: it takes a linear probe of one run, and no --given or --subspace."
+            )
+        indexes = [vector.numbered(choose_samples(runs[0], at, where, labels[1:]))]
+    else:
+        indexes = [choose_samples(each, at, where, labels) for each in runs]
+    indexes = _common([drop_missing(index, labels, notes) for index in indexes], notes)
+    if in_text := is_running_text(runs[0], indexes[0], target):
+        indexes = without_shared_starts(indexes, by, notes)
     first = indexes[0]
     if within := Subspaces.find(runs[0], subspace):
         if len(runs) > 1:
@@ -92,21 +97,26 @@ def probe(
         notes.append(within.note)
     if by and not all(index[by].equals(first[by]) for index in indexes):
         raise InputError(f"The runs differ in {by}, so --by cannot split them alike. Probe each run alone.")
+    if kind is None and holds_lists(first[target]):
+        caution(f"Each list in {target} is taken as a class. To read it as a vector, add --kind linear.")
     kind, degree = choose_kind(first[target], kind, degree)
     held_out = None if test_where is None else runs[0].store.matches(first, test_where).to_numpy()
     if test_where and any(
         (runs[0].store.matches(index, test_where).to_numpy() != held_out).any() for index in indexes[1:]
     ):
         raise InputError("--test-where holds out different samples in the runs. Probe each run alone.")
-    keep_together = group or _default_group(runs[0], first, at, target, held_out, in_text, notes)
+    keep_together = group or usual_group(runs[0], first, at, target, held_out, in_text, notes)
     rows = [row_keys(each, index) for each, index in zip(runs, indexes, strict=True)]
     keys = rows + ([codes(first[keep_together])] if keep_together else [])
     strata = codes(first[target])  # of the first run, so that the runs have the same folds
 
     def compute(run: Run, index: pl.DataFrame, rows: np.ndarray, chosen: list[Site]) -> Findings:
         classes = choose_classes(index[target], kind)
-        unit = 1.0 if classes else unit_of(index[target].cast(pl.Float64).to_numpy())
-        question = Question(target, kind, classes, degree, parse_names(given), keep_together, seed, unit)
+        unit = 1.0 if classes or vector else unit_of(index[target].cast(pl.Float64).to_numpy())
+        index, vectors = vector.read(index, notes) if vector else (index, None)
+        question = Question(
+            target, kind, classes, degree, parse_names(given), keep_together, seed, unit, vectors
+        )
         sheets, parts = [], list(slices(first, by))
         for number, (value, lines) in enumerate(parts):
             own = None if held_out is None else held_out[lines]
@@ -146,6 +156,7 @@ def probe(
             chosen.append(digest(b"" if held_out is None else held_out.tobytes()))
             chosen += [keep_together] * in_text
             swept = each.sweep_heads(sites, kept, heads)
+            swept = vector.others(swept) if vector else swept
             require_apart_from_heads(by, swept)
             work = partial(compute, each, index, own_rows, swept)
             results.append(ProbeResult.obtain(each, params, chosen, work, recompute, swept))
@@ -181,86 +192,6 @@ def _common(indexes: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]
     return aligned
 
 
-def _is_running_text(run: Run, index: pl.DataFrame, target: str) -> bool:
-    """Whether the samples are many tokens or words of each text, with labels of their own."""
-    if not run.kind.has_tokenizer or index.n_unique(["example_id", target]) == index["example_id"].n_unique():
-        return False
-    return "mark" not in index.columns or index.select("example_id", "mark").is_duplicated().any()
-
-
-def _without_shared_starts(
-    indexes: list[pl.DataFrame], by: str | None, notes: list[str]
-) -> list[pl.DataFrame]:
-    """Texts that start alike share rows, which would tie them all into one group. The first keeps such a row."""
-    over = list(dict.fromkeys(["row_id", by or "row_id"]))
-    is_first = pl.col("example_id") == pl.col("example_id").first().over(over)
-    keep = np.all([index.select(is_first).to_series().to_numpy() for index in indexes], axis=0)
-    if not keep.all():
-        notes.append(
-            f"Left out {(~keep).sum():,} of {len(keep):,} samples whose text so far is that of an earlier example, "
-            "and so has the same activation."
-        )
-    return [index.filter(keep) for index in indexes]
-
-
-def choose_kind(target: pl.Series, kind: str | None, degree: int | None) -> tuple[str, int]:
-    kind = kind or ("linear" if target.dtype.is_numeric() else "logistic")
-    require_choice("kind", kind, KINDS)
-    if kind in ("linear", "taylor") and not (target.dtype.is_numeric() or target.dtype == pl.Boolean):
-        raise InputError(
-            f"A {kind} probe needs numbers, and {target.name!r} holds {target.dtype}. Use --kind logistic."
-        )
-    if degree is not None and (kind not in ("taylor", "reverse") or not 1 <= degree <= MAX_DEGREE):
-        raise InputError(f"--degree is for taylor and reverse probes, and runs from 1 to {MAX_DEGREE}.")
-    return kind, degree or {"taylor": 5, "reverse": 2}.get(kind, 1)
-
-
-def choose_classes(target: pl.Series, kind: str) -> list[Any]:
-    if kind in ("linear", "taylor") or (kind == "reverse" and target.dtype.is_numeric()):
-        return []
-    classes = target.unique().sort().to_list()
-    if len(classes) > MAX_CLASSES:
-        raise InputError(
-            f"{target.name!r} has {len(classes):,} different values; a probe takes up to {MAX_CLASSES} classes."
-        )
-    return classes
-
-
-def _default_group(
-    run: Run,
-    index: pl.DataFrame,
-    at: Names | None,
-    target: str,
-    held_out: np.ndarray | None,
-    in_text: bool,
-    notes: list[str],
-) -> str | None:
-    group = default_group(run, at)
-    if group and group != "example_id" and held_out is not None:
-        values = codes(index[group])
-        share = np.isin(values[held_out], values[~held_out]).sum() / max(held_out.sum(), 1)
-        notes.append(
-            f"{share:.0%} of the held-out samples have a {group} that is also in training; --group {group} bars that."
-        )
-        return None
-    if group:
-        return group
-    if in_text and held_out is None:
-        notes.append("Folds keep the tokens of each example together. For larger units, see --group.")
-        return "example_id"
-    examples = index["example_id"].n_unique()
-    if examples < index.height and index.n_unique(["example_id", target]) == examples:
-        notes.append(
-            "Samples of one example share their label, so folds keep examples together. See --group."
-        )
-        return "example_id"
-    notes.append(
-        "No group is known for these samples, so folds keep only identical rows together. If examples are "
-        "related (paraphrases, a shared topic), name that column with --group, or scores may be too high."
-    )
-    return None
-
-
 def _sweep(
     run: Run,
     index: pl.DataFrame,
@@ -292,7 +223,9 @@ def _sweep(
     best = [
         key | line for key, (_, _, sheet) in zip(keys, sheets, strict=True) for line in sheet.best_lines()
     ]
-    summary = {"classes": question.classes, "by_values": [value for value, _, _ in sheets]}
+    summary: dict[str, Any] = {"classes": question.classes, "by_values": [value for value, _, _ in sheets]}
+    if question.vectors is not None:
+        summary["dimensions"] = question.vectors.shape[1]
     trained = [
         sheet.index.filter(sheet.folds.mask(sheet.folds.final))["example_id"] for _, _, sheet in sheets
     ]

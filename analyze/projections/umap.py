@@ -9,22 +9,23 @@ from threadpoolctl import threadpool_limits
 
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Numbers, Site, format_numbers
+from ...schemas.sites import Site, format_numbers
 from ...store.runs import Run
 from ...system.errors import require_at_least
 from ...system.terminal import track
 from ..common.asking import analysis
+from ..common.conclusions import Conclusion, Support
 from ..common.intervals import Bootstrap, interval, number
 from ..common.result import Findings, Result, fingerprint
 from ..common.samples import choose_samples, codes, distinct_rows, drop_missing, require_run, with_site
-from ..common.sentences import highest, named_site, with_interval
+from ..common.sentences import highest, named_site, span, with_interval
 from ..common.subspaces import Subspaces
+from .points import Color, PictureLayers, colouring, pictured_layers
 
 if TYPE_CHECKING:
     import altair as alt
 
 MIN_POINTS = 16
-MAX_CATEGORIES = 20
 SCORED_SAMPLES = 2000
 
 
@@ -50,6 +51,16 @@ class UmapResult(Result):
             f"silhouette {with_interval(best, 'silhouette')}; shuffled labels {best['control']:z.2f}."
         )
 
+    def conclusion(self) -> Conclusion | None:
+        if not self.table["silhouette"].count():
+            return None
+        return Conclusion(
+            Support.DESCRIBED,
+            f"This is how the activations at `{self.params['at']}` group by `{self.params['color']}`.",
+            span(self.table["silhouette"]),
+            "is their silhouette, where 0 is no separation and 1 is perfect",
+        )
+
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import umap_chart
 
@@ -60,11 +71,11 @@ class UmapResult(Result):
 def umap(
     run: Run,
     *,
-    color: Annotated[str | None, Flag("Colour the points by this label.", "LABEL")] = None,
+    color: Color = None,
     at: o.At = "last",
     where: o.Where = None,
     sites: o.Sites = None,
-    layers: Annotated[Numbers | None, Flag("Layers. Default: the first, middle and last.", "RANGES")] = None,
+    layers: PictureLayers = None,
     heads: o.Heads = None,
     neighbors: Annotated[int, Flag("The size of UMAP's neighbourhoods.")] = 15,
     subspace: o.Subspace = None,
@@ -75,9 +86,7 @@ def umap(
     require_at_least(2, neighbors=neighbors)
     if within := Subspaces.find(require_run(run), subspace):
         sites, layers = within.defaults(sites, layers)
-    kept = run.choose_layers(layers)
-    if layers is None and heads is None:
-        kept = sorted({kept[0], kept[len(kept) // 2], kept[-1]})
+    kept = pictured_layers(run, layers, heads)
     chosen, notes = run.sweep_heads(sites, kept, heads), []
     index = drop_missing(choose_samples(run, at, where, [color]), [color], notes)
     params = saved_arguments(umap, locals(), apart=["subspace"]) | {"layers": format_numbers(kept)}
@@ -168,17 +177,13 @@ def _embed_site(
         "n_distinct": len(first),
     }
     line |= dict.fromkeys(("silhouette", "ci_low", "ci_high", "control"))
-    label, amount = pl.lit(None, pl.String), pl.lit(None, pl.Float64)
+    colours = colouring(index, params["color"])
     if params["color"]:
-        column = index[params["color"]]
-        label, classes = column.cast(pl.String), codes(column)
-        if (
-            column.dtype.is_numeric() and classes.max() >= MAX_CATEGORIES
-        ):  # a quantity is scored by its quartiles
-            amount = column.cast(pl.Float64)
-            classes = np.searchsorted(np.quantile(amount.to_numpy(), [0.25, 0.5, 0.75]), amount.to_numpy())
+        classes, amount = codes(index[params["color"]]), colours["amount"].drop_nulls().to_numpy()
+        if len(amount):  # a quantity is scored by its quartiles
+            classes = np.searchsorted(np.quantile(amount, [0.25, 0.5, 0.75]), amount)
         line |= cluster_score(values[first], rows, classes, params["seed"])
-    samples = index.select("example_id", "position", "prompt", label=label, amount=amount, point=rows)
+    samples = index.select("example_id", "position", "prompt", **colours, point=rows)
     points = samples.group_by("point", "label", maintain_order=True).agg(
         pl.all().first(), count=pl.len().cast(pl.Int64)
     )

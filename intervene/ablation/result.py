@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import LEVEL, p_text, with_interval
 
@@ -23,11 +24,16 @@ class AblationResult(Result):
     order = 5
     shown = ("ablate_results",)
 
+    @property
+    def action(self) -> str:
+        row = self.table.row(0, named=True)
+        units = row["units"] if len(row["units"]) < 60 else f"({row['size']:,} in all)"
+        return f"{VERBS[self.params['mode']]} {self.summary['kind']}s {units}"
+
     def sentence(self) -> str:
         row, summary = self.table.row(0, named=True), self.summary
-        units = row["units"] if len(row["units"]) < 60 else f"({row['size']:,} in all)"
         text = (
-            f"{VERBS[self.params['mode']]} {summary['kind']}s {units} takes {summary['measure']} from "
+            f"{self.action} takes {summary['measure']} from "
             f"{row['before']:z.2f} to {row['after']:z.2f}: a change of {with_interval(row, 'effect')}."
         )
         if row["p_value"] is None:
@@ -41,6 +47,20 @@ class AblationResult(Result):
         if (1 + copies) / (1 + self.params["controls"]) > LEVEL:
             return f"{text} There are too few other sets to test that: {copies} of the {others} are this one."
         return f"{text} That is not distinguishable from what {others} do ({p_text(row['p_value'])})."
+
+    def conclusion(self) -> Conclusion:
+        row = self.table.row(0, named=True)
+        numbers = (
+            f"{row['effect']:+.2f}",
+            f"is the change in {self.summary['measure']}, from {row['before']:z.2f}",
+        )
+        if row["p_value"] is not None and row["p_value"] <= LEVEL:
+            return Conclusion(
+                Support.EDITED, f"{self.action} changes the output more than random ones do.", *numbers
+            )
+        return Conclusion(
+            Support.NOT_SHOWN, f"{self.action} is not shown to do more than random ones.", *numbers
+        )
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt
@@ -64,7 +84,7 @@ class AblationResult(Result):
             layers.append(chart_of(null).mark_tick(color=GREY, thickness=2).encode(x, y, tooltip=tips))
         return titled(
             alt.layer(*layers).properties(width=480, height=90),
-            f"{VERBS[self.params['mode']]} {self.summary['kind']}s {own['units'][0][:60]}",
+            self.action,
             f"At {self.params['at']}, over {self.table['n'][0]} examples; the line is a 95% interval, and each tick "
             "a random set",
         )

@@ -176,7 +176,7 @@ class Pairing:
             raise TooFewCases(
                 f"Only {len(chosen)} examples in one half of the groups have a donor whose {label} would change "
                 f"their answer{apart}, and {MIN_CASES} are needed. Use more examples, a wider --where or a finer "
-                "--group."
+                "--group; or fewer marks in --at, since a donor must have them in the same order."
             )
         own, other = np.array([(own, other) for own, found in chosen.items() for other in found]).T
         expected = [

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from safetensors.numpy import save
 
+from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import LEVEL, highest, named_site, p_text
+from ...analyze.common.sentences import LEVEL, highest, named_site, p_text, span
 from ...schemas.sites import Site, site_of
 from ...system.atomic import replacing
 from ...system.errors import InputError, require_choice
@@ -80,6 +81,17 @@ class DirectionResult(Result):
             f"{text}have a direction in common ({p_text(best['p_value'])}{family}). Their mean cosine is {cosine} "
             f"at {named_site(best)}. To see what it does, steer with it."
         )
+
+    def conclusion(self) -> Conclusion | None:
+        if not (tested := self.table.drop_nulls("p_value")).height:
+            return None
+        best, start = highest(tested, "cosine"), f"The contrasts toward `{self.summary['toward']}`"
+        numbers = span(tested["cosine"]), "is the mean cosine between two of them"
+        if best["p_value"] > LEVEL:
+            return Conclusion(
+                Support.NOT_SHOWN, f"{start} are not shown to have a direction in common.", *numbers
+            )
+        return Conclusion(Support.READ, f"{start} have a direction in common.", *numbers)
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt

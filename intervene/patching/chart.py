@@ -6,6 +6,7 @@ import altair as alt
 import polars as pl
 
 from ...analyze.common.drawing import both_ways, chart_of, head_map, titled, tooltips
+from ...analyze.common.sentences import last_words
 from ...schemas.sites import SITE_KINDS
 
 MOST_UNITS = 24
@@ -39,7 +40,7 @@ def patch_chart(table: pl.DataFrame, summary: dict[str, Any], params: dict[str, 
 
 
 def _end(prompt: str) -> str:
-    return repr(prompt if len(prompt) <= LONGEST_PROMPT else f"…{prompt[-LONGEST_PROMPT:]}")
+    return repr(last_words(prompt, LONGEST_PROMPT))
 
 
 def _panel(frame: pl.DataFrame, site: str) -> Any:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure, named_site, with_interval
 
@@ -76,6 +77,23 @@ class PatchResult(Result):
         if best["ci_low"] <= 0 <= best["ci_high"]:
             return f"{text} That is not distinguishable from no effect."
         return text
+
+    def conclusion(self) -> Conclusion | None:
+        if "tested" not in (best := self.summary.get("best") or {}) or best["effect"] is None:
+            return None
+        place = named_site(best) + ("" if best["place"] == "all" else f" at `{best['place']}`")
+        if self.params.get("into"):
+            place = f"the path from {place} into {self.params['into']}"
+        numbers = f"{best['effect']:z.0%}", "of the way to the other prompt's output"
+        if not best["tested"]:
+            return Conclusion(Support.DESCRIBED, f"In these prompts, patching {place} does most.", *numbers)
+        if best["ci_low"] is None or best["ci_low"] <= 0 <= best["ci_high"]:
+            return Conclusion(
+                Support.NOT_SHOWN, "The best place to patch is not shown to move the output.", *numbers
+            )
+        way = "toward" if best["effect"] > 0 else "away from"
+        words = f"Taking {place} from another prompt moves the output {way} that prompt's."
+        return Conclusion(Support.EDITED, words, *numbers)
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import patch_chart

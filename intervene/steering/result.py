@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.intervals import Jackknife, number
 from ...analyze.common.result import Result
 from ...analyze.common.samples import by_column, slices
@@ -36,6 +37,13 @@ class SteerResult(Result):
             some.pivot("edit", index=["example_id", "prompt", "strength", "before"], values="after"),
         ]
 
+    @property
+    def measure(self) -> str:
+        watched = "the right answer" if self.params["watch"] is None else f"“{self.params['watch']}”"
+        return (
+            "the squared error" if "mse_after" in self.table.columns else f"the log-probability of {watched}"
+        )
+
     def sentence(self) -> str | None:
         if "line" not in self.summary:
             return None
@@ -50,9 +58,7 @@ class SteerResult(Result):
             text += f" changes {figure(own['changed'], '.0%')} of answers; "
             text += f"{params['controls']} random directions change {figure(random['changed'], '.0%')} on average."
         else:
-            watched = "the right answer" if params["watch"] is None else f"“{params['watch']}”"
-            what = "the squared error" if "mse_after" in own else f"the log-probability of {watched}"
-            text += f" changes {what} by {with_interval(own, 'effect', '.3g')}; "
+            text += f" changes {self.measure} by {with_interval(own, 'effect', '.3g')}; "
             text += f"{params['controls']} random directions by {random['ci_low']:.3g} to {random['ci_high']:.3g}."
         family = f", allowing for the {self.table.height // 2} edits tried" if self.table.height > 2 else ""
         if p_value <= LEVEL:
@@ -60,6 +66,25 @@ class SteerResult(Result):
         if 1 / (params["controls"] + 1) > LEVEL:
             return f"{text} That is too few directions for a test: it takes 19."
         return f"{text} That is not distinguishable from a random direction ({p_text(p_value)}{family})."
+
+    def conclusion(self) -> Conclusion | None:
+        if "line" not in self.summary:
+            return None
+        own, params = self.table.row(self.summary["line"], named=True), self.params
+        numbers = figure(own["changed"], ".0%") if own["effect"] is None else f"{own['effect']:+.3g}"
+        of = "of answers change" if own["effect"] is None else f"is the change in {self.measure}"
+        if self.table.height > 2:
+            of += f", for the one of {self.table.height // 2} edits that stands out most"
+        start = f"Editing layer {params['layer']}" + (
+            f" along `{params['direction']}`" if params.get("direction") else ""
+        )
+        if self.summary["p_value"] <= LEVEL:
+            return Conclusion(
+                Support.EDITED, f"{start} changes the output more than a random direction.", numbers, of
+            )
+        return Conclusion(
+            Support.NOT_SHOWN, f"{start} is not shown to do more than a random direction.", numbers, of
+        )
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import steer_chart

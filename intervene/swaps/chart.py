@@ -6,6 +6,7 @@ import altair as alt
 import polars as pl
 
 from ...analyze.common.drawing import BLUE, GREEN, GREY, ORANGE, PINK, chart_of, colours, titled, tooltips
+from ...analyze.common.sentences import last_words
 
 MAX_PROMPTS = 4
 SIZE = {"width": 300, "height": 190}
@@ -29,7 +30,7 @@ def swap_chart(
             else f"is first the answer at k = {line['least_k']}"
         )
         row = alt.hconcat(*panels).resolve_scale(color="independent", strokeDash="independent")
-        rows.append(titled(row, f"{line['prompt'][-60:]!r}: {line['goal']} {outcome}"))
+        rows.append(titled(row, f"{last_words(line['prompt'], 60)!r}: {line['goal']} {outcome}"))
     if results["example_id"].n_unique() > 1:
         rows.append(_spread(results))
     subtitle = f"{params['site']} of layer {params['layer']}, between {params['at'].replace(',', ' and ')}"

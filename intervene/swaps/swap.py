@@ -7,10 +7,11 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.asking import analysis
+from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.intervals import wilson
 from ...analyze.common.result import Findings, Result
 from ...analyze.common.samples import require_run
-from ...analyze.common.sentences import LEVEL, named_site, p_text
+from ...analyze.common.sentences import LEVEL, last_words, named_site, p_text
 from ...schemas import options as o
 from ...schemas.edits import Edit
 from ...schemas.examples import as_text
@@ -56,9 +57,8 @@ class SwapResult(Result):
                 if row["least_k"] is None
                 else f"needs {row['least_k']:,} of {self.summary['width']:,} dimensions to give"
             )
-            text = (
-                f"{outcome} {row['goal']} for “{row['prompt'].strip()[-60:]}” (unedited: {row['unedited']})"
-            )
+            prompt = last_words(row["prompt"].strip(), 60)
+            text = f"{outcome} {row['goal']} for “{prompt}” (unedited: {row['unedited']})"
         else:
             text = (
                 f"reaches {self.params['target']} in {counts['influence']['reached']} of "
@@ -87,6 +87,18 @@ class SwapResult(Result):
                 f"fall below {least:.2g}."
             )
         return f"That is not distinguishable from the controls ({p_text(p_value)})."
+
+    def conclusion(self) -> Conclusion:
+        own, *controls = self["swap_summary"].to_dicts()
+        start = f"Swapping dimensions between `{self.params['at'].replace(',', '` and `')}` in layer {self.params['layer']}"
+        numbers, target = (f"{own['reached']} of {own['n']}", "prompts reach it"), f"`{self.params['target']}`"
+        if own["reached"] and len(controls) > 1 and all(row["p_value"] <= LEVEL for row in controls):
+            return Conclusion(
+                Support.EDITED, f"{start} gives {target}, sooner than the controls do.", *numbers
+            )
+        return Conclusion(
+            Support.NOT_SHOWN, f"{start} is not shown to give {target} sooner than controls.", *numbers
+        )
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import swap_chart

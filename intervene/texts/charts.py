@@ -8,6 +8,7 @@ import polars as pl
 from rich.cells import cell_len, chop_cells
 
 from ...analyze.common.drawing import BLUE, ORANGE, chart_of, titled, tooltips
+from ...analyze.common.sentences import last_words
 from ...system.terminal import printable
 
 FONT: dict[str, Any] = {
@@ -68,7 +69,7 @@ def _side_by_side(part: pl.DataFrame) -> Any:
     chart = chart.encode(alt.Text("text:N"), alt.Color("colour:N", scale=None))
     return titled(
         chart.properties(width=LEFT + (2 * COLUMN + 3) * LETTER, height=y),
-        printable(part["prompt"][0][-110:]),
+        printable(last_words(part["prompt"][0], 110)),
     )
 
 

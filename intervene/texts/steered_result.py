@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from ...analyze.common.result import Result
+from ...analyze.common.sentences import last_words
 
 if TYPE_CHECKING:
     import altair as alt
@@ -59,7 +60,10 @@ class SteerTextResult(Result):
         keys = ["strength", "edit"] if self.params["ablate"] is None else ["edit"]
         frames = [
             part.select(
-                *keys, "perplexity", "repeated", pl.col("text").alias(f"after {part['prompt'][0][-80:]!r}")
+                *keys,
+                "perplexity",
+                "repeated",
+                pl.col("text").alias(f"after {last_words(part['prompt'][0], 80)!r}"),
             )
             for part in self.firsts
         ]

@@ -37,9 +37,9 @@ def evidence_chart(
     )
     y = alt.Y(
         "name:N",
-        title="Test",
+        title=None,
         scale=alt.Scale(domain=frame["name"].to_list()),
-        axis=alt.Axis(labelLimit=330, titlePadding=150),
+        axis=alt.Axis(labelLimit=330),
     )
     x = axis_to_one("The test's own metric, with its 95% interval", frame["score", "ci_low", "control"])
     long = pl.concat(frame.with_columns(series=pl.lit(name), value=name) for name in ("score", "control"))
@@ -55,39 +55,43 @@ def evidence_chart(
     ]
     panels: list[Any] = [alt.layer(*layers).properties(width=380, height=alt.Step(24))]
     if outcomes is not None:
-        name = pl.when(edit="edit").then("method").otherwise(pl.format("{}: random control", "method"))
-        counts = outcomes.select("outcome", "count", "share", name=name).with_row_index("order")
-        kinds = counts["outcome"].unique(maintain_order=True).to_list()
-        bars = (
-            chart_of(counts)
-            .mark_bar()
-            .encode(
-                alt.X(
-                    "share:Q",
-                    title="Share of cases",
-                    axis=alt.Axis(format="%"),
-                    scale=alt.Scale(domain=[0, 1]),
-                ),
-                alt.Y(
-                    "name:N",
-                    title="Edit",
-                    sort=counts["name"].unique(maintain_order=True).to_list(),
-                    axis=alt.Axis(labelLimit=330, titlePadding=60),
-                ),
-                alt.Color(
-                    "outcome:N",
-                    title="The model says",
-                    scale=colours(kinds, [GREEN, ORANGE, PINK, GREY, "#000000"]),
-                ),
-                alt.Order("order:Q"),
-                tooltip=tooltips(counts, "outcome", "count", "share"),
-            )
-        )
-        panels.append(bars.properties(width=380, height=alt.Step(24)))
+        panels.append(outcomes_panel(outcomes))
     if sites is not None:
         panels.append(_search_panel(sites, table.filter(criterion=4).drop_nulls("site")))
     title = f"Is {target} used?" + (f" {conclusion.capitalize()}" if conclusion else "")
     return titled(alt.vconcat(*panels).resolve_scale(color="independent"), title)
+
+
+def outcomes_panel(outcomes: pl.DataFrame) -> Any:
+    name = pl.when(edit="edit").then("method").otherwise(pl.format("{}: random control", "method"))
+    counts = outcomes.select("outcome", "count", "share", name=name).with_row_index("order")
+    kinds = counts["outcome"].unique(maintain_order=True).to_list()
+    bars = (
+        chart_of(counts)
+        .mark_bar()
+        .encode(
+            alt.X(
+                "share:Q",
+                title="Share of cases",
+                axis=alt.Axis(format="%"),
+                scale=alt.Scale(domain=[0, 1]),
+            ),
+            alt.Y(
+                "name:N",
+                title=None,
+                sort=counts["name"].unique(maintain_order=True).to_list(),
+                axis=alt.Axis(labelLimit=330),
+            ),
+            alt.Color(
+                "outcome:N",
+                title="The model says",
+                scale=colours(kinds, [GREEN, ORANGE, PINK, GREY, "#000000"]),
+            ),
+            alt.Order("order:Q"),
+            tooltip=tooltips(counts, "outcome", "count", "share"),
+        )
+    )
+    return bars.properties(width=380, height=alt.Step(24))
 
 
 def _search_panel(sites: pl.DataFrame, scored: pl.DataFrame) -> Any:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure, named_site, p_text, with_interval
 from .causal import CARRIED, UNSHOWN, UNTESTABLE, USED
@@ -79,6 +80,55 @@ class EvidenceResult(Result):
         tied = self.table.filter(pl.col("test").is_in(INPUT_TESTS), verdict=FAILS).height
         rival = f", apart from {self.params['rival']}" if self.params["rival"] else ""
         return f"{question} Used{rival}{', and not separable from the inputs by a probe' if tied else ''}. {tried}"
+
+    @property
+    def _decisive(self) -> dict[str, Any] | None:
+        """The edit that the conclusion rests on, if one was scored."""
+        edits = self.table.filter(criterion=4).drop_nulls("score")
+        carried = self.summary.get("conclusion") == CARRIED
+        lines = edits.filter(verdict=PASSES) if carried else edits.filter(test=VALUE_EDIT)
+        return lines.row(0, named=True) if lines.height else None
+
+    def conclusion(self) -> Conclusion | None:
+        target, conclusion, row = f"`{self.params['target']}`", self.summary.get("conclusion"), self._decisive
+        if conclusion == UNTESTABLE:
+            return Conclusion(Support.NOT_SHOWN, f"Whether the model uses {target} could not be tested.")
+        if row is None:
+            return conclusion and Conclusion(Support.NOT_SHOWN, f"The model is not shown to use {target}.")
+        if row["metric"] == "progress":
+            numbers = (
+                figure(row["score"]),
+                f"of the way to the answer for the new value; random edits {figure(row['control'])}",
+            )
+        else:
+            of = f"of {row['n']} edited prompts give the answer for the new value; random edits {row['control']:.0%}"
+            numbers = f"{row['score']:.0%}", of
+        layer = f"layer {row['layer']}"
+        if conclusion == USED:
+            words = (
+                f"The model uses {target}, or what goes with it: editing it in {layer} can change the answer to match."
+            )
+            return Conclusion(Support.USED, words, *numbers)
+        if conclusion == CARRIED:
+            words = f"{layer.capitalize()} carries {target}, or what determines it. Its use is not shown."
+            return Conclusion(Support.EDITED, words, *numbers)
+        return Conclusion(
+            Support.NOT_SHOWN, f"The model is not shown to use {target} at the sites tried.", *numbers
+        )
+
+    def lead_chart(self) -> "alt.TopLevelMixin":
+        from ...analyze.common.drawing import titled
+        from .chart import outcomes_panel
+
+        row = self._decisive
+        if (
+            not row
+            or "evidence_outcomes" not in self.tables
+            or row["test"] not in self["evidence_outcomes"]["method"]
+        ):
+            return self.chart()
+        panel = outcomes_panel(self["evidence_outcomes"].filter(method=row["test"]))
+        return titled(panel, f"After {self.params['target']} is edited at {row['at']}, in {named_site(row)}")
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import evidence_chart

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import figure, highest, p_text, pooled, with_interval
+from ...analyze.common.sentences import figure, highest, last_words, p_text, pooled, with_interval
 from ...analyze.probes.result import judge
 from ...schemas.sites import format_numbers
 from .precedence_heads import OrderHeadsResult
@@ -156,8 +156,9 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
                 f"{name}: {hits} of {n} reached" + (f" (from k = {k})" if hits else "")
                 for name, hits, n, k in reached.rows()
             )
+            prompt = last_words(own["prompt"].strip().rpartition("\n")[2], 40)
             yield (
-                f"A partial swap at {result.params['site']} turns “{own['prompt'].strip()[-12:]}” into {own['goal']}",
+                f"A partial swap at {result.params['site']} turns “{prompt}” into {own['goal']}",
                 "yes, with few dimensions",
                 here,
                 f"{control}. {verdict}".strip(),

@@ -73,7 +73,7 @@ def study_precedence(
         probe(subject, target="intermediate", where=where, cv=cv)
         probe(subject, target="evaluated", at="op1,op2", layers=0, where=where, cv=cv)
     # Without parentheses, the first operator cannot know its order. With them it can.
-    bracketed = f"{where or 'true'} and form <> 'a o b o c'"
+    bracketed = " and ".join(filter(None, (where, "form <> 'a o b o c'")))
     probe(subject, target="evaluated", at="op1,op2", layers=0, where=bracketed)
     try:
         order_heads(subject, loaded, bracketed, {"sample": sample, "shots": shots, "bos": bos})

@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 
 from ...analyze import probe
+from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Findings, Result, fingerprint
-from ...analyze.common.sentences import figure
+from ...analyze.common.sentences import figure, span
 from ...store import Run
 from ...system.terminal import hushed
 
@@ -47,15 +48,23 @@ class OrderHeadsResult(Result):
         )
 
     def control(self) -> str:
-        scores = self.table["accuracy"].to_numpy()
-        span = " to ".join(dict.fromkeys(f"{each:.1%}" for each in (scores.min(), scores.max())))
+        scores = span(self.table["accuracy"], ".1%")
         return (
-            f"a probe reads the order from any one head with {span} accuracy, and from the tokens alone with "
+            f"a probe reads the order from any one head with {scores} accuracy, and from the tokens alone with "
             f"{figure(self.table['baseline'][0], '.1%')}"
         )
 
     def sentence(self) -> str:
         return f"In layer 0, on prompts with parentheses, {self.finding()}. For comparison, {self.control()}."
+
+    def conclusion(self) -> Conclusion:
+        heads = ", ".join(f"0.{head}" for head in self.leading["head"])
+        return Conclusion(
+            Support.DESCRIBED,
+            f"These heads of layer 0 write most of what tells an operator whether it comes first: {heads}.",
+            f"{self.leading['share'].sum():.0%}",
+            f"of that gap is written by these {self.leading.height} of {self.table.height} heads",
+        )
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt

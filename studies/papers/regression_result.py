@@ -1,10 +1,13 @@
 """The regression study's result."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
+from ...analyze.common.sentences import figure
 
 if TYPE_CHECKING:
     import altair as alt
@@ -24,9 +27,56 @@ class RegressionResult(Result):
 
     def figures(self) -> dict[str, tuple[Any, str]]:
         """The paper's five figures by name, each with a caption."""
+        return self._figures
+
+    @cached_property
+    def _figures(self) -> dict[str, tuple[Any, str]]:
         from .regression_charts import figures
 
         return figures(self.table, self["regression_curves"], self["regression_slopes"])
+
+    def figure(self, name: str) -> Any:
+        return self._figures[name][0]
+
+    def conclusions(self) -> dict[str, Conclusion]:
+        """Each under the name of its figure."""
+        models, n = self.table, self.table.height
+
+        def some(count: int | float) -> str:
+            return "no model" if not count else "most models" if 2 * count > n else "some models"
+
+        moved, holding = (
+            (models["overwrite_class"] == "succeeds").sum(),
+            (models["quadratic_r2"] >= 0.5).sum(),
+        )
+        of = "models follow the new slope"
+        if "align_score" in models.columns:
+            of += f"; with a learned subspace from a donor, {(models['align_score'] >= 0.5).sum()} go half the way"
+        untrained, inputs = map(
+            figure, models.select(pl.max("quadratic_untrained", "quadratic_baseline")).row(0)
+        )
+        found = {
+            "intervention": Conclusion(
+                Support.EDITED if moved else Support.NOT_SHOWN,
+                f"Overwriting the slope w inside the model sets it in {some(moved)}.",
+                f"{moved} of {n}",
+                of,
+            ),
+            "encoding": Conclusion(
+                Support.DESCRIBED,
+                f"A probe reads half of the slope's variance or more in {some(holding)}.",
+                f"{holding} of {n}",
+                f"reach an R² of 0.5; untrained models at most {untrained}, the inputs alone at most {inputs}",
+            ),
+        }
+        if (good := models.filter(pl.col("mse") < 0.001).drop_nulls("tracking_r")).height:
+            found["error"] = Conclusion(
+                Support.DESCRIBED,
+                "This is how the probe's error and the model's go together, as the context grows.",
+                figure(good.select(pl.median("tracking_r")).item()),
+                f"is their median correlation, in the {good.height} models with an MSE under 0.001",
+            )
+        return found
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt

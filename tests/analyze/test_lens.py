@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from midstream.analyze import lens
 from midstream.analyze.lenses import ranks
 from midstream.analyze.lenses.spellings import Spellings
+from midstream.extract import extract
 from midstream.schemas import InputError
 from midstream.schemas.manifest import ReadoutInfo
 from midstream.store import open_store
@@ -111,10 +112,8 @@ def test_spellings():
     assert {"11", " 11", " eleven", " Eleven"} <= {gpt2.decode(token) for token in spellings.single("11")}
     assert " tenth" in {gpt2.decode(token) for token in spellings.single("10")}
     texts = ["Paris", "Ouagadougou", "Antananarivo", "Antofagasta"]
-    assert set(spellings.of(texts, False)) == {"Paris"} and set(spellings.of(texts, True)) == {
-        "Paris",
-        "Ouagadougou",
-    }
+    assert set(spellings.of(texts, False)) == {"Paris"}
+    assert {gpt2.decode(token) for token in spellings.of(texts, True)["Antofagasta"]} == {"Ant", " Ant"}
 
 
 def test_one_examples_grid(store, live):
@@ -126,6 +125,56 @@ def test_one_examples_grid(store, live):
         grid.table.filter(site="resid_mid", layer=1)["token_id"].to_list()
         == live[example][1]["resid_mid", 1].topk(3).indices.tolist()
     )
+
+
+def test_a_whole_prompt_is_drawn_by_layer_and_position(llama, tmp_path, cli):
+    run = extract(llama, out=tmp_path / "s", prompts=["1 + 2 " * 12], predict=False).run()
+    (ids,), model = models.token_ids(run).values(), models.load(llama)
+    grid = lens(run, example=0, at="all", sites="resid_post")
+    assert len(ids) > 32 and grid.table.filter(layer=2, rank=1)["token_id"].to_list() == (
+        model(torch.tensor([ids])).logits[0].argmax(1).tolist()
+    )
+    assert grid.displays()[0].shape == (3, 3 + len(ids))
+    cli("lens", run.store, "--example", 0, "--at", "all", "--chart", tmp_path / "a.svg")
+    assert all(f">{position} " in (tmp_path / "a.svg").read_text() for position in range(len(ids)))
+
+
+def test_the_decoys_log_probability_is_what_it_has_as_a_target(store):
+    run = open_store(store).run()
+    result = lens(run, target="a", against="b", exact=True, layers=1)
+    both = result["lens_results"].drop_nulls("decoy_logprob")
+    both = both.join(
+        lens(run, target="b", exact=True, layers=1)["lens_results"], on=both.columns[2:6], suffix="_b"
+    )
+    assert both.height > 300 and np.allclose(both["decoy_logprob"], both["logprob_b"], atol=1e-5)
+    assert (
+        result["lens_logprobs"]["decoy"]
+        .is_between(both["decoy_logprob"].min(), both["decoy_logprob"].max())
+        .all()
+    )
+    assert "Mean log-probability" in str(result.chart().to_dict())
+
+
+def test_a_number_of_several_tokens_is_scored_by_its_first_against_numbers_as_long(store, llama):
+    run, tokenizer = open_store(store).run(), models.tokenizer()
+    result = lens(run, target="answer", match="first-token", against="answer + 1", exact=True, layers=2)
+    final = result["lens_results"].filter(site="resid_post").join(run.examples, on="example_id")
+    assert final.height == 300 and "the first token of answer" in result.sentence()
+    logits, long = run.readout(run.activations("resid_post", 2, at="last").values), 0
+    for own, row in zip(logits, final.to_dicts(), strict=True):
+        if len(tokenizer.tokenize(text := str(row["answer"]))) > 1:
+            firsts = [t for t in range(len(own)) if tokenizer.decode([t]).removeprefix(" ") == text[0]]
+            assert row["rank"] == 1 + (own > own[firsts].max()).sum()
+            assert (row["decoy_rank"] is None) == (str(row["answer"] + 1)[0] == text[0])
+            long += 1
+    assert long > 50
+
+
+def test_a_first_token_that_goes_with_the_length_is_no_sighting(digits):
+    """All long values begin with one digit, and are given to the samples that have it on top early."""
+    label = "case when early = (select mode(early) from examples) then early || ' 5' else '?' end"
+    found = lens(digits, target=label, match="first-token")["lens_summary"].filter(within=1)
+    assert found["share"][0] == found["share"][1] > 0.1 and found["p_value"][0] == 1
 
 
 @pytest.mark.parametrize(

@@ -59,11 +59,14 @@ info s
 verify s
 label s --sql "a + b as total"
 probe s --target total --layers 0 --sites resid_post
-report s
 lens s --target a --layers 0
 umap s --layers 0 --sites resid_pre --at op1
+pca s --layers 1
+tune-lens s --layers 0 --steps 1
+transfer s --target b --across "a > 4" --layers 0 --sites resid_post
 attribute s --target a
 attention s --to op1 --layers 0
+report s
 export s --out a.parquet --layers 0
 export s --out a.safetensors --layers 0
 push s me/acts

@@ -53,6 +53,18 @@ def test_the_torch_dataset_gives_each_vector_once_in_a_new_order_each_epoch(work
     assert len(list(ActivationDataset(run, "mlp_out", 2, distinct=True))) == run.manifest.layout.n_rows
 
 
+def test_several_sites_come_aligned_with_their_tokens(pristine):
+    run, names = open_store(pristine).run(), ["resid_mid", "mlp_out"]
+    dataset = ActivationDataset(run, names, [0, 2], where="position > 0", buffer_rows=200)
+    (batch,) = DataLoader(dataset, batch_size=10**6)
+    order = np.lexsort((batch["position"], batch["example_id"]))
+    for name, layer in itertools.product(names, [0, 2]):
+        expected = run.activations(name, layer, where="position > 0")
+        assert np.array_equal(batch[f"{name}_{layer}"][order], expected.values)
+    assert batch["token_id"][order].tolist() == expected.index["token_id"].to_list()
+    assert "token_id" in next(iter(ActivationDataset(run, "mlp_out", 2, tokens=True)))
+
+
 @pytest.mark.parametrize("failing", range(4))
 def test_an_interrupted_export_leaves_tensors_only_beside_their_own_labels(
     failing, pristine, tmp_path, monkeypatch

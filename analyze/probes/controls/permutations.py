@@ -64,9 +64,11 @@ class PermutationTest:
         actual, predicted = (self._left(self.averaging @ (each - each[0])) for each in (actual, predicted))
         return np.array([[np.einsum("nk,nk->", actual[draw], predicted) for draw in self.donors]])
 
-    def label_columns(self, n_classes: int, degree: int) -> np.ndarray:
-        """(rows, draws, columns), each of length 1: the labels' orthogonal polynomials, or their classes."""
-        if n_classes:
+    def label_columns(self, n_classes: int, degree: int, vectors: np.ndarray | None = None) -> np.ndarray:
+        """(rows, draws, columns), each of length 1: the labels' orthogonal polynomials, classes or vectors."""
+        if vectors is not None:
+            raw = (vectors[self.labels] - vectors.mean(0)) / np.ptp(vectors, axis=0).max()
+        elif n_classes:
             coding = np.diag(np.maximum(np.bincount(self.labels, minlength=n_classes), 1) ** -0.5)
             if n_classes > MAX_COLUMNS:
                 coding = coding @ self.rng.standard_normal((n_classes, MAX_COLUMNS))

@@ -29,6 +29,8 @@ class Problem:
     given: np.ndarray | None = None
     control_folds: Folds | None = None
     """Where folds are balanced by class, those that are balanced by the control's classes."""
+    vectors: np.ndarray | None = None
+    """Where the target is a vector, `targets` number the lines of this."""
 
     def folds_of(self, target: int) -> Folds:
         return self.control_folds if target and self.control_folds else self.folds

@@ -1,0 +1,15 @@
+"""The first token of a text, whose activation is often tens of times larger than any other."""
+
+import numpy as np
+import polars as pl
+
+
+def first_token_note(index: pl.DataFrame, squares: np.ndarray, place: str) -> list[str]:
+    """A caution, if a few first tokens hold most of the variance. `squares` are the samples' parts of it."""
+    first = (index["position"] == 0).fill_null(False).to_numpy()
+    if first.mean() > 0.25 or squares[first].sum() <= squares.sum() / 2:
+        return []
+    return [
+        f"First tokens are {first.mean():.0%} of the samples, and hold most of the variance of {place}, so these "
+        'figures are mostly about them. Leave them out with --where "position > 0".'
+    ]

@@ -1,0 +1,130 @@
+"""The result of `lens`."""
+
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from ..common.conclusions import Conclusion, Support
+from ..common.result import Result
+from ..common.samples import site_keys
+from ..common.sentences import LEVEL, figure, highest, named_site, p_text, pooled, scope, with_interval
+
+if TYPE_CHECKING:
+    import altair as alt
+
+
+class LensResult(Result):
+    kind = "lens"
+    title = "Logit lens"
+    caption = (
+        "The share of samples whose target is among the top tokens at each layer. Only the gap above the "
+        "shuffled targets and the decoy says that the model holds this example's value. Samples whose "
+        "target begins the model's own output are left out, but for the line that says so. The bars show where "
+        "it first appears."
+    )
+    order = 1
+    about = "target"
+    version = 3
+    shown = ("lens_detection", "lens_summary", "lens_logprobs", "lens_grid")
+
+    def __init__(self, saved: Any) -> None:
+        super().__init__(saved)
+        self.is_grid = "lens_grid" in self.tables
+        self.name = "tuned lens" if self.params.get("tuned") else "lens"
+        vars(self)["title"] = "Tuned lens" if self.params.get("tuned") else self.title
+        if self.is_grid:
+            vars(self)["title"] += ", top tokens"
+            vars(self)["caption"] = (
+                "The tokens that each layer would give. A frame marks one that spells a label."
+            )
+
+    def displays(self) -> list[pl.DataFrame]:
+        """A grid has a column for each rank; or with several positions, a line for each and a column for each site."""
+        if not self.is_grid:
+            return super().displays()
+        cells = self.table.with_columns(pl.col("^(token|input)$").map_elements(repr, pl.String))
+        if (
+            cells["position"].n_unique() == 1
+            or cells["position"].n_unique() <= cells["example_id"].n_unique()
+        ):
+            return [cells.pivot("rank", index=["example_id", "position", *site_keys(cells)], values="token")]
+        column = pl.concat_str(pl.col("^(position|input)$"), separator=" ")
+        tops = cells.filter(rank=1).with_columns(column=column)
+        return [
+            part.pivot("column", index=["example_id", *site_keys(cells)], values="token")
+            for part in tops.partition_by("example_id")
+        ]
+
+    @property
+    def counts(self) -> dict[str, dict[str, Any]]:
+        """For the target and each control, how often it is on top anywhere."""
+        return {row["targets"]: row for row in pooled(self["lens_summary"]).filter(within=1).to_dicts()}
+
+    @property
+    def _part(self) -> str:
+        return "the first token of " if self.params["match"] != "whole" else ""
+
+    def sentence(self) -> str | None:
+        if self.is_grid:
+            return None
+        rows, own = self.counts, self.counts["target"]
+        if not own["n"]:
+            return (
+                f"In every sample{scope(self.params)}, {self.params['target']} begins the model's own output."
+            )
+        decoy = f", decoy {figure(rows['decoy']['share'], '.0%')}" if "decoy" in rows else ""
+        place = "head" if "head" in site_keys(self.table) else "layer"
+        text = (
+            f"The {self.name} puts {self._part}{self.params['target']} on top in some {place} for {own['detected']:,} of {own['n']:,} "
+            f"samples{scope(self.params)}: {with_interval(own, 'share', '.0%')}; shuffled targets "
+            f"{figure(rows['shuffled']['share'], '.0%')}{decoy}."
+        )
+        if (p_value := own.get("p_value")) is None:
+            text += " That is not tested."
+        elif p_value > LEVEL:
+            text += f" That is not distinguishable from shuffled targets ({p_text(p_value)})."
+        else:
+            text += f" That is more than shuffled targets give ({p_text(p_value)})."
+            if own.get("mlp") is not None:
+                text += f" An MLP brings it there in {own['mlp'] / own['detected']:.0%} of those."
+        if own["detected"] and "head" in site_keys(self.table):
+            best = highest(pooled(self.table).filter(within=1), "detected")
+            text += f" No site has more hits than {named_site(best)}, with {best['detected']:,}."
+        if own.get("own_output"):
+            text += (
+                f" Not counted: {own['own_output']:,} hits whose token also begins the model's own output."
+            )
+        if self.params.get("tuned"):
+            text += " This lens is trained to foresee the output, so a hit may be its own forecast."
+        return text
+
+    def conclusion(self) -> Conclusion | None:
+        if self.is_grid or not (own := self.counts["target"])["n"]:
+            return None
+        controls = f"shuffled targets {figure(self.counts['shuffled']['share'], '.0%')}"
+        if "decoy" in self.counts:
+            controls += f", {self.params['against']} {figure(self.counts['decoy']['share'], '.0%')}"
+        sought = f"{self._part}`{self.params['target']}`"
+        numbers = f"{own['share']:.0%}", f"of samples have it as the top token somewhere; {controls}"
+        if own["p_value"] is None or own["p_value"] > LEVEL:
+            words = f"The {self.name} is not shown to find {sought} more often than another sample's."
+            return Conclusion(Support.NOT_SHOWN, words, *numbers)
+        peak = highest(pooled(self.table).filter(within=1), "detected")["layer"]
+        words = f"The {self.name} finds {sought} inside the model, most often at layer {peak}."
+        if self.params.get("tuned"):
+            words = f"A lens trained to foresee the output gives {sought}, most often at layer {peak}."
+        return Conclusion(Support.READ, words, *numbers)
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from .chart import lens_chart
+        from .grid_chart import grid_chart
+
+        if self.is_grid:
+            return grid_chart(self.table, self.title)
+        logprobs = self["lens_logprobs"] if "lens_logprobs" in self.tables else None
+        return lens_chart(self.table, self["lens_first"], logprobs, self.params)
+
+    def lead_chart(self) -> "alt.TopLevelMixin":
+        from .chart import detection_chart
+
+        return detection_chart(pooled(self.table).filter(within=1), self.params, f"{self.title}: on top")

@@ -1,0 +1,1 @@
+"""Probes that are trained on one set and tested on another."""

@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+import torch
+from simulations.worlds import World
+
+from midstream.analyze import lens, tune_lens
+from midstream.analyze.lenses import tuning
+from midstream.analyze.lenses.translators import Teacher
+from midstream.extract import extract
+from midstream.schemas import InputError
+from midstream.schemas.manifest import ReadoutInfo
+from midstream.store import open_store
+from midstream.store.readout import Readout
+from support import models
+
+
+@pytest.mark.parametrize(
+    "info", [dict(norm="layer"), dict(norm="rms", scale=0.5, soft_cap=3.0), dict(norm="none")]
+)
+def test_the_divergence_and_its_gradient_equal_torchs(info):
+    rng = np.random.default_rng(0)
+    shapes = dict(unembedding=(30, 8), norm_weight=(8,), norm_bias=(8,), bias=(30,))
+    tensors = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    finals, values = rng.standard_normal((2, 5, 8), np.float32)
+    own = {name: torch.tensor(each) for name, each in tensors.items()}
+
+    def logprobs(x):
+        if info["norm"] != "none":
+            norm = torch.layer_norm if info["norm"] == "layer" else torch.rms_norm
+            x = norm(x, (8,), eps=1e-5) * own["norm_weight"] + own["norm_bias"]
+        logits = (x @ own["unembedding"].T + own["bias"]) * info.get("scale", 1)
+        return (3 * torch.tanh(logits / 3) if "soft_cap" in info else logits).log_softmax(1)
+
+    x = torch.tensor(values, requires_grad=True)
+    each = torch.kl_div(logprobs(x), logprobs(torch.tensor(finals)), reduction=0, log_target=True).sum(1)
+    each.sum().backward()
+    teacher = Teacher(Readout(ReadoutInfo(eps=1e-5, **info), tensors), finals)
+    np.testing.assert_allclose(teacher.divergence(values), each.detach(), rtol=1e-4)
+    np.testing.assert_allclose(teacher.gradient(values), x.grad, atol=1e-4)
+
+
+def test_a_planted_affine_map_is_recovered(tmp_path):
+    """The one layer is a rotation and a shift. The final norm leaves the map's scale open."""
+    world = World(tmp_path, 0, 3000, n_layers=1)
+    matrix, shift = torch.linalg.qr(torch.randn(16, 16))[0] * torch.linspace(0.5, 2, 16), torch.randn(16)
+    block, seen = world.model.model.layers[0], []
+    block.self_attn.o_proj.weight.zero_()
+    block.post_attention_layernorm.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    block.mlp.register_forward_hook(lambda *_: seen[-1] @ matrix + shift - seen.pop())
+    world.model.lm_head.weight.normal_()
+    run = world.run({"prompt": world.prompts(np.arange(3000)[:, None])})
+    result = tune_lens(run, sites="resid_pre")
+    (row,) = result.table.to_dicts()
+    assert row["plain_kl"] > 5 and row["kl"] < 1e-4 and row["ci_low"] > 5
+
+    found = result.translate(np.vstack([np.zeros(16), np.eye(16)]), "resid_pre", 0)
+    found, planted = np.vstack([found[1:] - found[0], found[0]]), np.vstack([matrix, shift])
+    np.testing.assert_allclose(found * np.linalg.norm(planted) / np.linalg.norm(found), planted, atol=1e-3)
+
+
+@pytest.fixture
+def tuned(store):
+    return tune_lens(open_store(store).run(), steps=4)
+
+
+def test_each_site_is_nearer_to_the_live_model_on_another_run(tuned, store, llama, cli):
+    other = extract(llama, out=store, run="other", sample=20, seed=5, predict=False).run()
+    model, last = models.load(llama), other.activations("resid_mid", 1, at="last")
+    with torch.no_grad():
+        output = torch.stack(
+            [model(torch.tensor([ids])).logits[0, -1] for ids in models.token_ids(other).values()]
+        )
+    logits = [other.readout(each) for each in (tuned.translate(last.values, "resid_mid", 1), last.values)]
+    near, far = (-(output.softmax(1) * torch.tensor(each).log_softmax(1)).sum(1).mean() for each in logits)
+    assert near < far and (tuned.table["gain"] > 0).to_list() == [True] * 6 + [False]
+
+    grid = lens(other, example=last.index["example_id"][0], tuned=tuned.id, top_k=2)
+    assert grid.table.filter(site="resid_mid", layer=1)["token_id"].to_list() == list(
+        np.argsort(-logits[0][0])[:2]
+    )
+    printed = cli("lens", store, "--run", "other", "--target", "a", "--tuned", tuned.id)
+    assert "The tuned lens puts" in printed.err and "trained to foresee" in printed.err
+    assert "not held out" not in printed.err and "foresee" in tuned.sentence()
+
+
+def test_sites_tuned_a_few_at_a_time_get_the_same_maps(tuned, store, monkeypatch):
+    monkeypatch.setattr(tuning, "MEMORY_BYTES", 1)
+    again = tune_lens(open_store(store).run(), steps=4, recompute=True)
+    np.testing.assert_allclose(again.table["kl"], tuned.table["kl"], rtol=1e-4)
+
+
+def test_a_lens_serves_another_store_of_its_model_and_no_other_model(tuned, store, llama, tmp_path):
+    options, name = dict(out=tmp_path / "b", sample=30, predict=False), f"{store}:{tuned.id}"
+    same = extract(llama, run="same", sites="resid_post", **options).run()
+    assert lens(same, target="a", tuned=name).table["site"].unique().to_list() == ["resid_post"]
+    changed = models.load(llama)
+    changed.model.layers[1].mlp.down_proj.weight.data *= 1.01
+    others = [dict(model=changed, tokenizer=models.tokenizer()), dict(model=llama, random_init=True)]
+    for number, other in enumerate(others):
+        with pytest.raises(InputError, match="another model.*other weights"):
+            lens(extract(**other, run=f"r{number}", **options).run(f"r{number}"), target="a", tuned=name)
+
+
+def test_bad_input_is_explained(store, llama):
+    run = open_store(store).run()
+    one = tune_lens(run, layers=1, sites="resid_post", steps=0)
+    early = extract(llama, out=store, run="early", sample=20, layers=0, predict=False).run()
+    for words, ask in {
+        "no map for resid_post of layer 0": lambda: lens(run, target="a", tuned=one, layers=0),
+        "--no-norm": lambda: lens(run, target="a", tuned=one, norm=False),
+        "tuned lens 'x'": lambda: lens(run, target="a", tuned="x"),
+        "needs 10 values of form": lambda: tune_lens(run, group="form"),
+        "needs no tuning": lambda: tune_lens(run, layers=2, sites="resid_post"),
+        "lacks resid_post of the last layer": lambda: tune_lens(early),
+    }.items():
+        with pytest.raises(InputError, match=words):
+            ask()
