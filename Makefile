@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup lint pytest check test floors demo bench
+.PHONY: setup lint pytest check test floors demo arithmetic bench
 
 setup: .venv/installed
 
@@ -50,8 +49,14 @@ bench: setup .venv-peers/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/run $(ONLY)
 
 demo: setup
-	$(BIN)/extract --model $(MODEL) --sample 1000 --out demo/store.zarr
-	$(BIN)/midstream sql demo/store.zarr "select form, count(*) as prompts, avg(correct::int) as accuracy from examples group by all order by all"
-	$(BIN)/midstream probe demo/store.zarr --target intermediate --sites resid_post --layers 0,5,10,15,20,25,29 --chart demo/probe.html
-	$(BIN)/midstream study precedence --model $(MODEL) --sample 1000 --out demo/store.zarr --report demo/report.html
+	$(BIN)/extract --model openai-community/gpt2 --task ioi --out demo/ioi.zarr
+	$(BIN)/midstream sql demo/ioi.zarr "select io_place, count(*) as prompts, avg(correct::int) as accuracy from examples where io is not null group by all order by all"
+	$(BIN)/midstream probe demo/ioi.zarr --target io_place --sites resid_post
+	$(BIN)/midstream attribute demo/ioi.zarr --target io --against s
+	$(BIN)/midstream attention demo/ioi.zarr --to io
+	$(BIN)/midstream evidence demo/ioi.zarr --target io_place --at last
+	$(BIN)/midstream report demo/ioi.zarr --out demo/report.html
 	@echo "Open demo/report.html in a browser."
+
+arithmetic: setup
+	$(BIN)/midstream study precedence --model HuggingFaceTB/SmolLM2-135M-Instruct --sample 1000 --out demo/arithmetic.zarr

@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -10,7 +11,6 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests run side by side, and idle th
 os.environ["NUMBA_DISABLE_JIT"] = "1"  # compiling UMAP takes far longer than running it here
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
-QUIET = ("test_calibration", "test_probes", "test_controls", "test_lens", "test_circuits", "test_labels")
 
 
 def pytest_collection_modifyitems(items):
@@ -22,7 +22,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def no_copy_of_the_catalog(request, monkeypatch):
     """Rebuilding catalog.duckdb after each result is a sixth of these tests' time, and none of them reads it."""
-    if request.path.parent.name in ("intervene", "extract", "studies") or request.path.stem in QUIET:
+    quiet = request.path.parent.name in ("analyze", "intervene", "extract", "studies")
+    if (quiet and request.path.stem != "test_results") or request.path.stem in (
+        "test_calibration",
+        "test_labels",
+    ):
         monkeypatch.setattr("midstream.store.catalog.write_database", lambda _, path: path.write_bytes(b""))
 
 
@@ -64,3 +68,40 @@ def cli(capsys, monkeypatch):
         return printed
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        found = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+        if not found and not os.path.exists(playwright.chromium.executable_path):
+            subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
+        yield playwright.chromium.launch(executable_path=found)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page, waits for its charts, and at the end requires that nothing went wrong or left the machine."""
+    page, problems = browser.new_page(), []
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("dialog", lambda dialog: (problems.append("a script ran"), dialog.dismiss()))
+    page.on(
+        "request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url)
+    )
+
+    def open_page(path, ready="body[data-drawn]", width=1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.goto(path.as_uri())
+        page.wait_for_selector(ready, timeout=120_000)
+        assert (
+            page.locator("[data-chart]").count()
+            == page.locator("[data-chart]:has(svg.marks .role-mark > *)").count()
+        )
+        return page
+
+    yield open_page
+    page.close()
+    assert not problems

@@ -108,7 +108,7 @@ def test_the_tutorial_runs_on_a_quarter_of_its_statements(cli, tmp_path, monkeyp
     run_commands("tutorial.md", cli)
     store = open_store("truth.zarr")
     assert store.run().manifest.model.name == models.SMOL and store.sql("from analyses").height == 6
-    assert "Lens explorer" in Path("truth.html").read_text()
+    assert "data-explorer=" in Path("truth.html").read_text()
 
 
 @pytest.mark.slow

@@ -1,19 +1,31 @@
 """The report as HTML. Every piece of text goes through `escape`, and all data through `script_json`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from html import escape
 from importlib.resources import files
 from typing import Any
 
 import polars as pl
 
+from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.drawing import script_json, specification, vega_script
 
 POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data:"
 )
 MAX_ROWS = 60
+DETAIL_BYTES, MAX_BYTES = 8_000_000, 9_500_000
+"""Past the first, a page takes no more charts or tables. Past the second, it is full."""
+LEFT_OUT = "To keep the page under 10 MB, this is left out here. The command below gives it."
+SUPPORT = {
+    Support.USED: "Passed the test of use",
+    Support.EDITED: "Shown by editing the model",
+    Support.READ: "Read from the activations",
+    Support.NOT_SHOWN: "Not shown",
+    Support.DESCRIBED: "Measured, with no test",
+}
 
 
 def _cell(value: Any) -> str:
@@ -26,85 +38,142 @@ def _cell(value: Any) -> str:
     )
 
 
+def _words(text: str) -> str:
+    """Those of a conclusion."""
+    return re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))
+
+
+def _table(frame: pl.DataFrame) -> str:
+    head = "".join(f"<th>{escape(name)}</th>" for name in frame.columns)
+    body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in frame.rows())
+    return f'<div class="wide"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+
+
 class Page:
     def __init__(self, title: str) -> None:
-        self.title = title
-        self.findings: dict[str, list[tuple[str, str]]] = {}
+        self.title, self.script = title, vega_script()
+        self.size = len(self.script.encode())
         self.body: list[str] = []
-        self.charts: dict[str, Any] = {}
-        self.explorers: list[Any] = []
+        self.contents: list[str] = []
+        self.charts: dict[str, Callable[[], Any]] = {}
+        """All of them, whether or not the page had room."""
+        self.data: dict[str, str] = {}
 
-    def finding(self, subject: str, text: str) -> None:
-        """Add a line to the list at the top, linked to whatever is added next."""
-        anchor = f"f{len(self.body)}"
-        self.findings.setdefault(subject, []).append((anchor, text))
-        self.body.append(f'<a id="{anchor}"></a>')
+    @property
+    def is_full(self) -> bool:
+        return self.size > MAX_BYTES
 
-    def heading(self, text: str, level: int = 2) -> None:
-        self.body.append(f"<h{level}>{escape(text)}</h{level}>")
+    @property
+    def has_room(self) -> bool:
+        """For a chart or a table."""
+        return self.size < 0.99 * DETAIL_BYTES
+
+    def _add(self, html: str, to: list[str] | None = None) -> None:
+        (self.body if to is None else to).append(html)
+        self.size += len(html.encode()) + 1
+
+    def _add_if_room(self, html: str, name: str = "", data: str = "") -> None:
+        if self.size + len(html.encode()) + len(data) > DETAIL_BYTES:
+            return self._left_out()
+        self._add(html)
+        if name:
+            self.data[name], self.size = data, self.size + len(data)
+
+    def _left_out(self) -> None:
+        if escape(LEFT_OUT) not in self.body[-1]:
+            self.text(LEFT_OUT, "note")
+
+    def _listed(self, text: str, anchor: str | None, style: str) -> str:
+        anchor = anchor or f"s{len(self.body)}"
+        self._add(f'<li class="{style}"><a href="#{anchor}">{escape(text)}</a></li>', self.contents)
+        return anchor
+
+    def heading(self, text: str, anchor: str | None = None) -> None:
+        self._add(f'<h2 id="{self._listed(text, anchor, "part")}">{escape(text)}</h2>')
+
+    def subheading(self, text: str) -> None:
+        self._add(f"<h3>{escape(text)}</h3>")
+
+    @contextmanager
+    def folded(self, title: str, gist: str = "", anchor: str | None = None) -> Iterator[None]:
+        """With an `anchor`, it is in the table of contents."""
+        named = f' class="result" id="{self._listed(title, anchor, "result")}"' if anchor else ""
+        self._add(
+            f"<details{named}><summary><strong>{escape(title)}</strong> <span>{_words(gist)}</span></summary>"
+        )
+        yield
+        self._add("</details>")
+
+    @contextmanager
+    def conclusion(self, conclusion: Conclusion, remarks: Sequence[str], anchor: str) -> Iterator[None]:
+        """Its chart goes inside, and `anchor` is that of its details."""
+        self._add(
+            f'<section class="conclusion {conclusion.support.name.lower()}"><p class="support">'
+            f"{SUPPORT[conclusion.support]}</p><h3>{_words(conclusion.words)}</h3>"
+        )
+        if conclusion.figure:
+            self._add(
+                f'<p class="figure"><strong>{escape(conclusion.figure)}</strong> {escape(conclusion.of)}</p>'
+            )
+        yield
+        self._add(
+            f'<p class="remarks">{escape(" ".join(remarks))} <a href="#{anchor}">Details and cautions</a></p></section>'
+        )
 
     def text(self, text: str, style: str = "") -> None:
-        self.body.append(f'<p class="{style}">{escape(text)}</p>')
+        self._add(f'<p class="{style}">{escape(text)}</p>')
 
     def command(self, command: str) -> None:
-        self.body.append(f"<pre><code>{escape(command)}</code></pre>")
+        self._add(f"<pre><code>{escape(command)}</code></pre>")
 
     def rows(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        head = "".join(f"<th>{escape(name)}</th>" for name in header)
-        body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in rows)
-        self.body.append(
-            f'<div class="wide"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+        """A table of words, which a narrow screen shows as a paragraph for each row."""
+        names = [escape(name) for name in header]
+        head = "".join(f"<th>{name}</th>" for name in names)
+        cells = (
+            (f'<td data-name="{name}">{escape(each)}</td>' for name, each in zip(names, row, strict=True))
+            for row in rows
         )
+        body = "".join(f"<tr>{''.join(row)}</tr>" for row in cells)
+        self._add(f'<table class="claims"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>')
 
     def table(self, frame: pl.DataFrame, folded: bool = False) -> None:
-        if folded:
+        html = _table(frame.head(MAX_ROWS))
+        if folded or frame.height > MAX_ROWS:
             first = f" (the first {MAX_ROWS} of {frame.height:,} lines)" if frame.height > MAX_ROWS else ""
-            self.body.append(f"<details><summary>The numbers{first}</summary>")
-        self.rows(frame.columns, frame.head(MAX_ROWS).rows())
-        if folded:
-            self.body.append("</details>")
+            html = f"<details><summary>The numbers{first}</summary>{html}</details>"
+        self._add_if_room(html)
 
-    def figure(self, name: str, chart: Any, caption: str) -> None:
+    def figure(self, name: str, draw: Callable[[], Any], caption: str = "") -> None:
         name = f"{len(self.charts) + 1:02}-{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:80]}"
-        self.charts[name] = chart
-        self.body.append(
-            '<figure><div class="chart wide" '
-            f'data-chart="{name}"></div><figcaption>{escape(caption)}</figcaption></figure>'
-        )
+        self.charts[name] = draw
+        if not self.has_room:
+            return self._left_out()
+        holder = f'<div class="chart wide" data-chart="{name}"></div>'
+        html = f"<figure>{holder}<figcaption>{escape(caption)}</figcaption></figure>"
+        self._add_if_room(html, name, script_json(specification(draw())))
 
-    def explorer(self, grid: pl.DataFrame, labels: list[str]) -> None:
-        """`grid` is a `lens_grid`, and `labels` are those whose spellings it marks."""
-        examples = []
-        for part in grid.partition_by("example_id", "position"):
-            cells = pl.struct("token", pl.col("probability").round(3), "spells")
-            sites = part.group_by("layer", "site", maintain_order=True).agg(cells=cells).rows()
-            sites = [[f"{layer} {site}", [list(cell.values()) for cell in row]] for layer, site, row in sites]
-            examples.append({"prompt": part["prompt"][0], "sites": sites[::-1]})
-        self.body.append(f'<div class="explorer" data-explorer="{len(self.explorers)}"></div>')
-        self.explorers.append({"labels": labels, "examples": examples})
+    def explorer(self, data: dict[str, Any]) -> None:
+        name = f"explorer-{len(self.body)}"
+        self._add_if_room(f'<div class="explorer" data-explorer="{name}"></div>', name, script_json(data))
 
     def html(self) -> str:
         own = files(str(__package__))
-        findings = "".join(
-            f"<h3>{escape(subject)}</h3><ul>"
-            + "".join(f'<li>{escape(text)} <a href="#{anchor}">See</a></li>' for anchor, text in lines)
-            + "</ul>"
-            for subject, lines in self.findings.items()
+        style, *scripts = (
+            own.joinpath(name).read_text("utf-8") for name in ("report.css", "explorer.js", "report.js")
         )
-        data = {
-            "charts": {name: specification(chart) for name, chart in self.charts.items()},
-            "explorers": self.explorers,
-        }
+        data = ",".join(f'"{name}":{each}' for name, each in self.data.items())
         return "\n".join(
             [
                 '<!doctype html><html lang="en"><head><meta charset="utf-8">',
                 f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
-                '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">',
-                f"<title>{escape(self.title)}</title><style>{own.joinpath('report.css').read_text('utf-8')}</style></head>",
-                f"<body><main><h1>{escape(self.title)}</h1><h2>Findings</h2>",
-                findings or "<p>Nothing has been analysed yet. Try <code>midstream probe</code>.</p>",
+                '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">',
+                f"<title>{escape(self.title)}</title><style>{style}</style></head><body>",
+                f"<nav><details><summary>Contents</summary><ul>{''.join(self.contents)}</ul></details></nav>",
+                f"<main><h1>{escape(self.title)}</h1>",
                 *self.body,
-                f'</main><script type="application/json" id="data">{script_json(data)}</script>',
-                f"<script>{vega_script()}</script><script>{own.joinpath('report.js').read_text('utf-8')}</script></body></html>",
+                f'</main><script type="application/json" id="data">{{{data}}}</script>',
+                *(f"<script>{script}</script>" for script in (self.script, *scripts)),
+                "</body></html>",
             ]
         )

@@ -1,46 +1,64 @@
-// Draws the report's charts and lens explorers. Text from the store is only ever set as text.
+// Draws the report's charts to fit the screen, and unfolds what a link leads to.
 const data = JSON.parse(document.getElementById("data").textContent);
+const room = document.querySelector("main").clientWidth - 64;
 
-function add(parent, tag, text = "") {
-  const element = parent.appendChild(document.createElement(tag));
-  element.textContent = text;
-  return element;
+function wrap(text, letters) {
+  return [text].flat().join(" ").match(new RegExp(`\\S.{0,${Math.floor(letters)}}(?=\\s|$)|\\S+`, "g")) ?? "";
 }
 
-function explore(holder, { labels, examples }) {
-  const select = add(holder, "select");
-  select.setAttribute("aria-label", "Prompt");
-  for (const example of examples) add(select, "option", example.prompt.slice(-100));
-  labels.forEach((label, i) => (add(holder, "span", label).className = `marked-${i}`));
-  const scroll = add(holder, "div");
-  scroll.className = "scroll";
-
-  function show() {
-    scroll.replaceChildren();
-    const table = add(scroll, "table");
-    for (const [site, cells] of examples[select.selectedIndex].sites) {
-      const row = add(table, "tr");
-      add(row, "td", site);
-      for (const [token, probability, spells] of cells) {
-        const cell = add(row, "td", token.replaceAll(" ", "·").replaceAll("\n", "↵"));
-        cell.title = `probability ${probability}`;
-        cell.style.background = `rgba(86, 180, 233, ${probability})`;
-        labels.forEach((label, i) => cell.classList.toggle(`marked-${i}`, spells.split(", ").includes(label)));
-      }
-    }
+// On a narrow screen, panels stand in one column and titles are broken between words. Text keeps its size.
+function narrow(spec) {
+  if (spec.hconcat) {
+    spec.vconcat = spec.hconcat;
+    delete spec.hconcat;
   }
-  select.addEventListener("change", show);
-  show();
+  if (spec.columns) spec.columns = 1;
+  const encodings = (spec.layer ?? [spec]).map((each) => each.encoding ?? {});
+  const inPixels = encodings.some(({ x }) => x?.scale === null);
+  const margin = encodings.some(({ y }) => y?.axis?.labelLimit) ? 130 : 50;
+  if (spec.width > room - margin && !inPixels) spec.width = room - margin;
+  if (spec.title) {
+    const title = spec.title.text ? spec.title : { text: spec.title };
+    spec.title = { ...title, text: wrap(title.text, room / 8), subtitle: wrap(title.subtitle ?? "", room / 6.5) };
+  }
+  for (const { x, y } of encodings) {
+    if (x?.title) x.title = wrap(x.title, room / 8);
+    if (y?.axis?.labelLimit) y.axis.labelExpr = "split(datum.label, ': ')";
+  }
+  [...(spec.vconcat ?? []), ...(spec.concat ?? [])].forEach(narrow);
 }
 
-for (const holder of document.querySelectorAll("[data-explorer]")) {
-  explore(holder, data.explorers[holder.dataset.explorer]);
+async function draw(holder) {
+  if (holder.dataset.started) return;
+  holder.dataset.started = "true";
+  const spec = data[holder.dataset.chart];
+  if (room < 600) {
+    narrow(spec);
+    spec.config.legend = { ...spec.config.legend, orient: "bottom", layout: { bottom: { direction: "vertical" } } };
+    spec.config.legend.columns = 2;
+  }
+  const actions = room < 600 ? false : { export: true, source: false, compiled: false, editor: false };
+  const options = { actions, renderer: "svg", downloadFileName: holder.dataset.chart };
+  await vegaEmbed(holder, spec, options).catch(console.error);
+  // A chart that is a little too wide is shrunk. One that is far too wide scrolls.
+  const picture = holder.querySelector("svg.marks");
+  if (picture) picture.style.minWidth = `${0.75 * picture.getAttribute("width")}px`;
 }
+
+function unfold() {
+  const target = location.hash && document.getElementById(location.hash.slice(1));
+  if (target?.tagName === "DETAILS") target.open = true;
+}
+
+for (const holder of document.querySelectorAll("[data-explorer]")) explore(holder, data[holder.dataset.explorer]);
+document.querySelector("nav details").open = matchMedia("(min-width: 1200px)").matches;
+addEventListener("hashchange", unfold);
+addEventListener("toggle", ({ target }) => target.querySelectorAll(":scope > figure [data-chart]").forEach(draw), true);
+unfold();
 (async () => {
   for (const holder of document.querySelectorAll("[data-chart]")) {
-    const actions = { export: true, source: false, compiled: false, editor: false };
-    const options = { actions, renderer: "svg", downloadFileName: holder.dataset.chart };
-    await vegaEmbed(holder, data.charts[holder.dataset.chart], options).catch(console.error);
+    await draw(holder);
+    await new Promise((resume) => setTimeout(resume));
   }
   document.body.dataset.drawn = "true";
 })();

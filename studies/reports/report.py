@@ -1,36 +1,39 @@
-"""`report`: one file that shows every analysis of a store, built from its tables alone."""
+"""`report`: one file that leads with a store's conclusions, and holds every analysis behind them."""
 
 import json
 import os
-from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import altair as alt
 import polars as pl
 
-from ...analyze.common.drawing import chart_of, colours, save_chart, titled, tooltips, with_depth
+from ...analyze.common.drawing import save_chart
 from ...analyze.common.result import Result
-from ...analyze.common.samples import site_keys
-from ...analyze.common.sentences import pooled, scope
+from ...analyze.common.sentences import scope
 from ...schemas import InputError
 from ...schemas.kinds import TEXT
 from ...schemas.options import Flag
-from ...schemas.sites import format_numbers
-from ...store import Run, open_store
+from ...schemas.sites import Numbers, format_numbers, parse_numbers
+from ...store import Run, Store, open_store
 from ...store.labels.added import KIND
 from ...store.stores import StoreLike
 from ...system.atomic import write_bytes
-from ...system.terminal import format_bytes, say
+from ...system.errors import StoreError
+from ...system.terminal import caution, format_bytes, say
 from ..papers.claims import COLUMNS, PRECEDENCE, REGRESSION, precedence_rows, regression_rows
 from ..papers.regression_result import RegressionResult
 from .commands import command, extract_command, result_command, result_kinds
+from .comparisons import comparable, comparison_chart
+from .explorer import explorer_data, saved_data
+from .findings import Finding, findings_of
 from .page import Page
 
+LEADING, EXPLORED = 5, 3
 OUTDATED = (
     "An earlier version of this method made these numbers, and its controls and intervals can mislead. They are "
-    "left out of the findings. The command below renews them."
+    "left out of the conclusions. The command below renews them."
 )
 
 
@@ -41,48 +44,75 @@ def report(
     figures: Annotated[
         str | os.PathLike[str] | None, Flag("Also save each chart here: SVG, PNG and PDF.", "DIR")
     ] = None,
+    example: Annotated[Numbers | None, Flag("The examples for the explorer. Default: some.", "IDS")] = None,
 ) -> Path:
     """Write a page that opens offline. With `figures`, also save each chart there as SVG, PNG and PDF."""
     store, out = open_store(store), Path(out)
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"The report is a web page, so --out must be a file that ends in .html, not {out}.")
     name = store.location if "://" in store.location else store.root.root.name
-    runs = {run.name: run for run in store.all_runs() if run.manifest.complete}
-    saved = [each for each in store.analyses(list(runs.values())) if each.record.kind != KIND]
+    runs = [run for run in store.all_runs() if run.manifest.complete]
+    wanted = None if example is None else parse_numbers(example, "example")
+    if missing := wanted and set(wanted).difference(*(run.examples["example_id"] for run in runs)):
+        raise InputError(f"No run has an example {format_numbers(missing)}.")
+    page = Page(f"midstream report: {name}")
+    results, regression = _results(page, store, runs)
+    findings = findings_of(results)
+    own = {run.name: [each for each in findings if each.lead.saved[0].record.run == run.name] for run in runs}
+    shown = [
+        run for run in runs if own[run.name] or (run.kind == TEXT and not run.manifest.model.random_init)
+    ]
+
+    for run in shown[:LEADING]:
+        page.text(_introduction(run))
+    _conclusions(page, findings, regression, several=len(shown) > 1)
+    explored = sorted((run for run in shown if run.kind == TEXT), key=lambda run: -len(own[run.name]))
+    for run in explored[:EXPLORED]:
+        _explorer(
+            page,
+            run,
+            [result for each in own[run.name] for result in each.results],
+            wanted,
+            len(explored) > 1,
+        )
+    if regression:
+        _regression(page, regression, name)
+    for run in shown:
+        _run(page, run, own[run.name], name)
+    if groups := comparable([each for each in results if not each.outdated]):
+        page.heading("Runs compared")
+        caption = "Each run is scored on its own samples; its controls are in its own section."
+        for group in groups:
+            page.figure(f"compared-{group[0].kind}", partial(comparison_chart, group), caption)
+    page.heading("Runs")
+    columns = "run, model, task, dtype, n_layers, width, n_examples, n_rows, complete"
+    page.table(store.sql(f"select {columns} from runs order by run"), folded=len(runs) > 6)
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_bytes(out, page.html().encode())
+    for title, draw in page.charts.items() if figures else ():
+        chart = draw()
+        for format in ("svg", "png", "pdf"):
+            save_chart(chart, Path(figures or "", f"{title}.{format}"))
+    say(f"Wrote {out} ({format_bytes(out.stat().st_size)}).")
+    return out
+
+
+def _results(page: Page, store: Store, runs: list[Run]) -> tuple[list[Result], RegressionResult | None]:
+    """All but the inner steps of others, and those that have been renewed. The regression study comes apart."""
+    saved = [each for each in store.analyses(runs) if each.record.kind != KIND]
     inner = {part for each in saved for part in each.record.summary.get("parts", ())}
     kinds, results = result_kinds(), []
-    page = Page(f"midstream report: {name}")
     for each in sorted(saved, key=lambda each: json.dumps(list(each.record.params.values()))):
         record = each.record
         if record.kind not in kinds:
             page.text(f"{record.id} is not shown: this version of midstream does not know its kind.", "note")
         elif record.id not in inner and record.kind != RegressionResult.kind:
             results.append(kinds[record.kind]([each]))
-    results = sorted((each for each in results if not _renewed(each, results)), key=lambda each: each.order)
-    if studied := [each for each in saved if each.record.kind == RegressionResult.kind]:
-        newest = {each.record.run: each for each in sorted(studied, key=lambda each: each.record.version)}
-        kept = [each for each in studied if each.record.version == newest[each.record.run].record.version]
-        _regression(page, RegressionResult(kept), name)
-    for run in runs.values():
-        own = [each for each in results if each.saved[0].record.run == run.name]
-        if own or (run.kind == TEXT and not run.manifest.model.random_init):
-            _run(page, run, own, name)
-    _comparisons(page, [each for each in results if not each.outdated])
-    page.heading("Runs")
-    page.table(
-        store.sql(
-            "select run, model, task, dtype, n_layers, width, n_examples, n_rows, complete from runs order by run"
-        ),
-        folded=len(runs) > 6,
-    )
-
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(out, page.html().encode())
-    for title, chart in page.charts.items() if figures else ():
-        for format in ("svg", "png", "pdf"):
-            save_chart(chart, Path(figures or "", f"{title}.{format}"))
-    say(f"Wrote {out} ({format_bytes(out.stat().st_size)}).")
-    return out
+    studied = [each for each in saved if each.record.kind == RegressionResult.kind]
+    newest = {each.record.run: each for each in sorted(studied, key=lambda each: each.record.version)}
+    kept = [each for each in studied if each.record.version == newest[each.record.run].record.version]
+    return [each for each in results if not _renewed(each, results)], RegressionResult(kept) if kept else None
 
 
 def _renewed(old: Result, results: Sequence[Result]) -> bool:
@@ -95,37 +125,106 @@ def _renewed(old: Result, results: Sequence[Result]) -> bool:
     )
 
 
+def _introduction(run: Run) -> str:
+    model, judged = run.manifest.model, run.examples["correct"].drop_nulls()
+    text = f"{run.name}: {model.name}, with {model.n_layers} layers, on {run.examples.height:,} examples."
+    if len(judged):
+        text += (
+            f" It answers {judged.sum():,} of {len(judged):,} correctly ({judged.sum() / len(judged):.0%})."
+        )
+    return text
+
+
+def _conclusions(
+    page: Page, findings: list[Finding], regression: RegressionResult | None, several: bool
+) -> None:
+    page.heading("Conclusions")
+    cards = []
+    for each in findings:
+        if each.conclusion:
+            run = [f"In {each.lead.saved[0].record.run}."] if several else []
+            cards.append(
+                (each.conclusion, run + each.remarks(), each.lead.id, each.lead.kind, each.lead.lead_chart)
+            )
+    if regression and not regression.outdated:
+        for name, conclusion in regression.conclusions().items():
+            cards.append((conclusion, [], "regression", name, partial(regression.figure, name)))
+    cards.sort(key=lambda card: card[0].support)
+    for conclusion, remarks, anchor, name, draw in cards[:LEADING]:
+        with page.conclusion(conclusion, remarks, anchor):
+            page.figure(f"conclusion-{name}", draw)
+    if not cards:
+        page.text("No result has a conclusion yet. Try `midstream probe`.")
+    elif len(cards) > 1:
+        more = (
+            f"These are the strongest {LEADING} of {len(cards)}; all are listed below. "
+            if len(cards) > LEADING
+            else ""
+        )
+        page.text(f"{more}Each test stands alone: none allows for how many others were tried.", "help")
+
+
+def _explorer(page: Page, run: Run, results: list[Result], wanted: list[int] | None, several: bool) -> None:
+    """A remote store's arrays are not fetched for it."""
+    data = None
+    try:
+        data = None if run.store.root.fetch else explorer_data(run, results, wanted)
+    except StoreError as error:
+        caution(f"The explorer of {run.name} cannot read its arrays. {error}")
+    if data := data or saved_data(results):
+        page.heading(f"Explorer: {run.name}" if several else "Explorer")
+        page.explorer(data)
+
+
 def _regression(page: Page, result: RegressionResult, store: str) -> None:
     models = result.table.sort("depth", "width", "seed")
-    rows = list(regression_rows(models, result["regression_curves"]))
-    for question, _, here, _ in [] if result.outdated else rows:
-        page.finding("Linear regression in toy transformers", f"{question} {here[0].upper()}{here[1:]}.")
-    page.heading(f"{result.title} (outdated)" if result.outdated else result.title)
+    page.heading(f"{result.title} (outdated)" if result.outdated else result.title, "regression")
     if result.outdated:
         page.text(OUTDATED, "note")
     page.text(f"Beside {REGRESSION}. Models are named (layers, width).")
-    page.rows(("Question", *COLUMNS), rows)
-    for name, (chart, caption) in result.figures().items():
-        page.figure(f"regression-{name}", chart, caption)
+    page.rows(("Question", *COLUMNS), regression_rows(models, result["regression_curves"]))
+    for number, (name, (_, caption)) in enumerate(result.figures().items(), 1):
+        with page.folded(f"Figure {number}: {name}", anchor=f"regression-{name}"):
+            page.figure(f"regression-{name}", partial(result.figure, name), caption)
     page.table(models.drop("run", "analysis_id"), folded=True)
     grid = {f"{axis}s": format_numbers(models[axis].unique()) for axis in ("depth", "width", "seed")}
     page.command(command(["midstream", "study", "regression"], {"out": store} | result.params | grid))
 
 
-def _run(page: Page, run: Run, results: Sequence[Result], store: str) -> None:
-    manifest, judged = run.manifest, run.examples.drop_nulls("correct")
-    if judged.height:
-        page.finding(
-            run.name,
-            f"The model answers {judged['correct'].sum():,} of {judged.height:,} prompts correctly "
-            f"({judged['correct'].sum() / judged.height:.0%}).",
+def _run(page: Page, run: Run, findings: Sequence[Finding], store: str) -> None:
+    page.heading(f"Results: {run.name}")
+    if run.manifest.task.name == "arithmetic" and "operands" not in run.manifest.task.options:
+        _beside_the_paper(
+            page, run, [each for finding in findings for each in finding.results if not each.outdated]
         )
-    page.heading(run.name)
-    page.text(
-        f"{manifest.model.name}: {manifest.model.n_layers} layers of width {run.width}, in "
-        f"{manifest.settings.dtype}, on {manifest.layout.n_examples:,} examples."
-    )
-    for note in manifest.task.notes:
+    left_out = 0
+    for finding in findings:
+        if page.is_full:
+            left_out += len(finding.results)
+            continue
+        lead, *others = finding.results
+        mark, gist = (
+            " (outdated)" if lead.outdated else "",
+            finding.conclusion.words if finding.conclusion else "",
+        )
+        with page.folded(finding.subject + mark, " ".join([gist, *finding.remarks()]), lead.id):
+            _result(page, run, lead, store)
+            for result, conclusion in zip(others, finding.conclusions[1:], strict=True):
+                if page.is_full:
+                    left_out += 1
+                    continue
+                title = f"Also{scope(result.params)}{' (outdated)' if result.outdated else ''}"
+                with page.folded(title, conclusion.words if conclusion else ""):
+                    _result(page, run, result, store)
+    if left_out:
+        page.text(f"The page has no room for {left_out:,} more results. The catalog has them all.", "note")
+    with page.folded("How the run was made", anchor=f"run-{run.name}"):
+        _making(page, run, store)
+
+
+def _making(page: Page, run: Run, store: str) -> None:
+    page.text(f"{_introduction(run)} Its width is {run.width}, in {run.manifest.settings.dtype}.")
+    for note in run.manifest.task.notes:
         page.text(note, "note")
     page.command(extract_command(run, store))
     for added in run.additions.records:
@@ -135,102 +234,33 @@ def _run(page: Page, run: Run, results: Sequence[Result], store: str) -> None:
                 "from" if name == "source" else name: value for name, value in added.record.params.items()
             }
             page.command(command(["midstream", "label", store], {"run": run.name} | options))
-    if manifest.task.name == "arithmetic" and "operands" not in manifest.task.options:
-        first = (
-            pl.when(pl.col("operator1").is_in(["+", "-"])).then(pl.lit("+ or -")).otherwise(pl.lit("* or /"))
-        )
-        accuracy = judged.group_by("form", first.alias("first operator")).agg(
-            prompts=pl.len(), correct=pl.sum("correct"), accuracy=pl.mean("correct")
-        )
-        page.heading("Beside the paper", 3)
+
+
+def _beside_the_paper(page: Page, run: Run, results: list[Result]) -> None:
+    first = pl.when(pl.col("operator1").is_in(["+", "-"])).then(pl.lit("+ or -")).otherwise(pl.lit("* or /"))
+    forms = run.examples.drop_nulls("correct").group_by("form", first.alias("first operator"))
+    accuracy = forms.agg(prompts=pl.len(), correct=pl.sum("correct"), accuracy=pl.mean("correct"))
+    with page.folded(
+        "Beside the paper", "Each of its claims, with our figure and its control.", f"paper-{run.name}"
+    ):
         page.text(PRECEDENCE)
-        page.rows(
-            ("Claim", *COLUMNS), precedence_rows(accuracy, [each for each in results if not each.outdated])
-        )
-        page.heading("Accuracy by form", 3)
+        page.rows(("Claim", *COLUMNS), precedence_rows(accuracy, results))
+        page.subheading("Accuracy by form")
         page.table(accuracy.sort("form", "first operator"))
-    for result in results:
-        _result(page, run, result, store)
 
 
 def _result(page: Page, run: Run, result: Result, store: str) -> None:
-    params = result.params
-    finding, mark = (None, " (outdated)") if result.outdated else (result.sentence(), "")
-    if finding:
-        page.finding(run.name, finding)
-    if "lens_grid" in result.tables:
-        page.heading(f"Lens explorer{mark}", 3)
-        page.text(
-            "Choose a prompt to see the likeliest tokens at each site, last layer first. Darker is "
-            "likelier; · is a space."
-        )
-        page.explorer(result.table, [label for label in (params["target"], params["against"]) if label])
-    else:
-        subject = result.about and params[result.about]
-        page.heading((f"{result.title}: {subject}" if subject else result.title) + scope(params) + mark, 3)
-        if result.outdated:
-            page.text(OUTDATED, "note")
-        else:
-            page.text(finding or "")
-        page.figure(
-            f"{result.kind}-{subject or 'result'}-{run.name}",
-            result.chart(),
-            "" if result.outdated else result.caption,
-        )
-        for frame in result.displays():
-            page.table(frame, folded=result.kind != "evidence")
+    if result.outdated:
+        page.text(OUTDATED, "note")
+    elif sentence := result.sentence():
+        page.text(sentence)
+    subject = (result.about and result.params[result.about]) or "result"
+    page.figure(
+        f"{result.kind}-{subject}-{run.name}", result.chart, "" if result.outdated else result.caption
+    )
+    for frame in result.displays() if page.has_room else ():
+        page.table(frame, folded=True)
     for note in result.notes:
         page.text(note, "note")
     if repeat := result_command(result, store, run):
         page.command(repeat)
-
-
-def _comparisons(page: Page, results: Sequence[Result]) -> None:
-    """Where several runs have had the same question, their answers on one axis."""
-    alike: dict[str, list[Result]] = defaultdict(list)
-    for result in results:
-        by_depth = (result.kind == "probe" and not result.params["by"]) or "lens_detection" in result.tables
-        if by_depth and "head" not in site_keys(result.table):
-            alike[
-                json.dumps([result.kind, {k: v for k, v in result.params.items() if k != "layers"}])
-            ].append(result)
-    groups = [group for group in alike.values() if len({each.saved[0].record.run for each in group}) > 1]
-    if groups:
-        page.heading("Runs compared")
-    for group in groups:
-        first = group[0]
-        frame = pl.concat(map(_by_relative_depth, group))
-        chart = (
-            chart_of(frame)
-            .mark_line(point=True)
-            .encode(
-                alt.X("depth:Q", title="Relative depth (1 is the end of the last layer)"),
-                alt.Y(
-                    "value:Q",
-                    title=first.table["metric"][0]
-                    if first.kind == "probe"
-                    else "Share with the target on top",
-                ),
-                alt.Color(
-                    "run:N",
-                    title="Run",
-                    scale=colours(frame["run"].unique(maintain_order=True).to_list()),
-                    legend=alt.Legend(labelLimit=320),
-                ),
-                tooltip=tooltips(frame, *frame.columns),
-            )
-        )
-        title = f"{first.title}: {first.params['target']}{scope(first.params)}"
-        caption = "Each run is scored on its own samples; its controls are in its own section."
-        page.figure(f"compared-{first.kind}", titled(chart.properties(width=560, height=280), title), caption)
-
-
-def _by_relative_depth(result: Any) -> pl.DataFrame:
-    table = result.table
-    if result.kind == "probe":
-        table = table.filter(pl.col("degree").eq_missing(pl.col("degree").max()), metric=table["metric"][0])
-    else:
-        table = pooled(table).filter(within=1).rename({"share": "score"})
-    return with_depth(table).select(
-        "run", "site", "layer", pl.col("depth") / result.summary["n_layers"], value="score"
-    )

@@ -132,8 +132,8 @@ def test_an_outdated_result_is_marked_until_its_command_renews_it(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1.zarr", "s.zarr")
     before = report("s.zarr").read_text()
-    assert "Probe: a (grouped folds) (outdated)" in before and "A linear probe for a " not in before
+    assert "Probe: a (outdated)" in before and "A linear probe for a " not in before
     (words,) = (each for each in commands_in(report("s.zarr")) if each[0] == "probe" and "a" in each)
     cli(*words)
     after = report("s.zarr").read_text()
-    assert "Probe: a (grouped folds) (outdated)" not in after and "A linear probe for a " in after
+    assert "Probe: a (outdated)" not in after and "A linear probe for a " in after

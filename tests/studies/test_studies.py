@@ -2,14 +2,10 @@ import html
 import os
 import re
 import shlex
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import polars as pl
 import pytest
-from playwright.sync_api import sync_playwright
 
 from midstream.analyze import lens, probe, umap
 from midstream.extract import extract, load_model
@@ -26,40 +22,6 @@ pytestmark = pytest.mark.slow
 HOSTILE = "</script><img src=x onerror=alert(1)><b>\x16"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        found = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-        if not found and not os.path.exists(playwright.chromium.executable_path):
-            subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
-        yield playwright.chromium.launch(executable_path=found)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page, waits for its charts, and at the end requires that nothing went wrong or left the machine."""
-    page, problems = browser.new_page(), []
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(str(error)))
-    page.on("dialog", lambda dialog: (problems.append("a script ran"), dialog.dismiss()))
-    page.on(
-        "request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url)
-    )
-
-    def open_page(path, ready="body[data-drawn]"):
-        page.goto(path.as_uri())
-        page.wait_for_selector(ready, timeout=120_000)
-        assert (
-            page.locator("[data-chart]").count()
-            == page.locator("[data-chart]:has(svg.marks .role-mark > *)").count()
-        )
-        return page
-
-    yield open_page
-    page.close()
-    assert not problems
-
-
 def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
     llama, tmp_path, monkeypatch, visit, cli
 ):
@@ -69,8 +31,10 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
     )
     path = study_precedence(llama, out=tmp_path / "s.zarr", sample=120)
     page = visit(path)
-    assert page.locator("[data-chart]").count() == 12 and page.locator("h2").first.inner_text() == "Findings"
-    assert "2,799 of 4,401" in page.inner_text("main") and "120 of 120" in page.inner_text("li")
+    assert page.locator("h2").first.inner_text() == "Conclusions"
+    assert (page.locator(".conclusion [data-chart]").count(), page.locator("details [data-chart]").count()) == (5, 12)
+    text = page.text_content("main")
+    assert "2,799 of 4,401" in text and "120 of 120" in text and "true and" not in text
     before = page.inner_text(".explorer table")
     page.select_option(".explorer select", index=3)
     assert page.inner_text(".explorer table") != before
@@ -121,8 +85,9 @@ def test_users_text_stays_text(llama, tmp_path, visit):
     points = umap(run, color=label, layers=0, sites="resid_mid", where="example_id < 9")
     page = visit(report(run.store, out=tmp_path / "r.html", figures=tmp_path / "figures"))
     assert page.locator("img, main b").count() == 0 and "Runs compared" in page.inner_text("main")
-    assert page.locator(".explorer option").first.text_content().startswith(HOSTILE)
-    page.locator("[data-chart*=umap] .role-mark path").first.hover(force=True)
+    assert page.locator(".explorer option").first.text_content().startswith(f"0: {HOSTILE}")
+    page.get_by_role("link", name="UMAP").click()
+    page.locator("details [data-chart*=umap] .role-mark path").first.hover(force=True)
     assert "</script><img" in page.inner_text("#vg-tooltip-element")
     starts = {path.suffix: path.read_bytes()[:4] for path in (tmp_path / "figures").iterdir()}
     assert starts == {".svg": b"<svg", ".png": b"\x89PNG", ".pdf": b"%PDF"}
@@ -134,7 +99,7 @@ def test_the_regression_study_runs_draws_and_resumes(tmp_path, visit, monkeypatc
     options = dict(out=tmp_path / "toys.zarr", depths=1, widths=4, seeds="0,1", steps=30, sample=60)
     result = study_regression(**options)
     assert result.table["overwrite_class"].to_list() == ["fails"] * 2 and (tmp_path / "toys").is_dir()
-    assert visit(tmp_path / "toys.html").locator("[data-chart]").count() == 5
+    assert visit(tmp_path / "toys.html").locator("details [data-chart]").count() == 5
     monkeypatch.setattr(regression, "_study_model", lambda *_, **__: 1 / 0)
     assert study_regression(**options).table.equals(result.table)
 
