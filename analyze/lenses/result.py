@@ -75,8 +75,9 @@ class LensResult(Result):
         decoy = f", decoy {figure(rows['decoy']['share'], '.0%')}" if "decoy" in rows else ""
         place = "head" if "head" in site_keys(self.table) else "layer"
         text = (
-            f"The {self.name} puts {self._part}{self.params['target']} on top in some {place} for {own['detected']:,} of {own['n']:,} "
-            f"samples{scope(self.params)}: {with_interval(own, 'share', '.0%')}; shuffled targets "
+            f"The {self.name} puts {self._part}{self.params['target']} on top in some {place} for "
+            f"{own['detected']:,} of {own['n']:,} samples{scope(self.params)}: "
+            f"{with_interval(own, 'share', '.0%')}; shuffled targets "
             f"{figure(rows['shuffled']['share'], '.0%')}{decoy}."
         )
         if (p_value := own.get("p_value")) is None:

@@ -63,7 +63,9 @@ class AlignResult(Result):
             f"is its score on new groups; a random subspace {figure(row['control'])}",
         )
         if not self._carries(row):
-            return Conclusion(Support.NOT_SHOWN, f"No learned subspace is shown to carry `{target}`.", *numbers)
+            return Conclusion(
+                Support.NOT_SHOWN, f"No learned subspace is shown to carry `{target}`.", *numbers
+            )
         words = f"A subspace of rank {row['rank']} in layer {row['layer']} carries `{target}`, or what determines it."
         return Conclusion(Support.EDITED, words, *numbers)
 

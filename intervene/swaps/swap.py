@@ -90,8 +90,12 @@ class SwapResult(Result):
 
     def conclusion(self) -> Conclusion:
         own, *controls = self["swap_summary"].to_dicts()
-        start = f"Swapping dimensions between `{self.params['at'].replace(',', '` and `')}` in layer {self.params['layer']}"
-        numbers, target = (f"{own['reached']} of {own['n']}", "prompts reach it"), f"`{self.params['target']}`"
+        marks = self.params["at"].replace(",", "` and `")
+        start = f"Swapping dimensions between `{marks}` in layer {self.params['layer']}"
+        numbers, target = (
+            (f"{own['reached']} of {own['n']}", "prompts reach it"),
+            f"`{self.params['target']}`",
+        )
         if own["reached"] and len(controls) > 1 and all(row["p_value"] <= LEVEL for row in controls):
             return Conclusion(
                 Support.EDITED, f"{start} gives {target}, sooner than the controls do.", *numbers

@@ -32,7 +32,10 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
     path = study_precedence(llama, out=tmp_path / "s.zarr", sample=120)
     page = visit(path)
     assert page.locator("h2").first.inner_text() == "Conclusions"
-    assert (page.locator(".conclusion [data-chart]").count(), page.locator("details [data-chart]").count()) == (5, 12)
+    assert (
+        page.locator(".conclusion [data-chart]").count(),
+        page.locator("details [data-chart]").count(),
+    ) == (5, 12)
     text = page.text_content("main")
     assert "2,799 of 4,401" in text and "120 of 120" in text and "true and" not in text
     before = page.inner_text(".explorer table")
