@@ -105,7 +105,8 @@ class EvidenceResult(Result):
             numbers = f"{row['score']:.0%}", of
         layer = f"layer {row['layer']}"
         if conclusion == USED:
-            words = f"The model uses {target}, or what goes with it: editing it in {layer} can change the answer to match."
+            edit = f"editing it in {layer} can change the answer to match"
+            words = f"The model uses {target}, or what goes with it: {edit}."
             return Conclusion(Support.USED, words, *numbers)
         if conclusion == CARRIED:
             words = f"{layer.capitalize()} carries {target}, or what determines it. Its use is not shown."
