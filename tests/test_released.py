@@ -108,7 +108,7 @@ def test_a_released_store_opens_whole(format, tmp_path):
         for table in saved.table_names:
             count = store.sql(f"select count(*) from {table} where analysis_id = '{saved.record.id}'").item()
             assert count == pl.read_parquet(saved.folder.path(f"{table}.parquet")).height
-    assert "Findings" in report(store, out=tmp_path / "r.html").read_text()
+    assert "Conclusions</h2>" in report(store, out=tmp_path / "r.html").read_text()
 
 
 TINY = FIXTURES / "tiny-llama"

@@ -25,7 +25,7 @@ class TransferResult(Result):
         "a set that it is tested on. On the diagonal it is cross-validated. A score across sets means something only "
         "above chance, and above what the same probe does with no model."
     )
-    order = 2
+    order = 3
     about = "target"
     shown = ("transfer_results", "transfer_best")
 

@@ -42,12 +42,12 @@ class RegressionResult(Result):
         """Each under the name of its figure."""
         models, n = self.table, self.table.height
 
-        def some(count: int | float) -> str:
+        def some(count: int) -> str:
             return "no model" if not count else "most models" if 2 * count > n else "some models"
 
         moved, holding = (
-            (models["overwrite_class"] == "succeeds").sum(),
-            (models["quadratic_r2"] >= 0.5).sum(),
+            models.filter(overwrite_class="succeeds").height,
+            models.filter(pl.col("quadratic_r2") >= 0.5).height,
         )
         of = "models follow the new slope"
         if "align_score" in models.columns:

@@ -70,7 +70,7 @@ def test_the_explorer_shows_what_plain_transformers_gives(studied, visit, llama)
     assert scores == pytest.approx(
         probe(run, target="planted").fitted("resid_post", 1)(output.hidden_states[2][0].numpy()), rel=0.01
     )
-    page.get_by_label("Head", exact=False).select_option("1.2")
+    page.get_by_role("combobox", name="Head").select_option("1.2")
     page.locator(".attention button").nth(2).click()
     shares = [int(text[:-1]) for text in page.locator(".attention small").all_inner_texts() if text]
     assert shares == pytest.approx(100 * output.attentions[1][0, 2, 2, :3].numpy(), abs=0.6)

@@ -35,7 +35,7 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
     assert (
         page.locator(".conclusion [data-chart]").count(),
         page.locator("details [data-chart]").count(),
-    ) == (5, 12)
+    ) == (5, 13)
     text = page.text_content("main")
     assert "2,799 of 4,401" in text and "120 of 120" in text and "true and" not in text
     before = page.inner_text(".explorer table")
