@@ -107,7 +107,7 @@ def _tune(run: Run, sites: list[Site], final: Site, split: Split, steps: int) ->
     held = min(steps * BATCH, split.train.height) + CHOOSING + TESTED
     at_once = max(MEMORY_BYTES // (4 * run.width * (held + 5 * run.width)), 1)
     arrays, scores = {}, {final: np.zeros((split.test.height, 2))}
-    with progress(f"Tuning a lens on {run.name}", len(fitted) * (steps + 16)) as advance:
+    with progress(f"Tuning a lens on {run.name}", len(fitted) * (steps + 24)) as advance:
         for start in range(0, len(fitted), at_once):
             some = fitted[start : start + at_once]
             candidates = _candidates(run, some, final, split, steps, advance)
@@ -117,7 +117,7 @@ def _tune(run: Run, sites: list[Site], final: Site, split: Split, steps: int) ->
                 run, {site: [best[site], 0 * best[site]] for site in some}, final, split.test
             )
             arrays |= {str(site): best[site] for site in some}
-            advance(12 * len(some))
+            advance(15 * len(some))
     jack = Jackknife(split.test["group"].to_numpy())
     lines = [site.columns | _score(jack, scores[site.array]) for site in sites]
     floats: dict[str, Any] = dict.fromkeys(("kl", "plain_kl", "gain", "ci_low", "ci_high"), pl.Float64)
@@ -142,7 +142,7 @@ def _candidates(
         candidates[site] = [0 * start, start]
         if steps:
             descents.append((site, values, Descent(start, moments, first, values[:BATCH])))
-        advance(4)
+        advance(9)
     for step in range(steps):
         lines = np.arange(step * BATCH, step * BATCH + min(BATCH, len(finals))) % len(finals)
         teacher = Teacher(readout, finals[lines])
