@@ -68,3 +68,11 @@ def test_a_list_of_numbers_is_found_if_planted_and_not_if_noise(tmp_path):
 def test_bad_input_is_explained(options, words, store):
     with pytest.raises(InputError, match=words):
         probe(open_store(store).run(), **options)
+
+
+def test_the_control_chooses_its_own_penalty(tmp_path):
+    """The target's own is tiny here, and would take shuffled vectors far below chance."""
+    values = np.random.default_rng(0).standard_normal((100, 40), np.float32)
+    run = planted(tmp_path / "s", values, place=values[:, :3].tolist())
+    row = probe(run, target="place", kind="linear", **SITE).table.row(0, named=True)
+    assert row["score"] > 0.99 and abs(row["control"]) < 0.1

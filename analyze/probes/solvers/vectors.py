@@ -44,34 +44,33 @@ class _Spectrum:
 
 
 def fit_vectors(features: Features, problem: Problem) -> list[list[Fit]]:
-    """One penalty serves all dimensions. The control takes those that the real targets chose."""
+    """One penalty serves all dimensions. The control chooses its own."""
     assert problem.vectors is not None
     folds, values, penalties = problem.folds, features.dense(), PENALTIES[::-1]
     targets = [problem.vectors[lines] for lines in problem.targets]
-    errors = np.zeros((features.n, N_FOLDS, len(penalties)))
+    errors = np.zeros((len(targets), features.n, N_FOLDS, len(penalties)))
     for subset in sorted(set(folds.inner.values())):
         versions = np.zeros(features.n, int)
         for (fold, version), own in folds.inner.items():
             if own == subset:
                 versions[folds.lines[fold]] = version
-        lines = np.flatnonzero(versions)
-        errors[lines, versions[lines]] = _Spectrum(values, folds.mask(subset)).errors(
-            targets[0], lines, penalties
-        )
-    losses = folds.validated(folds.totals(errors))
-    chosen = losses.argmin(1)
-    found = [np.take_along_axis(errors, chosen[folds.fold][:, None, None], 2)[..., 0]]
+        spectrum, lines = _Spectrum(values, folds.mask(subset)), np.flatnonzero(versions)
+        for out, own in zip(errors, targets, strict=True):
+            out[lines, versions[lines]] = spectrum.errors(own, lines, penalties)
+    losses = [folds.validated(folds.totals(each)) for each in errors]
+    chosen = np.argmin(losses, 2)
+    found = [np.take_along_axis(errors[0], chosen[0, folds.fold][:, None, None], 2)[..., 0]]
     found += [np.zeros((features.n, 1)) for _ in targets[1:]]
     for (fold, _), subset in folds.outer.items():
         spectrum, lines = _Spectrum(values, folds.mask(subset)), folds.lines[fold]
-        for out, own in zip(found, targets, strict=True):
-            out[lines, :1] = spectrum.errors(own, lines, [penalties[chosen[fold]]])
+        for out, own, best in zip(found, targets, chosen[:, fold], strict=True):
+            out[lines, :1] = spectrum.errors(own, lines, [penalties[best]])
 
     fits = [Fit(lines[:, None].copy(), out) for lines, out in zip(problem.targets, found, strict=True)]
-    penalty = middle([penalties[chosen[fold]] for fold in folds.tested])
+    penalty = middle([penalties[chosen[0, fold]] for fold in folds.tested])
     spectrum = _Spectrum(values, folds.mask(folds.final))
     ((weights, mean),) = spectrum.solutions(targets[0], [penalty])
     weights = spectrum.raw_axes @ weights
-    fits[0].losses, fits[0].penalty = losses.min(1), penalty
+    fits[0].losses, fits[0].penalty = losses[0].min(1), penalty
     fits[0].arrays = {"weights": weights.astype(np.float32), "bias": mean - spectrum.mean @ weights}
     return [[fit] for fit in fits]
