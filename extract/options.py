@@ -104,3 +104,4 @@ class Options:
     operands: Annotated[Numbers | None, Flag("The arithmetic task's operands. Default: 1-9.", "RANGES")] = (
         None
     )
+    window: Annotated[int | None, Flag("Cut each text into examples of this many tokens.", "N")] = None

@@ -20,7 +20,7 @@ from .marking import MarkRule, listed_marks, parse_rules
 from .readers.files import read_source, uncompressed
 from .readers.records import TEXT_COLUMNS, Reading, sample_keys
 from .tagging import WORD_COLUMNS
-from .wording import ID_COLUMNS, Wording
+from .wording import ID_COLUMNS, MASK, Wording
 
 
 class Prompts(Task):
@@ -59,6 +59,8 @@ class Prompts(Task):
             raise InputError("--shots puts examples with their answers first, so it needs --answer-column.")
         marks = listed_marks(mark)
         self.rules = parse_rules(marks)
+        plain = not (template or words or spans or answer_column or any(rule.column for rule in self.rules))
+        long = [text_column.lower(), MASK] if text_column else [*TEXT_COLUMNS, *ID_COLUMNS, MASK]
         reading = Reading(
             Wording.wanted(text_column, template, words),
             (*TEXT_COLUMNS, *ID_COLUMNS, *WORD_COLUMNS),
@@ -68,6 +70,7 @@ class Prompts(Task):
             quotes,
             sample and sample + shots,
             seed,
+            long if plain else (),
         )
         source = prompts if dataset is None else dataset
         origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
@@ -115,7 +118,7 @@ class Prompts(Task):
         return self.records.column(name)
 
     def cell(self, example_id: int, column: str) -> Any:
-        return self.records.frame[column][self._line(example_id)]
+        return self.records.cell(self._line(example_id), column)
 
     def example(self, labels: Labels, tokenizer: Any) -> Example:
         example = self._alone(self._line(labels["example_id"]), tokenizer)
@@ -138,7 +141,7 @@ class Prompts(Task):
         prompt, marks = str(example.prompt), []
         for rule in self.rules:
             column = self.columns.get(rule.name, "")
-            value = self.records.frame[column][line] if column else None
+            value = self.records.cell(line, column) if column else None
             marks += rule.marks(prompt, None if value is None else as_text(value), spans.get(column, ()))
         return self.answers.added(replace(example, marks=[*marks, *example.marks]), line, tokenizer)
 

@@ -12,7 +12,7 @@ from ..schemas.vocabulary import spell_out
 from ..system.errors import InputError
 from .marking import OURS, PLACEHOLDER, Template, fill_own, short_name
 from .readers.fields import unpacked
-from .readers.records import MAX_RECORD, TEXT_COLUMNS, Records, is_token_ids, parse_json
+from .readers.records import MAX_RECORD, SEEN, TEXT_COLUMNS, Records, is_token_ids, parse_json
 from .tagging import WORD_COLUMNS, Tagging
 
 ID_COLUMNS = ("input_ids", "token_ids")
@@ -100,7 +100,7 @@ class Wording:
         return ""
 
     def _cell(self, line: int, column: str) -> str:
-        value = self.records.frame[column][line]
+        value = self.records.cell(line, column)
         return "" if value is None else value if isinstance(value, str) else as_text(value)
 
     def _token_ids(self, line: int, tokenizer: Any) -> list[int]:
@@ -140,7 +140,7 @@ class Wording:
 
     def _unfilled(self) -> list[str]:
         """A note if most prompts look like templates."""
-        texts = self.records.frame[str(self.text)].head(1000).cast(pl.String).drop_nulls()
+        texts = self.records.frame[str(self.text)].head(SEEN).cast(pl.String).drop_nulls()
         names = {"", "0", *self.records.frame.columns}
         found = [text for text in texts if names & set(PLACEHOLDER.findall(text))]
         if 2 * len(found) <= len(texts):

@@ -11,6 +11,7 @@ from ...tasks.marking import REPLY, listed_marks
 from ...tasks.registry import make_task
 from ...tasks.replies import ReplyRules
 from ..options import Options
+from .corpus import DOCUMENT
 
 
 class Asked(NamedTuple):
@@ -24,13 +25,28 @@ class Asked(NamedTuple):
     def of(cls, options: Options) -> Self:
         frame = Frame.of(options.chat, options.chat_kwargs, options.system, options.prefix)
         sampling, marks = _sampling(options), listed_marks(options.mark)
+        _require_plain_text(options)
         task = make_task(
             vars(options) | {"mark": [each for each in marks if not each.startswith(REPLY)] or None}
         )
+        if options.window:
+            task.groups = {"*": DOCUMENT}
         task.notes += _backslashes(options)
         in_reply = [each for each in marks if each.startswith(REPLY)]
         replies = ReplyRules(task, in_reply, options.answer_pattern, options.mean_over, bool(sampling))
         return cls(task, frame, replies, sampling)
+
+
+def _require_plain_text(options: Options) -> None:
+    """A window has no start of its own to frame, and no end to answer."""
+    require_at_least(1, window=options.window)
+    if not options.window:
+        return
+    if options.prompts is None and options.dataset is None:
+        raise InputError("--window cuts the texts of --prompts or --dataset.")
+    for name in ("chat", "system", "prefix", "shots", "answer_column", "choices", "generate", "truncate"):
+        if getattr(options, name):
+            raise InputError(f"--window cannot go with --{name.replace('_', '-')}.")
 
 
 def _backslashes(options: Options) -> list[str]:

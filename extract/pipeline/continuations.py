@@ -13,10 +13,11 @@ from ...schemas.examples import Mark
 from ...schemas.sampling import Sampling
 from ...schemas.vocabulary import spell_out
 from ...system.errors import InputError
+from ...system.shelf import Shelf
 from ...tasks.base import Task
 from ...tasks.replies import ANSWER, ReplyRules
 from ..engine.decoding import Limits, stop_notes
-from .corpus import ANSWER_COLUMNS, Corpus
+from .corpus import ANSWER_COLUMNS, Corpus, with_free_names
 
 GENERATED_MARKS = ("first_generated", "last_generated")
 COLUMNS = {"continuation": pl.String, "stopped": pl.String, "prompt_id": pl.Int64, "sample": pl.Int64}
@@ -65,7 +66,7 @@ def with_continuations(
         notes.append(f"{counts['unanswered']:,} of the texts have no finished answer, and count as wrong.")
     if counts["empty"]:
         notes.append(f"{counts['empty']:,} of the texts are only the token that ends them.")
-    labels = _renamed(prompts.labels, notes)[owners].drop("example_id")
+    labels = with_free_names(prompts.labels, TAKEN, notes)[owners].drop("example_id")
     own = pl.DataFrame(described, COLUMNS, orient="row").select(pl.Series("example_id", ids), pl.all())
     keys = own.select("example_id", _prompt="prompt_id")
     of_prompts = keys.join(
@@ -74,31 +75,28 @@ def with_continuations(
     of_replies = pl.DataFrame(
         marks, {"example_id": pl.Int64, "mark": pl.String, "position": pl.Int64}, orient="row"
     )
-    sequences = [
-        np.append(prompts.sequence(each), new) for each, new in zip(owners, continuations, strict=True)
-    ]
-    tokens, starts = np.concatenate(sequences).astype(np.int32), np.cumsum([0, *map(len, sequences)])
+    tokens, texts, state = Shelf(), Shelf(), xxhash.xxh3_128(request.encode())
+    for owner, new in zip(owners, continuations, strict=True):
+        tokens.append(sequence := np.append(prompts.sequence(owner), new).astype(np.int32).tobytes())
+        texts.append(bytes(prompts.texts.read(owner)))
+        state.update(sequence)
+    starts = np.append(0, np.cumsum(lengths + list(map(len, continuations))))
+    state.update(starts.tobytes())
     return Corpus(
         labels=own.hstack(labels.get_columns()),
         prompts=lines.with_columns(content=pl.Series(spans)) if rules.averaged else lines,
         marks=pl.concat([of_prompts.drop("_prompt"), of_replies], how="diagonal").sort(
             "example_id", maintain_order=True
         ),
+        texts=texts,
         tokens=tokens,
+        dtype=prompts.dtype,
         starts=starts,
-        digest=xxhash.xxh3_128_hexdigest(request.encode() + tokens.tobytes() + starts.tobytes()),
+        highest=max(prompts.highest, *map(max, continuations)),
+        digest=state.hexdigest(),
         notes=notes,
         around=prompts.around,
+        source_column="prompt_id",
         prompt_lengths=lengths,
         answers=pl.DataFrame(answers, ANSWER_COLUMNS, orient="row"),
     )
-
-
-def _renamed(labels: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
-    for name in [each for each in labels.columns if each.lower() in TAKEN]:
-        kept = f"label_{name}"
-        while kept.lower() in map(str.lower, labels.columns):
-            kept += "_"
-        labels = labels.rename({name: kept})
-        notes.append(f"The column {name!r} is kept as {kept}.")
-    return labels

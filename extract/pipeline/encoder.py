@@ -1,11 +1,12 @@
 """From an example's text and spans to its tokens and positions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from ...schemas.examples import Example, Span
 from ...schemas.vocabulary import encode_after, last_token, spell_out, spelled_spans, token_spans
@@ -30,7 +31,7 @@ class Encoded:
 class Encoder:
     """Tokenises each prompt once, with a private copy of the tokenizer, and knows what it added."""
 
-    cure = "--truncate keeps its start"
+    cure = "--truncate keeps its start, and --window all of it"
 
     def __init__(
         self, tokenizer: Any, bos: bool | None, context: int | None, truncate: bool = False, to_come: int = 0
@@ -66,15 +67,54 @@ class Encoder:
         wanted = bool(self.own_start) and not templated if self.bos is None else self.bos
         return start if wanted else [], 0
 
-    def encode(self, example: Example) -> Encoded:
-        prompt = example.prompt or ""
+    def tokenise(self, examples: Sequence[Example]) -> list[Encoding | None]:
+        """On all cores. If any prompt is at fault there are none, and `encode` finds out which."""
         try:
-            encoding = self.tokenizer.encode(prompt, add_special_tokens=False)
+            return self.tokenizer.encode_batch([each.prompt for each in examples], add_special_tokens=False)
+        except TypeError:
+            return [None] * len(examples)
+
+    def _read(self, example: Example, encoding: Encoding | None) -> tuple[Encoding, list[int], list[Span]]:
+        """With the prompt's own tokens, and the characters of each."""
+        try:
+            own = encoding or self.tokenizer.encode(example.prompt or "", add_special_tokens=False)
         except TypeError:
             raise InputError("the prompt is not valid Unicode") from None
-        given = example.token_ids is not None
-        ids = list(example.token_ids or encoding.ids)
-        added, dropped = self.opening(ids, example.templated or given)
+        if example.token_ids is None:
+            return own, own.ids, token_spans(own.offsets)
+        return own, list(example.token_ids), spelled_spans(spell_out(self.tokenizer, example.token_ids))
+
+    def windows(self, example: Example, encoding: Encoding | None, size: int) -> list[Encoded]:
+        """A text's tokens, cut into examples of `size`. Each starts as a prompt would, and has its own marks."""
+        if example.templated:
+            raise InputError("a chat cannot be cut into windows")
+        _, ids, offsets = self._read(example, encoding)
+        given, prompt, found = example.token_ids is not None, str(example.prompt), []
+        places = [last_token(offsets, mark.span) for mark in example.marks]
+        if None in places:
+            raise InputError(f"the mark {example.marks[places.index(None)].name!r} is on no token")
+        marks = [(place or 0, mark) for place, mark in zip(places, example.marks, strict=True)]
+        first = self.opening(ids, given)[1]
+        while first < len(ids):
+            added = self.opening(ids[first : first + size], given)[0]
+            if (stop := min(first + size - len(added), len(ids))) <= first:
+                raise InputError(f"a window of {size} has no room after the tokens that start it")
+            own = [(place - first + len(added), mark) for place, mark in marks if first <= place < stop]
+            # Some tokenizers leave a word's space out of its token's characters.
+            start = min(offsets[first][0], offsets[first - 1][1]) if found else 0
+            text = prompt[start : offsets[stop - 1][1] if stop < len(ids) else None]
+            tokens = np.array(added + ids[first:stop], np.int32)
+            window = Example(text, marks=[mark.moved(-start) for _, mark in own])
+            found.append(Encoded(window, tokens, [place for place, _ in own], (len(added), len(tokens))))
+            first = stop
+        if not found:
+            raise InputError("the prompt is empty")
+        return found
+
+    def encode(self, example: Example, encoding: Encoding | None = None) -> Encoded:
+        prompt = example.prompt or ""
+        encoding, ids, offsets = self._read(example, encoding)
+        added, dropped = self.opening(ids, example.templated or example.token_ids is not None)
         if len(ids) <= dropped:
             raise InputError("the prompt is empty")
         length = len(added) + len(ids) - dropped
@@ -83,7 +123,6 @@ class Encoder:
             cure = "a chat cannot be truncated" if example.templated else self.cure
             room = ", with room to generate" if self.generates else ""
             raise InputError(f"the prompt has {length:,} tokens, and the model takes {kept:,}{room} ({cure})")
-        offsets = spelled_spans(spell_out(self.tokenizer, ids)) if given else token_spans(encoding.offsets)
         cut = offsets[kept - len(added) + dropped - 1][1]
         if kept < length:
             whole = [mark for mark in example.marks if mark.span[1] <= cut or not mark.one_of_many]
@@ -126,7 +165,7 @@ def run_encoder(run: Run, tokenizer: Any, context: int | None, to_come: int) -> 
     bos = manifest.options.get("bos")
     if manifest.format == 1 and not manifest.task.options.get("chat"):
         bos = manifest.task.bos
-    bos_id = run.tokens["token_id"][0] if manifest.task.bos else getattr(tokenizer, "bos_token_id", None)
+    bos_id = next(run.pieces("tokens"))["token_id"][0] if manifest.task.bos else getattr(tokenizer, "bos_token_id", None)
     own = SimpleNamespace(backend_tokenizer=run.tokenizer, bos_token_id=bos_id)
     encoder = Encoder(own, bos, context, to_come=to_come)
     encoder.cure = "shorten it"

@@ -161,8 +161,8 @@ def _gives_stored_rows(job: Job, adapter: Adapter, manifest: Manifest) -> bool:
     array = f"activations/{check.site}"
     for part, shard in RunWriter(job.root, manifest).whole_shards(array):
         shape = ShardShape.of(manifest, array)
-        for index in plan.order[plan.ranks(manifest.layout, part)]:
-            rows = plan.token_rows[corpus.starts[index] : corpus.starts[index + 1]]
+        for rank in plan.ranks(manifest.layout, part):
+            index, rows = plan.order[rank], plan.rows(rank)
             here = np.flatnonzero(rows // shape.part_rows == part)
             if len(here) and check.wants(sequence := corpus.sequence(index)):
                 check.add(StoredRows(sequence, here, read_whole(shard, shape, rows[here] % shape.part_rows)))

@@ -37,7 +37,8 @@ class Generating:
         """`identity` is that of the job's prompts alone."""
         self.job, self.sampling, self.identity, self.prompts = job, sampling, identity, job.corpus
         prompts, options = job.corpus, job.options
-        text = digest_json([digest(prompts.tokens.data), digest(prompts.starts.data), sampling.model_dump()])
+        tokens = prompts.sequence(0, len(prompts))
+        text = digest_json([digest(tokens.data), digest(prompts.starts.data), sampling.model_dump()])
         settings = Settings(
             weights=identity.settings.weights,
             examples=text,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from ...schemas.examples import Example
 from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.vocabulary import token_texts
 from ...store.disk.layout import TOKENIZER
@@ -58,8 +59,16 @@ class Handler(ABC):
         self.source, self.options, self.today = source, options, today
         self.task, self.frame, self.replies, self.sampling = asked
 
+    def example(self, labels: Labels) -> Example:
+        return self.task.example(labels, None)
+
+    def tokenise(self, examples: Sequence[Example]) -> Sequence[Any]:
+        """What `encode` can be given for each, so that it has less to do."""
+        return [None] * len(examples)
+
     @abstractmethod
-    def encode(self, labels: Labels) -> Encoded: ...
+    def encode(self, example: Example, tokenised: Any) -> list[Encoded]:
+        """One, or with --window several."""
 
     @abstractmethod
     def show(self, inputs: np.ndarray) -> list[str]: ...
@@ -98,8 +107,10 @@ class TextHandler(Handler):
             source.tokenizer, options.bos, source.shape.context, options.truncate, options.generate or 0
         )
         self.tokenizer = self.encoder.tokenizer
+        if (options.window or 0) > (source.shape.context or np.inf):
+            raise InputError(f"--window can be at most the model's context of {source.shape.context:,} tokens.")
 
-    def encode(self, labels: Labels) -> Encoded:
+    def example(self, labels: Labels) -> Example:
         example = self.task.example(labels, self.source.tokenizer)
         in_chat = not self.sampling and bool(self.replies.rules or self.replies.averaged)
         example = self.frame.apply(example, self.source.tokenizer, self.today, with_reply=in_chat)
@@ -109,7 +120,15 @@ class TextHandler(Handler):
             marks = self.replies.marks(labels["example_id"], str(example.prompt)[slice(*span)], span[0])
             content = span if self.replies.averaged else example.content
             example = replace(example, marks=[*example.marks, *marks], content=content)
-        return self.encoder.encode(example)
+        return example
+
+    def tokenise(self, examples: Sequence[Example]) -> Sequence[Any]:
+        return self.encoder.tokenise(examples)
+
+    def encode(self, example: Example, tokenised: Any) -> list[Encoded]:
+        if self.options.window:
+            return self.encoder.windows(example, tokenised, self.options.window)
+        return [self.encoder.encode(example, tokenised)]
 
     def show(self, inputs: np.ndarray) -> list[str]:
         return list(map(repr, token_texts(self.tokenizer, inputs.tolist())))
@@ -145,13 +164,15 @@ class TextHandler(Handler):
     def answers(self, corpus: Corpus, outputs: Outputs) -> pl.DataFrame:
         if corpus.answers is not None and self.options.predict:
             return corpus.answers
+        if not outputs:
+            return pl.DataFrame(schema=ANSWER_COLUMNS).clear(len(corpus))
         lines = [tuple(Answer(*outputs.get(index, ()))) for index in range(len(corpus))]
         return pl.DataFrame(lines, ANSWER_COLUMNS, orient="row")
 
     def describe_tokens(
         self, table: pl.DataFrame, corpus: Corpus, outputs: Outputs, examples: slice
     ) -> pl.DataFrame:
-        tokens = corpus.tokens[corpus.starts[examples.start] : corpus.starts[examples.stop]]
+        tokens = corpus.sequence(examples.start, examples.stop)
         distinct, places = np.unique(tokens, return_inverse=True)
         texts = pl.Series(token_texts(self.tokenizer, distinct.tolist()))
         table = table.with_columns(token_id=tokens.astype(np.int64), token=texts[places])
@@ -161,7 +182,7 @@ class TextHandler(Handler):
         return table.with_columns(generated=table["position"] >= pl.Series(firsts))
 
     def task_facts(self, corpus: Corpus) -> dict[str, Any]:
-        bos = bool(corpus.tokens[0] in (self.encoder.own_start[:1] or [self.encoder.bos_id]))
+        bos = bool(corpus.sequence(0)[0] in (self.encoder.own_start[:1] or [self.encoder.bos_id]))
         return {
             "bos": bos,
             "date": self.today.isoformat() if self.frame.uses_date(self.source.tokenizer) else None,
@@ -179,12 +200,11 @@ class NumberHandler(Handler):
         if self.sampling or self.replies.rules or self.replies.averaged:
             raise InputError("A toy model takes numbers, so it has no reply to generate, mark or average.")
 
-    def encode(self, labels: Labels) -> Encoded:
-        example, context = self.task.example(labels, None), self.source.shape.context
-        inputs = np.asarray(example.inputs, np.float32)
+    def encode(self, example: Example, tokenised: Any) -> list[Encoded]:
+        inputs, context = np.asarray(example.inputs, np.float32), self.source.shape.context
         if context and len(inputs) > context:
             raise InputError(f"it has {len(inputs):,} inputs, and the model takes {context:,}")
-        return Encoded(example, inputs, [mark.span[1] - 1 for mark in example.marks], (0, len(inputs)))
+        return [Encoded(example, inputs, [mark.span[1] - 1 for mark in example.marks], (0, len(inputs)))]
 
     def show(self, inputs: np.ndarray) -> list[str]:
         return [f"{value:.2f}" for value in inputs]
@@ -209,7 +229,7 @@ class NumberHandler(Handler):
                 [value for index in range(examples.start, examples.stop) for value in outputs[index][0]]
             )
         return table.with_columns(
-            input=corpus.tokens[corpus.starts[examples.start] : corpus.starts[examples.stop]].astype(float),
+            input=corpus.sequence(examples.start, examples.stop).astype(float),
             output=output,
             expected=corpus.prompts["expected"][examples].explode(),
         ).with_columns(error=pl.col("output") - pl.col("expected"))

@@ -21,8 +21,9 @@ from ..model.families import inner_shape, require_inner_site
 from ..model.loading import Source
 from ..options import Options
 from .asked import Asked
+from .building import build_corpus
 from .continuations import GENERATED_MARKS, require_free_names
-from .corpus import Corpus, build_corpus
+from .corpus import Corpus
 from .handlers import HANDLERS
 from .plan import RAW_BYTES_PER_VALUE, Widths, estimate_bytes, make_layout, make_plan, pattern_bytes
 
@@ -74,7 +75,7 @@ class Job:
 
         self.handler = HANDLERS[source.kind](source, asked, options, self._date())
         table = sample_table(task.table, options.sample, options.seed)
-        corpus = build_corpus(task, table, self.handler.encode, options.skip_bad)
+        corpus = build_corpus(table, self.handler)
         self.arrays = stored_sites(self.layers, self.sites)
         self.widths = Widths.of(self.arrays, shape.width, self.inner)
         to_come = [*GENERATED_MARKS, *self.replies.names] if self.sampling else []
@@ -99,7 +100,7 @@ class Job:
         for name in self.replies.names:
             if name in self.at and name not in marked:
                 kept = " The generated text is kept, for a run with other marks." if self.sampling else ""
-                shown = corpus.labels["continuation"][0] if self.sampling else corpus.prompts["prompt"][0]
+                shown = corpus.labels["continuation"][0] if self.sampling else str(corpus.text(0))
                 raise InputError(
                     f"The mark {name!r} is in no reply, so --at has nothing to store. "
                     f"The first ends {shown[-200:]!r}.{kept}"

@@ -147,12 +147,10 @@ class Computation:
     def _reads(
         self, delivery: Delivery, ranks: np.ndarray, lines: list[dict[str, Any]], where: str, batch: Batch
     ) -> list[Read]:
-        corpus, plan, layout, part = self.corpus, self.plan, self.layout, delivery.part.part
+        plan, layout, part = self.plan, self.layout, delivery.part.part
         new, spans = [], []
         for rank, line, path in zip(ranks, lines, batch.slots, strict=False):
-            index = plan.order[rank]
-            rows = plan.token_rows[corpus.starts[index] : corpus.starts[index + 1]]
-            first = max(plan.row_bounds[rank], part * layout.part_rows)
+            rows, first = plan.rows(rank), max(plan.row_bounds[rank], part * layout.part_rows)
             new.append(path[(rows >= first) & (rows < (part + 1) * layout.part_rows)])
             if layout.part_means and rank // layout.part_means == part:
                 spans.append(path[slice(*line["content"])])

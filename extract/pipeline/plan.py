@@ -1,6 +1,8 @@
 """The plan: examples ordered so that shared prefixes meet, rows numbered, and cut into parts."""
 
+import heapq
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,9 +15,11 @@ from ...schemas.manifest import Layout, array_width
 from ...schemas.sites import Site
 from ...schemas.units import Inner
 from ...store.projections import PROJECTED
+from ...system.shelf import Shelf
 from ..model.cpu import MAX_WORKERS
 from .corpus import Corpus
 
+SORTED_AT_ONCE = 2**22
 PART_BYTES = 256 * 2**20
 CHUNK_BYTES = 256 * 2**10
 MAX_SHARDS = 50_000  # half of what a Hub repo should hold
@@ -57,19 +61,24 @@ class Plan:
     lengths: np.ndarray
     row_bounds: np.ndarray
     """The example at rank i is the first to hold the rows from `row_bounds[i]` up to `row_bounds[i + 1]`."""
-    token_rows: np.ndarray
-    """The row of each token of the corpus, or -1."""
+    nodes: Shelf
+    """For each rank, its tokens' nodes in the prefix tree, which are numbered depth first."""
+    stored: np.ndarray | None
+    """The nodes that have rows, in order, unless all do."""
     means: bool
-    starts: np.ndarray
-    """Where each example of the corpus begins in `token_rows`."""
+
+    def rows(self, rank: int) -> np.ndarray:
+        """The row of each of an example's tokens, or -1."""
+        nodes = np.frombuffer(self.nodes.read(rank), np.int64)
+        if self.stored is None:
+            return nodes
+        rows = np.searchsorted(self.stored, nodes)
+        return np.where(rows < np.searchsorted(self.stored, nodes, "right"), rows, -1)
 
     def row_lengths(self) -> np.ndarray:
         """The length of each row's prefix."""
-        tokens, lengths = np.flatnonzero(self.token_rows >= 0), np.zeros(self.n_rows, np.int64)
-        lengths[self.token_rows[tokens]] = (
-            tokens - self.starts[np.searchsorted(self.starts, tokens, "right") - 1] + 1
-        )
-        return lengths
+        ranks = range(len(self.order))
+        return np.concatenate([np.flatnonzero(self.rows(i) >= self.row_bounds[i]) + 1 for i in ranks])
 
     @property
     def n_rows(self) -> int:
@@ -83,42 +92,46 @@ class Plan:
 
     def ranks(self, layout: Layout, part: int) -> np.ndarray:
         """The examples that a part has to run, for its rows, its means and its predictions."""
-        low, high = part * layout.part_rows, (part + 1) * layout.part_rows
-        needed = (self.row_bounds[1:] > low) & (self.row_bounds[:-1] < high) & (np.diff(self.row_bounds) > 0)
-        needed[part * layout.part_means : (part + 1) * layout.part_means] = True
-        return np.flatnonzero(needed | (self.owners(layout) == part))
+        low, high, count = part * layout.part_rows, (part + 1) * layout.part_rows, len(self.order)
+        means = np.arange(part * layout.part_means, min((part + 1) * layout.part_means, count))
+        if not self.n_rows:
+            return means
+        ends = self.row_bounds[1:]
+        first = np.searchsorted(ends, low, "right") if part else 0
+        near = np.arange(first, min(np.searchsorted(ends, high, "right") + 1, count))
+        has_rows = self.row_bounds[near] < np.minimum(ends[near], high)
+        return np.union1d(near[has_rows | (ends[near] <= high)], means)
+
+
+def sorted_examples(corpus: Corpus) -> np.ndarray:
+    """By their tokens. Stretches that fit in memory are sorted, and then merged."""
+
+    def key(index: int) -> bytes:
+        return corpus.sequence(index).view("u4").astype(">u4").tobytes()
+
+    cuts = corpus.stretches(SORTED_AT_ONCE)
+    stretches = [array("q", sorted(range(cut.start, cut.stop), key=key)) for cut in cuts]
+    return np.fromiter(heapq.merge(*stretches, key=key), np.int64)
 
 
 def make_plan(corpus: Corpus, at: list[str]) -> Plan:
     """Give each distinct prefix that is to be stored one row, in depth-first order of the prefix tree."""
-    order = np.array(
-        sorted(range(len(corpus)), key=lambda i: corpus.sequence(i).view("u4").astype(">u4").tobytes())
-    )
-    nodes = np.empty(len(corpus.tokens), np.int64)
+    order, nodes = sorted_examples(corpus), Shelf()
     shared, node_bounds = np.zeros(len(order), np.int64), np.zeros(len(order) + 1, np.int64)
-    before, before_nodes = corpus.tokens[:0], nodes[:0]
+    chosen = corpus.marks.filter(pl.col("mark").is_in(at)).select("example_id", "position").sort("example_id")
+    firsts = np.append(np.searchsorted(chosen["example_id"], corpus.labels["example_id"]), chosen.height)
+    positions, marked = chosen["position"].to_numpy(), np.zeros(chosen.height, np.int64)
+    before, own = corpus.sequence(0)[:0], shared[:0]
     for rank, index in enumerate(order):
-        tokens, own = corpus.sequence(index), nodes[corpus.starts[index] : corpus.starts[index + 1]]
+        tokens, lines = corpus.sequence(index), slice(firsts[index], firsts[index + 1])
         same = shared[rank] = common_prefix(tokens, before)
         node_bounds[rank + 1] = node_bounds[rank] + len(tokens) - same
-        own[:same], own[same:] = before_nodes[:same], np.arange(node_bounds[rank], node_bounds[rank + 1])
-        before, before_nodes = tokens, own
-
-    stored = np.full(node_bounds[-1], "all" in at)
-    chosen = corpus.marks.filter(pl.col("mark").is_in(at))
-    indices = np.searchsorted(corpus.labels["example_id"].to_numpy(), chosen["example_id"].to_numpy())
-    stored[nodes[corpus.starts[indices] + chosen["position"].to_numpy()]] = True
-    rows_before = np.append(0, np.cumsum(stored))
-    token_rows = np.where(stored[nodes], rows_before[nodes], -1)
-    return Plan(
-        order,
-        shared,
-        np.diff(corpus.starts)[order],
-        rows_before[node_bounds],
-        token_rows,
-        "mean" in at,
-        corpus.starts,
-    )
+        before, own = tokens, np.concatenate([own[:same], np.arange(node_bounds[rank], node_bounds[rank + 1])])
+        nodes.append(own.tobytes())
+        marked[lines] = own[positions[lines]]
+    stored = None if "all" in at else np.unique(marked)
+    row_bounds = node_bounds if stored is None else np.searchsorted(stored, node_bounds)
+    return Plan(order, shared, np.diff(corpus.starts)[order], row_bounds, nodes, stored, "mean" in at)
 
 
 def choose_part_rows(

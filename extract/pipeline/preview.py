@@ -24,7 +24,7 @@ def preview(job: Job) -> str:
             shown = [
                 piece if p in kept else "…" for p, piece in enumerate(shown) if p in kept or p - 1 in kept
             ]
-        lines.append(f"{job.task.source(example_id)}, {len(tokens)} tokens")
+        lines.append(f"{job.task.source(corpus.prompt_id(index))}, {len(tokens)} tokens")
         own = corpus.prompts.row(index, named=True)
         if own["answers"]:
             lines[-1] += f", answer {' or '.join(map(repr, own['answers']))}"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import numpy as np
 import polars as pl
 
 from ...system.errors import InputError, require_choice, unknown
+from ...system.shelf import Shelf
 from .cells import typed, why_text
 from .fields import field_names, field_values, split_field
 
@@ -20,6 +22,8 @@ MAX_RECORD = 4_000_000
 MAX_NESTING = 32
 TEXT_COLUMNS = ("prompt", "text", "messages")
 MAX_UNPACKED_BYTES = 2**30
+SEEN = 1000
+"""How many first cells of a column tell what it holds."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Reading:
     quotes: bool | None = None
     sample: int | None = None
     seed: int = 0
+    long: Sequence[str] = ()
+    """Columns, in lower case, that are read a cell at a time, and that a stream may keep out of memory."""
 
     def __post_init__(self) -> None:
         require_choice("--decimal sign", self.decimal or ".", ".,")
@@ -73,6 +79,13 @@ class Records:
     """Whether a line break in a cell had two characters in the file."""
     words: str | None = None
     """The column that holds each text's words, if the file's format has one."""
+    shelved: dict[str, Shelf] = field(default_factory=dict)
+    """The `long` columns of a stream. Past its first `SEEN` lines, `frame` has nulls in their place."""
+
+    def cell(self, line: int, column: str) -> Any:
+        if column in self.shelved:
+            return pickle.loads(self.shelved[column].read(line))
+        return self.frame[column][line]
 
     def place(self, line: int) -> str:
         return f"{self.unit} {line + 1 if self.places is None else self.places[line]}"
@@ -97,6 +110,8 @@ class Records:
     def values(self, name: str, decimal: str | None, notes: list[str]) -> pl.Series:
         """A column as a label, with its type."""
         column = self.frame[name]
+        if name in self.shelved:
+            column = pl.Series(name, [self.cell(line, name) for line in range(len(column))], pl.String)
         if self.untyped and name not in self.fields:
             column = typed(column, decimal, self.decimal, self.place, notes)
         notes += [] if self.words else why_text(column, self.place)  # a treebank's ids are meant as text

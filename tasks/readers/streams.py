@@ -1,7 +1,8 @@
 """Reading through the library `datasets`."""
 
 import glob
-from collections.abc import Iterator
+import pickle
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ import numpy as np
 import polars as pl
 
 from ...system.errors import InputError, MidstreamError, first_line, require_choice
-from .records import Reading, Records, from_frame, sample_keys
+from ...system.shelf import Shelf
+from .records import SEEN, Reading, Records, from_frame, sample_keys
 from .structures import read_object
 
 STREAM_BATCH = 4096
@@ -51,6 +53,8 @@ def read_loaded(dataset: Any, reading: Reading) -> Records:
     draw, frames, count = sample_keys(reading.seed), [], 0
     records = Records(pl.DataFrame(), "row", split=split)
     for frame in _batches(dataset, records):
+        if reading.sample is None:
+            frame = _shelve(frame, count, reading.long, records.shelved)
         frames.append(
             frame.with_columns(
                 pl.Series("\0id", count + np.arange(frame.height)), pl.Series("\0key", draw(frame.height))
@@ -70,6 +74,20 @@ def read_loaded(dataset: Any, reading: Reading) -> Records:
         ids=ids,
         notes=list(dict.fromkeys(records.notes)),
     )
+
+
+def _shelve(frame: pl.DataFrame, before: int, long: Sequence[str], shelves: dict[str, Shelf]) -> pl.DataFrame:
+    """A batch without its long columns' text. `before` lines came before it."""
+    if not before:
+        texts = frame.select(pl.col(pl.String)).columns
+        shelves |= {name: Shelf() for name in texts if name.lower() in long}
+    for name, shelf in shelves.items():
+        cells = frame[name].cast(pl.String).to_list() if name in frame else [None] * frame.height
+        for cell in cells:
+            shelf.append(pickle.dumps(cell))
+        seen = cells[: max(SEEN - before, 0)]
+        frame = frame.with_columns(pl.Series(name, seen + [None] * (len(cells) - len(seen)), pl.String))
+    return frame
 
 
 def _batches(dataset: Any, records: Records) -> Iterator[pl.DataFrame]:
