@@ -2,8 +2,8 @@
 
 import logging
 import re
-import shutil
 import tempfile
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -14,13 +14,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..schemas.tables import TABLES
-from ..system.atomic import replacing
 from ..system.terminal import printable
 
 Piece = Path | pa.Table
 Tables = Mapping[str, Sequence[Piece]]
 ODD_PATH = re.compile(r"[][*?\\]")
 """DuckDB takes these for a pattern, an option or a separator, so it is not given such a path."""
+FRUGAL = "set memory_limit = '384MB'; set threads = 2"
+"""For midstream's own work on whole tables. What does not fit goes through temporary files."""
 
 
 def quote_name(name: str) -> str:
@@ -41,50 +42,56 @@ def mentioned(query: str, tables: Iterable[str]) -> list[str]:
 def connect(tables: Tables) -> duckdb.DuckDBPyConnection:
     """A private database in memory, with a view for each table. It locks nothing."""
     connection = duckdb.connect(
-        config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
+        config={
+            "autoinstall_known_extensions": False,
+            "python_enable_replacements": False,
+            "temp_directory": str(Path(tempfile.gettempdir(), f"midstream-{uuid.uuid4().hex}")),
+        }
     )
-    connection.execute("set enable_progress_bar = false")
+    connection.execute("set enable_progress_bar = false; set enable_external_file_cache = false")
     for table, pieces in tables.items():
-        connection.execute(f"create view {quote_name(table)} as {_union(connection, table, pieces)}")
+        connection.execute(f"create view {quote_name(table)} as {union(connection, table, pieces)}")
     return connection
 
 
-def write_database(tables: Tables, path: Path) -> None:
-    """Copy the tables into a new file that replaces `path`. A client with the old one open keeps it."""
-    with replacing(path) as scratch, connect(tables) as connection, tempfile.TemporaryDirectory() as folder:
-        target = Path(folder, path.name) if ODD_PATH.search(scratch.as_posix()) else scratch
-        connection.execute(f"attach {quote_text(str(target))} as copied (storage_version 'v1.0.0')")
-        connection.begin()
-        for name in map(quote_name, tables):
-            connection.execute(f"create table copied.{name} as from memory.{name}")
-        connection.commit()
-        connection.execute("detach copied")
-        shutil.move(target, scratch)
+def source(connection: duckdb.DuckDBPyConnection, piece: Piece) -> str:
+    """What stands for one piece after `from`."""
+    if _is_plain_file(piece):
+        return _files([piece])
+    name = f"_{uuid.uuid4().hex}"
+    connection.register(name, pq.ParquetFile(piece).read() if isinstance(piece, Path) else piece)
+    return name
 
 
-def _union(connection: duckdb.DuckDBPyConnection, table: str, pieces: Sequence[Piece]) -> str:
+def _is_plain_file(piece: Piece) -> bool:
+    return isinstance(piece, Path) and not ODD_PATH.search(piece.as_posix())
+
+
+def _files(paths: Iterable[Piece]) -> str:
+    return f"read_parquet([{', '.join(quote_text(str(path)) for path in paths)}], hive_partitioning = false)"
+
+
+def union(connection: duckdb.DuckDBPyConnection, table: str, pieces: Sequence[Piece]) -> str:
     """The query that stacks a table's pieces by column name, and never casts a value."""
     sources: list[tuple[str, pa.Schema]] = []
-    files: dict[pa.Schema, list[str]] = defaultdict(list)
-    for index, piece in enumerate(pieces):
-        if isinstance(piece, Path) and not ODD_PATH.search(piece.as_posix()):
-            files[pq.read_schema(piece).remove_metadata()].append(quote_text(str(piece)))
+    files: dict[pa.Schema, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        schema = pq.ParquetFile(piece).schema_arrow if isinstance(piece, Path) else piece.schema
+        if _is_plain_file(piece):
+            files[schema.remove_metadata()].append(piece)
         else:
-            lines = pq.ParquetFile(piece).read() if isinstance(piece, Path) else piece
-            connection.register(f"_{table}_{index}", lines)
-            sources.append((quote_name(f"_{table}_{index}"), lines.schema))
-    for schema, paths in files.items():
-        sources.append((f"read_parquet([{', '.join(paths)}], hive_partitioning = false)", schema))
+            sources.append((source(connection, piece), schema))
+    sources += [(_files(paths), schema) for schema, paths in files.items()]
 
     fixed = TABLES.get(table, {"run": "VARCHAR"})
     kinds: dict[str, set[str]] = defaultdict(set)
     typed: list[tuple[str, dict[str, str]]] = []
-    for source, schema in sources:
-        types = map(str, connection.sql(f"from {source}").types)
+    for each, schema in sources:
+        types = map(str, connection.sql(f"from {each}").types)
         columns = {
             f.name: kind for f, kind in zip(schema, types, strict=True) if not pa.types.is_null(f.type)
         }
-        typed.append((source, columns))
+        typed.append((each, columns))
         for name, kind in columns.items():
             kinds[name.lower()].add(kind)
 

@@ -1,6 +1,8 @@
 """Running a user's SQL."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import count
 
 import duckdb
@@ -8,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from ..system.errors import InputError
+from ..system.memory import require_memory
 
 WRITES = {"INSERT", "UPDATE", "DELETE", "DROP", "ALTER", "CREATE", "MERGE_INTO"}
 
@@ -33,10 +36,39 @@ def run_query(connection: duckdb.DuckDBPyConnection, query: str, tables: Iterabl
 
 def keep_where(connection: duckdb.DuckDBPyConnection, frame: pl.DataFrame, condition: str) -> pl.Series:
     """For each line of `frame`, whether a SQL condition is true of it."""
-    result = _for_lines(connection, frame, f"(\n{condition}\n) as _keep", f"condition {condition!r}")
+    result = _for_lines(connection, frame, _as_keep(condition), f"condition {condition!r}")
     if result.schema.get("_keep") != pl.Boolean or result.height != frame.height:
-        raise InputError(f"The condition {condition!r} must be true or false, as in: {condition} = 1")
+        raise _not_a_condition(condition)
     return result["_keep"].fill_null(False)
+
+
+def lines_where(
+    connection: duckdb.DuckDBPyConnection, condition: str, wanted: str, order: str, columns: list[str]
+) -> Iterator[pl.DataFrame]:
+    """The `wanted` of those lines of `_samples` for which a condition holds, a batch at a time."""
+    query = f"select {wanted},\n{_as_keep(condition)}\nfrom _samples"
+    with _explaining(connection, query, f"condition {condition!r}", columns):
+        relation = connection.sql(query)
+        if str(relation.types[-1]) != "BOOLEAN":
+            raise _not_a_condition(condition)
+        kept = relation.filter("_keep").project(wanted)
+        for batch in pa.RecordBatchReader.from_stream(kept.order(order) if order else kept):
+            yield pl.DataFrame(batch)
+
+
+def named_in(sql: str, columns: Iterable[str]) -> list[str]:
+    """The columns that some SQL could need. A prompt on each of its tokens is too much to pass for nothing."""
+    text = sql.lower().replace('""', '"')
+    everything = re.search(r"columns|_samples|#|(^|[(,]|select)\s*\*", text)
+    return [name for name in columns if everything or name.lower() in text]
+
+
+def _as_keep(condition: str) -> str:
+    return f"(\n{condition}\n) as _keep"
+
+
+def _not_a_condition(condition: str) -> InputError:
+    return InputError(f"The condition {condition!r} must be true or false, as in: {condition} = 1")
 
 
 def compute(connection: duckdb.DuckDBPyConnection, frame: pl.DataFrame, expressions: str) -> pl.DataFrame:
@@ -50,16 +82,26 @@ def compute(connection: duckdb.DuckDBPyConnection, frame: pl.DataFrame, expressi
 def _for_lines(
     connection: duckdb.DuckDBPyConnection, frame: pl.DataFrame, columns: str, what: str
 ) -> pl.DataFrame:
-    connection.register("_samples", frame.with_row_index("_line"))
+    connection.register(
+        "_samples", frame.with_row_index("_line")[["_line", *named_in(columns, frame.columns)]]
+    )
     query = f"select _line,\n{columns}\nfrom _samples"
+    with _explaining(connection, query, what, frame.columns):
+        return _fetch(connection, query).sort("_line").drop("_line")
+
+
+@contextmanager
+def _explaining(
+    connection: duckdb.DuckDBPyConnection, query: str, what: str, columns: list[str]
+) -> Iterator[None]:
     try:
         if len(connection.extract_statements(query)) != 1:
             raise InputError(f"The {what} must be one SQL expression.")
-        return _fetch(connection, query).sort("_line").drop("_line")
+        yield
     except (duckdb.Error, OSError) as error:
         kind = UnknownColumn if isinstance(error, duckdb.BinderException) else InputError
         raise kind(
-            f"Cannot use the {what}: {_line(error, 0)}\nThe columns are: {', '.join(frame.columns)}."
+            f"Cannot use the {what}: {_line(error, 0)}\nThe columns are: {', '.join(columns)}."
         ) from None
 
 
@@ -67,7 +109,14 @@ def _fetch(connection: duckdb.DuckDBPyConnection, query: str) -> pl.DataFrame:
     relation = connection.sql(query)
     if relation is None:  # a statement such as COPY
         return pl.DataFrame()
-    table = relation.to_arrow_table()
+    reader, batches, size = pa.RecordBatchReader.from_stream(relation), [], 0
+    for batch in reader:
+        batches.append(batch)
+        size += batch.nbytes
+        require_memory(
+            2 * size, "The result", "Add a limit, or write it out: copy (select …) to 'file.parquet'"
+        )
+    table = pa.Table.from_batches(batches, reader.schema)
     for place, field in enumerate(table.schema):
         if pa.types.is_interval(field.type) or pa.types.is_union(field.type):
             raise InputError(f"A frame cannot hold column {place + 1}, {field.name}. Cast it: (…)::varchar")

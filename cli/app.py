@@ -48,6 +48,9 @@ def _run(program: typer.Typer, name: str) -> None:
     except (MidstreamError, OSError) as error:
         say(f"Error: {error}")
         sys.exit(1)
+    except MemoryError:
+        say("Error: Out of memory. Finished work is kept. Ask for less, with --sample, --where or --layers.")
+        sys.exit(1)
 
 
 def main() -> None:

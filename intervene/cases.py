@@ -67,14 +67,14 @@ def load_cases(run: Run, ids: Sequence[int]) -> list[Case]:
     chosen = pl.col("example_id").is_in(list(ids))
     column, dtype = run.kind.input_column, run.kind.input_dtype
     in_prompt = ~pl.col("generated") if run.manifest.task.generation else True
-    tokens = dict(run.tokens.filter(chosen, in_prompt).group_by("example_id").agg(column).rows())
+    tokens = dict(run.lines_of("tokens", ids).filter(in_prompt).group_by("example_id").agg(column).rows())
     marks: dict[int, dict[str, list[int]]] = defaultdict(dict)
     for example_id, mark, positions in (
         run.marks.filter(chosen).group_by("example_id", "mark", maintain_order=True).agg("position").rows()
     ):
         if max(positions) < len(tokens[example_id]):
             marks[example_id][mark] = sorted(set(positions))
-    labels = {row["example_id"]: row for row in run.examples.filter(chosen).iter_rows(named=True)}
+    labels = {row["example_id"]: row for row in run.lines_of("examples", ids).iter_rows(named=True)}
     return [Case(run, labels[i], np.array(tokens[i], dtype), marks[i]) for i in ids]
 
 

@@ -93,6 +93,7 @@ def takes(options: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R
 
 
 _SAMPLE = Flag("Use a seeded sample of this many examples.", "N")
+NARROWING = Flag("Read only a seeded sample of this many examples.", "N", optional=True)
 
 At = Annotated[Names | None, Flag("Marks, such as last or op1,op2; or mean, or all.", "MARKS", listed=True)]
 Where = Annotated[str | None, Flag("Keep the samples for which this SQL condition holds.", "SQL")]
@@ -115,6 +116,7 @@ Prompt = Annotated[str | None, Flag("A stored example's text.", "TEXT")]
 Seed = Annotated[int, Flag("The seed of every random choice.")]
 Sample = Annotated[int, _SAMPLE]
 SampleOrAll = Annotated[int | None, _SAMPLE]
+Narrowing = Annotated[int | None, NARROWING]
 Temperature = Annotated[float | None, Flag("Sample at this temperature. Default: greedy, or 1 to sample.")]
 TopP = Annotated[float | None, Flag("Sample among the likeliest tokens that have this much chance.", "P")]
 Samples = Annotated[int | None, Flag("How many texts to sample after each prompt.", "K")]

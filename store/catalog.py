@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import duckdb
 import polars as pl
 
-from ..catalog.database import connect, mentioned, write_database
+from ..catalog.copying import write_database
+from ..catalog.database import connect, mentioned
 from ..catalog.query import compute, keep_where, run_query
 from ..schemas.tables import RUN_TABLES
-from ..system.atomic import digest_file, digest_json, write_sealed
+from ..system.atomic import SCRATCH, digest_file, digest_json, remove, write_sealed
 from ..system.errors import DamageError, StoreError, first_line, require_choice
 from ..system.forks import require_unforked
 from ..system.terminal import say
@@ -74,14 +76,17 @@ class Catalog:
 
     def _on_lines(self, run: Callable[[Any, pl.DataFrame, str], T], frame: pl.DataFrame, sql: str) -> T:
         def read() -> T:
-            tables = {}
-            if mentioned(sql, ["from"]):
-                contents = self.contents()
-                tables = contents.tables(mentioned(sql, contents.names))
-            with connect(tables) as connection:
+            with self.connect_for(sql) as connection:
                 return run(connection, frame, sql)
 
         return self._steadily(read)
+
+    def connect_for(self, expression: str) -> duckdb.DuckDBPyConnection:
+        """With the tables that its subqueries may name."""
+        if not mentioned(expression, ["from"]):
+            return connect({})
+        contents = self.contents()
+        return connect(contents.tables(mentioned(expression, contents.names)))
 
     def _steadily(self, read: Callable[[], T]) -> T:
         """Readers lock nothing. If a read fails because a writer has replaced something, it starts again."""
@@ -143,9 +148,9 @@ class Catalog:
         return Contents(runs, self.analyses(runs))
 
     def refresh_catalog(self) -> None:
-        """Rebuild `catalog.duckdb` if it is missing, stale or altered.
+        """Bring `catalog.duckdb` up to date, or rebuild it if it is missing or altered.
 
-        The file is for other clients. midstream never opens it, since it could be a stranger's.
+        The file is for other clients. It could be a stranger's, so midstream never queries it.
         """
         root = self.results
         if self._deferring or self.root.fetch or not os.access(root.root, os.W_OK):
@@ -155,18 +160,7 @@ class Catalog:
             return
         try:
             with locked(root, "catalog"):
-                contents = self.contents()
-                fingerprint = digest_json(contents.fingerprint())
-                with suppress(DamageError):
-                    record = root.sealed(CATALOG_RECORD)
-                    if record.get("tables") == fingerprint and root.is_whole(CATALOG, record.get("file", "")):
-                        return
-                if not root.path(CATALOG_RECORD).exists():  # so that the file is known as ours after a kill
-                    write_sealed(root.path(CATALOG_RECORD), {})
-                root.path(f"{CATALOG}.wal").unlink(missing_ok=True)
-                write_database(contents.tables(contents.names), root.path(CATALOG))
-                record = {"tables": fingerprint, "file": digest_file(root.path(CATALOG))}
-                write_sealed(root.path(CATALOG_RECORD), record)
+                _refresh(root, self.contents())
         except (OSError, duckdb.Error, StoreError) as error:
             say(f"{CATALOG} was not brought up to date: {first_line(error)}")
 
@@ -179,6 +173,31 @@ class Catalog:
         finally:
             self._deferring = outer
             self.refresh_catalog()
+
+
+def _refresh(root: Folder, contents: Contents) -> None:
+    path, keys, held = root.path(CATALOG), contents.keys(), {}
+    fingerprint = digest_json(keys)
+    with suppress(DamageError):
+        record = root.sealed(CATALOG_RECORD)
+        if root.is_whole(CATALOG, record.get("file", "")):
+            if record.get("tables") == fingerprint:
+                return
+            held = record["pieces"] if record.get("stamp") == _stamp(path) else {}
+    if not root.path(CATALOG_RECORD).exists():  # so that the file is known as ours after a kill
+        write_sealed(root.path(CATALOG_RECORD), {})
+    root.path(f"{CATALOG}.wal").unlink(missing_ok=True)
+    for killed in root.root.glob(f"{SCRATCH}*-{CATALOG}*"):
+        remove(killed)
+    write_database(path, keys, contents.pieces, held)
+    record = {"tables": fingerprint, "file": digest_file(path), "stamp": _stamp(path), "pieces": keys}
+    write_sealed(root.path(CATALOG_RECORD), record)
+
+
+def _stamp(path: Path) -> list[int]:
+    """No copy or download of a file has the same, so only one that was written here is ever opened."""
+    status = path.stat()
+    return [status.st_ino, status.st_ctime_ns]
 
 
 def _of_runs(found: Sequence[Saved], runs: Sequence[RunFiles]) -> list[Saved]:

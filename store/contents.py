@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import polars as pl
@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from ..catalog.database import Piece
 from ..schemas.sites import stored_sites
 from ..schemas.tables import RUN_TABLES, TABLES
+from ..system.atomic import digest_json
 from .disk.folder import Folder
 from .disk.results import Saved
 from .disk.run_files import RunFiles
@@ -60,17 +61,36 @@ class Contents:
                     )
         self.names = list(dict.fromkeys([*TABLES, *sorted(self.files)]))
 
-    def fingerprint(self) -> Any:
-        checksums = {table: [file[2] for file in files] for table, files in self.files.items()}
-        return [self.lines, checksums, [run.manifest.files for run, _ in self.labelled]]
+    def keys(self) -> dict[str, list[str]]:
+        """A checksum of each piece of each table, which takes no file to be read."""
+        return {table: [key for kind in self._keyed(table) for key in kind] for table in self.names}
+
+    def pieces(self, table: str, without: Collection[str] = ()) -> list[Piece]:
+        files, labelled, lines = (
+            [each for key, each in kind.items() if key not in without] for kind in self._keyed(table)
+        )
+        return (
+            [folder.checked(name, checksum) for folder, name, checksum in files]
+            + [_labelled(run, added, table) for run, added in labelled]
+            + _by_shape(lines)
+        )
 
     def tables(self, names: Iterable[str]) -> dict[str, list[Piece]]:
-        return {
-            table: [folder.checked(name, checksum) for folder, name, checksum in self.files.get(table, [])]
-            + [_labelled(run, added, table) for run, added in self.labelled if table in RUN_TABLES]
-            + _by_shape(self.lines.get(table, []))
-            for table in names
-        }
+        return {table: self.pieces(table) for table in names}
+
+    def _keyed(self, table: str) -> tuple[dict[str, Any], ...]:
+        """A table's files, its labelled runs, and its lines."""
+        labelled = self.labelled if table in RUN_TABLES else []
+        return (
+            {digest_json([file[0].prefix, file[2]]): file for file in self.files.get(table, [])},
+            {
+                digest_json(
+                    [run.folder.prefix, run.manifest.files, [each.record.files for each in added.records]]
+                ): (run, added)
+                for run, added in labelled
+            },
+            {digest_json(line): line for line in self.lines.get(table, [])},
+        )
 
 
 def _labelled(run: RunFiles, added: Added, table: str) -> Piece:

@@ -1,16 +1,26 @@
 """A shuffled stream of some sites' vectors, for training a sparse autoencoder or a transcoder."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
+import polars as pl
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..schemas.sites import READABLE, Names, Numbers, parse_names, parse_numbers, sweep
+from ..schemas.sites import READABLE, Names, Numbers, parse_marks, parse_names, parse_numbers, sweep
 from ..system.errors import InputError, require_at_least
-from .runs import Run
+from .blocks import Blocks
+from .runs import KEY, Run
+from .selecting import stored_tokens
 from .stores import open_store
+
+READERS, AHEAD = 4, 8
+"""The threads that read, and the blocks that they may be ahead by, where a block is one chunk."""
+Samples = dict[str, np.ndarray]
 
 
 class ActivationDataset(IterableDataset[Any]):
@@ -18,12 +28,13 @@ class ActivationDataset(IterableDataset[Any]):
 
     For one site of one layer, a sample is its vector. For several, or with `tokens`, it is a dictionary: a vector
     under each name such as `mlp_out_8`, with the `token_id`, `example_id` and `position` that they all belong to.
+    With `batch_size`, so many come stacked, which is far quicker; give the DataLoader `batch_size=None` then.
 
     A text's first position is often tens of times larger than any other, and would decide a squared error.
     Leave it out with `where="position > 0"`.
 
-    Parts are dealt to the workers in a seeded random order, and each worker shuffles through a buffer of
-    `buffer_rows`, so it holds that and one part. With `distinct`, a prefix that examples share comes once.
+    Chunks from all over the run are dealt to the workers in a seeded random order, and each worker shuffles them
+    through a buffer of `buffer_rows`. With `distinct`, a prefix that examples share comes once.
     Call `set_epoch` before each epoch for a new order.
     """
 
@@ -39,29 +50,34 @@ class ActivationDataset(IterableDataset[Any]):
         buffer_rows: int = 65_536,
         seed: int = 0,
         tokens: bool = False,
+        batch_size: int | None = None,
     ) -> None:
-        require_at_least(1, buffer_rows=buffer_rows)
+        require_at_least(1, buffer_rows=buffer_rows, batch_size=batch_size)
         if not parse_names(site):
             raise InputError("Name a site, such as resid_post.")
         self.sites = sweep(
             site, parse_numbers(layer, "layer"), [name for name in READABLE if name != "pattern"]
         )
-        self.buffer_rows, self.seed = buffer_rows, seed
+        self.buffer_rows, self.seed, self.batch_size = buffer_rows, seed, batch_size
         run.announce(self.sites)
-        index = run.samples(at=at, where=where)
-        self.group, rows = run.locate(index)
-        lines = np.unique(rows, return_index=True)[1] if distinct else np.argsort(rows, kind="stable")
-        self.rows, self.labelled = rows[lines], tokens or len(self.sites) > 1
-        names = [
-            name for name in ("token_id", "example_id", "position") if self.labelled and name in index.columns
-        ]
-        self.labels = {name: index[name].to_numpy()[lines] for name in names if not index[name].null_count()}
+        self.group, self.labelled = (
+            "means" if "mean" in parse_marks(at) else "activations",
+            tokens or len(self.sites) > 1,
+        )
+        self.labels = [*["token_id"] * run.kind.has_tokenizer, *KEY] if self.labelled else []
+        if self.group == "means":
+            self.labels = ["example_id"] * self.labelled
+        _, self.part_rows, chunk_rows = run.manifest.layout.shape(self.group)
+        # The Hub limits requests, and format 1 can only check a shard whole.
+        self.by_chunk = not run.store.root.fetch and run.manifest.format > 1
+        lines = _lines(run, at, where, self.labels)
+        self.blocks = Blocks(lines, max(chunk_rows if self.by_chunk else self.part_rows, 1), distinct)
         self.epoch = torch.zeros((), dtype=torch.long).share_memory_()  # persistent workers see it too
         # A worker opens the run for itself, and never uses polars, whose threads do not survive a fork.
         self.place = run.store.location if run.store.root.fetch else run.store.root.root, run.name, run.id
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return -(-int(self.blocks.bounds[-1]) // (self.batch_size or 1))
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch.fill_(epoch)
@@ -71,28 +87,104 @@ class ActivationDataset(IterableDataset[Any]):
         place, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         run = open_store(self.place[0]).run(self.place[1])
         run.require_id(self.place[2])
-        parts = list(run.parts(self.group, self.rows))
-        order = np.random.default_rng([self.seed, int(self.epoch)]).permutation(len(parts))
-        rng = np.random.default_rng([self.seed, int(self.epoch), place])
-        buffer: list[Any] = []
-        for part, lines in (parts[each] for each in order[place::workers]):
-            rows, repeats = np.unique(self.rows[lines], return_inverse=True)
-            values = [run.read_part(site, self.group, part, rows) for site in self.sites]
-            shuffled, slots = rng.permutation(len(lines)), rng.integers(self.buffer_rows, size=len(lines))
-            for each, slot in zip(shuffled, slots, strict=True):
-                sample = self._sample([own[repeats[each]] for own in values], lines[each])
-                if len(buffer) < self.buffer_rows:
-                    buffer.append(sample)
-                else:
-                    yield buffer[slot]
-                    buffer[slot] = sample
-        for slot in rng.permutation(len(buffer)):
-            yield buffer[slot]
+        spans = self._share(place, workers)
+        read = _ahead(partial(self._read, run), spans, AHEAD if self.by_chunk else 1)
+        size = min(self.buffer_rows, int(self.blocks.bounds[-1]))
+        mixed = _shuffled(read, size, np.random.default_rng([self.seed, int(self.epoch), place]))
+        for samples in _batched(mixed, self.batch_size) if self.batch_size else _singly(mixed):
+            own = {name: torch.from_numpy(each) if each.ndim else int(each) for name, each in samples.items()}
+            yield own if self.labelled else own[str(self.sites[0])]
 
-    def _sample(self, vectors: list[np.ndarray], line: int) -> Any:
-        tensors = {
-            str(site): torch.from_numpy(each.copy()) for site, each in zip(self.sites, vectors, strict=True)
+    def _share(self, place: int, workers: int) -> Iterator[tuple[int, int]]:
+        """A worker's lines: its stretch of the blocks in this epoch's order. Only the last has a short batch."""
+        bounds = self.blocks.bounds
+        order = np.random.default_rng([self.seed, int(self.epoch)]).permutation(len(bounds) - 1)
+        before = np.append(0, np.cumsum(np.diff(bounds)[order]))
+        low, high = ((self.batch_size or 1) * (len(self) * each // workers) for each in (place, place + 1))
+        starts = bounds[order] + np.maximum(low - before[:-1], 0)
+        stops = bounds[order + 1] - np.maximum(before[1:] - high, 0)
+        return zip(starts[starts < stops], stops[starts < stops], strict=True)
+
+    def _read(self, run: Run, start: int, stop: int) -> Samples:
+        lines = self.blocks.read(start, stop)
+        rows, part = lines["row"], int(lines["row"][0]) // self.part_rows
+        samples = {str(site): run.read_part(site, self.group, part, rows) for site in self.sites}
+        return samples | {name: lines[name].astype(np.int64) for name in self.labels}
+
+
+def _lines(run: Run, at: Names | None, where: str | None, labels: list[str]) -> Iterator[pl.DataFrame]:
+    """Each sample's `row` and `labels`, by row."""
+    if parse_marks(at) in ([], ["all"]):
+        if not run.manifest.layout.n_rows:
+            raise run.lacks(parse_marks(at))
+        order = "row_id, example_id" if labels else "row_id"
+        for batch in stored_tokens(run, where, ["row_id", *labels], order):
+            yield batch.rename({"row_id": "row"})
+    else:
+        index = run.samples(at=at, where=where)
+        yield index.select(pl.Series("row", run.locate(index)[1]), *labels).sort("row", maintain_order=True)
+
+
+def _ahead(
+    read: Callable[[int, int], Samples], spans: Iterable[tuple[int, int]], most: int
+) -> Iterator[Samples]:
+    waiting: deque[Future[Samples]] = deque()
+    with ThreadPoolExecutor(READERS) as pool:
+        for span in spans:
+            waiting.append(pool.submit(read, *span))
+            if len(waiting) > most:
+                yield waiting.popleft().result()
+        for each in waiting:
+            yield each.result()
+
+
+def _count(samples: Samples) -> int:
+    return len(next(iter(samples.values())))
+
+
+def _take(samples: Samples, lines: Any) -> Samples:
+    return {name: values[lines] for name, values in samples.items()}
+
+
+def _shuffled(blocks: Iterable[Samples], size: int, rng: np.random.Generator) -> Iterator[Samples]:
+    """Once the buffer is full, each sample that comes takes the place of a random one, which leaves."""
+    buffer: Samples = {}
+    filled = 0
+    for block in blocks:
+        buffer = buffer or {
+            name: np.empty((size, *each.shape[1:]), each.dtype) for name, each in block.items()
         }
-        if not self.labelled:
-            return tensors[str(self.sites[0])]
-        return tensors | {name: int(values[line]) for name, values in self.labels.items()}
+        while count := min(_count(block), size - filled or size):
+            if filled < size:
+                slots, filled = slice(filled, filled + count), filled + count
+            else:
+                slots = rng.choice(size, count, replace=False)
+                yield _take(buffer, slots)
+            for name, values in block.items():
+                buffer[name][slots] = values[:count]
+            block = _take(block, slice(count, None))
+    for slots in np.array_split(rng.permutation(filled), 16) if filled else ():
+        yield _take(buffer, slots)
+
+
+def _batched(pieces: Iterable[Samples], size: int) -> Iterator[Samples]:
+    def joined() -> Samples:
+        return {name: np.concatenate([each[name] for each in held]) for name in held[0]}
+
+    held: list[Samples] = []
+    room = size
+    for piece in pieces:
+        while _count(piece) >= room:
+            held.append(_take(piece, slice(room)))
+            yield joined()
+            piece, held, room = _take(piece, slice(room, None)), [], size
+        held.append(piece)
+        room -= _count(piece)
+    if room < size:
+        yield joined()
+
+
+def _singly(pieces: Iterable[Samples]) -> Iterator[Samples]:
+    for piece in pieces:
+        for line in range(_count(piece)):
+            yield {name: values[line].copy() for name, values in piece.items()}

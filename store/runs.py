@@ -25,15 +25,18 @@ from ..schemas.sites import (
 )
 from ..schemas.units import Units, by_head, parse_units, require_within
 from ..system.errors import InputError, StoreError, require_choice
+from ..system.memory import require_memory
 from ..system.terminal import caution
 from .catalog import Catalog
 from .disk.folder import Folder
+from .labels.added import KEYS
 from .labels.api import label
 from .labels.expressions import with_next_token
-from .labels.tables import LabelledRun
+from .labels.tables import BYTES_PER_CELL, FEWER, LabelledRun, gather
 from .patterns import Patterns
 from .projections import Projection
 from .readout import Readout
+from .selecting import stored_tokens
 
 KEY = ["example_id", "position"]
 NOT_JUST_MLP = (
@@ -137,6 +140,23 @@ class Run(LabelledRun):
     def samples(self, *, at: Names | None = None, where: str | None = None) -> pl.DataFrame:
         """The `index` that `activations` would return."""
         names = parse_marks(at)
+        if names in ([], ["all"]):
+            index = self._with_examples(self._chosen_tokens(where))
+        else:
+            index = self._with_examples(self._marked(names))
+            if where is not None:
+                index = index.filter(self.store.matches(index.with_columns(run=pl.lit(self.name)), where))
+        if names != ["mean"] and (index["row_id"].null_count() or not self.manifest.layout.n_rows):
+            raise self.lacks(names)
+        return index.select(*KEY, "row_id", pl.exclude(*KEY, "row_id"))
+
+    def lacks(self, marks: list[str]) -> InputError:
+        return InputError(
+            f"The run {self.name!r} was extracted only at {', '.join(self.manifest.settings.at)}, and so lacks "
+            f"activations at {', '.join(marks) or 'tokens'}."
+        )
+
+    def _marked(self, names: list[str]) -> pl.DataFrame:
         kept = self.manifest.settings.at
         if "mean" in names:
             if len(names) > 1:
@@ -144,28 +164,53 @@ class Run(LabelledRun):
             if "mean" not in kept:
                 raise InputError(f"The run {self.name!r} has no means. Extract it with --at mean.")
             nothing = pl.lit(None, pl.Int64)
-            index = self.examples.select("example_id", position=nothing, row_id=nothing, mark=pl.lit("mean"))
-        elif names and names != ["all"]:
-            valid = self.marks["mark"].unique(maintain_order=True).to_list()
-            for name in names:
-                require_choice("mark", name, valid + ["mean"] * ("mean" in kept))
-            index = self.marks.filter(pl.col("mark").is_in(names))
-            index = index.join(with_next_token(self.table), on=KEY, how="left", maintain_order="left")
+            return self.examples.select("example_id", position=nothing, row_id=nothing, mark=pl.lit("mean"))
+        for name in names:
+            require_choice("mark", name, self.mark_names + ["mean"] * ("mean" in kept))
+        marks = self.marks.filter(pl.col("mark").is_in(names))
+        return marks.join(self._tokens_at(marks[KEY]), on=KEY, how="left", maintain_order="left")
+
+    def _chosen_tokens(self, where: str | None) -> pl.DataFrame:
+        size = BYTES_PER_CELL * len(self.columns("tokens", "examples"))
+        if where is None:
+            if self.only is None:
+                layout = self.manifest.layout
+                count = layout.n_tokens if "all" in self.manifest.settings.at else layout.n_rows
+                require_memory(size * count, f"{count:,} samples", FEWER)
+            return self._tokens_at(None)
+        keys, count = [pl.DataFrame(schema=dict.fromkeys(KEY, pl.Int64))], 0
+        for batch in stored_tokens(self, where, KEY):
+            keys.append(batch)
+            count += batch.height
+            require_memory(size * count, f"{count:,} samples and more", FEWER)
+        return self._tokens_at(pl.concat(keys, how="vertical_relaxed"))
+
+    def _tokens_at(self, keys: pl.DataFrame | None) -> pl.DataFrame:
+        """With None, those that have rows."""
+        columns = self.columns(*KEYS)
+        pieces = (with_next_token(piece, columns) for piece in self.pieces("tokens"))
+        return gather(pieces if keys is not None else (each.drop_nulls("row_id") for each in pieces), keys)
+
+    def _with_examples(self, lines: pl.DataFrame) -> pl.DataFrame:
+        examples = self.lines_of("examples", lines["example_id"].unique())
+        return lines.join(examples, on="example_id", how="left", maintain_order="left").sort(
+            KEY, maintain_order=True
+        )
+
+    def sampled(self, count: int, at: Names | None, where: str | None, seed: int) -> list[int]:
+        """A seeded choice among the examples that have such samples."""
+        if where is None:
+            ids = self.marks["example_id"].unique()
+        elif parse_marks(at) in ([], ["all"]):
+            batches = (batch["example_id"].unique() for batch in stored_tokens(self, where, ["example_id"]))
+            ids = pl.concat([pl.Series("example_id", [], pl.Int64), *batches]).unique()
         else:
-            index = with_next_token(self.table).drop_nulls("row_id")
-        index = index.join(self.examples, on="example_id", how="left", maintain_order="left")
-        index = index.sort(KEY, maintain_order=True)
-        if where is not None:
-            index = index.filter(self.store.matches(index.with_columns(run=pl.lit(self.name)), where))
-        if names != ["mean"] and (index["row_id"].null_count() or not self.manifest.layout.n_rows):
-            raise InputError(
-                f"The run {self.name!r} was extracted only at {', '.join(kept)}, and so lacks activations "
-                f"at {', '.join(names) or 'tokens'}."
-            )
-        return index.select(*KEY, "row_id", pl.exclude(*KEY, "row_id"))
+            ids = self.samples(at=at, where=where)["example_id"].unique()
+        return sorted(np.random.default_rng(seed).permutation(ids.sort().to_numpy())[:count].tolist())
 
     def values(self, site: Site, index: pl.DataFrame) -> np.ndarray:
         """A site's values for the lines of an index from `samples`, in any order."""
+        require_memory(4 * index.height * self.width_of(site), f"{index.height:,} values of {site}", FEWER)
         out = np.empty((index.height, self.width_of(site)), np.float32)
         for lines, values in self.stream(site, index):
             out[lines] = values

@@ -91,7 +91,7 @@ def info(store: StoreLike) -> pl.DataFrame:
     contents, lines = store.contents(), []
     for run, line in zip(store.all_runs(), contents.lines["runs"], strict=False):
         complete = run.manifest.complete
-        labels = [*run.examples.columns[2:], *run.marks.columns[3:]] if complete else []
+        labels = [*run.columns("examples")[2:], *run.marks.columns[3:]] if complete else []
         labels += run.additions.labels_of("tokens")
         lines.append(
             {name: line[name] for name in ("run", "model", "task", "dtype", "complete")}
@@ -100,7 +100,7 @@ def info(store: StoreLike) -> pl.DataFrame:
                 "layers": format_numbers(run.layers),
                 "sites": ",".join(run.manifest.settings.sites or STREAM),
                 "at": ",".join(run.manifest.settings.at),
-                "marks": ", ".join(run.marks["mark"].unique(maintain_order=True)) if complete else "",
+                "marks": ", ".join(run.mark_names) if complete else "",
                 "labels": ", ".join(labels),
                 "analyses": sum(
                     saved["run"] == run.name and saved["kind"] != KIND for saved in contents.lines["analyses"]

@@ -5,7 +5,7 @@ import weakref
 from array import array
 from threading import Lock
 
-from .errors import StoreError
+from .memory import no_scratch_space
 
 IN_MEMORY = 2**24
 
@@ -37,10 +37,3 @@ class Shelf:
         with self._lock:
             self._file.seek(start)
             return bytearray(self._file.read(end - start))
-
-
-def no_scratch_space(error: OSError) -> StoreError:
-    return StoreError(
-        f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
-        "Set TMPDIR to a folder with more room."
-    )

@@ -27,7 +27,7 @@ def no_copy_of_the_catalog(request, monkeypatch):
         "test_calibration",
         "test_labels",
     ):
-        monkeypatch.setattr("midstream.store.catalog.write_database", lambda _, path: path.write_bytes(b""))
+        monkeypatch.setattr("midstream.store.catalog.write_database", lambda path, *_: path.write_bytes(b""))
 
 
 @pytest.fixture(scope="session")

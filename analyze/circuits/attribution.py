@@ -136,7 +136,9 @@ def _texts_before(run: Run, index: pl.DataFrame) -> list[str]:
     """What a value is spelled after: the prompt, or at a generated token the end of the text so far."""
     texts = index["prompt"].to_list()
     if run.manifest.task.generation:
-        tokens = dict(run.tokens.group_by("example_id").agg("token_id").rows())
+        tokens = dict(
+            run.lines_of("tokens", index["example_id"]).group_by("example_id").agg("token_id").rows()
+        )
         for line, (example, position, generated) in enumerate(index.select(*KEY, "generated").rows()):
             if generated:
                 texts[line] = decode_after(run.tokenizer, [tokens[example][: position + 1][-CONTEXT:]])[0]

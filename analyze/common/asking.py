@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-from ...schemas.options import options_of, require_sound
+from ...schemas.options import NARROWING, options_of, require_sound
 from ...schemas.sites import parse_names
 from ...store.labels.added import mentioned
 from ...store.runs import Run
+from ...system.errors import require_at_least
 from ...system.terminal import caution
 
 P = ParamSpec("P")
@@ -19,12 +20,14 @@ def analysis(function: Callable[P, R]) -> Callable[P, R]:
     """Check the arguments, and pass on the run with its labels as they are now.
 
     Where a label is named, it may be a SQL expression or a nested field. The run then has a label of that name.
+    With a `Narrowing` option, it has only the examples that were sampled, from the first run if there are several.
     """
     signature, options = inspect.signature(function), options_of(function)
     single, listed = (
         [name for name, option in options.items() if option.flag.metavar == kind]
         for kind in ("LABEL", "LABELS")
     )
+    narrows = any(option.flag is NARROWING for option in options.values())
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -35,10 +38,18 @@ def analysis(function: Callable[P, R]) -> Callable[P, R]:
         labels = [given[name] for name in single if isinstance(given[name], str)]
         labels += [each for name in listed for each in parse_names(given[name])]
 
+        sampled: list[int] = []
+
         def ready(run: Any) -> Any:
             if not isinstance(run, Run):
                 return run
             run.refresh_labels()
+            if narrows and given["sample"] is not None:
+                require_at_least(1, sample=given["sample"])
+                sampled[:] = sampled or run.sampled(
+                    given["sample"], given["at"], given["where"], given["seed"]
+                )
+                run = run.narrowed(sampled) if sampled else run
             return run.deriving(labels)
 
         several = isinstance(given["run"], Sequence) and not isinstance(given["run"], str)

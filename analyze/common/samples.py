@@ -77,7 +77,11 @@ def row_keys(run: Run, index: pl.DataFrame) -> np.ndarray:
     """Equal where two samples are the same vector at every site."""
     if not index["row_id"].null_count():
         return codes(index["row_id"])
-    ends = run.tokens.group_by("example_id").agg(_key=pl.col(run.kind.input_column))
+    ends = (
+        run.lines_of("tokens", index["example_id"])
+        .group_by("example_id")
+        .agg(_key=pl.col(run.kind.input_column))
+    )
     sequences = index.select("example_id").join(ends, on="example_id", how="left", maintain_order="left")[
         "_key"
     ]

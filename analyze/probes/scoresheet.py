@@ -238,6 +238,11 @@ class Scoresheet:
             predicted = fit.predicted[:, :1]
         return standardised(self._test.agreement(actual[self.tested], predicted[self.tested]))
 
+    def forget_draws(self) -> None:
+        """They are the same when they are made again."""
+        for name in ("_test", "_label_columns"):
+            vars(self).pop(name, None)
+
     @cached_property
     def _test(self) -> PermutationTest:
         lines, given = self.tested if self.sliced else slice(None), self.problem.given

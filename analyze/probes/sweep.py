@@ -34,6 +34,7 @@ from ..common.subspaces import Subspaces
 from .cautions import Sheets, cautions
 from .choices import choose_classes, choose_kind, is_running_text, usual_group, without_shared_starts
 from .controls.baselines import baselines
+from .controls.permutations import MAX_ROWS
 from .features import site_features, unit_of
 from .folds import make_folds
 from .question import Question
@@ -64,6 +65,7 @@ def probe(
     cv: Annotated[str, Flag("grouped, or random for an 80/20 split.")] = "grouped",
     test_where: Annotated[str | None, Flag("Hold out the samples for which this holds.", "SQL")] = None,
     subspace: o.Subspace = None,
+    sample: o.Narrowing = None,
     seed: o.Seed = 0,
     recompute: o.Recompute = False,
 ) -> ProbeResult:
@@ -206,10 +208,13 @@ def _sweep(
             sheet.add_baseline(name, features)
     keys = [{"target": question.target, **({by_column(by): value} if by else {})} for value, _, _ in sheets]
     scored, predictions, arrays = [], [], {}
+    drawn = np.cumsum([min(len(lines), sheet.most_rows) for _, lines, sheet in sheets])
     for site in track(sites, f"Probing {run.name}"):
         for part, features in enumerate(site_features(run, site, index, [each for _, each, _ in sheets])):
             sheet = sheets[part][2]
             found, fit = sheet.probe(site, features.within(bases[site]) if bases else features)
+            if drawn[part] > MAX_ROWS:
+                sheet.forget_draws()
             if bases and not question.given:  # so that the saved probe applies to whole activations
                 basis = bases[site]
                 fit.arrays["weights"] = basis @ fit.arrays["weights"]

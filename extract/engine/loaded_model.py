@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import xxhash
 
-from ...system.errors import InputError, ModelError
+from ...system.errors import InputError, ModelError, first_line
 from ..model.adapters import Adapter
 from ..model.cpu import quick_linears
-from ..model.devices import choose_device, choose_dtype, dtype_name
+from ..model.devices import choose_device, choose_dtype, dtype_name, is_out_of_memory
 from ..model.loading import Source, open_sources
 from ..model.surroundings import no_hub_kernels, uncompiled_calls
 from ..model.survey import survey
+from .batcher import OutOfMemory
 from .decoding import Limits
 
 BEING_EDITED = "_midstream_is_editing"
@@ -128,6 +129,13 @@ class LoadedModel:
                 if adapter.watched:
                     survey(adapter)
                 yield adapter
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemory(
+                f"Out of memory on {adapter.device}: {first_line(error)} Finished work is kept. Try shorter prompts, "
+                "as with --window; or a smaller --dtype, or another --device."
+            ) from None
         finally:
             for module, mode in modes.items():
                 module.training = mode

@@ -46,7 +46,7 @@ class Abilities:
     skips: bool = True
     """Whether a layer needs nothing from those below it but the stream."""
     most_packed: int | None = None
-    """For a watched model, the slots in a tree for which packing has been shown right."""
+    """The slots in a tree for which packing has been shown right, where that is limited."""
 
 
 class Engine:

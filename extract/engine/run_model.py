@@ -83,13 +83,14 @@ def not_the_runs(run: Run, loaded: LoadedModel, how: str) -> ModelError:
 
 def prepare_row_check(run: Run, adapter: Adapter, alterable: bool) -> RowCheck:
     """Against the rows of the run's first examples."""
-    inputs = run.tokens[run.kind.input_column].to_numpy()
-    starts = np.append(np.flatnonzero(run.tokens["position"].to_numpy() == 0), len(inputs))
+    tokens = next(run.pieces("tokens"))
+    inputs = tokens[run.kind.input_column].to_numpy()
+    starts = np.append(np.flatnonzero(tokens["position"].to_numpy() == 0), len(inputs))
     engine = engine_for(adapter, run.manifest, inputs[: starts[1]].astype(run.kind.input_dtype), alterable)
     check = RowCheck(engine, run.manifest, run.layers)
     for span in itertools.starmap(slice, itertools.pairwise(starts.tolist() if check.has_rows else ())):
         sequence = inputs[span].astype(run.kind.input_dtype)
-        if check.wants(sequence) and (stored := run.tokens[span].drop_nulls("row_id")).height:
+        if check.wants(sequence) and (stored := tokens[span].drop_nulls("row_id")).height:
             check.add(
                 StoredRows(
                     sequence,

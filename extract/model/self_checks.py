@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,6 +24,10 @@ TOLERANCE = dict.fromkeys(("mlp", "readout", "sharing", "halves", "decoding", "s
 }
 FURTHER_SLOTS = 512
 """A watched model's trees may be this much larger than its longest prompt."""
+MOST_UNSHARED = 4096
+"""A prompt that goes further past the longest shared start is never packed, so no mask grows with its square."""
+IN_EVERY_LAYER, FIRST_LAYERS, NO_DOUBT = 128, 4, 1e-4
+"""So many tokens of a prompt go through every layer. For the rest, see `_at_length`."""
 POSITIONS = 16
 SHORT = 12
 """The tokens of a prompt that the checks of `attn_out`, `mlp_out` and the cache use."""
@@ -35,6 +40,8 @@ class Trace:
 
     streams: dict[Site, Tensor]
     logits: Tensor
+    depth: int | None = None
+    """How many first layers it has, if not all. Then it has no logits."""
 
 
 def relative_error(found: Tensor, expected: Tensor, scale: Tensor | None = None) -> float:
@@ -48,17 +55,21 @@ def _positions(length: int) -> np.ndarray:
     return np.unique(np.linspace(0, length - 1, POSITIONS).round().astype(int))
 
 
-def _trace(engine: Engine, batch: Batch, slots: np.ndarray, names: Sequence[str] = STREAM) -> Trace:
-    sites = [Site(name, layer) for layer in range(len(engine.adapter.blocks)) for name in names]
-    *streams, logits = (
-        each.float().cpu() for each in engine.run(batch, [Read(site, slots) for site in (*sites, OUTPUT)])
+def _trace(
+    engine: Engine, batch: Batch, slots: np.ndarray, names: Sequence[str] = STREAM, depth: int | None = None
+) -> Trace:
+    """With a `depth`, the model stops after so many layers."""
+    sites = [Site(name, layer) for layer in range(depth or len(engine.adapter.blocks)) for name in names]
+    reads = [Read(site, slots) for site in (sites if depth else [*sites, OUTPUT])]
+    found = [each.float().cpu() for each in engine.run(batch, reads)]
+    return Trace(
+        dict(zip(sites, found, strict=False)), torch.zeros(len(slots), 0) if depth else found[-1], depth
     )
-    return Trace(dict(zip(sites, streams, strict=True)), logits)
 
 
 def _join(traces: Sequence[Trace], lines: slice = slice(None)) -> Trace:
     streams = {site: torch.cat([each.streams[site][lines] for each in traces]) for site in traces[0].streams}
-    return Trace(streams, torch.cat([each.logits[lines] for each in traces]))
+    return Trace(streams, torch.cat([each.logits[lines] for each in traces]), traces[0].depth)
 
 
 def _difference(found: Trace, expected: Trace) -> float:
@@ -147,8 +158,8 @@ def sharing_error(
     batch = engine.batch([*others, *sequences[::-1], *stem], packed=True, extendable=True)
     count = len(others) + len(sequences)
     wanted = [path[chosen] for path, chosen in zip(batch.slots[count - 1 :: -1], positions, strict=False)]
-    error = _difference(_trace(engine, batch, np.concatenate(wanted)), plain)
-    if stem:
+    error = _difference(_trace(engine, batch, np.concatenate(wanted), depth=plain.depth), plain)
+    if stem and not plain.depth:
         (logits,) = engine.run(batch, [Read(OUTPUT, batch.extend([count], [int(sequences[0][-1])]))])
         error = max(error, relative_error(logits.cpu(), plain.logits[len(positions[0]) - 1][None]))
     return error
@@ -163,8 +174,7 @@ def wide_sharing_error(adapter: Adapter, slots: int) -> float:
     inputs = adapter.fixed_inputs(length + 2 * slots)
     sequence, starts = inputs[:length], range(length, 2 * slots, length // 2)
     others = [np.append(sequence[: length // 3], inputs[start : start + length // 2]) for start in starts]
-    plain = _plain_trace(adapter, sequence, _positions(length))
-    return sharing_error(adapter, [sequence], plain, others)
+    return sharing_error(adapter, [sequence], _plain_traces(adapter, [sequence]), others)
 
 
 def halves_error(adapter: Adapter, sequence: np.ndarray) -> float:
@@ -194,9 +204,21 @@ def decoding_error(adapter: Adapter, sequence: np.ndarray) -> float:
     return relative_error(*found)
 
 
-def _plain_trace(adapter: Adapter, sequence: np.ndarray, positions: np.ndarray) -> Trace:
+def causal_error(adapter: Adapter, sequence: np.ndarray, plain: Trace) -> float:
+    """A row is stored once for all prompts that start alike, which holds only if nothing looks ahead."""
+    early = _positions(len(sequence))
+    early = early[: (len(early) + 1) // 2]
+    prefix = _plain_trace(adapter, sequence[: early[-1] + 1], early, plain.depth)
+    return _difference(prefix, _join([plain], slice(len(early))))
+
+
+def _plain_trace(adapter: Adapter, sequence: np.ndarray, positions: np.ndarray, depth: int | None) -> Trace:
     engine = Engine(adapter, Abilities())
-    return _trace(engine, engine.batch([sequence]), positions)
+    return _trace(engine, engine.batch([sequence]), positions, depth=depth)
+
+
+def _plain_traces(adapter: Adapter, sequences: Sequence[np.ndarray], depth: int | None = None) -> Trace:
+    return _join([_plain_trace(adapter, each, _positions(len(each)), depth) for each in sequences])
 
 
 def _check_layout(adapter: Adapter, sequences: Sequence[np.ndarray]) -> tuple[Trace, float]:
@@ -204,7 +226,7 @@ def _check_layout(adapter: Adapter, sequences: Sequence[np.ndarray]) -> tuple[Tr
     if adapter.watched:
         claim = "a layer's output depends on more than the token's resid_mid"
     try:
-        trace = _join([_plain_trace(adapter, each, _positions(len(each))) for each in sequences])
+        trace = _plain_traces(adapter, sequences)
         for site, values in trace.streams.items():
             if not values.isfinite().all():
                 raise not_finite(site, "float32")
@@ -237,38 +259,74 @@ def _refusal(adapter: Adapter, reason: str) -> ModelError:
 
 
 def check_model(
-    adapter: Adapter, readout: Readout | None, sequences: Sequence[np.ndarray], packing: bool = True
+    adapter: Adapter,
+    readout: Readout | None,
+    sequences: Sequence[np.ndarray],
+    packing: bool = True,
+    shared: int | None = None,
 ) -> dict[str, float | None]:
-    """The measured errors, with None for a fast path that cannot run. The longest sequence comes first."""
+    """The measured errors, with None for a fast path that cannot run. The longest sequence comes first.
+
+    `shared` is the longest start that two prompts have in common, where that is known.
+    """
     errors: dict[str, float | None] = {}
+    packing = packing and (adapter.watched or adapter.layouts[0].packs)
+    longest, packed = sequences[0], sequences
+    if shared is not None and len(longest) > shared + MOST_UNSHARED:
+        errors["most_packed"] = shared + MOST_UNSHARED
+        packed = [each[: shared + MOST_UNSHARED] for each in sequences]
+    some = sequences if adapter.watched else [each[:IN_EVERY_LAYER] for each in sequences]
     with in_float32(adapter, SPARE_BYTES):
-        plain, errors["mlp"] = _check_layout(adapter, sequences)
+        plain, errors["mlp"] = _check_layout(adapter, some)
         if readout:
             errors["readout"] = error = readout_error(adapter, readout, plain)
             if error > TOLERANCE["readout"]:
                 raise _refusal(adapter, f"the readout does not give its logits (relative error {error:.2g})")
 
-        # A row is stored once for all prompts that start alike, which holds only if nothing looks ahead.
-        early = _positions(len(sequences[0]))
-        early = early[: (len(early) + 1) // 2]
-        prefix = _plain_trace(adapter, sequences[0][: early[-1] + 1], early)
-        errors["causal"] = error = _difference(prefix, _join([plain], slice(len(early))))
+        errors["causal"] = error = causal_error(adapter, some[0], plain)
+        if len(longest) > len(some[0]):
+            errors["causal"] = error = max(
+                error, _at_length(adapter, partial(_causal_alone, adapter, longest))
+            )
         if error > TOLERANCE["causal"]:
             raise _refusal(adapter, f"activations depend on later tokens (relative error {error:.2g})")
 
-        errors["halves"] = _attempt(lambda: halves_error(adapter, sequences[0]))
-        errors["sharing"] = errors["decoding"] = None
-        if packing and (adapter.watched or adapter.layouts[0].packs):
-            errors["sharing"] = _attempt(lambda: sharing_error(adapter, sequences, plain), may_be_large=True)
+        def sharing() -> float:
+            long = partial(_sharing_alone, adapter, packed)
+            if len(packed[0]) < len(some[0]):
+                return long(None)
+            error = sharing_error(adapter, some, plain)
+            return max(error, _at_length(adapter, long)) if len(packed[0]) > len(some[0]) else error
+
+        errors["halves"] = _attempt(lambda: halves_error(adapter, longest))
+        errors["sharing"] = _attempt(sharing, may_be_large=True) if packing else None
+        errors["decoding"] = None
         if adapter.watched and abilities_of(errors).packs:
-            errors["most_packed"] = slots = len(sequences[0]) + FURTHER_SLOTS
+            errors["most_packed"] = slots = len(packed[0]) + FURTHER_SLOTS
             wide = _attempt(lambda: wide_sharing_error(adapter, slots), may_be_large=True)
             errors["sharing"] = wide and max(wide, errors["sharing"] or 0)
         if adapter.watched:
             errors["skipping"] = _attempt(lambda: skipping_error(adapter))
         if adapter.kind.has_tokenizer:
-            errors["decoding"] = _attempt(lambda: decoding_error(adapter, sequences[0]))
+            errors["decoding"] = _attempt(lambda: decoding_error(adapter, longest))
     return errors
+
+
+def _at_length(adapter: Adapter, check: Callable[[int | None], float]) -> float:
+    """A check of a known family's long prompts: in its first layers of every kind, and at any doubt in all."""
+    kinds = list(getattr(adapter.config, "layer_types", None) or [None])
+    depth = max(FIRST_LAYERS, 1 + max(map(kinds.index, kinds)))
+    if depth < len(adapter.blocks) and (error := check(depth)) <= NO_DOUBT:
+        return error
+    return check(None)
+
+
+def _causal_alone(adapter: Adapter, sequence: np.ndarray, depth: int | None) -> float:
+    return causal_error(adapter, sequence, _plain_traces(adapter, [sequence], depth))
+
+
+def _sharing_alone(adapter: Adapter, sequences: Sequence[np.ndarray], depth: int | None) -> float:
+    return sharing_error(adapter, sequences, _plain_traces(adapter, sequences, depth))
 
 
 def _attempt(check: Callable[[], float], may_be_large: bool = False) -> float | None:

@@ -116,9 +116,9 @@ class _Builder:
         if self.cuts:
             labels = with_free_names(labels, (DOCUMENT, WINDOW), notes).rename({"example_id": DOCUMENT})
             count = pl.int_range(pl.len())
-            labels = labels.select(example_id=count, document_id=DOCUMENT, window=count.over(DOCUMENT)).hstack(
-                labels.drop(DOCUMENT).get_columns()
-            )
+            labels = labels.select(
+                example_id=count, document_id=DOCUMENT, window=count.over(DOCUMENT)
+            ).hstack(labels.drop(DOCUMENT).get_columns())
         return Corpus(
             labels=labels,
             prompts=pl.concat(self.prompts, rechunk=True),
@@ -143,7 +143,9 @@ class _Builder:
             listed += f"\n… and {len(problems) - SHOWN:,} more"
         if problems and not (self.handler.options.skip_bad and kept):
             cure = "Mend them, or leave them out with --skip-bad." if kept else "No example is left."
-            raise InputError(f"{len(problems):,} of {self.table.height:,} examples cannot be used. {cure}\n{listed}")
+            raise InputError(
+                f"{len(problems):,} of {self.table.height:,} examples cannot be used. {cure}\n{listed}"
+            )
         notes = list(task.notes)
         if problems:
             notes.append(f"Skipped {len(problems):,} bad examples:\n{listed}")

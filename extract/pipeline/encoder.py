@@ -165,7 +165,11 @@ def run_encoder(run: Run, tokenizer: Any, context: int | None, to_come: int) -> 
     bos = manifest.options.get("bos")
     if manifest.format == 1 and not manifest.task.options.get("chat"):
         bos = manifest.task.bos
-    bos_id = next(run.pieces("tokens"))["token_id"][0] if manifest.task.bos else getattr(tokenizer, "bos_token_id", None)
+    bos_id = (
+        next(run.pieces("tokens"))["token_id"][0]
+        if manifest.task.bos
+        else getattr(tokenizer, "bos_token_id", None)
+    )
     own = SimpleNamespace(backend_tokenizer=run.tokenizer, bos_token_id=bos_id)
     encoder = Encoder(own, bos, context, to_come=to_come)
     encoder.cure = "shorten it"

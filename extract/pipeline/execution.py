@@ -207,7 +207,9 @@ def _write_run(
 
 
 def _check(job: Job, adapter: Adapter) -> Checks:
-    checks = check_model(adapter, copy_readout(adapter), job.corpus.check_sequences())
+    checks = check_model(
+        adapter, copy_readout(adapter), job.corpus.check_sequences(), shared=int(job.plan.shared.max())
+    )
     if job.inner:
         with in_float32(adapter, SPARE_BYTES):
             checks |= check_inside(adapter, {site.name for site in job.arrays}, job.layers)

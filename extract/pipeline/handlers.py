@@ -108,7 +108,9 @@ class TextHandler(Handler):
         )
         self.tokenizer = self.encoder.tokenizer
         if (options.window or 0) > (source.shape.context or np.inf):
-            raise InputError(f"--window can be at most the model's context of {source.shape.context:,} tokens.")
+            raise InputError(
+                f"--window can be at most the model's context of {source.shape.context:,} tokens."
+            )
 
     def example(self, labels: Labels) -> Example:
         example = self.task.example(labels, self.source.tokenizer)

@@ -126,7 +126,10 @@ def make_plan(corpus: Corpus, at: list[str]) -> Plan:
         tokens, lines = corpus.sequence(index), slice(firsts[index], firsts[index + 1])
         same = shared[rank] = common_prefix(tokens, before)
         node_bounds[rank + 1] = node_bounds[rank] + len(tokens) - same
-        before, own = tokens, np.concatenate([own[:same], np.arange(node_bounds[rank], node_bounds[rank + 1])])
+        before, own = (
+            tokens,
+            np.concatenate([own[:same], np.arange(node_bounds[rank], node_bounds[rank + 1])]),
+        )
         nodes.append(own.tobytes())
         marked[lines] = own[positions[lines]]
     stored = None if "all" in at else np.unique(marked)

@@ -49,7 +49,10 @@ class RunTables:
         return self.job.handler.describe_tokens(table, corpus, self.outputs, examples)
 
     def _examples(self, examples: slice) -> pl.DataFrame:
-        labels, texts = self.corpus.labels[examples], map(self.corpus.text, range(examples.start, examples.stop))
+        labels, texts = (
+            self.corpus.labels[examples],
+            map(self.corpus.text, range(examples.start, examples.stop)),
+        )
         table = labels.select("example_id", pl.Series("prompt", list(texts), pl.String))
         table = table.hstack(self.answers[examples]).hstack(labels.drop("example_id").get_columns())
         return table.with_columns(mean_row=self.ranks[examples]) if self.job.plan.means else table

@@ -39,7 +39,12 @@ class Streams:
             self.run.kind,
             index.select(KEY).unique(maintain_order=True).with_row_index("_line"),
         )
-        tokens = dict(self.run.tokens.group_by("example_id").agg(kind.input_column).rows())
+        tokens = dict(
+            self.run.lines_of("tokens", index["example_id"])
+            .group_by("example_id")
+            .agg(kind.input_column)
+            .rows()
+        )
         wanted = self._lines.group_by("example_id", maintain_order=True).agg("position", "_line")
         sequences = [np.array(tokens[each], kind.input_dtype) for each in wanted["example_id"]]
         found = editor.read_at(sequences, wanted["position"].to_list(), lacking)

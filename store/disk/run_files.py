@@ -1,8 +1,10 @@
 """A run's files, each checked as it is read."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
@@ -14,6 +16,7 @@ from .folder import Folder
 from .layout import OMITTED, SHARDS, TAILS, file_path, readout_path
 from .shards import BadShard, ShardShape, read_rows, read_whole, shard_name
 
+T = TypeVar("T")
 MIN_RANGED_BYTES = 2**22
 MAX_RANGES = 16
 """A smaller remote shard, or more of its chunks, and it is downloaded whole: the Hub limits requests."""
@@ -40,10 +43,17 @@ class RunFiles:
         }
 
     def read(self, name: str) -> bytes:
+        return self._open(name, self.folder.top.read)
+
+    def checked(self, name: str) -> Path:
+        """The path of a file that has been found whole."""
+        return self._open(name, self.folder.top.checked)
+
+    def _open(self, name: str, how: Callable[[str, str], T]) -> T:
         self.require_complete()
         checksum = self._listed(self._shards if "/c." in name else self.manifest.files, name)
         try:
-            return self.folder.top.read(file_path(self.manifest, name, checksum), checksum)
+            return how(file_path(self.manifest, name, checksum), checksum)
         except DamageError:
             self._require_still_there()
             raise

@@ -1,7 +1,7 @@
 """Labels that follow from others: SQL expressions, nested fields, and `next_token`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import polars as pl
 
@@ -16,11 +16,14 @@ Tables = Callable[[str], pl.DataFrame]
 """A run's `examples`, `tokens` or `marks`."""
 
 
-def with_next_token(tables: Tables) -> pl.DataFrame:
-    """`tokens`, with the text of the token after each, unless the user has a label of that name."""
-    tokens = tables("tokens")
-    taken = any(column.lower() == NEXT_TOKEN for name in KEYS for column in tables(name).columns)
-    if taken or not tokens["token"].count():  # a toy model's tokens have no text
+def lacks_next_token(columns: Iterable[str]) -> bool:
+    """Given those of all a run's tables. The user may have a label of that name."""
+    return NEXT_TOKEN not in map(str.lower, columns)
+
+
+def with_next_token(tokens: pl.DataFrame, columns: Iterable[str]) -> pl.DataFrame:
+    """Whole examples' lines of `tokens`, with the text of the token after each."""
+    if not (lacks_next_token(columns) and tokens["token"].count()):  # a toy model's tokens have no text
         return tokens
     following = pl.when(pl.col("position").shift(-1) > 0).then(pl.col("token").shift(-1))
     return tokens.with_columns(following.alias(NEXT_TOKEN))
@@ -28,12 +31,12 @@ def with_next_token(tables: Tables) -> pl.DataFrame:
 
 def in_context(tables: Tables, name: str) -> pl.DataFrame:
     """The lines of a table, each with the columns of its token and its example."""
-    lines = with_next_token(tables) if name == "tokens" else tables(name)
+    if name == "examples":
+        return tables(name)
+    lines = with_next_token(tables("tokens"), (column for each in KEYS for column in tables(each).columns))
     if name == "marks":
-        lines = lines.join(with_next_token(tables), on=KEYS["tokens"], how="left", maintain_order="left")
-    if name != "examples":
-        lines = lines.join(tables("examples"), on="example_id", how="left", maintain_order="left")
-    return lines
+        lines = tables(name).join(lines, on=KEYS["tokens"], how="left", maintain_order="left")
+    return lines.join(tables("examples"), on="example_id", how="left", maintain_order="left")
 
 
 def evaluate(store: Catalog, run: str, tables: Tables, expressions: str) -> tuple[str, pl.DataFrame]:

@@ -1,16 +1,19 @@
 """A run's three tables, with the labels that were added and those that an analysis derives."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import polars as pl
+import pyarrow.parquet as pq
 
 from ...schemas.manifest import Manifest
 from ...system.atomic import digest
 from ...system.errors import InputError
 from ...system.forks import require_unforked
+from ...system.memory import require_memory
 from ...system.terminal import caution
 from ..catalog import Catalog
 from ..disk.folder import Folder
@@ -21,6 +24,13 @@ from .expressions import derive
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+HELD_TOKENS = 2**21
+"""A larger run's `tokens` and `examples` are read a piece at a time, where that can be done."""
+PIECE_LINES = {"tokens": 2**18, "marks": 2**18, "examples": 2**11}
+BYTES_PER_CELL = 24
+"""With the copies that a join and a sort make."""
+FEWER = "Choose fewer with --where or --at, or give `probe` a --sample. `sql` and ActivationDataset take any number."
 
 
 def digest_of(frame: pl.DataFrame) -> str:
@@ -39,6 +49,8 @@ class LabelledRun(RunFiles):
         """For an expression, the table that it is of and its values."""
         self._own: dict[str, pl.DataFrame] = {}
         self._tables: dict[str, pl.DataFrame] = {}
+        self.only: pl.DataFrame | None = None
+        """The `example_id`s that it is `narrowed` to."""
 
     @property
     def examples(self) -> pl.DataFrame:
@@ -51,6 +63,10 @@ class LabelledRun(RunFiles):
     @property
     def marks(self) -> pl.DataFrame:
         return self.table("marks")
+
+    @property
+    def mark_names(self) -> list[str]:
+        return self.marks["mark"].unique(maintain_order=True).to_list()
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
@@ -71,6 +87,9 @@ class LabelledRun(RunFiles):
         """As it was extracted."""
         require_unforked()
         if name not in self._own:
+            if name == "tokens":
+                count = self.manifest.layout.n_tokens
+                require_memory(6 * BYTES_PER_CELL * count, f"All {count:,} tokens of {self.name!r}", FEWER)
             self._own[name] = pl.read_parquet(self.read(f"tables/{name}.parquet")).drop("run")
         return self._own[name]
 
@@ -78,13 +97,48 @@ class LabelledRun(RunFiles):
         own = self.own_table(name)
         if name not in self._tables:
             derived = [values for table, values in self.derived.values() if table == name]
-            self._tables[name] = self.additions.apply(name, own).hstack(derived)
+            lines = self.additions.apply(name, own)
+            self._tables[name] = (lines if self.only is None else _among(lines, self.only)).hstack(derived)
         return self._tables[name]
+
+    def large_file(self, name: str) -> Path | None:
+        """The file to read in place of a table that is too large to hold without need, unless it lacks some labels."""
+        require_unforked()
+        if name in self._own or name == "marks" or self.manifest.layout.n_tokens <= HELD_TOKENS:
+            return None
+        if any(table == name for table, _ in self.derived.values()):
+            return None
+        path = self.checked(f"tables/{name}.parquet")
+        return None if self.additions.touches(name, pq.ParquetFile(path).schema_arrow.names) else path
+
+    def pieces(self, name: str) -> Iterator[pl.DataFrame]:
+        """A table in order, some whole examples at a time."""
+        path = self.large_file(name)
+        return _pieces(path, PIECE_LINES[name]) if path else iter([self.table(name)])
+
+    def columns(self, *names: str) -> list[str]:
+        def of(name: str) -> list[str]:
+            path = self.large_file(name)
+            return pq.ParquetFile(path).schema_arrow.names[1:] if path else self.table(name).columns
+
+        return [column for name in names for column in of(name)]
+
+    def lines_of(self, name: str, example_ids: Iterable[int]) -> pl.DataFrame:
+        """Those of a table that belong to some examples."""
+        return gather(self.pieces(name), pl.DataFrame([pl.Series("example_id", example_ids, pl.Int64)]))
+
+    def narrowed(self, example_ids: Iterable[int]) -> Self:
+        """The run as if it had only these examples. Narrow it before `deriving`."""
+        run, only = copy(self), pl.DataFrame([pl.Series("example_id", example_ids, pl.Int64)])
+        run.only, run._own, run._tables = only, {}, {}
+        for name in KEYS:
+            run._own[name] = gather(_pieces(self.checked(f"tables/{name}.parquet"), PIECE_LINES[name]), only)
+        return run
 
     def label_names(self) -> list[str]:
         """Those of the stored labels and marks, as `Added` has them."""
-        columns = [name for table in KEYS for name in self.table(table).columns if name not in self.derived]
-        return [*columns, *(MARK + name for name in self.marks["mark"].unique(maintain_order=True))]
+        columns = [name for name in self.columns(*KEYS) if name not in self.derived]
+        return [*columns, *(MARK + name for name in self.mark_names)]
 
     def refresh_labels(self) -> None:
         """Take in what has been added since, here or elsewhere."""
@@ -112,3 +166,35 @@ class LabelledRun(RunFiles):
         run.labels_of, run.derived, run._tables = other.labels_of, other.derived, {}
         run.additions = other.additions
         return run
+
+
+def _pieces(path: Path, size: int) -> Iterator[pl.DataFrame]:
+    left = []
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        for batch in file.iter_batches(size, use_threads=False):
+            lines = pl.concat([*left, pl.DataFrame(batch).drop("run")])
+            whole = lines["example_id"].search_sorted(lines["example_id"][-1], "left")
+            left = [lines[whole:]]
+            if whole:
+                yield lines[:whole]
+    yield from left
+
+
+def _among(lines: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
+    return lines.join(keys, on=keys.columns, how="semi", maintain_order="left")
+
+
+def gather(pieces: Iterable[pl.DataFrame], keys: pl.DataFrame | None) -> pl.DataFrame:
+    """The lines of some pieces that have these keys, which begin with `example_id`; or with None, all."""
+    found, count = [], 0
+    keys = None if keys is None else keys.sort("example_id")
+    for piece in pieces:
+        if keys is not None:
+            ids, own = keys["example_id"], piece["example_id"]
+            near = keys[ids.search_sorted(own.min(), "left") : ids.search_sorted(own.max(), "right")]
+            piece = _among(piece, near)
+        if piece.height or not found:
+            found.append(piece)
+        count += piece.height
+        require_memory(BYTES_PER_CELL * piece.width * count, f"{count:,} lines and more", FEWER)
+    return pl.concat(found)

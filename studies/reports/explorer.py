@@ -33,8 +33,8 @@ def explorer_data(run: Run, results: Sequence[Result], wanted: list[int] | None)
         if wanted is None
         else run.examples.filter(pl.col("example_id").is_in(wanted))["example_id"].to_list()
     )
-    tokens = run.tokens.filter(
-        pl.col("example_id").is_in(ids), pl.col("position") > pl.max("position").over("example_id") - TOKENS
+    tokens = run.lines_of("tokens", ids).filter(
+        pl.col("position") > pl.max("position").over("example_id") - TOKENS
     )
     tokens = tokens.select(*KEY, "row_id", "token")
     cells = MAX_CELLS if not sites else min(MAX_CELLS, MAX_PRODUCTS / run.readout.n_tokens / run.width)

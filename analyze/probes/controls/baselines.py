@@ -27,12 +27,13 @@ Baselines = Iterator[tuple[str, Features]]
 
 
 class Inputs:
-    """The run's inputs as one stream, and where each sample's start and end in it."""
+    """The examples' inputs as one stream, and where each sample's start and end in it."""
 
     def __init__(self, run: Run, index: pl.DataFrame, seed: int) -> None:
         self.run, self.index, self.n, self.seed = run, index, index.height, seed
-        ids, wanted = run.tokens["example_id"].to_numpy(), index["example_id"].to_numpy()
-        self.starts, self.stream = np.searchsorted(ids, wanted), run.tokens[run.kind.input_column].to_numpy()
+        self.tokens = tokens = run.lines_of("tokens", index["example_id"].unique())
+        ids, wanted = tokens["example_id"].to_numpy(), index["example_id"].to_numpy()
+        self.starts, self.stream = np.searchsorted(ids, wanted), tokens[run.kind.input_column].to_numpy()
         if index["position"].null_count():  # a mean sees the whole prompt
             self.ends = np.searchsorted(ids, wanted, "right") - 1
         else:
@@ -148,7 +149,7 @@ def _numbers_so_far(tokens: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
 
 def _numbers_by_size(inputs: Inputs) -> Baselines:
     """The last numbers as themselves, and the other tokens by their distance, with a number as one token."""
-    values, joined = _numbers_so_far(inputs.run.tokens)
+    values, joined = _numbers_so_far(inputs.tokens)
     is_number, word, unfinished = ~np.isnan(values), np.cumsum(~joined), np.append(joined[1:], False)
 
     def words(span: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -186,9 +187,7 @@ def _embeddings(inputs: Inputs) -> Baselines:
     if inputs.index["position"].null_count() or len(np.unique(inputs.stream[inputs.ends])) > 1:
         yield "embedding", next(site_features(run, EMBEDDING, inputs.index, [np.arange(inputs.n)]))
 
-    stored = run.tokens.drop_nulls("row_id").filter(
-        pl.col("example_id").is_in(inputs.index["example_id"].implode())
-    )
+    stored = inputs.tokens.drop_nulls("row_id")
     distinct = stored.unique("token_id", keep="first", maintain_order=True).sort("token_id")
     if distinct.height < 2:
         return

@@ -1,0 +1,51 @@
+"""Choosing among all of a run's tokens. DuckDB filters their files, so they need not fit in memory."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from ..catalog.database import FRUGAL, mentioned, quote_name, quote_text, source
+from ..catalog.query import lines_where, named_in
+from .labels.added import KEYS
+from .labels.expressions import NEXT_TOKEN, lacks_next_token
+from .labels.tables import LabelledRun
+
+FOLLOWING = "lead(token) over (partition by example_id order by position)"
+
+
+def stored_tokens(
+    run: LabelledRun, where: str | None, wanted: list[str], order: str = ""
+) -> Iterator[pl.DataFrame]:
+    """Some columns of the tokens that have rows and meet a condition, a batch at a time."""
+    condition, own, others = (
+        "true" if where is None else where,
+        run.columns("tokens"),
+        run.columns("examples"),
+    )
+    follows = run.kind.has_tokenizer and lacks_next_token(run.columns(*KEYS))
+    # A column that both tables have is named as in an index.
+    renamed = {f"{name}_right" if name in own else name: name for name in others[1:]}
+    needed = named_in(condition, renamed)
+    with run.store.connect_for(condition) as connection:
+        if not mentioned(condition, ["from"]):
+            connection.execute(FRUGAL)
+
+        def table(name: str, columns: list[str]) -> str:
+            piece = run.large_file(name) or run.table(name)[columns].to_arrow()
+            return source(connection, piece)
+
+        kept = list(dict.fromkeys([*KEYS["tokens"], "row_id", "token", *wanted, *named_in(condition, own)]))
+        columns = [*map(quote_name, kept), f"{quote_text(run.name)} as run"]
+        if follows and named_in(condition, [NEXT_TOKEN]):
+            columns.append(f"{FOLLOWING} as {NEXT_TOKEN}")
+        query = f"from (select {', '.join(columns)} from {table('tokens', kept)})"
+        if needed:
+            labels = ", ".join(f"{quote_name(renamed[name])} as {quote_name(name)}" for name in needed)
+            examples = table("examples", ["example_id", *map(renamed.__getitem__, needed)])
+            query += f" join (select example_id, {labels} from {examples}) using (example_id)"
+        query += " where row_id is not null"
+        if mentioned(condition, ["over"]):
+            query += " order by example_id, position"
+        connection.execute(f"create view _samples as {query}")
+        listed = [*own, *[NEXT_TOKEN] * follows, *renamed, "run"]
+        yield from lines_where(connection, condition, ", ".join(wanted), order, listed)

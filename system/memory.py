@@ -1,0 +1,37 @@
+"""Refusing work that would not fit, since the system would kill it without a word."""
+
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from .errors import InputError, StoreError
+from .terminal import format_bytes
+
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+UNCHECKED_BYTES = 2**26
+
+
+def free_memory() -> int:
+    """What this process may still take: of the machine, of its container, and under `ulimit -v`."""
+    process, room = psutil.Process(), [psutil.virtual_memory().available]
+    with suppress(OSError, ValueError):  # there is none, or it is "max"
+        room.append(int(CONTAINER_LIMIT.read_text()) - process.memory_info().rss)
+    if psutil.LINUX and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        room.append(limit - process.memory_info().vms)
+    return max(min(room), 0)
+
+
+def require_memory(needed: float, what: str, cure: str) -> None:
+    if needed > UNCHECKED_BYTES and needed > (free := free_memory()):
+        raise InputError(
+            f"{what} would take {format_bytes(int(needed))} of memory or more, and {format_bytes(free)} is free. {cure}"
+        )
+
+
+def no_scratch_space(error: OSError) -> StoreError:
+    return StoreError(
+        f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
+        "Set TMPDIR to a folder with more room."
+    )
