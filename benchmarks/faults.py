@@ -47,6 +47,31 @@ SCENARIOS = {
     "probe": ("probe {out} --target form --layers 1", True, RESULTS),
     "lens": ("lens {out} --target answer", True, RESULTS),
     "swap": ("swap {out} --sample 1 --points 8 --controls 1", True, RESULTS),
+    **{
+        words.split()[0]: (words.replace(" ", " {out} ", 1), True, RESULTS)
+        for words in (
+            "tune-lens --steps 2",
+            "transfer --target a --across 'b % 2' --layers 1",
+            "pca --color form --layers 1",
+            "umap --color form --layers 0 --sites resid_pre --at op1",
+            "attribute --target a",
+            "attention --to previous",
+            "apply-probe --probe {probe} --where 'b > 4'",
+            "patch --answer a --sample 4 --layers 1",
+            "ablate --heads 1.0 --answer a --sample 4 --controls 2",
+            "direction --positive '1 + 2' --negative '1 * 2'",
+            "steer --target a --layer 1 --sample 4",
+            "align --target intermediate --layers 1 --steps 4 --sample 8",
+            "erase --target a --layer 1 --sample 8",
+            "evidence --target intermediate --sample 8",
+        )
+    },
+    "windows": (
+        "extract --model {model} --out {out} --run second --dataset {texts} --window 16 --part-rows 128 --at all,mean",
+        True,
+        "runs/second/*/parts/[0-9]*.json",
+    ),
+    "generate": (f"{EXTRACT} --run second --sample 60 --generate 8", True, "runs/second/*/parts/[0-9]*.json"),
     "label": (f"{LABEL} '(a + b) * c as extra, position % 2 as odd'", True, RESULTS),
     "export": (f"{EXPORT} 'a > 2'", True, "nothing"),
     "pull": ("pull me/acts --out {out}", False, "runs/*/[!.]*/*/*/c.*"),

@@ -1,0 +1,139 @@
+"""The paths for runs that do not fit in memory, forced on small ones, against those for runs that do."""
+
+import pickle
+from collections import Counter
+
+import numpy as np
+import polars as pl
+import pytest
+from torch.utils.data import DataLoader
+
+from midstream.analyze import probe
+from midstream.analyze.probes import sweep
+from midstream.schemas import InputError
+from midstream.store import ActivationDataset, blocks, open_store
+from midstream.store.labels import tables
+from midstream.system import memory
+
+QUICK = {"sites": "resid_post", "layers": 1, "recompute": True}
+
+
+@pytest.fixture
+def large(monkeypatch):
+    def force():
+        monkeypatch.setattr(tables, "HELD_TOKENS", 0)
+        monkeypatch.setattr(tables, "PIECE_LINES", dict.fromkeys(tables.PIECE_LINES, 97))
+        monkeypatch.setattr(blocks, "HELD_LINES", 10)
+
+    return force
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [
+        ("position > 1 and A = 3", (pl.col("position") > 1) & (pl.col("a") == 3)),
+        (
+            "prompt like '2%' and next_token = '='",
+            pl.col("prompt").str.starts_with("2") & (pl.col("next_token") == "="),
+        ),
+        ("row_number() over () % 7 = 1", pl.int_range(pl.len()) % 7 == 0),
+        ("answer = (select max(answer) from examples)", pl.col("answer") == pl.max("answer")),
+        ("run like 'llama%' and columns('^[ab]$') > 4", (pl.col("a") > 4) & (pl.col("b") > 4)),
+    ],
+)
+def test_a_condition_on_all_tokens_chooses_what_polars_does(where, expected, pristine, large):
+    everything = open_store(pristine).run().samples()
+    marked = open_store(pristine).run().samples(at="op1,last", where="a = 3")
+    wanted = everything.filter(expected)
+    assert wanted.height and open_store(pristine).run().samples(where=where).equals(wanted)
+    large()
+    run = open_store(pristine).run()
+    assert run.samples(where=where).equals(wanted) and run.samples().equals(everything)
+    assert run.samples(at="op1,last", where="a = 3").equals(marked) and set(run._own) == {"marks"}
+
+
+def test_labels_that_were_added_are_seen(store, large):
+    run = open_store(store).run()
+    run.add_labels(sql="a * 2 as twice")
+    run.add_labels(sql="position % 2 as odd")
+    wanted = run.samples().filter(twice=6, odd=1)
+    large()
+    assert open_store(store).run().samples(where="twice = 6 and odd = 1").equals(wanted) and wanted.height
+
+
+def test_a_probe_on_a_sample_is_the_probe_on_those_examples(store, large):
+    asked = {"target": "length(next_token) + position", "at": "all", **QUICK}
+    large()
+    run = open_store(store).run()
+    sampled = probe(run, where="a > 4", sample=40, **asked)
+    ids = sampled["probe_predictions"]["example_id"].unique()
+    assert len(ids) == 40 and set(run._own) == {"marks"}
+    assert run.examples.filter(pl.col("example_id").is_in(ids.implode()))["a"].min() > 4
+    same = probe(run, where=f"example_id in {tuple(ids)}", **asked)
+    assert same.table.drop("analysis_id").equals(sampled.table.drop("analysis_id"))
+    assert set(
+        probe(run, where="a > 4", sample=40, seed=1, **asked)["probe_predictions"]["example_id"]
+    ) != set(ids)
+
+
+def test_slices_that_make_their_draws_again_get_the_same_p_values(store, monkeypatch):
+    run, asked = open_store(store).run(), {"target": "b", "by": "a % 3", **QUICK, "layers": "0-1"}
+    kept = probe(run, **asked).table
+    monkeypatch.setattr(sweep, "MAX_ROWS", 0)
+    assert probe(run, **asked).table.equals(kept) and kept["p_value"].null_count() == 0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_from_a_file_of_lines_hold_each_sample_once(workers, pristine, large):
+    expected = open_store(pristine).run().activations("resid_post", 1, where="b <> 2")
+    large()
+    dataset = ActivationDataset(
+        open_store(pristine).run(),
+        "resid_post",
+        1,
+        where="b <> 2",
+        tokens=True,
+        batch_size=100,
+        buffer_rows=150,
+    )
+    batches = list(DataLoader(dataset, batch_size=None, num_workers=workers))
+    sizes = Counter(len(batch["position"]) for batch in batches)
+    assert len(batches) == len(dataset) and sizes[100] == expected.index.height // 100
+    found = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+    order = np.lexsort((found["position"], found["example_id"]))
+    assert np.array_equal(found["resid_post_1"][order], expected.values)
+    assert found["token_id"][order].tolist() == expected.index["token_id"].to_list()
+    path = dataset.blocks.path
+    assert (
+        pickle.loads(pickle.dumps(dataset.blocks)).read(0, 5).tolist() == dataset.blocks.read(0, 5).tolist()
+    )
+    del dataset
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("distinct", [False, True])
+def test_blocks_keep_to_one_stretch_however_the_lines_arrive(distinct):
+    rows = np.sort(np.append(np.random.default_rng(0).integers(90, size=200), [17] * 40))
+    found = blocks.Blocks(pl.DataFrame({"row": rows}).iter_slices(7), 8, distinct)
+    whole = blocks.Blocks([pl.DataFrame({"row": rows})], 8, distinct)
+    cut = [found.read(*span)["row"] for span in zip(found.bounds[:-1], found.bounds[1:], strict=True)]
+    assert np.array_equal(np.concatenate(cut), np.unique(rows) if distinct else rows)
+    assert all(len(each) <= 8 and len(set(each // 8)) == 1 for each in cut)
+    assert np.array_equal(found.bounds, whole.bounds)
+
+
+def test_what_would_not_fit_is_refused_with_a_cure(pristine, monkeypatch, cli):
+    monkeypatch.setattr(memory, "UNCHECKED_BYTES", 0)
+    monkeypatch.setattr(memory, "free_memory", lambda: 200_000)
+    run = open_store(pristine).run()
+    for ask in (run.samples, lambda: run.samples(where="position > 0"), lambda: run.tokens):
+        with pytest.raises(InputError, match="memory or more, and 200.0 kB is free.*--sample"):
+            ask()
+    assert "copy (select" in cli("sql", pristine, "from tokens", status=1).err
+    assert run.store.sql("select count(*) from tokens").item() == run.manifest.layout.n_tokens
+
+
+def test_a_limit_on_the_address_space_counts(monkeypatch):
+    taken = memory.psutil.Process().memory_info().vms
+    monkeypatch.setattr(memory.psutil.Process, "rlimit", lambda *_: (taken + 2**28, -1))
+    assert 2**27 < memory.free_memory() <= 2**28 + 2**26
