@@ -115,10 +115,8 @@ def sizes(args: argparse.Namespace) -> None:
                 ]
                 printed = subprocess.check_output([*command, name, folder], cwd=Path(__file__).parent)
                 result, seconds, peak = json.loads(printed)
-                print(
-                    f"{millions} M, {name}: {seconds:.1f} s, {seconds / millions:.2f} µs a token, {peak / 1e9:.2f} GB; {result}",
-                    flush=True,
-                )
+                figures = f"{seconds:.1f} s, {seconds / millions:.2f} µs a token, {peak / 1e9:.2f} GB"
+                print(f"{millions} M, {name}: {figures}; {result}", flush=True)
             if millions == max(args.millions):
                 refusals(folder / "lz4")
 
@@ -137,8 +135,7 @@ def refusals(store: Path) -> None:
             [sys.executable, "-m", "midstream.cli", *words], preexec_fn=cap, capture_output=True, text=True
         )
         print(
-            f"{' '.join(map(str, [words[0], *words[2:]]))}: {time.perf_counter() - start:.0f} s; {ended.stderr.strip()[-300:]}",
-            flush=True,
+            words[0], *words[2:], f"({time.perf_counter() - start:.0f} s):", ended.stderr[-300:], flush=True
         )
 
 

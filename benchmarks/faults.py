@@ -36,47 +36,44 @@ PROBE = "probe {out} --run first --target intermediate"
 LABEL = "label {out} --run first --sql"
 EXPORT = "export {out} --run first --at all --out {out}/exports/a.safetensors --overwrite --where"
 RESULTS = "analyses/[!.]*/analysis.json"
+SECOND = "runs/second/*/parts/[0-9]*.json"
+ANALYSES = (
+    "probe --target form --layers 1",
+    "lens --target answer",
+    "swap --sample 1 --points 8 --controls 1",
+    "tune-lens --steps 2",
+    "transfer --target a --across 'b % 2' --layers 1",
+    "pca --color form --layers 1",
+    "umap --color form --layers 0 --sites resid_pre --at op1",
+    "attribute --run heads --target a",
+    "attention --run heads --to previous",
+    "apply-probe --probe {probe} --where 'b > 4'",
+    "patch --source '3 + 4 * 2 = ' --target '3 + 4 * 7 = ' --layers 1",
+    "ablate --heads 1.0 --answer a --sample 4 --controls 2",
+    "direction --target a --out {out}/direction.safetensors",
+    "steer --layer 1 --direction a --watch 1 --sample 4",
+    "align --target intermediate --layers 1 --steps 4 --sample 8",
+    "erase --target a --layers 1 --sample 8",
+    "evidence --target intermediate --sample 8",
+    "report --out {out}/report.html",
+)
 SCENARIOS = {
     # The command, whether it starts from a store, and the files that mark finished work.
-    "extract": (f"{EXTRACT} --run second --sample 400", True, "runs/second/*/parts/[0-9]*.json"),
+    "extract": (f"{EXTRACT} --run second --sample 400", True, SECOND),
+    "windows": (f"{EXTRACT} --run second --prompts {{texts}} --window 16", True, SECOND),
+    "generate": (f"{EXTRACT} --run second --sample 60 --generate 8", True, SECOND),
     "overwrite": (
         f"{EXTRACT} --run first --sample 300 --overwrite",
         True,
         "runs/first/2-*/parts/[0-9]*.json",
     ),
-    "probe": ("probe {out} --target form --layers 1", True, RESULTS),
-    "lens": ("lens {out} --target answer", True, RESULTS),
-    "swap": ("swap {out} --sample 1 --points 8 --controls 1", True, RESULTS),
-    **{
-        words.split()[0]: (words.replace(" ", " {out} ", 1), True, RESULTS)
-        for words in (
-            "tune-lens --steps 2",
-            "transfer --target a --across 'b % 2' --layers 1",
-            "pca --color form --layers 1",
-            "umap --color form --layers 0 --sites resid_pre --at op1",
-            "attribute --target a",
-            "attention --to previous",
-            "apply-probe --probe {probe} --where 'b > 4'",
-            "patch --answer a --sample 4 --layers 1",
-            "ablate --heads 1.0 --answer a --sample 4 --controls 2",
-            "direction --positive '1 + 2' --negative '1 * 2'",
-            "steer --target a --layer 1 --sample 4",
-            "align --target intermediate --layers 1 --steps 4 --sample 8",
-            "erase --target a --layer 1 --sample 8",
-            "evidence --target intermediate --sample 8",
-        )
-    },
-    "windows": (
-        "extract --model {model} --out {out} --run second --dataset {texts} --window 16 --part-rows 128 --at all,mean",
-        True,
-        "runs/second/*/parts/[0-9]*.json",
-    ),
-    "generate": (f"{EXTRACT} --run second --sample 60 --generate 8", True, "runs/second/*/parts/[0-9]*.json"),
+    **{words.split()[0]: (words.replace(" ", " {out} ", 1), True, RESULTS) for words in ANALYSES},
     "label": (f"{LABEL} '(a + b) * c as extra, position % 2 as odd'", True, RESULTS),
     "export": (f"{EXPORT} 'a > 2'", True, "nothing"),
     "pull": ("pull me/acts --out {out}", False, "runs/*/[!.]*/*/*/c.*"),
     "train": ("train --out {out} --depths 1 --widths 2,4,8 --steps 300", False, "*/toy.json"),
 }
+HEADS = "extract --model {model} --out {out} --run heads --sample 40 --sites resid_pre,resid_mid,resid_post,z,pattern"
 BASE = (FIRST, f"{LABEL} 'a - b as extra'", PROBE)
 FAILURES = ("wrong numbers", "lost work", "tracebacks")
 
@@ -103,11 +100,16 @@ class Trials:
     def __post_init__(self) -> None:
         self.hub, self.model = Hub(), models.save(self.folder / "llama")
         self.base, self.out = self.folder / "base", self.folder / "out"
+        (self.folder / "texts.txt").write_text(
+            "\n".join(" ".join(map(str, range(n, 2 * n))) for n in range(1, 30))
+        )
         for words in (*BASE, "push {out} me/acts --with-readout", f"{EXPORT} 'a < 8'"):
             self.complete(words, self.base)
 
     def start(self, words: str, out: Path) -> Command:
-        return Command([word.format(model=self.model, out=out) for word in shlex.split(words)], self.hub.url)
+        probe = next((each.name for each in self.base.glob("analyses/probe-*")), None)
+        names = {"model": self.model, "out": out, "texts": self.folder / "texts.txt", "probe": probe}
+        return Command([word.format(**names) for word in shlex.split(words)], self.hub.url)
 
     def complete(self, words: str, out: Path) -> None:
         if (command := self.start(words, out)).wait():
@@ -117,10 +119,14 @@ class Trials:
         self.counts[failure] += 1
         print(f"{failure}: {detail}", flush=True)
 
-    def fresh(self, out: Path, from_store: bool) -> None:
+    def fresh(self, out: Path, name: str) -> None:
+        """What a scenario starts from."""
+        words, from_store, _ = SCENARIOS[name]
         shutil.rmtree(out, ignore_errors=True)
         if from_store:
             shutil.copytree(self.base, out)
+        if "--run heads" in words:
+            self.complete(HEADS, out)
 
     def read(self, out: Path) -> Readings:
         found = read_everything(out)
@@ -132,9 +138,8 @@ class Trials:
 
     def reference(self, name: str) -> Reference:
         if name not in self.references:
-            words, from_store, _ = SCENARIOS[name]
-            self.fresh(self.out, from_store)
-            before, command = read_everything(self.out), self.start(words, self.out)
+            self.fresh(self.out, name)
+            before, command = read_everything(self.out), self.start(SCENARIOS[name][0], self.out)
             if command.wait():
                 raise RuntimeError(command.errors)
             self.references[name] = Reference(
@@ -155,8 +160,8 @@ class Trials:
 
     def interrupt(self, name: str, fault: Callable[[Command], object], out: Path) -> bool:
         """Apply a fault at a random moment, then resume. False if the command ended unharmed."""
-        (words, from_store, pattern), reference = SCENARIOS[name], self.reference(name)
-        self.fresh(out, from_store)
+        (words, _, pattern), reference = SCENARIOS[name], self.reference(name)
+        self.fresh(out, name)
         command = self.start(words, out)
         time.sleep(self.rng.uniform(0, reference.seconds))
         fault(command)
@@ -205,7 +210,7 @@ class Trials:
 
     def read_during(self, name: str) -> None:
         self.reference(name)
-        self.fresh(self.out, SCENARIOS[name][1])
+        self.fresh(self.out, name)
         command = self.start(SCENARIOS[name][0], self.out)
         while True:
             self.judge(name, self.read(self.out), settled=False)
@@ -225,7 +230,7 @@ class Trials:
     def damage(self, file: Path, how: str) -> None:
         """Every read must give the very same answer or a clear error, and the same commands must repair it."""
         whole = read_everything(self.base)
-        self.fresh(self.out, True)
+        self.fresh(self.out, "probe")
         data = bytearray((self.out / file).read_bytes())
         place = self.rng.randrange(len(data))
         data[place] ^= 1 << self.rng.randrange(8)
@@ -270,9 +275,9 @@ def run(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--fills", type=int, default=21)
-    parser.add_argument("--readers", type=int, default=14)
+    parser.add_argument("--kills", type=int, default=4 * len(SCENARIOS))
+    parser.add_argument("--fills", type=int, default=len(SCENARIOS))
+    parser.add_argument("--readers", type=int, default=len(SCENARIOS))
     parser.add_argument("--damages", type=int)
     parser.add_argument("--only", dest="names", nargs="+", default=list(SCENARIOS), choices=SCENARIOS)
     parser.add_argument("--seed", type=int, default=0)

@@ -1,4 +1,4 @@
-"""Ten times the prompts, long prompts, a site larger than memory, and a catalog of ten million tokens."""
+"""Ten times the prompts, long prompts, a site larger than memory, and hundreds of results."""
 
 import argparse
 import itertools
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import timeit
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from extraction import launch, unshared_text
 from timing import SMALL, ratios, spread
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from midstream.analyze import probe
 from midstream.extract import extract
+from midstream.studies import report
 from midstream.tasks.arithmetic import Arithmetic
 
-QUERY = "select token, count(*), avg(position), count(distinct example_id) from tokens group by all"
 PROBE = """
 import sys, time
 from timing import peak_bytes
@@ -84,23 +86,26 @@ def site(_: argparse.Namespace, tokenizer: Any) -> None:
         )
 
 
-def catalog(args: argparse.Namespace, tokenizer: Any) -> None:
-    prompts = [f"{digit}{text}" for text in unshared_text(tokenizer, 10_000, 249) for digit in range(4)]
+def results(_: argparse.Namespace, tokenizer: Any) -> None:
+    """Three hundred probes of a run of a million tokens, and their report."""
+    prompts = unshared_text(tokenizer, 4000, 250)
+    table = {"prompt": prompts, "length": list(map(len, prompts))}
     with tempfile.TemporaryDirectory() as folder:
-        options = {"prompts": prompts, "at": "last", "predict": False, "out": Path(folder, "s")}
-        store = extract(thin_model(tokenizer, 8), tokenizer=tokenizer, **options)
-        command = [sys.executable, "-m", "midstream.cli", "sql", str(store), QUERY, "--format", "csv"]
-        ways = {
-            "from Python": lambda: store.sql(QUERY),
-            "as a command": lambda: subprocess.check_output(command),
-        }
-        print(f"{store.sql(QUERY)['count_star()'].sum():,} tokens, grouped by token:")
-        for name, ask in ways.items():
-            print(f"  {name}: {spread(timeit.repeat(ask, number=1, repeat=args.repeats), ' s', 2)}")
+        options = {"prompts": table, "at": "last", "predict": False, "out": Path(folder, "s")}
+        run, times = extract(thin_model(tokenizer, 8), tokenizer=tokenizer, **options).run(), []
+        for seed in range(300):
+            ask = partial(probe, run, target="length", where="example_id < 40", seed=seed, group="example_id")
+            times.append(timeit.timeit(ask, number=1))
+        print(
+            f"the first 20 results: {spread(times[:20], ' s', 2)}; the last: {ratios(times[-20:], times[:20])}"
+        )
+        print(
+            f"the report: {timeit.timeit(partial(report, run.store, out=Path(folder, 'r.html')), number=1):.1f} s"
+        )
 
 
 if __name__ == "__main__":
-    work = {each.__name__: each for each in (extraction, site, catalog)}
+    work = {each.__name__: each for each in (extraction, site, results)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=work)
     parser.add_argument("--layers", help="extract only these, such as 0-5; the model stops after the last")

@@ -1,5 +1,6 @@
 """The docs' tables, queries and commands, held to the code."""
 
+import importlib
 import json
 import re
 import shlex
@@ -148,3 +149,13 @@ def test_every_link_leads_somewhere():
         (path, target) for path in pages for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
     ]
     assert len(links) > 20 and [link for link in links if not (link[0].parent / link[1]).exists()] == []
+
+
+def test_the_python_page_imports_and_describes_every_public_name():
+    exec(blocks("python.md", "python")[0], imported := {})
+    sections = re.split(r"^\| `midstream\.(\w+)` ", page("python.md"), flags=re.MULTILINE)[1:]
+    for folder, text in zip(sections[::2], sections[1::2], strict=True):
+        public = importlib.import_module(f"midstream.{folder}").__all__
+        assert set(re.findall(r"`(\w+)", "".join(re.findall(r"^\|[^|]*", text, re.MULTILINE)))) == set(public)
+        assert set(public) <= set(imported)
+    assert len(sections) == 12

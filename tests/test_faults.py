@@ -5,9 +5,14 @@ import random
 import faults
 import pytest
 
+from midstream.cli.commands import COMMANDS
 from midstream.store.disk.folder import Folder
 
 pytestmark = pytest.mark.slow
+
+
+def test_every_command_that_saves_a_result_has_a_trial():
+    assert {each.name for each in COMMANDS if "chart" in each.extras} <= set(faults.SCENARIOS)
 
 
 def test_no_fault_gives_a_wrong_number_or_loses_work():
