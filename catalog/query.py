@@ -37,21 +37,21 @@ def run_query(connection: duckdb.DuckDBPyConnection, query: str, tables: Iterabl
 def keep_where(connection: duckdb.DuckDBPyConnection, frame: pl.DataFrame, condition: str) -> pl.Series:
     """For each line of `frame`, whether a SQL condition is true of it."""
     result = _for_lines(connection, frame, _as_keep(condition), f"condition {condition!r}")
-    if result.schema.get("_keep") != pl.Boolean or result.height != frame.height:
+    if result.dtypes != [pl.Boolean] or result.height != frame.height:
         raise _not_a_condition(condition)
     return result["_keep"].fill_null(False)
 
 
 def lines_where(
-    connection: duckdb.DuckDBPyConnection, condition: str, wanted: str, order: str, columns: list[str]
+    connection: duckdb.DuckDBPyConnection, condition: str, wanted: list[str], order: str, columns: list[str]
 ) -> Iterator[pl.DataFrame]:
     """The `wanted` of those lines of `_samples` for which a condition holds, a batch at a time."""
-    query = f"select {wanted},\n{_as_keep(condition)}\nfrom _samples"
+    query = f"select {', '.join(wanted)},\n{_as_keep(condition)}\nfrom _samples"
     with _explaining(connection, query, f"condition {condition!r}", columns):
         relation = connection.sql(query)
-        if str(relation.types[-1]) != "BOOLEAN":
+        if list(map(str, relation.types[len(wanted) :])) != ["BOOLEAN"]:
             raise _not_a_condition(condition)
-        kept = relation.filter("_keep").project(wanted)
+        kept = relation.filter("_keep").project(*wanted)
         for batch in pa.RecordBatchReader.from_stream(kept.order(order) if order else kept):
             yield pl.DataFrame(batch)
 

@@ -48,4 +48,4 @@ def stored_tokens(
             query += " order by example_id, position"
         connection.execute(f"create view _samples as {query}")
         listed = [*own, *[NEXT_TOKEN] * follows, *renamed, "run"]
-        yield from lines_where(connection, condition, ", ".join(wanted), order, listed)
+        yield from lines_where(connection, condition, wanted, order, listed)

@@ -33,12 +33,12 @@ def large(monkeypatch):
     [
         ("position > 1 and A = 3", (pl.col("position") > 1) & (pl.col("a") == 3)),
         (
-            "prompt like '2%' and next_token = '='",
-            pl.col("prompt").str.starts_with("2") & (pl.col("next_token") == "="),
+            "prompt like '2%' and next_token like '%='",
+            pl.col("prompt").str.starts_with("2") & pl.col("next_token").str.ends_with("="),
         ),
         ("row_number() over () % 7 = 1", pl.int_range(pl.len()) % 7 == 0),
         ("answer = (select max(answer) from examples)", pl.col("answer") == pl.max("answer")),
-        ("run like 'llama%' and columns('^[ab]$') > 4", (pl.col("a") > 4) & (pl.col("b") > 4)),
+        ("run like 'llama%' and least(*columns('^[ab]$')) > 4", (pl.col("a") > 4) & (pl.col("b") > 4)),
     ],
 )
 def test_a_condition_on_all_tokens_chooses_what_polars_does(where, expected, pristine, large):

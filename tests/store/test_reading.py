@@ -86,6 +86,8 @@ def test_a_newer_format_is_refused(llama, store):
         (dict(at="mean"), "--at mean"),
         (dict(where="colour = 1"), "columns are: .*intermediate"),
         (dict(where="a"), "true or false"),
+        (dict(where="columns('^[ab]$') > 4"), "true or false"),
+        (dict(where="columns('^[ab]$') > 4", at="last"), "true or false"),
         (dict(where="true) as x from _samples; select (1"), "one SQL expression"),
     ],
 )
