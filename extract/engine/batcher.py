@@ -9,6 +9,7 @@ from ...system.errors import ModelError
 from ...system.terminal import say
 from ..model.adapters import Adapter
 from ..model.devices import free_bytes, is_out_of_memory
+from ..model.tree_masks import BLOCK, MOST_KEYS
 
 T = TypeVar("T")
 MASKED_COST = 3
@@ -54,6 +55,7 @@ class Batcher:
         self.packs, self.tokens = packs, tokens or default_batch_tokens(adapter)
         self.most_packed = most_packed or np.inf
         self.on_cpu, self.width = adapter.device.type == "cpu", max(adapter.width, 256)
+        self.fused = getattr(adapter.config, "_attn_implementation", None) == "sdpa"
 
     def run(
         self,
@@ -91,8 +93,9 @@ class Batcher:
     def cut(self, sizes: Sizes) -> tuple[int, bool, int]:
         """How many of the first items make a batch, whether to pack them, and about how many slots that is.
 
-        A tree saves shared tokens and padding, but its attention is dense: at n slots it costs about
-        n / (6 * width) of the linear layers. It is packed only where that leaves less work for each token.
+        A tree saves shared tokens and padding, but attention over n of its slots costs about n / (6 * width) of
+        the linear layers. It is packed only where that leaves less work for each token. That n is all of them,
+        except for short prompts on a CPU, where a `TreeMask` leaves most out.
         """
         longest = np.maximum.accumulate(sizes.lengths)
         padded = longest * np.cumsum(sizes.copies)
@@ -100,14 +103,16 @@ class Batcher:
         if not self.packs or sizes.shared[0] + sizes.new[0] > self.most_packed:
             return plain, False, int(padded[plain - 1])
 
-        pack = min(max(self.width // 2, 256), 1024) if self.on_cpu else 4096
+        blocks = self.on_cpu and self.fused and longest[plain - 1] + BLOCK <= MOST_KEYS
+        pack = min(max(self.width // 2, 640 if blocks else 256), 1024) if self.on_cpu else 4096
         slots = sizes.shared[0] + np.cumsum(np.maximum(sizes.new, 1))
         # A preamble is computed once a batch, so a long one earns a larger batch.
         limit = np.maximum(pack, np.minimum(10 * sizes.shared, sizes.shared + 4 * pack))
         packed = _leading(slots <= np.minimum(limit, sizes.shared + self.tokens).clip(max=self.most_packed))
 
         tokens, size = np.cumsum(sizes.lengths), slots[packed - 1]
-        attention = size / (6 * self.width) * (1 if self.on_cpu else MASKED_COST)
+        keys = min(size, longest[packed - 1] + BLOCK) if blocks else size
+        attention = keys / (6 * self.width) * (1 if self.on_cpu else MASKED_COST)
         packed_cost = size * (1 + attention) / tokens[packed - 1]
         plain_cost = padded[plain - 1] * (1 + longest[plain - 1] / (12 * self.width)) / tokens[plain - 1]
         return (

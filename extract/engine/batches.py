@@ -12,6 +12,7 @@ from torch import Tensor
 from ..model.adapters import Adapter
 from ..model.devices import runs_ahead, to_device
 from ..model.families import sliding_window
+from ..model.tree_masks import additive_mask
 from .caches import add_layers, new_cache, no_cache, rearrange
 
 
@@ -239,14 +240,10 @@ class TreeBatch(Batch):
         )
         sees = self._on_device(on_path)[self._on_device(lines)] & (asked <= asking)
 
-        def additive(visible: Tensor) -> Tensor:
-            mask = torch.zeros(visible.shape, dtype=adapter.dtype, device=adapter.device)
-            return mask.masked_fill_(~visible, torch.finfo(adapter.dtype).min)[None, None]
-
         window = sliding_window(adapter.config)
         if not window or self.positions[queries].max() < window:
-            return additive(sees)
-        near = additive(sees & (asked > asking - window))
+            return additive_mask(sees, adapter.dtype)
+        near = additive_mask(sees & (asked > asking - window), adapter.dtype)
         if getattr(adapter.config, "layer_types", None):
-            return {"full_attention": additive(sees), "sliding_attention": near}
+            return {"full_attention": additive_mask(sees, adapter.dtype), "sliding_attention": near}
         return near

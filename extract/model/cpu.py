@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .adapters import Adapter
 from .devices import has_bfloat16
 from .precision import replaced
+from .tree_masks import TreeMask
 
 PRODUCTS = (nn.functional.linear, nn.functional.scaled_dot_product_attention, torch.addmm, torch.matmul)
 HALVES = (torch.bfloat16, torch.float16)
@@ -42,7 +43,8 @@ class _WideProducts(TorchFunctionMode):
             return func(*args, **kwargs)
 
         def wide(value: Any) -> Any:
-            return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value
+            half = isinstance(value, Tensor) and not isinstance(value, TreeMask) and value.dtype in HALVES
+            return value.float() if half else value
 
         if func is not nn.functional.linear:
             return func(*map(wide, args), **{name: wide(value) for name, value in kwargs.items()}).to(args[0])
