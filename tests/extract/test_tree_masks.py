@@ -36,18 +36,15 @@ def test_values_and_gradients_are_those_under_the_whole_mask(size, cached):
         torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", sorted(set(models.CONFIGS) - models.UNPACKED))
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "mistral", "gemma3_text", "gpt_neox", "opt"])
 def test_a_large_tree_of_short_prompts_equals_plain_passes(family, tmp_path, monkeypatch):
     calls, real = [], tree_masks._attend
     monkeypatch.setattr(
         tree_masks, "_attend", lambda *args, **options: calls.append(1) or real(*args, **options)
     )
-    model, prompts = (
-        models.build(family),
-        [f"{a}x{b} or {a}?" for a, b in itertools.product("12345", repeat=2)],
-    )
-    run = extract(
-        model, tokenizer=models.tokenizer(), prompts=prompts, out=tmp_path / "s", predict=False
-    ).run()
-    models.assert_matches_plain(run, model)
-    assert calls or family not in ("llama", "gpt2", "qwen2")
+    model = models.build(family)
+    model.set_attn_implementation("sdpa")
+    prompts = [f"{a}x{b} or {a}?" for a, b in itertools.product("12345", repeat=2)]
+    store = extract(model, tokenizer=models.tokenizer(), prompts=prompts, out=tmp_path / "s", predict=False)
+    assert calls
+    models.assert_matches_plain(store.run(), models.build(family))
