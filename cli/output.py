@@ -10,6 +10,9 @@ from ..system.terminal import printable
 if TYPE_CHECKING:
     import polars as pl
 
+BYTES_PER_PRINTED = 200
+"""A cell, as the Python objects that it passes through."""
+
 
 def _cell(value: Any) -> str:
     if value is None or isinstance(value, bool):
@@ -46,6 +49,13 @@ def _plain(value: Any) -> Any:
 
 
 def print_table(frame: "pl.DataFrame", format: str) -> None:
+    from ..system.memory import require_memory
+
+    if format != "csv":
+        cure = "Add a limit, or print them with --format csv."
+        require_memory(
+            BYTES_PER_PRINTED * frame.height * frame.width, f"Printing {frame.height:,} lines", cure
+        )
     if format == "json":
         text = json.dumps(_plain(frame.to_dicts()), default=str, ensure_ascii=False)
         print(

@@ -25,14 +25,14 @@ from ..schemas.sites import (
 )
 from ..schemas.units import Units, by_head, parse_units, require_within
 from ..system.errors import InputError, StoreError, require_choice
-from ..system.memory import require_memory
+from ..system.memory import BYTES_PER_CELL, FEWER, require_memory
 from ..system.terminal import caution
 from .catalog import Catalog
 from .disk.folder import Folder
 from .labels.added import KEYS
 from .labels.api import label
 from .labels.expressions import with_next_token
-from .labels.tables import BYTES_PER_CELL, FEWER, LabelledRun, gather
+from .labels.tables import LabelledRun, gather
 from .patterns import Patterns
 from .projections import Projection
 from .readout import Readout

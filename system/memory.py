@@ -11,6 +11,9 @@ from .terminal import format_bytes
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 UNCHECKED_BYTES = 2**26
+BYTES_PER_CELL = 64
+"""Of a table that is worked on, with the copies that its joins and sorts make."""
+FEWER = "Choose fewer with --where or --at, or give `probe` a --sample. `sql` and ActivationDataset take any number."
 
 
 def free_memory() -> int:
@@ -26,7 +29,8 @@ def free_memory() -> int:
 def require_memory(needed: float, what: str, cure: str) -> None:
     if needed > UNCHECKED_BYTES and needed > (free := free_memory()):
         raise InputError(
-            f"{what} would take {format_bytes(int(needed))} of memory or more, and {format_bytes(free)} is free. {cure}"
+            f"{what} would take about {format_bytes(int(needed))} of memory or more, and only {format_bytes(free)} "
+            f"is free. {cure}"
         )
 
 

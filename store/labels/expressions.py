@@ -7,6 +7,7 @@ import polars as pl
 
 from ...catalog.query import UnknownColumn
 from ...system.errors import InputError
+from ...system.memory import BYTES_PER_CELL, FEWER, require_memory
 from ...tasks.readers.records import nested_column
 from ..catalog import Catalog
 from .added import KEYS
@@ -33,6 +34,8 @@ def in_context(tables: Tables, name: str) -> pl.DataFrame:
     """The lines of a table, each with the columns of its token and its example."""
     if name == "examples":
         return tables(name)
+    count, width = tables(name).height, tables(name).width + tables("examples").width
+    require_memory(BYTES_PER_CELL * count * width, f"An expression over {count:,} {name}", FEWER)
     lines = with_next_token(tables("tokens"), (column for each in KEYS for column in tables(each).columns))
     if name == "marks":
         lines = tables(name).join(lines, on=KEYS["tokens"], how="left", maintain_order="left")

@@ -157,6 +157,7 @@ class Rows:
             both.select(ROW, "example_id", "prompt", "_text").drop_nulls().rows()
         ):
             cut = manifest.options.get("truncate") and text.startswith(self.own_text.of(stored))
+            cut = cut or (manifest.options.get("window") and self.own_text.of(stored) in text)
             if text and not cut and not self.own_text.agrees(text, stored):
                 raise InputError(
                     f"The key of {self.records.place(row)} is that of example {example_id}, but its {self.text} is "

@@ -13,7 +13,7 @@ from ...schemas.manifest import Manifest
 from ...system.atomic import digest
 from ...system.errors import InputError
 from ...system.forks import require_unforked
-from ...system.memory import require_memory
+from ...system.memory import BYTES_PER_CELL, FEWER, require_memory
 from ...system.terminal import caution
 from ..catalog import Catalog
 from ..disk.folder import Folder
@@ -28,9 +28,6 @@ if TYPE_CHECKING:
 HELD_TOKENS = 2**21
 """A larger run's `tokens` and `examples` are read a piece at a time, where that can be done."""
 PIECE_LINES = {"tokens": 2**18, "marks": 2**18, "examples": 2**11}
-BYTES_PER_CELL = 24
-"""With the copies that a join and a sort make."""
-FEWER = "Choose fewer with --where or --at, or give `probe` a --sample. `sql` and ActivationDataset take any number."
 
 
 def digest_of(frame: pl.DataFrame) -> str:

@@ -11,6 +11,7 @@ from midstream.extract.engine import batches
 from midstream.extract.model import self_checks
 from midstream.extract.pipeline import building, plan, tables
 from midstream.schemas import InputError, ModelError
+from midstream.store import label
 from midstream.system import shelf
 from midstream.tasks.readers import streams
 from support import models
@@ -53,6 +54,15 @@ def test_windows_hold_every_token_of_each_document_once(bos, llama, tmp_path):
         assert "".join(windows["prompt"]) == TEXTS[document] and set(windows["topic"]) == {document % 4}
     assert run.manifest.task.groups == {"*": "document_id"}
     models.assert_matches_plain(run, models.load(llama))
+
+
+def test_a_label_of_a_document_goes_to_each_of_its_windows(llama, tmp_path):
+    store = extract(llama, prompts=TABLE, out=tmp_path / "s", window=8, predict=False)
+    more = TABLE.select("text", document_id=pl.int_range(60), later=pl.int_range(60) * 7)
+    with pytest.raises(InputError, match="is that of example"):
+        label(store.run(), source=more.with_columns(pl.col("text").reverse()), key="document_id")
+    label(store.run(), source=more, key="document_id")
+    assert store.sql("select bool_and(later = 7 * document_id), count(*) > 60 from examples").row(0) == (1, 1)
 
 
 @pytest.mark.parametrize(
