@@ -48,13 +48,13 @@ ANALYSES = (
     "attribute --run heads --target a",
     "attention --run heads --to previous",
     "apply-probe --probe {probe} --where 'b > 4'",
-    "patch --source '3 + 4 * 2 = ' --target '3 + 4 * 7 = ' --layers 1",
+    "patch --source 3 --target 11 --at last --layers 1",
     "ablate --heads 1.0 --answer a --sample 4 --controls 2",
-    "direction --target a --out {out}/direction.safetensors",
-    "steer --layer 1 --direction a --watch 1 --sample 4",
-    "align --target intermediate --layers 1 --steps 4 --sample 8",
+    "direction --target a --value 3 --out {out}/direction.safetensors",
+    "steer --layer 1 --direction a --value 3 --watch 1 --sample 4",
+    "align --target intermediate --layers 1 --steps 4 --sample 10",
     "erase --target a --layers 1 --sample 8",
-    "evidence --target intermediate --sample 8",
+    "evidence --target intermediate --sample 10",
     "report --out {out}/report.html",
 )
 SCENARIOS = {
