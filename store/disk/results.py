@@ -47,7 +47,7 @@ class Saved:
         return pl.read_parquet(self._read(f"{name}.parquet"))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return load(self._read(ARRAYS))
+        return load(self._read(ARRAYS)) if ARRAYS in self.record.files else {}
 
     def check(self) -> None:
         for name, checksum in self.record.files.items():

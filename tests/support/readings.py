@@ -66,12 +66,8 @@ def read_everything(path):
     def results():
         saved = store().analyses()
         tables = [_of_table(each.table(name)) for each in saved for name in each.table_names]
-        probes = [
-            _of_arrays(*(v for _, v in sorted(each.arrays().items())))
-            for each in saved
-            if each.record.kind == "probe"
-        ]
-        return set().union(*tables, *probes)
+        arrays = [_of_arrays(*(v for _, v in sorted(each.arrays().items()))) for each in saved]
+        return set().union(*tables, *arrays)
 
     def weights(folder):
         return _of_arrays(*(value.numpy() for value in load_toy(folder)[0].state_dict().values()))
