@@ -202,7 +202,7 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
         )
     by_width = models.group_by("width").agg(pl.col("quadratic_r2").median()).sort("width")
     yield (
-        "Does it rise with size?",
+        "Does the encoding of w rise with size?",
         "sharply; small models have none",
         "median R² by width: " + ", ".join(f"{r2:z.2f} at {width}" for width, r2 in by_width.rows()),
         f"untrained: at most {figure(models.select(pl.max('quadratic_untrained')).item())}",

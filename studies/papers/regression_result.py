@@ -51,7 +51,8 @@ class RegressionResult(Result):
         )
         of = "models follow the new slope"
         if "align_score" in models.columns:
-            of += f"; with a learned subspace from a donor, {(models['align_score'] >= 0.5).sum()} go half the way"
+            halfway = (models["align_score"] >= 0.5).sum()
+            of += f"; a donor's learned subspace moves it half the way or more in {halfway} of {n}"
         untrained, inputs = map(
             figure, models.select(pl.max("quadratic_untrained", "quadratic_baseline")).row(0)
         )
