@@ -153,7 +153,7 @@ def test_every_link_leads_somewhere():
 
 def test_the_python_page_imports_and_describes_every_public_name():
     exec(blocks("python.md", "python")[0], imported := {})
-    sections = re.split(r"^\| `midstream\.(\w+)` ", page("python.md"), flags=re.MULTILINE)[1:]
+    sections = re.split(r"^\| `midstream\.(\w+)` .*", page("python.md"), flags=re.MULTILINE)[1:]
     for folder, text in zip(sections[::2], sections[1::2], strict=True):
         public = importlib.import_module(f"midstream.{folder}").__all__
         assert set(re.findall(r"`(\w+)", "".join(re.findall(r"^\|[^|]*", text, re.MULTILINE)))) == set(public)
