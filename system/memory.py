@@ -1,5 +1,6 @@
 """Refusing work that would not fit, since the system would kill it without a word."""
 
+import math
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -14,16 +15,26 @@ UNCHECKED_BYTES = 2**26
 BYTES_PER_CELL = 64
 """Of a table that is worked on, with the copies that its joins and sorts make."""
 FEWER = "Choose fewer with --where or --at, or give `probe` a --sample. `sql` and ActivationDataset take any number."
+SMALLER_RUN = (
+    "This needs them all, so extract a smaller run for it, with --sample. "
+    "`probe --sample`, `sql` and ActivationDataset take a run of any size."
+)
+
+
+def free_address_space() -> float:
+    """What `ulimit -v` leaves to this process."""
+    process = psutil.Process()
+    if psutil.LINUX and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        return limit - process.memory_info().vms
+    return math.inf
 
 
 def free_memory() -> int:
     """What this process may still take: of the machine, of its container, and under `ulimit -v`."""
-    process, room = psutil.Process(), [psutil.virtual_memory().available]
+    room = [psutil.virtual_memory().available, free_address_space()]
     with suppress(OSError, ValueError):  # there is none, or it is "max"
-        room.append(int(CONTAINER_LIMIT.read_text()) - process.memory_info().rss)
-    if psutil.LINUX and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        room.append(limit - process.memory_info().vms)
-    return max(min(room), 0)
+        room.append(int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    return int(max(min(room), 0))
 
 
 def require_memory(needed: float, what: str, cure: str) -> None:

@@ -137,9 +137,7 @@ def _patterns(run: Run, index: pl.DataFrame, heads: Units) -> Findings:
         raise InputError(
             f"These patterns have {size:,} entries. Choose fewer with --heads, --layers or --at."
         )
-    tokens = run.tokens.filter(example_id=index["example_id"][0]).select(
-        to_position="position", to_token="token"
-    )
+    tokens = run.lines_of("tokens", index["example_id"][:1]).select(to_position="position", to_token="token")
     pairs = index.select("example_id", "position", "token", "row_id").join(
         tokens, how="cross", maintain_order="left_right"
     )

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import textwrap
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import vl_convert
 from ...schemas.sites import ALL_SITES, HEAD_SITES, SITE_KINDS
 from ...system.atomic import write_bytes
 from ...system.errors import InputError, require_choice
+from ...system.memory import free_address_space
 from ...system.terminal import printable
 from .samples import site_keys
 
@@ -157,12 +159,24 @@ def specification(chart: Any) -> dict[str, Any]:
     return spec | {"config": spec.get("config", {}) | config}
 
 
+@cache
+def _require_room_to_draw() -> None:
+    """vl-convert's JavaScript engine reserves its addresses once, and ends the process if it cannot."""
+    if free_address_space() < 64 * 2**30:
+        raise InputError(
+            "Drawing reserves over 64 GiB of address space, though it uses little, and `ulimit -v` forbids that. "
+            "Results are saved: run this again without that limit."
+        )
+
+
 def vega_script() -> str:
     """Vega, Vega-Lite and `vegaEmbed`, to put in a page so that it needs no network."""
+    _require_room_to_draw()
     return vl_convert.javascript_bundle().replace("</script", "<\\/script").replace("<!--", "\\x3C!--")  # type: ignore[call-arg]
 
 
 def render(chart: Any, format: str) -> bytes:
+    _require_room_to_draw()
     spec = specification(chart)
     if format == "html":
         return (

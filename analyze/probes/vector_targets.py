@@ -36,9 +36,11 @@ class VectorTarget:
 
         A run keeps a list as JSON text, and texts are classes unless a linear probe is asked for.
         """
-        for table in map(run.table, KEYS):
-            if name in table.columns:
-                return cls(run, name, None) if kind == "linear" and holds_lists(table[name]) else None
+        for table in KEYS:
+            if name in run.columns(table):
+                filled = (piece[name] for piece in run.pieces(table) if piece[name].count())
+                lists = kind == "linear" and holds_lists(next(filled, pl.Series()))
+                return cls(run, name, None) if lists else None
         if not (match := SITE_NAME.fullmatch(name)):
             return None
         require_site(match[1], READABLE)

@@ -7,7 +7,8 @@ import polars as pl
 
 from ...catalog.query import UnknownColumn
 from ...system.errors import InputError
-from ...system.memory import BYTES_PER_CELL, FEWER, require_memory
+from ...system.memory import BYTES_PER_CELL, SMALLER_RUN, require_memory
+from ...tasks.readers.fields import split_field
 from ...tasks.readers.records import nested_column
 from ..catalog import Catalog
 from .added import KEYS
@@ -35,7 +36,7 @@ def in_context(tables: Tables, name: str) -> pl.DataFrame:
     if name == "examples":
         return tables(name)
     count, width = tables(name).height, tables(name).width + tables("examples").width
-    require_memory(BYTES_PER_CELL * count * width, f"An expression over {count:,} {name}", FEWER)
+    require_memory(BYTES_PER_CELL * count * width, f"An expression over {count:,} {name}", SMALLER_RUN)
     lines = with_next_token(tables("tokens"), (column for each in KEYS for column in tables(each).columns))
     if name == "marks":
         lines = tables(name).join(lines, on=KEYS["tokens"], how="left", maintain_order="left")
@@ -56,12 +57,14 @@ def evaluate(store: Catalog, run: str, tables: Tables, expressions: str) -> tupl
     return on("marks")
 
 
-def derive(store: Catalog, run: str, tables: Tables, text: str) -> tuple[str, pl.Series] | None:
+def derive(
+    store: Catalog, run: str, tables: Tables, columns: Callable[[str], list[str]], text: str
+) -> tuple[str, pl.Series] | None:
     """The values of a text that stands where a label could, and their table. None if it is a plain name."""
-    if re.fullmatch(r"\w*", text) or any(text in tables(name).columns for name in KEYS):
+    if re.fullmatch(r"\w*", text) or any(text in columns(name) for name in KEYS):
         return None
     for name in KEYS:
-        if inner := nested_column(tables(name), text):
+        if split_field(text, columns(name)) and (inner := nested_column(tables(name), text)):
             return name, inner.frame.to_series()
     if re.fullmatch(r"\w+( \w+)?", text) and not text.lower().startswith("not "):
         return None  # a misspelt name, which SQL would take for another label and an alias

@@ -13,7 +13,7 @@ from ...schemas.manifest import Manifest
 from ...system.atomic import digest
 from ...system.errors import InputError
 from ...system.forks import require_unforked
-from ...system.memory import BYTES_PER_CELL, FEWER, require_memory
+from ...system.memory import BYTES_PER_CELL, FEWER, SMALLER_RUN, require_memory
 from ...system.terminal import caution
 from ..catalog import Catalog
 from ..disk.folder import Folder
@@ -86,7 +86,9 @@ class LabelledRun(RunFiles):
         if name not in self._own:
             if name == "tokens":
                 count = self.manifest.layout.n_tokens
-                require_memory(6 * BYTES_PER_CELL * count, f"All {count:,} tokens of {self.name!r}", FEWER)
+                require_memory(
+                    6 * BYTES_PER_CELL * count, f"All {count:,} tokens of {self.name!r}", SMALLER_RUN
+                )
             self._own[name] = pl.read_parquet(self.read(f"tables/{name}.parquet")).drop("run")
         return self._own[name]
 
@@ -150,7 +152,11 @@ class LabelledRun(RunFiles):
 
     def deriving(self, labels: Iterable[str]) -> Self:
         """The run in which each of these that is an expression or a nested field is a label of that name."""
-        found = {text: own for text in labels if (own := derive(self.store, self.name, self.table, text))}
+        found = {
+            text: own
+            for text in labels
+            if (own := derive(self.store, self.name, self.table, self.columns, text))
+        }
         if not found:
             return self
         run = copy(self)

@@ -1,6 +1,8 @@
 """The paths for runs that do not fit in memory, forced on small ones, against those for runs that do."""
 
 import pickle
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -76,6 +78,15 @@ def test_a_probe_on_a_sample_is_the_probe_on_those_examples(store, large):
     ) != set(ids)
 
 
+@pytest.mark.parametrize("target", ["token_id", "b", "a + b"])
+def test_a_probe_on_few_tokens_does_not_hold_them_all(target, store, large):
+    asked = {"target": target, "at": "all", "where": "example_id % 4 = 0", "kind": "linear", **QUICK}
+    expected = probe(open_store(store).run(), **asked).table
+    large()
+    run = open_store(store).run()
+    assert probe(run, **asked).table.equals(expected) and "tokens" not in run._own
+
+
 def test_slices_that_make_their_draws_again_get_the_same_p_values(store, monkeypatch):
     run, asked = open_store(store).run(), {"target": "b", "by": "a % 3", **QUICK, "layers": "0-1"}
     kept = probe(run, **asked).table
@@ -140,3 +151,11 @@ def test_a_limit_on_the_address_space_counts(monkeypatch):
     taken = memory.psutil.Process().memory_info().vms
     monkeypatch.setattr(memory.psutil.Process, "rlimit", lambda *_: (taken + 2**28, -1))
     assert 2**27 < memory.free_memory() <= 2**28 + 2**26
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+def test_drawing_under_a_limit_on_the_address_space_is_refused(pristine, tmp_path):
+    command = [sys.executable, "-m", "midstream.cli", "report", pristine, "--out", tmp_path / "report.html"]
+    capped = ["sh", "-c", f'ulimit -v {2**25}; exec "$@"', "sh", *command]
+    ended = subprocess.run(capped, capture_output=True, text=True)
+    assert ended.returncode == 1 and "`ulimit -v` forbids that" in ended.stderr
