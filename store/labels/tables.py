@@ -195,7 +195,8 @@ def gather(pieces: Iterable[pl.DataFrame], keys: pl.DataFrame | None) -> pl.Data
         if keys is not None:
             ids, own = keys["example_id"], piece["example_id"]
             near = keys[ids.search_sorted(own.min(), "left") : ids.search_sorted(own.max(), "right")]
-            piece = _among(piece, near)
+            # The chosen texts are copied, since they would keep all of their piece in memory.
+            piece = _among(piece, near).with_columns(pl.col(pl.String) + "")
         if piece.height or not found:
             found.append(piece)
         count += piece.height

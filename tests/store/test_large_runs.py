@@ -7,6 +7,7 @@ from collections import Counter
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 from torch.utils.data import DataLoader
 
@@ -85,6 +86,15 @@ def test_a_probe_on_few_tokens_does_not_hold_them_all(target, store, large):
     large()
     run = open_store(store).run()
     assert probe(run, **asked).table.equals(expected) and "tokens" not in run._own
+
+
+def test_chosen_lines_let_go_of_the_pieces_that_they_came_from(tmp_path):
+    lines = pl.DataFrame({"run": "a", "example_id": range(20_000)})
+    lines = lines.with_columns(token=pl.when(pl.col("example_id") > 0).then(pl.lit("a long word " * 9)))
+    lines.write_parquet(tmp_path / "tokens.parquet")
+    before = pa.total_allocated_bytes()
+    chosen = tables.gather(tables._pieces(tmp_path / "tokens.parquet", 1000), lines[::500, ["example_id"]])
+    assert chosen.equals(lines[::500].drop("run")) and pa.total_allocated_bytes() - before < 100_000
 
 
 def test_slices_that_make_their_draws_again_get_the_same_p_values(store, monkeypatch):
