@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import islice, starmap
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,10 @@ from .runs import KEY, Run
 from .selecting import stored_tokens
 from .stores import open_store
 
-READERS, AHEAD = 4, 8
-"""The threads that read, and the blocks that they may be ahead by, where a block is one chunk."""
+READERS, TOGETHER = 2, 16
+"""The threads that read, and the blocks that each takes at once, where a block is one chunk."""
+SINGLES = 256
+"""Samples that come one at a time leave the buffer in batches of so many."""
 Samples = dict[str, np.ndarray]
 
 
@@ -88,10 +91,11 @@ class ActivationDataset(IterableDataset[Any]):
         run = open_store(self.place[0]).run(self.place[1])
         run.require_id(self.place[2])
         spans = self._share(place, workers)
-        read = _ahead(partial(self._read, run), spans, AHEAD if self.by_chunk else 1)
-        size = min(self.buffer_rows, int(self.blocks.bounds[-1]))
-        mixed = _shuffled(read, size, np.random.default_rng([self.seed, int(self.epoch), place]))
-        for samples in _batched(mixed, self.batch_size) if self.batch_size else _singly(mixed):
+        read = _ahead(partial(self._read, run), spans, *((READERS, TOGETHER) if self.by_chunk else (1, 1)))
+        batch = self.batch_size or min(SINGLES, self.buffer_rows)
+        size = max(min(self.buffer_rows, int(self.blocks.bounds[-1])), batch)
+        mixed = _shuffled(read, size, batch, np.random.default_rng([self.seed, int(self.epoch), place]))
+        for samples in mixed if self.batch_size else _singly(mixed):
             own = {name: torch.from_numpy(each) if each.ndim else int(each) for name, each in samples.items()}
             yield own if self.labelled else own[str(self.sites[0])]
 
@@ -126,16 +130,16 @@ def _lines(run: Run, at: Names | None, where: str | None, labels: list[str]) -> 
 
 
 def _ahead(
-    read: Callable[[int, int], Samples], spans: Iterable[tuple[int, int]], most: int
+    read: Callable[[int, int], Samples], spans: Iterator[tuple[int, int]], threads: int, together: int
 ) -> Iterator[Samples]:
-    waiting: deque[Future[Samples]] = deque()
-    with ThreadPoolExecutor(READERS) as pool:
-        for span in spans:
-            waiting.append(pool.submit(read, *span))
-            if len(waiting) > most:
-                yield waiting.popleft().result()
+    waiting: deque[Future[list[Samples]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        while some := list(islice(spans, together)):
+            waiting.append(pool.submit(list, starmap(read, some)))
+            if len(waiting) > threads:
+                yield from waiting.popleft().result()
         for each in waiting:
-            yield each.result()
+            yield from each.result()
 
 
 def _count(samples: Samples) -> int:
@@ -146,42 +150,27 @@ def _take(samples: Samples, lines: Any) -> Samples:
     return {name: values[lines] for name, values in samples.items()}
 
 
-def _shuffled(blocks: Iterable[Samples], size: int, rng: np.random.Generator) -> Iterator[Samples]:
-    """Once the buffer is full, each sample that comes takes the place of a random one, which leaves."""
+def _shuffled(
+    blocks: Iterable[Samples], size: int, batch: int, rng: np.random.Generator
+) -> Iterator[Samples]:
+    """Whenever the buffer is full, a random batch leaves it, and the next samples take those places."""
     buffer: Samples = {}
-    filled = 0
+    free = np.arange(size)
     for block in blocks:
         buffer = buffer or {
             name: np.empty((size, *each.shape[1:]), each.dtype) for name, each in block.items()
         }
-        while count := min(_count(block), size - filled or size):
-            if filled < size:
-                slots, filled = slice(filled, filled + count), filled + count
-            else:
-                slots = rng.choice(size, count, replace=False)
-                yield _take(buffer, slots)
+        while count := _count(block):
+            if not len(free):
+                free = rng.choice(size, batch, replace=False)
+                yield _take(buffer, free)
+            slots, free = free[:count], free[count:]
             for name, values in block.items():
-                buffer[name][slots] = values[:count]
-            block = _take(block, slice(count, None))
-    for slots in np.array_split(rng.permutation(filled), 16) if filled else ():
-        yield _take(buffer, slots)
-
-
-def _batched(pieces: Iterable[Samples], size: int) -> Iterator[Samples]:
-    def joined() -> Samples:
-        return {name: np.concatenate([each[name] for each in held]) for name in held[0]}
-
-    held: list[Samples] = []
-    room = size
-    for piece in pieces:
-        while _count(piece) >= room:
-            held.append(_take(piece, slice(room)))
-            yield joined()
-            piece, held, room = _take(piece, slice(room, None)), [], size
-        held.append(piece)
-        room -= _count(piece)
-    if room < size:
-        yield joined()
+                buffer[name][slots] = values[: len(slots)]
+            block = _take(block, slice(len(slots), None))
+    left = rng.permutation(np.setdiff1d(np.arange(size), free))
+    for start in range(0, len(left), batch):
+        yield _take(buffer, left[start : start + batch])
 
 
 def _singly(pieces: Iterable[Samples]) -> Iterator[Samples]:

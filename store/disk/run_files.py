@@ -14,12 +14,14 @@ from ...schemas.sites import stored_sites
 from ...system.errors import DamageError, StoreError
 from .folder import Folder
 from .layout import OMITTED, SHARDS, TAILS, file_path, readout_path
-from .shards import BadShard, ShardShape, read_rows, read_whole, shard_name
+from .shards import BadShard, Chunks, ShardShape, read_whole, shard_name
 
 T = TypeVar("T")
 MIN_RANGED_BYTES = 2**22
 MAX_RANGES = 16
 """A smaller remote shard, or more of its chunks, and it is downloaded whole: the Hub limits requests."""
+KNOWN_SHARDS = 4096
+"""So many are remembered, since finding and checking a shard's index takes longer than reading a chunk."""
 
 
 class RunFiles:
@@ -29,6 +31,7 @@ class RunFiles:
         omitted = folder.sealed(OMITTED) if folder.path(OMITTED).exists() else {}
         self.layers = [layer for layer in manifest.settings.layers if layer not in omitted.get("layers", [])]
         self.has_readout = not omitted.get("readout") or folder.top.path(readout_path(manifest)).exists()
+        self._known: dict[str, tuple[Path, Chunks]] = {}
 
     def files(self, layers: list[int] | None = None, readout: bool | None = None) -> dict[str, str]:
         """The checksum of each file for some layers, by its path in the store; by default those of this copy."""
@@ -86,7 +89,8 @@ class RunFiles:
 
     def _read_local(self, name: str, shape: ShardShape, rows: np.ndarray) -> np.ndarray:
         size, tail = self._listed(self._tails, name)
-        with self.folder.path(name).open("rb") as file:
+        path, chunks = self._known.get(name) or (self.folder.path(name), None)
+        with path.open("rb") as file:
 
             def read(start: int, length: int) -> bytes:
                 file.seek(start)
@@ -94,16 +98,19 @@ class RunFiles:
 
             if os.fstat(file.fileno()).st_size != size:
                 raise BadShard
-            return read_rows(read, shape, rows, size, tail)
+            if not chunks:
+                chunks = Chunks(read, shape, size, tail)
+                if len(self._known) < KNOWN_SHARDS:
+                    self._known[name] = path, chunks
+            return chunks.rows(read, rows)
 
     def _read_remote(self, name: str, shape: ShardShape, rows: np.ndarray) -> np.ndarray:
         assert self.folder.fetch_span
         size, tail = self._listed(self._tails, name)
         few = len(np.unique(rows // shape.chunk_rows)) <= min(MAX_RANGES, shape.n_chunks / 4)
         if few and size >= MIN_RANGED_BYTES and not self.folder.path(name).exists():
-            return read_rows(
-                partial(self.folder.fetch_span, self.folder.prefix + name), shape, rows, size, tail
-            )
+            read = partial(self.folder.fetch_span, self.folder.prefix + name)
+            return Chunks(read, shape, size, tail).rows(read, rows)
         self.folder.checked(name, self._listed(self._shards, name))
         return self._read_local(name, shape, rows)
 

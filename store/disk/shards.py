@@ -174,44 +174,58 @@ def finish_shards(shards: Sequence[ShardWriter]) -> list[Sealed]:
     return sealed
 
 
-def read_rows(read: ReadSpan, shape: ShardShape, rows: np.ndarray, size: int, tail: str | None) -> np.ndarray:
-    """Some rows of a shard of `size` bytes, in float32. Only their chunks are read.
+class Chunks:
+    """Where the chunks of a shard of `size` bytes are, from its end.
 
-    The shard's end is checked against `tail`, and each chunk against that end. Without a `tail`, the whole
+    That end is checked against `tail`, and each chunk against that end. Without a `tail`, the whole
     shard must have been checked.
     """
-    out = np.empty((len(rows), shape.array.shape[1]), np.float32)
-    chunks, within = np.divmod(rows, shape.chunk_rows)
-    count, values = shape.n_chunks, np.empty((shape.chunk_rows, out.shape[1]), HELD_AS[shape.array.dtype])
-    index_size = 16 * count + 4
-    tail_size = index_size + 8 * count if tail else index_size
-    try:
+
+    def __init__(self, read: ReadSpan, shape: ShardShape, size: int, tail: str | None) -> None:
+        index_size = 16 * shape.n_chunks + 4
+        tail_size = index_size + 8 * shape.n_chunks if tail else index_size
         if tail_size > size:
             raise BadShard
         end = read(size - tail_size, tail_size)
         if tail and digest(end) != tail:
             raise BadShard
-        index = np.frombuffer(end[-index_size:-4], "<u8").reshape(count, 2)
-        checksums = np.frombuffer(end[:-index_size], "<u8")
+        self.shape, self.size = shape, size
+        self.index = np.frombuffer(end[-index_size:-4], "<u8").reshape(-1, 2)
+        self.checksums = np.frombuffer(end[:-index_size], "<u8") if tail else None
+
+    def rows(self, read: ReadSpan, rows: np.ndarray) -> np.ndarray:
+        """Some of the shard's rows, in float32. Only their chunks are read."""
+        chunks, within = np.divmod(rows, self.shape.chunk_rows)
+        room = np.empty((self.shape.chunk_rows, self.shape.array.shape[1]), HELD_AS[self.shape.array.dtype])
+        if len(rows) and (chunks == chunks[0]).all():
+            return as_float32(self._chunk(read, chunks[0], room)[within])
+        out = np.empty((len(rows), room.shape[1]), np.float32)
         order = np.argsort(chunks, kind="stable")
         distinct, firsts = np.unique(chunks[order], return_index=True)
         for chunk, here in zip(distinct, np.split(order, firsts[1:]), strict=False):
-            start, length = map(int, index[chunk])
-            if start + length > size:
+            out[here] = as_float32(self._chunk(read, chunk, room)[within[here]])
+        return out
+
+    def _chunk(self, read: ReadSpan, number: int, room: np.ndarray) -> np.ndarray:
+        try:
+            start, length = self.index[number].tolist()
+            if start + length > self.size:
                 raise BadShard
             data = read(start, length)
-            if tail and xxhash.xxh3_64_intdigest(data) != int(checksums[chunk]):
+            if self.checksums is not None and xxhash.xxh3_64_intdigest(data) != int(self.checksums[number]):
                 raise BadShard
-            out[here] = as_float32(_decode(data, shape.array.codec, values)[within[here]])
-    except (ValueError, IndexError, RuntimeError):
-        raise BadShard from None
-    return out
+            return _decode(data, self.shape.array.codec, room)
+        except (ValueError, IndexError, RuntimeError):
+            raise BadShard from None
 
 
 def read_whole(shard: bytes, shape: ShardShape, rows: np.ndarray) -> np.ndarray:
     """Some rows of a shard that has been read and checked whole."""
-    view = memoryview(shard)
-    return read_rows(lambda start, size: view[start : start + size], shape, rows, len(shard), None)
+
+    def read(start: int, size: int) -> memoryview:
+        return memoryview(shard)[start : start + size]
+
+    return Chunks(read, shape, len(shard), None).rows(read, rows)
 
 
 def _decode(data: bytes | memoryview, codec: str, room: np.ndarray) -> np.ndarray:
