@@ -8,12 +8,14 @@ from pathlib import Path
 import duckdb
 
 from ..system.atomic import replacing
-from .database import FRUGAL, ODD_PATH, Piece, connect, quote_name, quote_text, union
+from .database import ODD_PATH, Piece, connect, quote_name, quote_text, union
 
 Keys = Mapping[str, Sequence[str]]
 """For each table, a checksum of each of its pieces."""
 Pieces = Callable[[str, Collection[str]], Sequence[Piece]]
 """A table's pieces, without those that have some keys."""
+FIRST_TRY = "set memory_limit = '384MB'; set threads = 2"
+"""DuckDB takes what it is allowed. This is enough, but for a great many long prompts."""
 
 
 def write_database(path: Path, keys: Keys, pieces: Pieces, held: Keys) -> None:
@@ -21,11 +23,18 @@ def write_database(path: Path, keys: Keys, pieces: Pieces, held: Keys) -> None:
 
     If that file has the pieces `held`, a copy of it is brought up to date, and only what is new is read.
     """
+    try:
+        _write(path, keys, pieces, held, FIRST_TRY)
+    except duckdb.OutOfMemoryException:
+        _write(path, keys, pieces, held, "set threads = 2")
+
+
+def _write(path: Path, keys: Keys, pieces: Pieces, held: Keys, settings: str) -> None:
     with replacing(path) as scratch, connect({}) as connection, tempfile.TemporaryDirectory() as folder:
         target = Path(folder, path.name) if ODD_PATH.search(scratch.as_posix()) else scratch
         if held:
             shutil.copyfile(path, target)
-        connection.execute(FRUGAL)
+        connection.execute(settings)
         connection.execute(f"attach {quote_text(str(target))} as copied (storage_version 'v1.0.0')")
         connection.begin()
         for table in held.keys() - keys.keys():

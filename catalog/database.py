@@ -20,8 +20,6 @@ Piece = Path | pa.Table
 Tables = Mapping[str, Sequence[Piece]]
 ODD_PATH = re.compile(r"[][*?\\]")
 """DuckDB takes these for a pattern, an option or a separator, so it is not given such a path."""
-FRUGAL = "set memory_limit = '256MB'; set threads = 2"
-"""For midstream's own work on whole tables. What does not fit goes through temporary files."""
 
 
 def quote_name(name: str) -> str:

@@ -4,13 +4,16 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ..catalog.database import FRUGAL, mentioned, quote_name, quote_text, source
+from ..catalog.database import mentioned, quote_name, quote_text, source
 from ..catalog.query import lines_where, named_in
 from .labels.added import KEYS
 from .labels.expressions import NEXT_TOKEN, lacks_next_token
 from .labels.tables import LabelledRun
 
 FOLLOWING = "lead(token) over (partition by example_id order by position)"
+
+FRUGAL = "set memory_limit = '256MB'; set threads = 2"
+"""What does not fit goes through temporary files."""
 
 
 def stored_tokens(

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 
+import duckdb
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from midstream.analyze import probe
 from midstream.analyze.probes import sweep
+from midstream.catalog import copying
 from midstream.schemas import InputError
 from midstream.store import ActivationDataset, blocks, open_store
 from midstream.store.labels import tables
@@ -95,6 +97,14 @@ def test_chosen_lines_let_go_of_the_pieces_that_they_came_from(tmp_path):
     before = pa.total_allocated_bytes()
     chosen = tables.gather(tables._pieces(tmp_path / "tokens.parquet", 1000), lines[::500, ["example_id"]])
     assert chosen.equals(lines[::500].drop("run")) and pa.total_allocated_bytes() - before < 100_000
+
+
+def test_a_catalog_that_needs_more_memory_than_usual_is_written(store, monkeypatch):
+    monkeypatch.setattr(copying, "FIRST_TRY", "set memory_limit = '1MB'")
+    run = open_store(store).run()
+    run.add_labels(sql="a * 2 as twice")
+    with duckdb.connect(store / "catalog.duckdb", read_only=True) as catalog:
+        assert catalog.sql("select sum(twice) from examples").fetchone() == (2 * run.examples["a"].sum(),)
 
 
 def test_slices_that_make_their_draws_again_get_the_same_p_values(store, monkeypatch):
