@@ -25,7 +25,7 @@ def write_database(path: Path, keys: Keys, pieces: Pieces, held: Keys) -> None:
     """
     try:
         _write(path, keys, pieces, held, FIRST_TRY)
-    except duckdb.OutOfMemoryException:
+    except (duckdb.OutOfMemoryException, duckdb.IOException):  # the second, if it runs out while closing
         _write(path, keys, pieces, held, "set threads = 2")
 
 

@@ -190,11 +190,10 @@ def _among(lines: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
 def gather(pieces: Iterable[pl.DataFrame], keys: pl.DataFrame | None) -> pl.DataFrame:
     """The lines of some pieces that have these keys, which begin with `example_id`; or with None, all."""
     found, count = [], 0
-    keys = None if keys is None else keys.sort("example_id")
     for piece in pieces:
         if keys is not None:
-            ids, own = keys["example_id"], piece["example_id"]
-            near = keys[ids.search_sorted(own.min(), "left") : ids.search_sorted(own.max(), "right")]
+            own = piece["example_id"]
+            near = keys.filter(pl.col("example_id").is_between(own.min(), own.max()))
             # The chosen texts are copied, since they would keep all of their piece in memory.
             piece = _among(piece, near).with_columns(pl.col(pl.String) + "")
         if piece.height or not found:
