@@ -67,7 +67,7 @@ class Encoder:
         wanted = bool(self.own_start) and not templated if self.bos is None else self.bos
         return start if wanted else [], 0
 
-    def tokenise(self, examples: Sequence[Example]) -> list[Encoding | None]:
+    def tokenise(self, examples: Sequence[Example]) -> Sequence[Encoding | None]:
         """On all cores. If any prompt is at fault there are none, and `encode` finds out which."""
         try:
             return self.tokenizer.encode_batch([each.prompt for each in examples], add_special_tokens=False)

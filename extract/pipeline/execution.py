@@ -162,7 +162,7 @@ def _gives_stored_rows(job: Job, adapter: Adapter, manifest: Manifest) -> bool:
     for part, shard in RunWriter(job.root, manifest).whole_shards(array):
         shape = ShardShape.of(manifest, array)
         for rank in plan.ranks(manifest.layout, part):
-            index, rows = plan.order[rank], plan.rows(rank)
+            index, rows = int(plan.order[rank]), plan.rows(rank)
             here = np.flatnonzero(rows // shape.part_rows == part)
             if len(here) and check.wants(sequence := corpus.sequence(index)):
                 check.add(StoredRows(sequence, here, read_whole(shard, shape, rows[here] % shape.part_rows)))

@@ -104,7 +104,7 @@ def test_a_catalog_that_needs_more_memory_than_usual_is_written(store, monkeypat
     run = open_store(store).run()
     run.add_labels(sql="a * 2 as twice")
     with duckdb.connect(store / "catalog.duckdb", read_only=True) as catalog:
-        assert catalog.sql("select sum(twice) from examples").fetchone() == (2 * run.examples["a"].sum(),)
+        assert catalog.sql("select sum(twice) from examples").fetchall() == [(2 * run.examples["a"].sum(),)]
 
 
 def test_slices_that_make_their_draws_again_get_the_same_p_values(store, monkeypatch):
