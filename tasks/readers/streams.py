@@ -21,16 +21,18 @@ STREAM_BATCH = 4096
 def read_dataset(name: str, config: str | None, reading: Reading) -> Records:
     import datasets
 
+    # By its bare name, a folder such as `text` or `csv` would be taken for one of the library's readers.
+    whole = str(Path(name).resolve()) if Path(name).is_dir() else name
     try:
         if any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json")):
             loaded: Any = datasets.load_from_disk(name)
-        elif Path(name).is_dir() and glob.escape(whole := str(Path(name).resolve())) != whole:
+        elif Path(name).is_dir() and glob.escape(whole) != whole:
             raise InputError(
                 f"The library datasets takes the [, * or ? in {whole} for a pattern. Rename the folder, or give one "
                 "of its files with --prompts."
             )
         else:
-            loaded = datasets.load_dataset(name, config, streaming=True)
+            loaded = datasets.load_dataset(whole, config, streaming=True)
         return read_loaded(loaded, reading)
     except MidstreamError:
         raise

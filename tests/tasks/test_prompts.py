@@ -243,3 +243,12 @@ def test_any_mark_or_template_works_or_gives_a_clear_error(text):
         template = Template(text)
         prompt, spans = template.fill(dict.fromkeys(template.fields, "X"))
         assert {prompt[start:end] for each in spans.values() for start, end in each} == {"X"}
+
+
+@pytest.mark.parametrize("name", ["text", "csv"])
+def test_a_folder_that_is_named_like_a_format_is_that_folder(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).mkdir()
+    pl.DataFrame({"text": ["mine"]}).write_parquet(tmp_path / name / "train.parquet")
+    (tmp_path / "train.csv").write_text("text\nanother\n")
+    assert Prompts(dataset=name).cell(0, "text") == "mine"
