@@ -91,5 +91,5 @@ def _open_models(options: Options) -> list["LoadedModel"]:
             found.append(model)
         else:
             model.require(None, None, options.tokenizer, options.revision)
-            found.append(model.untrained(seed, options.dtype, options.device))
+            found.append(model.untrained(seed, options.dtype, options.device, options.device_map))
     return found

@@ -21,6 +21,14 @@ class ModelError(MidstreamError):
     """A model cannot be loaded, is not supported, or fails a self-check."""
 
 
+class OutOfMemory(ModelError):
+    """The model, or the least work on it, does not fit. That says nothing about the model, so it is never a finding."""
+
+
+class Diverged(ModelError):
+    """Training has gone astray."""
+
+
 class StoreError(MidstreamError):
     """A store cannot be opened or written as asked."""
 

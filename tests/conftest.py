@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def no_copy_of_the_catalog(request, monkeypatch):
     """Rebuilding catalog.duckdb after each result is a sixth of these tests' time, and none of them reads it."""
-    quiet = request.path.parent.name in ("analyze", "intervene", "extract", "studies")
+    quiet = request.path.parent.name in ("analyze", "intervene", "extract", "studies", "devices")
     if (quiet and request.path.stem != "test_results") or request.path.stem in (
         "test_calibration",
         "test_labels",

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ...system.errors import ModelError
+from ...system.errors import OutOfMemory
 from ...system.terminal import say
 from ..model.adapters import Adapter
 from ..model.devices import free_bytes, is_out_of_memory
@@ -14,10 +14,6 @@ from ..model.tree_masks import BLOCK, MOST_KEYS
 T = TypeVar("T")
 MASKED_COST = 3
 """On a GPU, roughly what attention under a dense mask costs, against as many sums in a matrix product."""
-
-
-class OutOfMemory(ModelError):
-    """One prompt does not fit."""
 
 
 class Sizes(NamedTuple):
@@ -33,9 +29,10 @@ class Sizes(NamedTuple):
 
 
 def fitting_tokens(adapter: Adapter, further_bytes: int = 0) -> int:
-    """What half of the free memory holds, as a power of two so that it seldom varies."""
+    """What half of the fullest device's free memory holds, as a power of two so that it seldom varies."""
     cache_and_block = adapter.width * (2 * len(adapter.blocks) * adapter.dtype.itemsize + 32 * 4)
-    return 2 ** int(np.log2(max(free_bytes(adapter.device) / 2 / (cache_and_block + further_bytes), 64)))
+    free = min(map(free_bytes, adapter.devices))
+    return 2 ** int(np.log2(max(free / 2 / (cache_and_block + further_bytes), 64)))
 
 
 def default_batch_tokens(adapter: Adapter) -> int:
@@ -47,11 +44,20 @@ def default_batch_tokens(adapter: Adapter) -> int:
 
 
 class Batcher:
-    """A batch has up to `tokens` slots, beyond any start that its prompts share, and at least one prompt."""
+    """A batch has up to `tokens` slots, beyond any start that its prompts share, and at least one prompt.
+
+    When one prompt does not fit, `make_room` may free some memory, and says whether it has.
+    """
 
     def __init__(
-        self, adapter: Adapter, packs: bool, tokens: int | None = None, most_packed: int | None = None
+        self,
+        adapter: Adapter,
+        packs: bool,
+        tokens: int | None = None,
+        most_packed: int | None = None,
+        make_room: Callable[[], bool] = lambda: False,
     ) -> None:
+        self.make_room = make_room
         self.packs, self.tokens = packs, tokens or default_batch_tokens(adapter)
         self.most_packed = most_packed or np.inf
         self.on_cpu, self.width = adapter.device.type == "cpu", max(adapter.width, 256)
@@ -78,13 +84,14 @@ class Batcher:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            if count == 1:
+            if count > 1:
+                self.tokens = max(min(self.tokens, slots) // 2, 1)
+                say(f"Out of memory: halving batches to {self.tokens:,} tokens.")
+            elif not self.make_room():
                 raise OutOfMemory(
                     f"Out of memory on one prompt of {sizes.lengths[done]:,} tokens. Finished work is kept. Try "
                     "--device cpu; or to extract, a smaller --dtype, --no-predict or --device-map auto."
                 )
-            self.tokens = max(min(self.tokens, slots) // 2, 1)
-            say(f"Out of memory: halving batches to {self.tokens:,} tokens.")
             if restart:
                 restart()
                 results, done = [], 0

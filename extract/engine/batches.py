@@ -13,7 +13,7 @@ from ..model.adapters import Adapter
 from ..model.devices import runs_ahead, to_device
 from ..model.families import sliding_window
 from ..model.tree_masks import additive_mask
-from .caches import add_layers, new_cache, no_cache, rearrange
+from .caches import add_layers, new_cache, no_cache, rearrange, taking
 
 
 class Step(NamedTuple):
@@ -102,6 +102,11 @@ class Batch(ABC):
     @abstractmethod
     def _next_step(self, indices: list[int]) -> Step: ...
 
+    def _unmasked(self, inputs_bt: np.ndarray, slots: np.ndarray) -> Step:
+        """Given a mask, or no cache, transformers reads the device to learn whether it needs a mask."""
+        waits = self.cache is None and runs_ahead(self.adapter.device)
+        return Step(inputs_bt, {"cache": no_cache() if waits else self.cache}, slots)
+
     def _on_device(self, values: np.ndarray) -> Tensor:
         return to_device(values, self.adapter.device)
 
@@ -126,8 +131,7 @@ class PlainBatch(Batch):
         self._in_cache: list[int] | None = None
 
     def borrow_layers(self, cache: Any, sources: np.ndarray, n_layers: int) -> None:
-        lines = torch.from_numpy(sources[:: self.length] // self.length)
-        add_layers(self.cache, cache, n_layers, lambda states: states[lines])
+        add_layers(self.cache, cache, n_layers, taking(sources[:: self.length] // self.length))
 
     def _first_step(self) -> Step:
         return self._whole(range(len(self.sequences)))
@@ -136,8 +140,7 @@ class PlainBatch(Batch):
         inputs = _padded([self.sequences[i] for i in indices], 0)
         slots = _padded([self.slots[i] for i in indices], -1).ravel()
         if self.adapter.layouts[0].packs and runs_ahead(self.adapter.device):
-            # Given a mask, or no cache, transformers reads the device to learn whether it needs a mask.
-            return Step(inputs, {"cache": no_cache() if self.cache is None else self.cache}, slots)
+            return self._unmasked(inputs, slots)
         ones = torch.ones(inputs.shape, dtype=torch.long, device=self.adapter.device)
         return Step(inputs, {"attention_mask": ones, "cache": self.cache}, slots)
 
@@ -148,11 +151,10 @@ class PlainBatch(Batch):
         lengths = np.array([len(self.sequences[i]) for i in indices])
         if self._in_cache is None:
             columns = np.maximum(np.arange(self.length) - (self.length - lengths[:, None] + 1), 0)
-            lines, columns = torch.tensor(indices)[:, None], torch.from_numpy(columns)
-            rearrange(self.cache, lambda states: states[lines, :, columns].transpose(1, 2))
+            take = taking(np.array(indices)[:, None], slice(None), columns)
+            rearrange(self.cache, lambda states: take(states).transpose(1, 2))
         elif indices != self._in_cache:
-            lines = torch.tensor([self._in_cache.index(i) for i in indices])
-            rearrange(self.cache, lambda states: states[lines])
+            rearrange(self.cache, taking(np.array([self._in_cache.index(i) for i in indices])))
         self._in_cache, self.length = indices, self.length + 1
         options = {
             "attention_mask": self._on_device(
@@ -194,14 +196,13 @@ class TreeBatch(Batch):
         return super().extend(indices, tokens)
 
     def borrow_layers(self, cache: Any, sources: np.ndarray, n_layers: int) -> None:
-        columns = torch.from_numpy(sources)
-        add_layers(self.cache, cache, n_layers, lambda states: states[:, :, columns])
+        add_layers(self.cache, cache, n_layers, taking(slice(None), slice(None), sources))
 
     def side_by_side(self) -> PlainBatch:
         """After its first call: the same sequences and cache, where each new token attends to one line only."""
         plain = PlainBatch(self.adapter, self.sequences, self.forks, self.owners, cached=True)
-        columns, plain.cache = torch.from_numpy(_padded(self.slots, 0)), self.cache
-        rearrange(plain.cache, lambda states: states[0][:, columns].transpose(0, 1))
+        take, plain.cache = taking(slice(None), _padded(self.slots, 0)), self.cache
+        rearrange(plain.cache, lambda states: take(states[0]).transpose(0, 1))
         return plain
 
     def forked(self) -> np.ndarray:
@@ -221,7 +222,7 @@ class TreeBatch(Batch):
     def _first_step(self) -> Step:
         slots = np.arange(self.size)
         if self.positions[-1] == self.size - 1:  # one chain: the model's own causal mask is faster
-            return Step(self.tokens[None], {"cache": self.cache}, slots)
+            return self._unmasked(self.tokens[None], slots)
         return self.some(slots, slots[:0], self.cache)
 
     def _next_step(self, indices: list[int]) -> Step:

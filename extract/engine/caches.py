@@ -3,7 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
+
+from ..model.devices import to_device
 
 
 def new_cache() -> Any:
@@ -17,6 +21,20 @@ def no_cache() -> Any:
     cache = new_cache()
     cache.update = lambda keys, values, *args, **kwargs: (keys, values)
     return cache
+
+
+def taking(*index: np.ndarray | slice) -> Callable[[Tensor], Tensor]:
+    """A function that indexes a layer's keys or values. The index is sent to each device once."""
+    sent: dict[torch.device, tuple[Tensor | slice, ...]] = {}
+
+    def take(states: Tensor) -> Tensor:
+        if (device := states.device) not in sent:
+            sent[device] = tuple(
+                each if isinstance(each, slice) else to_device(each, device) for each in index
+            )
+        return states[sent[device]]
+
+    return take
 
 
 def add_layers(cache: Any, source: Any, n_layers: int, choose: Callable[[Tensor], Tensor]) -> None:

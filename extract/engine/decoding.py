@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...schemas.examples import Verdict
 from ...schemas.vocabulary import decode_after
+from ..model.devices import to_device
 from .edits import SiteEdit
 from .passes import OUTPUT, Engine, Read
 
@@ -102,18 +103,17 @@ class Decoder:
     def logprobs(self) -> Tensor:
         """Those of all the continuations in turn, with their gradients. Call it with gradients enabled."""
         logits, lines = self._logits((), grad=True)
-        tokens = [token for each in self._flat for token in each]
-        chosen = logits.log_softmax(-1)[lines[len(self.prompts) :].tolist(), tokens]
+        chosen = pick(logits.log_softmax(-1), lines[len(self.prompts) :], self._flat)
         return torch.stack([each.sum() for each in chosen.split(list(map(len, self._flat)))])
 
     def score(self, reads: Sequence[Read] = ()) -> Scores:
         """Run the prompts. Any further `reads` have sinks."""
         count, (logits, lines) = len(self.prompts), self._logits(reads, grad=False)
-        sums, leads = score_tokens(logits, torch.from_numpy(lines[count:]), self._flat)
+        sums, leads = score_tokens(logits, lines[count:], self._flat)
         bounds = np.cumsum([0, *map(len, self.continuations)]).tolist()
         spans = [slice(*pair) for pair in itertools.pairwise(bounds)]
         return Scores(
-            logits[torch.from_numpy(lines[:count])],
+            logits[to_device(lines[:count], logits.device)],
             [sums[span] for span in spans],
             [leads[span] for span in spans],
         )
@@ -141,16 +141,29 @@ class Decoder:
         return results
 
 
+def pick(logits: Tensor, lines: np.ndarray, tokens: Continuations) -> Tensor:
+    """For each of the tokens in turn, its logit in its line."""
+    flat = [token for each in tokens for token in each]
+    return logits[to_device(lines, logits.device), to_device(flat, logits.device)]
+
+
+def log_totals(logits: Tensor) -> Tensor:
+    """For each line, what a logit exceeds its log-probability by."""
+    return torch.cat([block.float().logsumexp(-1) for block in logits.split(32)])
+
+
 def score_tokens(
-    logits: Tensor, lines: Tensor, continuations: Continuations
+    logits: Tensor, lines: np.ndarray, continuations: Continuations
 ) -> tuple[list[float], list[bool]]:
     """Each continuation's log-probability, and whether all its tokens lead. `lines` has the logits for each token."""
-    if not continuations:
-        return [], []
     sizes = list(map(len, continuations))
-    chosen = logits[lines, torch.tensor([token for tokens in continuations for token in tokens])].cpu()
-    totals = torch.cat([block.float().logsumexp(-1) for block in logits.split(32)]).cpu()
-    logprobs, leading = chosen.double() - totals.double()[lines], chosen >= logits.amax(-1).cpu()[lines]
+    if not sizes:
+        return [], []
+    of_lines = torch.stack([log_totals(logits), logits.amax(-1).float()])[:, to_device(lines, logits.device)]
+    chosen, totals, tops = (
+        torch.cat([pick(logits, lines, continuations).float()[None], of_lines]).cpu().double()
+    )
+    logprobs, leading = chosen - totals, chosen >= tops
     return [float(each.sum()) for each in logprobs.split(sizes)], [
         bool(each.all()) for each in leading.split(sizes)
     ]

@@ -2,22 +2,25 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, nullcontext
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from ...schemas.sites import Site
 from ...store.disk.identity import OTHER_BEHAVIOUR
 from ...store.disk.journal import Journal
 from ...store.runs import Run
-from ...system.terminal import progress
+from ...system.terminal import progress, say
 from ..model.attention import ungrouped
 from ..model.devices import free_bytes
 from ..model.inner_checks import check_inside, layers_to_check
-from ..model.precision import in_float32
+from ..model.precision import in_float32, spare_for_checks
 from ..model.signatures import require_wide_weights, same_signature
+from ..model.widened import Widened
 from .batcher import Batcher
 from .gradients import site_gradients
 from .run_model import model_of, not_the_runs, prepare_row_check
@@ -31,6 +34,11 @@ from .variants import (
     run_variants,
     sizes_of,
 )
+
+
+def _spare(device: torch.device) -> float:
+    """For a float32 copy of the weights."""
+    return 0.7 * free_bytes(device)
 
 
 class Editor:
@@ -63,22 +71,46 @@ class Editor:
             require_wide_weights(adapter)
             rows = prepare_row_check(self.run, adapter, self.loaded.alterable)
             self.engine = rows.engine
-            widened = stack.enter_context(ExitStack())
-            widened.enter_context(in_float32(adapter, 0.7 * free_bytes(adapter.device)))
+            self._widened = stack.enter_context(ExitStack())
+            self._copied = self._widened.enter_context(
+                in_float32(adapter.model, _spare if self.wide else spare_for_checks)
+            )
             if manifest.signature and not same_signature(adapter, manifest.signature):
                 raise not_the_runs(self.run, self.loaded, OTHER_BEHAVIOUR)
             if problem := rows.problem(self.loaded.alterable):
                 raise not_the_runs(self.run, self.loaded, problem)
             if not self.wide:
-                widened.close()
-            self.batcher = Batcher(
-                adapter, self.engine.abilities.packs, None, self.engine.abilities.most_packed
-            )
+                self._widened.close()
+                self._copied = False
+            abilities = self.engine.abilities
+            self.batcher = Batcher(adapter, abilities.packs, None, abilities.most_packed, self.make_room)
+            # A backward pass takes far more memory, which is no reason for other batches to shrink.
+            self._gradient_batcher = copy(self.batcher)
+            self._gradient_batcher.make_room = partial(self.make_room, gradients=True)
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+    def __exit__(self, *failure: Any) -> None:
+        self._stack.__exit__(*failure)
+
+    @property
+    def converts_weights(self) -> bool:
+        """Whether it does so at each use, for want of room for a float32 copy."""
+        return any(isinstance(weight, Widened) for weight in self.engine.adapter.model.parameters())
+
+    def make_room(self, gradients: bool = False) -> bool:
+        """Trade time for the device's memory, if any way to is left. No result changes."""
+        adapter = self.engine.adapter
+        if self._copied:
+            say("Out of memory: converting the weights to float32 as they are used, in place of a copy.")
+            self._widened.close()
+            self._copied = self._widened.enter_context(in_float32(adapter.model, lambda _: 0))
+            return True
+        if gradients and not self.engine.offloads and adapter.device.type != "cpu":
+            say("Out of memory: keeping activations in the host's memory until the backward pass.")
+            self.engine.offloads = True
+            return True
+        return False
 
     def open_up(self, sites: Collection[Site]) -> None:
         """Check any of these sites that lie inside attention or the MLP, and make them ready to be edited."""
@@ -126,7 +158,7 @@ class Editor:
             return site_gradients(self.engine, variants[span], firsts[span], sites, packed, signs, own)
 
         sizes = sizes_of(variants)
-        return self.batcher.run(sizes._replace(new=sizes.new + sizes.lengths - firsts), compute)
+        return self._gradient_batcher.run(sizes._replace(new=sizes.new + sizes.lengths - firsts), compute)
 
     def outcomes(self, variants: Sequence[Variant], title: str | None) -> list[Outcome]:
         """With no `title`, the caller shows the progress."""

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...schemas.edits import ONWARD, Edit
 from ...schemas.sites import Site
 from ...system.errors import InputError
+from ..model.devices import to_device
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def compile_edit(edit: Edit, prompt: int) -> SiteEdit:
 
 def edited(values_pd: Tensor, edit: Edit) -> Tensor:
     """A site's values at the edit's positions, after the edit."""
-    dimensions = slice(None) if edit.dimensions is None else list(edit.dimensions)
+    dimensions = slice(None) if edit.dimensions is None else to_device(edit.dimensions, values_pd.device)
     old, result = values_pd[:, dimensions], values_pd.clone()
     if edit.operation == "swap":
         result[:, dimensions] = old.flip(0)
@@ -54,7 +54,7 @@ def edited(values_pd: Tensor, edit: Edit) -> Tensor:
     if edit.function:
         result[:, dimensions] = _called(edit.function, old.clone())
         return result
-    given = torch.tensor(edit.values).to(old)[..., dimensions]
+    given = to_device(np.array(edit.values), old.device).to(old.dtype)[..., dimensions]
     if edit.operation == "project":
         unit = given / given.norm(dim=-1, keepdim=True)
         given = old - (old * unit).sum(-1, keepdim=True) * unit

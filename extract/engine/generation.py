@@ -14,6 +14,7 @@ from ...schemas.sampling import Sampling
 from ...schemas.sites import Site
 from ...system.errors import ModelError
 from ..model.adapters import Adapter
+from ..model.devices import to_device
 from .batcher import Batcher, Sizes
 from .batches import Batch, TreeBatch
 from .decoding import Limits, score_tokens
@@ -57,9 +58,12 @@ class Generator:
     """The most that a batch may hold once its texts are finished."""
     advance: Callable[[float], None]
     """Called with the share of a text that each step has done, summed."""
+    make_room: Callable[[], bool] = lambda: False
 
     def __post_init__(self) -> None:
-        self.batcher = Batcher(self.engine.adapter, packs=False, tokens=self.batch_tokens)
+        self.batcher = Batcher(
+            self.engine.adapter, packs=False, tokens=self.batch_tokens, make_room=self.make_room
+        )
 
     def run(self, requests: Sequence[Request], keeper: Keeper | None = None) -> list[list[int]]:
         """Each request's new tokens, with any that ends it. All go in one batch, if memory allows."""
@@ -104,7 +108,11 @@ class Generator:
             self.advance((len(fed) + (len(fed) - len(going)) * (most - len(new[fed[0]]))) / most)
             if fed := fed if keeper else going:  # a last token has activations too
                 logits = step(fed, list(batch.extend(fed, [new[i][-1] for i in fed])[:, None]))
-                logits = logits if fed == going else logits[[fed.index(i) for i in going]]
+                logits = (
+                    logits
+                    if fed == going
+                    else logits[to_device([fed.index(i) for i in going], logits.device)]
+                )
         return new
 
     def _lay_out(self, prompts: list[np.ndarray], edits: list[SiteEdit]) -> Batch:
@@ -153,7 +161,7 @@ def perplexities(
         wanted = np.concatenate([path[-len(new) :] for path, new in zip(batch.slots, own, strict=True)])
         slots, lines = np.unique(wanted, return_inverse=True)
         (logits,) = engine.run(batch, [Read(OUTPUT, slots)])
-        sums, _ = score_tokens(logits, torch.from_numpy(lines), own)
+        sums, _ = score_tokens(logits, lines, own)
         return np.exp(-np.array(sums) / list(map(len, own))).tolist()
 
     return batcher.run(Sizes(lengths, shared, lengths - shared, np.ones_like(lengths)), compute)

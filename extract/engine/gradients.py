@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
+from ..model.devices import to_device
 from .decoding import Decoder
 from .edits import SiteEdit
 from .passes import OUTPUT, Engine, Read
@@ -23,7 +24,7 @@ class _Probe:
 
     def __call__(self, values: Tensor) -> Tensor:
         if self.zeros is None:  # in a plain batch, a prompt's continuations each have a copy of it
-            self.zeros = torch.zeros_like(values, requires_grad=True)
+            self.zeros = values.new_zeros(()).expand_as(values).requires_grad_()
         return (values.detach() if self.cut else values) + self.zeros
 
 
@@ -57,13 +58,17 @@ def site_gradients(
             total = _weighted(engine, variants, edits, packed, firsts, through)
         else:
             asked = ASKED[engine.adapter.kind](engine, variants, edits, packed)
-            total = asked @ torch.tensor([*signs] * len(variants)).to(asked)
+            total = asked @ to_device(np.array([*signs] * len(variants), np.float32), asked.device)
         leaves = {
             key: probe.zeros for key, probe in probes.items() if probe.zeros is not None and key[1] in sites
         }
         slopes = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
-    for (i, site), slope in zip(leaves, slopes, strict=True):
-        found[i][site] = np.pad(slope.float().cpu().numpy(), ((firsts[i], 0), (0, 0)))
+    of_leaves = dict(zip(leaves, slopes, strict=True))
+    for site in sites:  # a site's come to the host together, since each copy is a wait
+        if own := {i: of_leaves[i, site] for i in range(len(variants)) if (i, site) in leaves}:
+            together = torch.cat(list(own.values())).cpu().split(list(map(len, own.values())))
+            for i, slope in zip(own, together, strict=True):
+                found[i][site] = np.pad(slope.numpy(), ((firsts[i], 0), (0, 0)))
     return found
 
 
@@ -80,7 +85,7 @@ def _weighted(
     found, terms = engine.run(batch, [Read(site, slots) for site in weights[0]], edits, grad=True), []
     for site, values in zip(weights[0], found, strict=True):
         own = np.concatenate([each[site][first:] for each, first in zip(weights, firsts, strict=True)])
-        terms.append((values * torch.from_numpy(own).to(values)).sum().cpu())
+        terms.append((values * to_device(own, values.device)).sum().to(engine.adapter.device))
     return torch.stack(terms).sum()
 
 

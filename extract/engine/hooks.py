@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ...schemas.sites import Site
 from ..model.adapters import Adapter
+from ..model.devices import to_device
 from ..model.families import HeadInput, first_tensor
 
 
@@ -142,7 +143,9 @@ class _Tap(threading.local):
         """`k` and `v` are each head's own only while the model is `ungrouped`."""
         if not (visit := self._wanting(site)):
             return None
-        columns = source.columns(site.name, self.hooks.adapter.inner, output.shape[-1]).to(output.device)
+        columns = to_device(
+            source.columns(site.name, self.hooks.adapter.inner, output.shape[-1]), output.device
+        )
         values = visit(site, own := _flat(output)[:, columns])
         return None if values is own else _flat(output).index_copy(1, columns, values).view_as(output)
 

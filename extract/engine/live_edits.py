@@ -19,7 +19,7 @@ from ..model.attention import ungrouped
 from ..model.devices import to_device
 from ..model.families import require_inner_site
 from ..model.inner_checks import check_inside, layers_to_check
-from ..model.precision import SPARE_BYTES, in_float32, replaced
+from ..model.precision import in_float32, replaced
 from ..model.self_checks import SHORT, abilities_of, check_model
 from ..model.surroundings import uncompiled_calls
 from .edits import edited
@@ -87,7 +87,7 @@ def _checked(loaded: LoadedModel, sites: set[Site]) -> tuple[Adapter, bool]:
         exact = abilities_of(check_model(adapter, None, [adapter.fixed_inputs(SHORT)], packing=False)).exact
         for name in names - set(SITES):
             require_inner_site(name, adapter.inner, adapter.family)
-        with in_float32(adapter, SPARE_BYTES):
+        with in_float32(adapter.model):
             check_inside(adapter, names, layers_to_check(adapter, sites))
     return adapter, exact
 

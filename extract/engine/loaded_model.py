@@ -1,6 +1,6 @@
 """A model that stays loaded across calls."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -8,14 +8,15 @@ from typing import Any
 import torch
 import xxhash
 
-from ...system.errors import InputError, ModelError, first_line
+from ...system.errors import InputError, OutOfMemory, first_line
 from ..model.adapters import Adapter
 from ..model.cpu import quick_linears
 from ..model.devices import choose_device, choose_dtype, dtype_name, is_out_of_memory
 from ..model.loading import Source, open_sources
+from ..model.numerics import fixed_numerics
 from ..model.surroundings import no_hub_kernels, uncompiled_calls
 from ..model.survey import survey
-from .batcher import OutOfMemory
+from ..model.untrained import Draw
 from .decoding import Limits
 
 BEING_EDITED = "_midstream_is_editing"
@@ -35,7 +36,8 @@ class LoadedModel:
         device_map: str | None = None,
         random_seed: int | None = None,
     ) -> None:
-        self.source, self.device_map, self.random_seed = source, device_map, random_seed
+        self.source, self.device_map = source, device_map
+        self._draw = None if random_seed is None else Draw(random_seed)
         self._device = choose_device(device)
         self._dtype = choose_dtype(dtype, source.dtype, self._device)
         self.alterable = source.origin == "memory" or source.trust_remote_code
@@ -61,7 +63,7 @@ class LoadedModel:
 
     @cached_property
     def _module(self) -> Any:
-        return self.source.load(self._dtype, self._device, self.device_map, self.random_seed)
+        return self.source.load(self._dtype, self._device, self.device_map, self._draw)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -77,10 +79,27 @@ class LoadedModel:
         ends = [*(ends if isinstance(ends, list) else [ends]), getattr(self.tokenizer, "eos_token_id", None)]
         return Limits({token for token in ends if token is not None}, self.source.shape.context)
 
-    def untrained(self, seed: int, dtype: str | None, device: str | None) -> "LoadedModel":
+    @property
+    def is_spread(self) -> bool:
+        return self.device_map is not None or len(self.source.adapt(self._module).devices) > 1
+
+    def untrained(
+        self, seed: int, dtype: str | None, device: str | None, device_map: str | None
+    ) -> "LoadedModel":
+        """Placed as this one is, unless a place is named."""
+        if not (device or device_map):
+            spread = "_module" in vars(self) and self.is_spread
+            device_map = self.device_map or ("auto" if spread else None)
         return LoadedModel(
-            self.source, dtype or dtype_name(self.dtype), device or str(self.device), None, seed
+            self.source, dtype or dtype_name(self.dtype), device or str(self.device), device_map, seed
         )
+
+    def has_weights(self, digests: Collection[str]) -> bool:
+        """Whether its weights are those of a stored run. An untrained one may be from torch's own kernels."""
+        if self._draw and self.weights_digest() not in digests:
+            self._draw, self._digest = self._draw._replace(portable=False), None
+            del self._module
+        return self.weights_digest() in digests
 
     def require(
         self, dtype: str | None, device: str | None, tokenizer: Any = None, revision: str | None = None
@@ -100,7 +119,7 @@ class LoadedModel:
         """A checksum of the weights as loaded. Names are left out, since versions rename them."""
         weights = list(self._module.parameters())
         if any(weight.is_meta for weight in weights):
-            raise ModelError("Part of the model is offloaded. It must fit in the memory of its devices.")
+            raise OutOfMemory("Part of the model is offloaded. It must fit in the memory of its devices.")
         if self.alterable or not self._digest:
             bits = (
                 weight.detach().contiguous().reshape(-1).view(torch.uint8).cpu().numpy() for weight in weights
@@ -110,7 +129,7 @@ class LoadedModel:
 
     @contextmanager
     def running(self) -> Iterator[Adapter]:
-        """No dropout and no gradients for the weights, with the model left as it was afterwards."""
+        """No dropout, no gradients for the weights, and fixed numerics. Afterwards all is as it was."""
         model, adapter = self._module, self.source.adapt(self._module)  # its modules may have been replaced
         if hasattr(model, BEING_EDITED):
             raise InputError(
@@ -125,7 +144,13 @@ class LoadedModel:
             model.eval()
             for weight in trainable:
                 weight.requires_grad_(False)
-            with torch.no_grad(), uncompiled_calls(), no_hub_kernels(), quick_linears(adapter):
+            with (
+                torch.no_grad(),
+                fixed_numerics(adapter.devices),
+                uncompiled_calls(),
+                no_hub_kernels(),
+                quick_linears(adapter),
+            ):
                 if adapter.watched:
                     survey(adapter)
                 yield adapter

@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from ...schemas.edits import ONWARD
 from ...schemas.sites import Site
-from ...system.errors import ModelError
 from ..model.adapters import Adapter
+from ..model.attention import staying_fused
 from ..model.cpu import quick_halves
 from ..model.devices import to_device
 from ..model.precision import replaced
@@ -52,6 +53,8 @@ class Abilities:
 class Engine:
     def __init__(self, adapter: Adapter, abilities: Abilities) -> None:
         self.adapter, self.abilities, self.hooks = adapter, abilities, Hooks(adapter, abilities.exact)
+        self.offloads = False
+        """Whether the activations that a backward pass will need wait in the host's memory."""
 
     def batch(
         self,
@@ -82,8 +85,6 @@ class Engine:
         or read run once for each distinct prompt. With `grad`, those layers, and in a tree the tokens before
         each edit, are kept with the batch, so that training on it repeats only what an edit can change.
         """
-        if grad and self.adapter.widened_by_block:
-            raise ModelError("Gradients need a float32 copy of the weights, and memory is too short for one.")
         self.adapter.require_editable(edit.site for edit in edits)
         if any(edit.first < batch.forks.get(edit.prompt, ONWARD) for edit in edits):
             raise ValueError("An edit starts before those for which its batch was laid out.")
@@ -97,9 +98,16 @@ class Engine:
         return [visitor.found[index] for index, read in enumerate(reads) if not read.sink]
 
     def _call(self, step: Step, visitor: "_Pass") -> None:
-        inputs = to_device(step.inputs_bt, self.adapter.device)
-        with self.hooks.visiting(visitor), quick_halves(self.adapter), suppress(_Stop):
-            visitor.take_output(self.adapter.forward(inputs, **step.options))
+        adapter, inputs = self.adapter, to_device(step.inputs_bt, self.adapter.device)
+        saving = saved_tensors_hooks(_offload, _fetch) if self.offloads else nullcontext()
+        with (
+            self.hooks.visiting(visitor),
+            quick_halves(adapter),
+            staying_fused(adapter),
+            saving,
+            suppress(_Stop),
+        ):
+            visitor.take_output(adapter.forward(inputs, **step.options))
 
     def _forked_step(self, batch: Batch, reads: Sequence[Read]) -> Step | None:
         """The call for only those slots that an edit can change, if no other is read."""
@@ -147,6 +155,15 @@ class Engine:
             yield
         if batch.cached:
             batch.borrow_layers(cache, sources, layer)
+
+
+def _offload(values: Tensor) -> tuple[Tensor, torch.device]:
+    """Weights need no gradient, and stay where they are. torch's own `save_on_cpu` would copy them too."""
+    return values.detach().cpu() if values.requires_grad else values, values.device
+
+
+def _fetch(saved: tuple[Tensor, torch.device]) -> Tensor:
+    return saved[0].to(saved[1])
 
 
 class _Stop(Exception):

@@ -48,14 +48,14 @@ def model_of(run: Run, model: Any, device: str | None, trust_remote_code: bool) 
             run, _where_model_was(run) if model is None else model, device, trust_remote_code, seed
         )
     else:
-        loaded = model if seed is None else model.untrained(seed, manifest.settings.dtype, device)
+        loaded = model if seed is None else model.untrained(seed, manifest.settings.dtype, device, None)
     if changed := changed_keys(info.config, loaded.source.settings()):
         raise not_the_runs(run, loaded, f"has another {changed[0]} in its config")
     if dtype_name(loaded.dtype) != manifest.settings.dtype:
         raise not_the_runs(
             run, loaded, f"has other weights, in {dtype_name(loaded.dtype)} and not {manifest.settings.dtype}"
         )
-    if loaded.weights_digest() != manifest.settings.weights:
+    if not loaded.has_weights([manifest.settings.weights]):
         raise not_the_runs(run, loaded, "has other weights")
     return loaded
 
@@ -70,7 +70,7 @@ def _load(run: Run, model: Any, device: str | None, trust_remote_code: bool, see
     source = next((source for source in sources if source.name == info.name), sources[0])
     if source.origin == "memory" and seed is None:
         return LoadedModel(source)
-    spread = info.spread and device is None and choose_device(None).type == "cuda"
+    spread = info.spread and device is None and choose_device(None).type not in ("cpu", "mps")
     return LoadedModel(source, run.manifest.settings.dtype, device, "auto" if spread else None, seed)
 
 

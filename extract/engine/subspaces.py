@@ -12,10 +12,9 @@ from torch.nn.functional import cross_entropy, mse_loss
 from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
 from ...system.atomic import digest
-from ...system.errors import ModelError
-from ...system.terminal import progress
+from ...system.errors import Diverged, OutOfMemory
+from ...system.terminal import progress, say
 from ..model.devices import is_out_of_memory, to_device
-from .batcher import OutOfMemory
 from .batches import Batch
 from .editor import Editor
 from .edits import SiteEdit
@@ -42,9 +41,11 @@ class SubspaceTrainer:
     """The lessons stay in fixed batches, each of which keeps the work that no edit changes."""
 
     def __init__(self, editor: Editor, lessons: Sequence[Lesson]) -> None:
-        self.editor, self.lessons, self.batches = editor, lessons, dict[int, Batch]()
+        self.editor, self.lessons, self.batches = editor, lessons, dict[range, Batch]()
         self.starts = np.cumsum([0, *(len(lesson.edited) for lesson in lessons)])
         self.n_batches = -(-len(lessons) // BATCH)
+        self.keeps, self.at_once = True, BATCH
+        """Short of memory, no work is kept, and then a step's gradient is summed over smaller batches."""
 
     def train(
         self,
@@ -102,49 +103,70 @@ class SubspaceTrainer:
             "exp_avg_sq": square,
         }
         for step in some:
-            number = step % self.n_batches
-            lines = slice(
-                self.starts[number * BATCH], self.starts[min((number + 1) * BATCH, len(self.lessons))]
-            )
+            numbers = range(len(self.lessons))[step % self.n_batches * BATCH :][:BATCH]
+            lines = slice(self.starts[numbers.start], self.starts[numbers.stop])
             with torch.enable_grad():
                 bases, gaps = torch.linalg.qr(weights).Q.float(), torch.from_numpy(along[lines])
                 moves = torch.zeros(len(gaps), axes.shape[1])
                 for mark, basis in enumerate(bases):
                     own = torch.from_numpy(marks[lines] == mark)
                     moves[own] = gaps[own] @ basis @ (torch.from_numpy(axes[mark]) @ basis).T
-                try:
-                    loss = self._loss(number, site, moves)
-                    (weights.grad,) = torch.autograd.grad(loss, weights)
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    raise OutOfMemory(
-                        "Out of memory in training. Its steps are kept. Try a later layer or mark, or --device cpu."
-                    ) from None
+                loss, slope = self._loss_and_slope(numbers, site, moves.detach())
+                (weights.grad,) = torch.autograd.grad(moves, weights, slope)
             optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
             optimizer.step()
-            losses.append(loss.item())
+            losses.append(loss)
             if not (np.isfinite(losses[-1]) and weights.square().sum().isfinite()):
                 raise _diverged(site, f"at step {step + 1} its numbers were no longer finite")
         return {"weights": weights.tolist(), "moments": [mean.tolist(), square.tolist()], "losses": losses}
 
-    def _loss(self, number: int, site: Site, moves: Tensor) -> Tensor:
-        engine, lessons = self.editor.engine, self.lessons[number * BATCH : (number + 1) * BATCH]
-        parts = moves.to(engine.adapter.device).split([len(lesson.edited) for lesson in lessons])
+    def _loss_and_slope(self, numbers: range, site: Site, moves: Tensor) -> tuple[float, Tensor]:
+        """The mean loss of some lessons, and its gradient by their moves."""
+        total = sum(len(self.lessons[number].wanted) for number in numbers)
+        while True:
+            pieces = [numbers[start : start + self.at_once] for start in range(0, len(numbers), self.at_once)]
+            parts = moves.split([int(self.starts[each.stop] - self.starts[each.start]) for each in pieces])
+            try:
+                found = [
+                    self._share(each, site, part, total) for each, part in zip(pieces, parts, strict=True)
+                ]
+                return sum(loss for loss, _ in found), torch.cat([slope for _, slope in found])
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._make_room()
+
+    def _make_room(self) -> None:
+        self.batches.clear()
+        if self.keeps:
+            self.keeps = False
+        elif self.at_once > 1:
+            self.at_once //= 2
+            say(f"Out of memory: training on {self.at_once} pairs at a time, with the same steps.")
+        elif not self.editor.make_room(gradients=True):
+            raise OutOfMemory("Out of memory in training on one pair. Its steps are kept. Try --device cpu.")
+
+    def _share(self, numbers: range, site: Site, moves: Tensor, total: int) -> tuple[float, Tensor]:
+        """What some lessons add to a mean over `total` outputs, and its gradient."""
+        engine, lessons = self.editor.engine, self.lessons[numbers.start : numbers.stop]
+        moves = to_device(moves, engine.adapter.device).requires_grad_()
+        parts = moves.split([len(lesson.edited) for lesson in lessons])
         edits = [
             SiteEdit(site, place, lesson.edited, lambda values, part=part: values + part.to(values.device))
             for place, (lesson, part) in enumerate(zip(lessons, parts, strict=True))
         ]
-        if number not in self.batches:
-            self.batches[number] = engine.batch(
-                [each.inputs for each in lessons], edits, packed=engine.abilities.packs
-            )
-        batch = self.batches[number]
+        batch = self.batches.get(numbers) or engine.batch(
+            [each.inputs for each in lessons], edits, packed=engine.abilities.packs
+        )
+        if self.keeps:
+            self.batches[numbers] = batch
         slots = np.concatenate([path[lesson.read] for path, lesson in zip(batch.slots, lessons, strict=True)])
         (outputs,) = engine.run(batch, [Read(OUTPUT, slots)], edits, grad=True)
         wanted = np.concatenate([lesson.wanted for lesson in lessons]).astype(lessons[0].inputs.dtype)
-        return LOSSES[engine.adapter.kind](outputs, to_device(wanted, outputs.device))
+        loss = LOSSES[engine.adapter.kind](outputs, to_device(wanted, outputs.device)) * (len(wanted) / total)
+        (slope,) = torch.autograd.grad(loss, moves)
+        return loss.item(), slope.cpu()
 
 
-def _diverged(site: Site, how: str) -> ModelError:
-    return ModelError(f"Training at {site.name} of layer {site.layer} diverged: {how}. Lower --rate.")
+def _diverged(site: Site, how: str) -> Diverged:
+    return Diverged(f"Training at {site.name} of layer {site.layer} diverged: {how}. Lower --rate.")

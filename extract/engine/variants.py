@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
 from ...system.errors import ModelError
 from .batcher import Sizes
-from .decoding import Continuations, Decoder, Limits
+from .decoding import Continuations, Decoder, Limits, log_totals, pick
 from .edits import SiteEdit, compile_edit
 from .passes import OUTPUT, Engine, Read
 
@@ -96,7 +97,7 @@ def read_variants(
     batch = engine.batch([each.tokens for each in variants], edits := site_edits(variants), packed=packed)
     slots, ends = np.concatenate(batch.slots), np.cumsum(list(map(len, batch.slots)))[:-1]
     found = engine.run(batch, [Read(site, slots) for site in sites], edits)
-    pieces = [np.split(_finite(values).float().cpu().numpy(), ends) for values in found]
+    pieces = [np.split(_finite(values.cpu().float()).numpy(), ends) for values in found]
     return [dict(zip(sites, own, strict=True)) for own in zip(*pieces, strict=True)]
 
 
@@ -125,25 +126,27 @@ def _number_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) 
     batch = engine.batch([each.tokens for each in variants], edits := site_edits(variants), packed=packed)
     slots = [path[list(each.read)] for path, each in zip(batch.slots, variants, strict=True)]
     (outputs,) = engine.run(batch, [Read(OUTPUT, np.concatenate(slots))], edits)
-    return [Outcome(each.tolist()) for each in _finite(outputs)[:, 0].cpu().split(list(map(len, slots)))]
+    return [Outcome(each.tolist()) for each in _finite(outputs.cpu())[:, 0].split(list(map(len, slots)))]
 
 
 def _text_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
     prompts, continuations = [each.tokens for each in variants], [each.continuations for each in variants]
     scores = Decoder(engine, prompts, continuations, site_edits(variants), packed=packed).score()
-    logits = scores.logits.float().cpu()
-    tops, tokens = logits.max(-1)
-    totals = _finite(logits.logsumexp(-1))
+    logits, wanted = scores.logits, [each.read for each in variants]
+    sizes, (tops, tokens) = list(map(len, wanted)), logits.max(-1)
+    values = pick(logits, np.repeat(np.arange(len(sizes)), sizes), wanted).cpu().split(sizes)
+    tops, totals = torch.stack([tops.float(), log_totals(logits)]).cpu()
+    tokens, totals = tokens.cpu(), _finite(totals)
     return [
         Outcome(
-            values=logits[i, list(each.read)].tolist(),
+            values=values[i].tolist(),
             logprobs=scores.logprobs[i],
             greedy=scores.greedy[i],
             top_token=int(tokens[i]),
             top_logit=float(tops[i]),
             top_logprob=float(tops[i] - totals[i]),
         )
-        for i, each in enumerate(variants)
+        for i in range(len(variants))
     ]
 
 

@@ -43,8 +43,6 @@ class Adapter(ABC):
         self.logit_scale: float | None = None
         """What a watched model multiplies its head's output by."""
         self._insides: dict[int, Inside] = {}
-        self.widened_by_block = False
-        """Whether only the block that is running is held in float32."""
 
     @property
     def width(self) -> int:
@@ -73,6 +71,15 @@ class Adapter(ABC):
     @property
     def device(self) -> torch.device:
         return torch.device("cpu") if self.embedding.weight.is_meta else self.embedding.weight.device
+
+    @property
+    def devices(self) -> set[torch.device]:
+        """Several, for a model that is spread."""
+        return {self.device, *(weight.device for weight in self.model.parameters() if not weight.is_meta)}
+
+    @property
+    def has_fp8_weights(self) -> bool:
+        return any(each.is_floating_point() and each.element_size() == 1 for each in self.model.parameters())
 
     @abstractmethod
     def forward(self, inputs_bt: Tensor, **options: Any) -> Tensor:

@@ -1,15 +1,18 @@
-"""Two changes to how a model attends, which alter no result, and last for a `with` block."""
+"""Changes to how a model attends, which alter no result, and last for a `with` block."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
 from ...schemas.units import Inner
 from .adapters import Adapter
+from .devices import fuses_grouped_queries, to_device
 from .families import HeadInput, ungrouped_settings
 
 
@@ -24,6 +27,23 @@ def showing_patterns(adapter: Adapter) -> Iterator[None]:
     with ExitStack() as stack:
         _set(stack, adapter.config, "_attn_implementation", "eager")
         yield
+
+
+class _RepeatedKeys(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not scaled_dot_product_attention or not kwargs.get("enable_gqa") or len(args) < 3:
+            return func(*args, **kwargs)
+        query, *shared = args[:3]
+        repeated = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in shared)
+        return func(query, *repeated, *args[3:], **kwargs | {"enable_gqa": False})
+
+
+def staying_fused(adapter: Adapter) -> AbstractContextManager[Any]:
+    """Where no fused kernel takes grouped queries, torch would hold heads × length² scores. Repeat the keys."""
+    groups = getattr(adapter.config, "num_key_value_heads", None) or adapter.inner.heads
+    fused = groups == adapter.inner.heads or fuses_grouped_queries(adapter.device, adapter.dtype)
+    return nullcontext() if fused else _RepeatedKeys()
 
 
 @contextmanager
@@ -50,4 +70,4 @@ def _for_each_head(
     taken = torch.zeros(width, dtype=torch.long)
     for name in names:
         taken[source.columns(name, inner, width)] = source.columns(name, inner, output.shape[-1])
-    return output[..., taken]
+    return output[..., to_device(taken, output.device)]

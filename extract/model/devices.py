@@ -1,6 +1,8 @@
 """Where a model runs, and in which precision."""
 
 import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import psutil
@@ -9,6 +11,8 @@ import torch
 from ...system.errors import InputError, first_line, require_choice
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+COPY_IN_BACKGROUND = {"cuda"}
+"""The kinds of device that copy to and from pinned memory while the host goes on."""
 
 
 def launch_rank() -> tuple[int, int]:
@@ -26,10 +30,13 @@ def ranks_here() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def choose_device(name: str | None) -> torch.device:
-    """The named device, or else CUDA, then MPS, then the CPU. Under torchrun each rank has its own GPU."""
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    """The named device, or else the best. Under torchrun each rank has its own GPU."""
+    name = best_device() if name is None else name
     if name == "cuda" and torch.cuda.is_available():
         name = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
     try:
@@ -59,15 +66,27 @@ def has_bfloat16(device: torch.device) -> bool:
     return True
 
 
+def fuses_grouped_queries(device: torch.device, dtype: torch.dtype) -> bool:
+    """On a GPU only FlashAttention does, which needs 16 bits and an Ampere card or later."""
+    if device.type == "cpu":
+        return True
+    recent = device.type != "cuda" or (
+        torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+    return recent and dtype != torch.float32
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
+    backend: Any = torch.get_device_module(device)
+    if not hasattr(backend, "mem_get_info"):  # it shares the host's memory
         return psutil.virtual_memory().available
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+    return backend.mem_get_info(device)[0] + cached
 
 
 def runs_ahead(device: torch.device) -> bool:
@@ -75,10 +94,29 @@ def runs_ahead(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """From ordinary memory, a copy to a GPU would wait for all the work that is queued there."""
-    tensor = torch.from_numpy(np.ascontiguousarray(values))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.pin_memory() if device.type in COPY_IN_BACKGROUND else tensor
+
+
+def to_device(values: np.ndarray | torch.Tensor | Sequence[int], device: torch.device) -> torch.Tensor:
+    """From the host. A plain copy, or an index that is left there, would wait for all of a GPU's queued work."""
+    if not isinstance(values, torch.Tensor):
+        values = torch.from_numpy(
+            np.ascontiguousarray(values, None if isinstance(values, np.ndarray) else int)
+        )
+    return pinned(values, device).to(device, non_blocking=device.type in COPY_IN_BACKGROUND)
+
+
+def copy_to_host(source: torch.Tensor, target: torch.Tensor) -> Callable[[], None]:
+    """Begin a copy into `pinned` memory. Any thread can wait for it, by calling what this returns."""
+    if source.device.type not in COPY_IN_BACKGROUND:
+        target.copy_(source)
+        return lambda: None
+    backend: Any = torch.get_device_module(source.device)
+    target.copy_(source, non_blocking=True)
+    copied = backend.Event(blocking=True)
+    copied.record(backend.current_stream(source.device))
+    return copied.synchronize
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -16,7 +16,8 @@ from .adapters import Adapter
 from .attention import ungrouped
 from .devices import is_out_of_memory
 from .readouts import copy_projection
-from .self_checks import SHORT, relative_error
+from .self_checks import SHORT
+from .traces import relative_error
 
 TOLERANCE = 1e-3
 

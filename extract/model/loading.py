@@ -15,11 +15,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 
 from ...schemas.kinds import NUMBERS, TEXT, ModelKind
-from ...system.errors import InputError, MidstreamError, ModelError, first_line
+from ...system.errors import InputError, MidstreamError, ModelError, OutOfMemory, first_line
 from ..toys.model import ToyTransformer, find_toys, load_toy
 from .adapters import Adapter, NumberAdapter, TextAdapter
+from .devices import is_out_of_memory
 from .families import context_length, needs_eager_attention, quantisation, require_supported, uncompiled
 from .surroundings import no_hub_kernels
+from .untrained import Draw, drawing
 
 ADAPTER = "adapter_config.json"
 HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
@@ -71,8 +73,8 @@ class Source(ABC):
     def adapt(self, model: Any) -> Adapter: ...
 
     @abstractmethod
-    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, random_seed: int | None) -> Any:
-        """The model with its weights, or with untrained ones drawn from `random_seed`."""
+    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, draw: Draw | None) -> Any:
+        """The model with its weights, or with untrained ones from a `draw`."""
 
 
 class ToySource(Source):
@@ -92,8 +94,11 @@ class ToySource(Source):
     def adapt(self, model: Any) -> Adapter:
         return NumberAdapter(model)
 
-    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, random_seed: int | None) -> Any:
-        model = self.model if random_seed is None else ToyTransformer(**self.model.shape)
+    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, draw: Draw | None) -> Any:
+        if draw is None:
+            return self.model.to(device, dtype)
+        with drawing(draw):  # a toy seeds itself, so these are the weights from which its training began
+            model = ToyTransformer(**self.model.shape)
         return model.to(device, dtype)
 
 
@@ -127,7 +132,7 @@ class TextSource(Source):
     def adapt(self, model: Any) -> Adapter:
         return TextAdapter(model)
 
-    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, random_seed: int | None) -> Any:
+    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, draw: Draw | None) -> Any:
         import transformers
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -140,10 +145,10 @@ class TextSource(Source):
             options["attn_implementation"] = "eager"
         method, location = quantisation(self.config), self.path or self.name
         with _explaining(f"{self.name}, which is quantised with {method}" if method else self.name):
-            if random_seed is not None:
-                with torch.random.fork_rng(devices=[]):
-                    torch.manual_seed(random_seed)
-                    return auto.from_config(self.config, **options).to(device)
+            if draw:
+                with drawing(draw):
+                    model = auto.from_config(self.config, **options)
+                return _spread(model, device_map) if device_map else model.to(device)
             if method in DEQUANTISED:
                 options["quantization_config"] = getattr(transformers, DEQUANTISED[method])(dequantize=True)
             model, report = auto.from_pretrained(
@@ -171,6 +176,18 @@ class TextSource(Source):
             )  # or it would run as the base model
             peft = import_module("peft").PeftModel
             return _adapted(peft.from_pretrained(model, self.path or self.name, revision=self.revision))
+
+
+def _spread(model: Any, device_map: Any) -> Any:
+    """Loaded again from its own weights, so that transformers places it as it would a checkpoint."""
+    return type(model).from_pretrained(
+        None,
+        config=model.config,
+        state_dict=model.state_dict(),
+        dtype=model.dtype,
+        attn_implementation=model.config._attn_implementation,
+        device_map=device_map,
+    )
 
 
 def open_sources(
@@ -290,6 +307,11 @@ def _explaining(name: str) -> Iterator[None]:
     except MidstreamError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise OutOfMemory(
+                f"Out of memory in loading {name}. Try another --device; or to extract, a smaller --dtype or "
+                "--device-map auto."
+            ) from None
         causes: list[BaseException] = [error]
         while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
             causes.append(cause)

@@ -1,18 +1,19 @@
 """Computing in float32, whatever the weights are kept in."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .adapters import Adapter
+from .devices import free_bytes
+from .widened import Widened
 
-Buffers = dict[tuple[int, torch.Size, torch.device], Tensor]
 SPARE_BYTES = 2e9
-"""The most that a check takes for a float32 copy of the weights."""
+PIECES, LEAST_PIECE, MOST_PIECE = 512, 2**14, 2**22
+"""Weights that are not copied are converted so many values at a time: a 512th of them, within these bounds."""
 
 
 @contextmanager
@@ -28,42 +29,32 @@ def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
             setattr(module, name, own)
 
 
-@contextmanager
-def upcast(weights: Iterable[Tensor], buffers: Buffers | None = None) -> Iterator[None]:
-    """Hold weights in float32 for a while. `buffers` lets the next block reuse the memory."""
-    originals = [(w, w.data) for w in weights if w.is_floating_point() and w.dtype != torch.float32]
-    try:
-        for index, (weight, data) in enumerate(originals):
-            if buffers is None:
-                weight.data = data.float()
-                continue
-            key = index, data.shape, data.device
-            if key not in buffers:
-                buffers[key] = torch.empty_like(data, dtype=torch.float32)
-            weight.data = buffers[key].copy_(data)
-        yield
-    finally:
-        for weight, data in originals:
-            weight.data = data
+def spare_for_checks(device: torch.device) -> float:
+    """A check takes none of a GPU's memory for a copy. On a CPU, a small one saves it time."""
+    return min(SPARE_BYTES, free_bytes(device) / 4) if device.type == "cpu" else 0
 
 
 @contextmanager
-def in_float32(adapter: Adapter, spare_bytes: float) -> Iterator[None]:
-    """Compute in float32. If a copy of the weights would pass `spare_bytes`, one block is held at a time."""
-    weights = list(adapter.model.parameters())
-    buffers: Buffers = {}
+def in_float32(model: nn.Module, spare: Callable[[torch.device], float] = spare_for_checks) -> Iterator[bool]:
+    """Each device holds a float32 copy of its weights, if it has the bytes to `spare`. It gives whether any does.
 
-    def run_block(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with upcast(block.parameters(), buffers):
-            return forward(*args, **kwargs)
-
+    The other devices convert their matrices as they use them, which gives the same numbers and takes longer.
+    """
+    narrow = [each for each in model.parameters() if each.is_floating_point() and each.dtype != torch.float32]
+    counts = Counter[torch.device]()
+    for weight in narrow:
+        counts[weight.device] += weight.numel()
+    copying = {device for device, count in counts.items() if 4 * count <= spare(device)}
+    piece = min(max(counts.total() // PIECES, LEAST_PIECE), MOST_PIECE)
     with ExitStack() as stack:
-        if 4 * sum(weight.numel() for weight in weights if weight.dtype != torch.float32) > spare_bytes:
-            inner = {id(weight) for block in adapter.blocks for weight in block.parameters()}
-            weights = [weight for weight in weights if id(weight) not in inner]
-            for block in adapter.blocks:
-                stack.enter_context(replaced(block, "forward", partial(run_block, block, block.forward)))
-            adapter.widened_by_block = True
-            stack.callback(setattr, adapter, "widened_by_block", False)
-        stack.enter_context(upcast(weights))
-        yield
+        stand_ins: dict[int, Tensor] = {}
+        for weight in narrow:
+            if weight.device in copying or weight.ndim < 2 or type(weight) is not nn.Parameter:
+                stack.callback(setattr, weight, "data", weight.data)
+                weight.data = weight.data.float()
+            else:
+                stand_ins[id(weight)] = Widened(weight.data, piece)
+        for own in (module._parameters for module in model.modules()):
+            stack.callback(own.update, dict(own))
+            own.update({name: stand_ins.get(id(weight), weight) for name, weight in own.items()})  # type: ignore
+        yield bool(copying)

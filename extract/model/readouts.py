@@ -15,7 +15,10 @@ from ...store.projections import PROJECTED, Projection
 from ...store.readout import Readout
 from .adapters import Adapter
 from .families import logit_adjustments
-from .precision import upcast
+from .precision import in_float32
+from .widened import as_stored
+
+ROWS_AT_ONCE = 1024
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
@@ -34,12 +37,14 @@ def copy_projection(adapter: Adapter, site: Site) -> Projection:
     size, device = adapter.inner.width(site.name), next(module.parameters()).device
     plain = isinstance(module, nn.Linear | Conv1D) and module.weight.numel() == size * adapter.width
     if plain and module.weight.is_floating_point():
-        weight = module.weight if isinstance(module, Conv1D) else module.weight.T
+        weight = as_stored(module.weight).cpu()
+        weight = weight if isinstance(module, Conv1D) else weight.T
         bias = torch.zeros(adapter.width) if module.bias is None else module.bias.float()
     else:
-        with upcast(module.parameters()):
+        with in_float32(module):
             bias = module(torch.zeros(1, size, device=device))[0]
-            weight = module(torch.eye(size, device=device)) - bias
+            units = torch.eye(size).split(ROWS_AT_ONCE)
+            weight = torch.cat([(module(each.to(device)) - bias).cpu() for each in units])
     gain, eps = np.ones(adapter.width, np.float32), None
     if norm := inside.norms.get(site.name):
         like = _like_norm(adapter, norm, ("rms",), {}, {"unembedding": gain[None]})
@@ -80,7 +85,7 @@ def _like_norm(
         tensors["norm_bias"] = as_numpy(bias.float())
     gain = np.ones(adapter.width, np.float32) if weight is None else as_numpy(weight.float())
     probe = np.random.default_rng(0).normal(1, 1, (1, 4, adapter.width)).astype(np.float32)
-    with upcast(norm.parameters()):
+    with in_float32(norm):
         expected = as_numpy(
             norm(torch.from_numpy(probe).to(adapter.device if weight is None else weight.device))
         )

@@ -14,7 +14,7 @@ from ...system.terminal import caution
 from ..engine.passes import Engine, Read
 from .adapters import Adapter
 from .readouts import copy_readout
-from .self_checks import abilities_of, check_model
+from .self_checks import IN_FLOAT32, abilities_of, check_model
 from .signatures import users_hooks
 
 TOLERANCE = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05}
@@ -45,7 +45,7 @@ def engine_for(adapter: Adapter, manifest: Manifest, sequence: np.ndarray, alter
 
 
 class RowCheck:
-    """An unedited pass in float32, against the stored rows of the deepest site of `layers`.
+    """An unedited pass, against the stored rows of the deepest site of `layers`.
 
     A few examples are enough, unless the model has other hooks than it had. Those may act on one token or
     position only, so then the examples cover every token and length.
@@ -61,7 +61,10 @@ class RowCheck:
             manifest.signature.hooks if manifest.signature else []
         )
         self.examples: list[StoredRows] = []
-        self._rounded: list[Tensor] = []
+        self._rounded: list[tuple[StoredRows, Tensor]] = []
+        """In a 16-bit run, rows of each example that float32 also computes, and what the run's dtype gives."""
+        self._long: dict[int, Tensor] = {}
+        """And what it gives for the long examples, for which float32 would need twice the run's memory."""
         self._seen: set[float] = set()
         self._longest = 0
 
@@ -79,8 +82,12 @@ class RowCheck:
         self.examples.append(rows)
         self._seen.update(rows.sequence.tolist())
         self._longest = max(self._longest, len(rows.sequence))
-        if self.engine.adapter.dtype != torch.float32:
-            self._rounded.append(self._compute(rows))
+        if self.engine.adapter.dtype == torch.float32:
+            return
+        if rows.positions.max() >= IN_FLOAT32:
+            self._long[len(self.examples) - 1] = self._compute(rows)
+            rows = rows._replace(positions=np.arange(IN_FLOAT32))
+        self._rounded.append((rows, self._compute(rows)))
 
     def problem(self, alterable: bool) -> str | None:
         """Call it while the model computes in float32."""
@@ -97,7 +104,8 @@ class RowCheck:
         return None
 
     def _mismatch(self) -> str | None:
-        found = torch.cat(list(map(self._compute, self.examples)))
+        wide = list(map(self._compute, [rows for rows, _ in self._rounded] or self.examples))
+        found = torch.cat([self._long.get(number, each) for number, each in enumerate(wide)])
         errors = _errors(found, torch.from_numpy(np.concatenate([each.values for each in self.examples])))
         allowed = TOLERANCE[self.manifest.settings.dtype]
         if not self._rounded:
@@ -106,18 +114,18 @@ class RowCheck:
         else:
             # One rounding can send a token to another expert, so the largest error counts only under suspicion.
             summary = torch.max if self.new_hooks else torch.median
-            noise = float(summary(_errors(found, torch.cat(self._rounded))))
+            noise = float(summary(_errors(torch.cat(wide), torch.cat([own for _, own in self._rounded]))))
             error, allowed = float(summary(errors)), min(max(allowed, 4 * noise), 1)
         if error <= allowed:
             return None
         return (
-            f"gives other activations, unedited and in float32, than those stored ({self.site.name} of layer "
+            f"gives other activations, unedited, than those stored ({self.site.name} of layer "
             f"{self.site.layer} is off by {error:.2g} of its length, where rounding explains {allowed:.2g})"
         )
 
     def _compute(self, rows: StoredRows) -> Tensor:
         batch = self.engine.batch([rows.sequence[: rows.positions.max() + 1]])
-        return self.engine.run(batch, [Read(self.site, rows.positions)])[0].float().cpu()
+        return self.engine.run(batch, [Read(self.site, rows.positions)])[0].cpu().float()
 
 
 def _errors(found: Tensor, expected: Tensor) -> Tensor:

@@ -1,99 +1,69 @@
-"""The checks that every run makes on a few of its own prompts, in float32, before the long work."""
+"""The checks that every run makes on a few of its own prompts, before the long work."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...schemas.sites import SITE_KINDS, SITES, STREAM, Site
+from ...schemas.sites import SITE_KINDS, SITES, Site
 from ...store.readout import Readout
 from ...system.errors import ModelError, first_line
-from ..engine.batches import Batch
 from ..engine.edits import SiteEdit
 from ..engine.passes import OUTPUT, Abilities, Engine, Read
 from .adapters import Adapter
-from .devices import is_out_of_memory
+from .devices import dtype_name, is_out_of_memory
 from .families import context_length, quantisation
-from .precision import SPARE_BYTES, in_float32, upcast
+from .precision import in_float32
+from .traces import (
+    Difference,
+    Errors,
+    Trace,
+    batch_trace,
+    checked_positions,
+    checked_slots,
+    difference,
+    join,
+    plain_traces,
+    relative_error,
+    site_errors,
+    trace,
+)
 
-TOLERANCE = dict.fromkeys(("mlp", "readout", "sharing", "halves", "decoding", "skipping"), 1e-3) | {
-    "causal": 1e-2
-}
+TOLERANCE: dict[str, float] = dict.fromkeys(
+    ("mlp", "readout", "sharing", "halves", "decoding", "skipping"), 1e-3
+)
+TOLERANCE |= dict.fromkeys(("causal", "kernel"), 1e-2)
 FURTHER_SLOTS = 512
 """A watched model's trees may be this much larger than its longest prompt."""
 MOST_UNSHARED = 4096
 """A prompt that goes further past the longest shared start is never packed, so no mask grows with its square."""
-IN_EVERY_LAYER, FIRST_LAYERS, NO_DOUBT = 128, 4, 1e-4
-"""So many tokens of a prompt go through every layer. For the rest, see `_at_length`."""
-POSITIONS = 16
+IN_FLOAT32, FIRST_LAYERS, NO_DOUBT = 128, 4, 1e-4
+"""So many tokens of a prompt go through every layer in float32. For the rest, see `_at_length`."""
 SHORT = 12
 """The tokens of a prompt that the checks of `attn_out`, `mlp_out` and the cache use."""
 VOCABULARY_BLOCK = 8192
+FP8_ROUNDING = 2**-4
 
 
-@dataclass
-class Trace:
-    """The stream at every site, and the logits, for some positions of some sequences."""
-
-    streams: dict[Site, Tensor]
-    logits: Tensor
-    depth: int | None = None
-    """How many first layers it has, if not all. Then it has no logits."""
-
-
-def relative_error(found: Tensor, expected: Tensor, scale: Tensor | None = None) -> float:
-    """The largest error of any vector, relative to its length."""
-    lengths = expected.norm(dim=-1) if scale is None else scale
-    error = ((found - expected).norm(dim=-1) / lengths.clamp_min(1e-12)).max()
-    return float(error.nan_to_num(nan=1e30, posinf=1e30))
-
-
-def _positions(length: int) -> np.ndarray:
-    return np.unique(np.linspace(0, length - 1, POSITIONS).round().astype(int))
-
-
-def _trace(
-    engine: Engine, batch: Batch, slots: np.ndarray, names: Sequence[str] = STREAM, depth: int | None = None
-) -> Trace:
-    """With a `depth`, the model stops after so many layers."""
-    sites = [Site(name, layer) for layer in range(depth or len(engine.adapter.blocks)) for name in names]
-    reads = [Read(site, slots) for site in (sites if depth else [*sites, OUTPUT])]
-    found = [each.float().cpu() for each in engine.run(batch, reads)]
-    return Trace(
-        dict(zip(sites, found, strict=False)), torch.zeros(len(slots), 0) if depth else found[-1], depth
-    )
-
-
-def _join(traces: Sequence[Trace], lines: slice = slice(None)) -> Trace:
-    streams = {site: torch.cat([each.streams[site][lines] for each in traces]) for site in traces[0].streams}
-    return Trace(streams, torch.cat([each.logits[lines] for each in traces]), traces[0].depth)
-
-
-def _difference(found: Trace, expected: Trace) -> float:
-    return max(relative_error(found.streams[site], values) for site, values in expected.streams.items())
-
-
-def mlp_error(adapter: Adapter, trace: Trace) -> float:
+def mlp_error(adapter: Adapter, plain: Trace) -> float:
     """How far `resid_mid` plus the MLP path's output is from `resid_post`."""
     errors = []
     for layer, (block, layout) in enumerate(zip(adapter.blocks, adapter.layouts, strict=True)):
-        before, middle, after = (trace.streams[Site(f"resid_{n}", layer)] for n in ("pre", "mid", "post"))
+        before, middle, after = (plain.streams[Site(f"resid_{n}", layer)] for n in ("pre", "mid", "post"))
         read = (before if layout.parallel else middle)[None].to(next(block.parameters()).device)
-        with upcast(block.parameters()):
-            added = layout.mlp_out(block, read)[0].cpu()
+        added = layout.mlp_out(block, read)[0].cpu()
         # Against what the block added, so that a large stream hides nothing; rounding grows with the stream.
         scale = (after - before).norm(dim=-1) + 1e-2 * after.norm(dim=-1)
         errors.append(relative_error(middle + added, after, scale))
     return max(errors)
 
 
-def gap_error(trace: Trace) -> float:
+def gap_error(plain: Trace) -> float:
     """How far any block's input is from the output of the one before, which is stored for both."""
-    inputs = [site for site in trace.streams if site.name == "resid_pre" and site.layer]
-    return max((relative_error(trace.streams[site], trace.streams[site.array]) for site in inputs), default=0)
+    inputs = [site for site in plain.streams if site.name == "resid_pre" and site.layer]
+    return max((relative_error(plain.streams[site], plain.streams[site.array]) for site in inputs), default=0)
 
 
 def rest_error(adapter: Adapter) -> float:
@@ -107,7 +77,7 @@ def rest_error(adapter: Adapter) -> float:
         np.append(inputs[SHORT:-1], inputs[SHORT - 1]),
         np.array([SHORT - 1]),
     )
-    known = _trace(engine, engine.batch([first]), last).streams
+    known = trace(engine, engine.batch([first]), last).streams
     given = [
         site
         for site in known
@@ -139,30 +109,36 @@ def skipping_error(adapter: Adapter) -> float:
     return max(errors)
 
 
-def readout_error(adapter: Adapter, readout: Readout, trace: Trace) -> float:
-    final = readout.normalise(trace.streams[Site("resid_post", len(adapter.blocks) - 1)].numpy())
+def readout_error(adapter: Adapter, readout: Readout, plain: Trace) -> float:
+    final = readout.normalise(plain.streams[Site("resid_post", len(adapter.blocks) - 1)].numpy())
     blocks = [
         slice(start, start + VOCABULARY_BLOCK) for start in range(0, readout.n_tokens, VOCABULARY_BLOCK)
     ]
     logits = np.concatenate([readout.logits(final, block) for block in blocks], axis=1)
-    return relative_error(torch.from_numpy(logits).flatten(), trace.logits.flatten())
+    return relative_error(torch.from_numpy(logits).flatten(), plain.logits.flatten())
 
 
 def sharing_error(
-    adapter: Adapter, sequences: Sequence[np.ndarray], plain: Trace, others: Sequence[np.ndarray] = ()
-) -> float:
-    """The packed tree against plain passes. The first sequence's last token goes through the cache."""
-    engine, positions = Engine(adapter, Abilities()), [_positions(len(sequence)) for sequence in sequences]
+    adapter: Adapter,
+    sequences: Sequence[np.ndarray],
+    plain: Trace,
+    rounding: Errors | None = None,
+    others: Sequence[np.ndarray] = (),
+) -> Difference:
+    """The packed tree against plain passes. In float32, the first sequence's last token also goes through the cache."""
+    engine, count = Engine(adapter, Abilities()), len(others) + len(sequences)
     stem = [sequences[0][:-1]] if len(sequences[0]) > 1 else []
+    extends = bool(stem) and not plain.depth and rounding is None
     # The first sequence goes last, so that its slots are as far as can be from its positions.
-    batch = engine.batch([*others, *sequences[::-1], *stem], packed=True, extendable=True)
-    count = len(others) + len(sequences)
-    wanted = [path[chosen] for path, chosen in zip(batch.slots[count - 1 :: -1], positions, strict=False)]
-    error = _difference(_trace(engine, batch, np.concatenate(wanted), depth=plain.depth), plain)
-    if stem and not plain.depth:
-        (logits,) = engine.run(batch, [Read(OUTPUT, batch.extend([count], [int(sequences[0][-1])]))])
-        error = max(error, relative_error(logits.cpu(), plain.logits[len(positions[0]) - 1][None]))
-    return error
+    batch = engine.batch([*others, *sequences[::-1], *stem], packed=True, extendable=extends)
+    slots = checked_slots(batch.slots[len(others) : count][::-1])
+    found = difference(trace(engine, batch, slots, depth=plain.depth), plain, rounding)
+    if not extends:
+        return found
+    (logits,) = engine.run(batch, [Read(OUTPUT, batch.extend([count], [int(sequences[0][-1])]))])
+    expected = plain.logits[len(checked_positions(len(sequences[0]))) - 1]
+    error = max(found.worst, relative_error(logits.cpu(), expected[None]))
+    return Difference(error, error)
 
 
 def wide_sharing_error(adapter: Adapter, slots: int) -> float:
@@ -174,14 +150,14 @@ def wide_sharing_error(adapter: Adapter, slots: int) -> float:
     inputs = adapter.fixed_inputs(length + 2 * slots)
     sequence, starts = inputs[:length], range(length, 2 * slots, length // 2)
     others = [np.append(sequence[: length // 3], inputs[start : start + length // 2]) for start in starts]
-    return sharing_error(adapter, [sequence], _plain_traces(adapter, [sequence]), others)
+    return sharing_error(adapter, [sequence], plain_traces(adapter, [sequence]), others=others).worst
 
 
 def halves_error(adapter: Adapter, sequence: np.ndarray) -> float:
     """How far the modules' outputs that stand for `attn_out` and `mlp_out` are from what the stream gains."""
     engine, errors = Engine(adapter, Abilities(exact=True)), []
     batch = engine.batch([sequence[:SHORT]])
-    streams = _trace(engine, batch, batch.slots[0], SITES).streams
+    streams = trace(engine, batch, batch.slots[0], SITES).streams
     for site, added in streams.items():
         if pair := SITE_KINDS[site.name].difference:
             after, before = (streams[Site(name, site.layer)] for name in pair)
@@ -204,21 +180,14 @@ def decoding_error(adapter: Adapter, sequence: np.ndarray) -> float:
     return relative_error(*found)
 
 
-def causal_error(adapter: Adapter, sequence: np.ndarray, plain: Trace) -> float:
+def causal_error(
+    adapter: Adapter, sequence: np.ndarray, plain: Trace, rounding: Errors | None = None
+) -> Difference:
     """A row is stored once for all prompts that start alike, which holds only if nothing looks ahead."""
-    early = _positions(len(sequence))
+    engine, early = Engine(adapter, Abilities()), checked_positions(len(sequence))
     early = early[: (len(early) + 1) // 2]
-    prefix = _plain_trace(adapter, sequence[: early[-1] + 1], early, plain.depth)
-    return _difference(prefix, _join([plain], slice(len(early))))
-
-
-def _plain_trace(adapter: Adapter, sequence: np.ndarray, positions: np.ndarray, depth: int | None) -> Trace:
-    engine = Engine(adapter, Abilities())
-    return _trace(engine, engine.batch([sequence]), positions, depth=depth)
-
-
-def _plain_traces(adapter: Adapter, sequences: Sequence[np.ndarray], depth: int | None = None) -> Trace:
-    return _join([_plain_trace(adapter, each, _positions(len(each)), depth) for each in sequences])
+    prefix = trace(engine, engine.batch([sequence[: early[-1] + 1]]), early, depth=plain.depth)
+    return difference(prefix, join([plain], slice(len(early))), rounding)
 
 
 def _check_layout(adapter: Adapter, sequences: Sequence[np.ndarray]) -> tuple[Trace, float]:
@@ -226,22 +195,22 @@ def _check_layout(adapter: Adapter, sequences: Sequence[np.ndarray]) -> tuple[Tr
     if adapter.watched:
         claim = "a layer's output depends on more than the token's resid_mid"
     try:
-        trace = _plain_traces(adapter, sequences)
-        for site, values in trace.streams.items():
+        plain = plain_traces(adapter, sequences)
+        for site, values in plain.streams.items():
             if not values.isfinite().all():
                 raise not_finite(site, "float32")
-        if (gap := gap_error(trace)) > TOLERANCE["mlp"]:
+        if (gap := gap_error(plain)) > TOLERANCE["mlp"]:
             raise _refusal(
                 adapter, f"the stream changes between one layer and the next (relative error {gap:.2g})"
             )
-        error = rest_error(adapter) if adapter.watched else mlp_error(adapter, trace)
+        error = rest_error(adapter) if adapter.watched else mlp_error(adapter, plain)
     except (TypeError, ValueError, RuntimeError, LookupError, AttributeError) as failure:
         if is_out_of_memory(failure):
             raise
         raise _refusal(adapter, f"it does not run with its sites read ({first_line(failure)})") from failure
     if error > TOLERANCE["mlp"]:
         raise _refusal(adapter, f"{claim} (relative error {error:.2g})")
-    return trace, max(error, gap)
+    return plain, max(error, gap)
 
 
 def not_finite(site: Site, dtype: str, where: str = "") -> ModelError:
@@ -275,58 +244,100 @@ def check_model(
     if shared is not None and len(longest) > shared + MOST_UNSHARED:
         errors["most_packed"] = shared + MOST_UNSHARED
         packed = [each[: shared + MOST_UNSHARED] for each in sequences]
-    some = sequences if adapter.watched else [each[:IN_EVERY_LAYER] for each in sequences]
-    with in_float32(adapter, SPARE_BYTES):
-        plain, errors["mlp"] = _check_layout(adapter, some)
+    starts = [each[:IN_FLOAT32] for each in sequences]
+    with in_float32(adapter.model):
+        plain, errors["mlp"] = _check_layout(adapter, starts)
         if readout:
             errors["readout"] = error = readout_error(adapter, readout, plain)
             if error > TOLERANCE["readout"]:
                 raise _refusal(adapter, f"the readout does not give its logits (relative error {error:.2g})")
-
-        errors["causal"] = error = causal_error(adapter, some[0], plain)
-        if len(longest) > len(some[0]):
-            errors["causal"] = error = max(
-                error, _at_length(adapter, partial(_causal_alone, adapter, longest))
-            )
-        if error > TOLERANCE["causal"]:
-            raise _refusal(adapter, f"activations depend on later tokens (relative error {error:.2g})")
-
-        def sharing() -> float:
-            long = partial(_sharing_alone, adapter, packed)
-            if len(packed[0]) < len(some[0]):
-                return long(None)
-            error = sharing_error(adapter, some, plain)
-            return max(error, _at_length(adapter, long)) if len(packed[0]) > len(some[0]) else error
-
+        causal = _require_causal(adapter, causal_error(adapter, starts[0], plain).worst)
         errors["halves"] = _attempt(lambda: halves_error(adapter, longest))
-        errors["sharing"] = _attempt(sharing, may_be_large=True) if packing else None
+        sharing = (
+            _attempt(lambda: sharing_error(adapter, starts, plain).worst, may_be_large=True)
+            if packing
+            else None
+        )
         errors["decoding"] = None
-        if adapter.watched and abilities_of(errors).packs:
-            errors["most_packed"] = slots = len(packed[0]) + FURTHER_SLOTS
-            wide = _attempt(lambda: wide_sharing_error(adapter, slots), may_be_large=True)
-            errors["sharing"] = wide and max(wide, errors["sharing"] or 0)
-        if adapter.watched:
-            errors["skipping"] = _attempt(lambda: skipping_error(adapter))
         if adapter.kind.has_tokenizer:
             errors["decoding"] = _attempt(lambda: decoding_error(adapter, longest))
-    return errors
+        if adapter.watched:
+            errors["skipping"] = _attempt(lambda: skipping_error(adapter))
+
+    own, rounding, errors["kernel"] = _check_kernel(adapter, starts, plain)
+    if rounding and not adapter.has_fp8_weights:
+        errors["rounding"] = max(float(each.median()) for each in rounding.values())
+    if rounding:
+        sharing = _also(sharing, lambda: sharing_error(adapter, starts, own, rounding).typical)
+    if len(longest) > IN_FLOAT32:
+        error = _at_length(adapter, partial(causal_error, adapter, longest), [longest], rounding).typical
+        causal = _require_causal(adapter, max(causal, error))
+        long = partial(sharing_error, adapter, packed)
+        sharing = _also(sharing, lambda: _at_length(adapter, long, packed, rounding).worst)
+    if adapter.watched and abilities_of({"sharing": sharing}).packs:
+        errors["most_packed"] = slots = len(packed[0]) + FURTHER_SLOTS
+        with in_float32(adapter.model):
+            sharing = _also(sharing, lambda: wide_sharing_error(adapter, slots))
+    return errors | {"causal": causal, "sharing": sharing}
 
 
-def _at_length(adapter: Adapter, check: Callable[[int | None], float]) -> float:
-    """A check of a known family's long prompts: in its first layers of every kind, and at any doubt in all."""
+def _require_causal(adapter: Adapter, error: float) -> float:
+    if error > TOLERANCE["causal"]:
+        raise _refusal(adapter, f"activations depend on later tokens (relative error {error:.2g})")
+    return error
+
+
+def _check_kernel(
+    adapter: Adapter, sequences: Sequence[np.ndarray], wide: Trace
+) -> tuple[Trace, Errors | None, float]:
+    """One batch as the run computes it, against the same with attention spelled out.
+
+    It gives the latter's trace; in 16 bits, how far that is from the `wide` one of float32; and the error.
+    """
+    with sdpa_kernel(SDPBackend.MATH):
+        spelled_out = batch_trace(adapter, sequences)
+    rounding = None
+    if adapter.has_fp8_weights:  # in float32 they lose their scales, so that is nothing to measure against
+        rounding = dict.fromkeys(wide.streams, torch.tensor(FP8_ROUNDING))
+    elif adapter.dtype != torch.float32:  # an overflow is left to the writers, who know if its site is stored
+        errors = site_errors(spelled_out, wide)
+        rounding = {site: errors[site] for site, each in spelled_out.streams.items() if each.isfinite().all()}
+    error = difference(batch_trace(adapter, sequences), spelled_out, rounding).typical
+    if error > TOLERANCE["kernel"]:
+        raise ModelError(
+            f"A self-check failed: in {dtype_name(adapter.dtype)} on {adapter.device}, torch's fused attention gives "
+            f"other activations than plain attention (relative error {error:.2g}). Try another --dtype, --device or "
+            "version of torch."
+        )
+    return spelled_out, rounding, error
+
+
+def _at_length(
+    adapter: Adapter,
+    check: Callable[[Trace, Errors | None], Difference],
+    sequences: Sequence[np.ndarray],
+    rounding: Errors | None,
+) -> Difference:
+    """A check of long prompts. It is in the run's own dtype, since float32 would need twice the run's memory.
+
+    A listed family goes through its first layers of every kind. Any doubt is settled in all layers and in
+    float32, if that fits.
+    """
     kinds = list(getattr(adapter.config, "layer_types", None) or [None])
-    depth = max(FIRST_LAYERS, 1 + max(map(kinds.index, kinds)))
-    if depth < len(adapter.blocks) and (error := check(depth)) <= NO_DOUBT:
-        return error
-    return check(None)
+    first = max(FIRST_LAYERS, 1 + max(map(kinds.index, kinds)))
+    depth = first if first < len(adapter.blocks) and not adapter.watched else None
+    found = check(plain_traces(adapter, sequences, depth), rounding)
+    if found.worst <= NO_DOUBT or (depth is None and rounding is None):
+        return found
+    with in_float32(adapter.model):
+        settled = _attempt(lambda: check(plain_traces(adapter, sequences), None).worst, may_be_large=True)
+    return found if settled is None else Difference(*[max(found.typical, settled)] * 2)
 
 
-def _causal_alone(adapter: Adapter, sequence: np.ndarray, depth: int | None) -> float:
-    return causal_error(adapter, sequence, _plain_traces(adapter, [sequence], depth))
-
-
-def _sharing_alone(adapter: Adapter, sequences: Sequence[np.ndarray], depth: int | None) -> float:
-    return sharing_error(adapter, sequences, _plain_traces(adapter, sequences, depth))
+def _also(error: float | None, check: Callable[[], float]) -> float | None:
+    """The larger of a tree's errors, or None if either check could not run."""
+    further = None if error is None else _attempt(check, may_be_large=True)
+    return None if error is None or further is None else max(error, further)
 
 
 def _attempt(check: Callable[[], float], may_be_large: bool = False) -> float | None:

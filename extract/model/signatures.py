@@ -14,7 +14,7 @@ from ...system.errors import ModelError
 from ..engine.edits import SiteEdit
 from ..engine.passes import OUTPUT, Abilities, Engine, Read
 from .adapters import Adapter
-from .precision import SPARE_BYTES, in_float32
+from .precision import in_float32
 
 FIXED_LENGTH = 16
 OWN_LENGTH = 48
@@ -28,7 +28,7 @@ def make_signature(
 ) -> Signature:
     """From some fixed inputs, and from the start of one of the run's own."""
     sequences = [adapter.fixed_inputs(FIXED_LENGTH)[:context], prompt[:OWN_LENGTH]]
-    with in_float32(adapter, SPARE_BYTES):
+    with in_float32(adapter.model):
         values, again = _sketch(adapter, sequences, (1, NUDGE))
     return Signature(
         inputs=[each.tolist() for each in sequences],
@@ -84,9 +84,7 @@ def _summarise(values_nd: Tensor) -> np.ndarray:
 
 def require_wide_weights(adapter: Adapter) -> None:
     """An 8-bit float layer applies its scales only while its weights are 8-bit."""
-    if any(
-        weight.is_floating_point() and weight.element_size() == 1 for weight in adapter.model.parameters()
-    ):
+    if adapter.has_fp8_weights:
         raise ModelError(
             "The model has FP8 weights, which lose their scales in the float32 that edits and heads are "
             "computed in. Name its checkpoint, and midstream loads it dequantised."

@@ -6,7 +6,7 @@ from ...system.errors import ModelError, first_line
 from .adapters import Adapter
 from .devices import is_out_of_memory, to_device
 from .families import first_tensor, logit_adjustments
-from .precision import SPARE_BYTES, in_float32
+from .precision import in_float32
 from .watching import NoLayout, find_layout, state_of, watch
 
 TOKENS = 7
@@ -23,7 +23,7 @@ def survey(adapter: Adapter) -> None:
         raise ModelError(
             f"{refusal} is not supported: its head does not read the stream, which has another width."
         )
-    with in_float32(adapter, SPARE_BYTES):
+    with in_float32(adapter.model):
         try:
             events = watch(adapter.blocks, size, lambda: logits.append(adapter.forward(inputs)))
             state = state_of(adapter.model)

@@ -22,14 +22,14 @@ from ...store.disk.writers import RunWriter, choose_id, format_of
 from ...store.readout import Readout
 from ...system.atomic import SCRATCH, write_sealed
 from ...system.errors import InputError, ModelError, StoreError
-from ...system.terminal import format_bytes, say
+from ...system.terminal import caution, format_bytes, say
 from ..engine.passes import Engine
 from ..model.adapters import Adapter
 from ..model.attention import showing_patterns
 from ..model.devices import launch_rank
 from ..model.families import needs_eager_attention
 from ..model.inner_checks import check_inside
-from ..model.precision import SPARE_BYTES, in_float32
+from ..model.precision import in_float32
 from ..model.readouts import copy_readout
 from ..model.row_check import RowCheck, StoredRows, engine_for
 from ..model.self_checks import abilities_of, check_model
@@ -42,6 +42,8 @@ from .spool import Spool
 from .tables import RunTables
 
 Checks = dict[str, float | None]
+COARSE, RUINED = 0.1, 0.5
+"""How far a 16-bit dtype may move a vector, as a share of its length, before a caution and before a refusal."""
 
 
 def execute(job: Job) -> None:
@@ -50,6 +52,9 @@ def execute(job: Job) -> None:
         vouchers = Vouchers(job.root, job.name, *launch_rank())
     except OSError as error:
         raise _cannot_write(job, error) from None
+    earlier = [each for each in run_manifests(job.root, job.name).values() if each and each.model.random_init]
+    if earlier and job.options.random_init and not job.options.overwrite:
+        job.model.has_weights([each.settings.weights for each in earlier])  # or else it is refused below
     with job.model.running() as adapter:
         if job.inner:  # its projections would be copied without their scales
             require_wide_weights(adapter)
@@ -99,7 +104,7 @@ def _execute(job: Job, adapter: Adapter, vouchers: Vouchers) -> None:
 def _require_same_attention(adapter: Adapter, identity: Identity) -> None:
     """Call it under eager attention, which in transformers 5.23 adds Falcon's ALiBi twice."""
     if identity.signature and not needs_eager_attention(adapter.config):
-        with in_float32(adapter, SPARE_BYTES):
+        with in_float32(adapter.model):
             if not same_signature(adapter, identity.signature):
                 raise ModelError(
                     f"This {adapter.family} model gives other activations when it shows its attention patterns. "
@@ -168,7 +173,7 @@ def _gives_stored_rows(job: Job, adapter: Adapter, manifest: Manifest) -> bool:
                 check.add(StoredRows(sequence, here, read_whole(shard, shape, rows[here] % shape.part_rows)))
         if check.is_full:
             break
-    with in_float32(adapter, SPARE_BYTES):
+    with in_float32(adapter.model):
         return check.problem(alterable) is None
 
 
@@ -211,8 +216,9 @@ def _check(job: Job, adapter: Adapter) -> Checks:
         adapter, copy_readout(adapter), job.corpus.check_sequences(), shared=int(job.plan.shared.max())
     )
     if job.inner:
-        with in_float32(adapter, SPARE_BYTES):
+        with in_float32(adapter.model):
             checks |= check_inside(adapter, {site.name for site in job.arrays}, job.layers)
+    _judge_rounding(job, checks.get("rounding") or 0)
     abilities = abilities_of(checks)
     halves = [name for name in job.sites if SITE_KINDS[name].difference]
     if halves and not abilities.exact:
@@ -228,6 +234,16 @@ def _check(job: Job, adapter: Adapter) -> Checks:
         )
         say(f"Using plain batches, since {reason}. The numbers are the same; it takes longer.")
     return checks
+
+
+def _judge_rounding(job: Job, error: float) -> None:
+    finding = (
+        f"In {job.dtype}, this model's activations are typically up to {error:.0%} off those of float32."
+    )
+    if error > RUINED:
+        raise ModelError(f"{finding} Use --dtype float32.")
+    if error > COARSE:
+        caution(f"{finding} For finer work, use --dtype float32.")
 
 
 def _finish(job: Job, writer: RunWriter, readout: Readout) -> None:

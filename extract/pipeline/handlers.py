@@ -20,6 +20,7 @@ from ...tasks.framing import Frame
 from ..engine.batches import Batch
 from ..engine.decoding import AnswerReader, Decoder, Limits, best_choice
 from ..engine.passes import OUTPUT, Engine, Read
+from ..model.devices import to_device
 from ..model.loading import Source
 from ..options import Options
 from .asked import Asked
@@ -148,7 +149,10 @@ class TextHandler(Handler):
 
         reader = AnswerReader(self.tokenizer, self.task.judge, self.task.max_new_tokens)
         verdicts = decoder.generate(
-            free, logits[free], limits, lambda i, *text: reader.read(lines[i]["answers"], *text)
+            free,
+            logits[to_device(free, logits.device)],
+            limits,
+            lambda i, *text: reader.read(lines[i]["answers"], *text),
         )
         answers: list[Sequence[Any]] = []
         for i in work.predicted:

@@ -47,7 +47,7 @@ def make_manifest(
             parallel=any(layout.parallel for layout in adapter.layouts),
             whole_mlp=all(layout.whole_mlp for layout in adapter.layouts),
             random_init=options.random_init,
-            spread=job.model.device_map is not None,
+            spread=job.model.is_spread,
             config=identity.config,
         ),
         task=TaskInfo(

@@ -13,8 +13,9 @@ from torch.nn.functional import embedding_bag
 from ...schemas.sites import Site
 from ...store.disk.vouchers import Vouchers
 from ...store.disk.writers import RunWriter
+from ...system.errors import OutOfMemory
 from ...system.terminal import progress, say
-from ..engine.batcher import Batcher, OutOfMemory, Sizes
+from ..engine.batcher import Batcher, Sizes
 from ..engine.batches import Batch
 from ..engine.passes import Engine, Read
 from ..model.cpu import Cancelled, count_workers, share_out

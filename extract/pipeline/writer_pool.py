@@ -19,7 +19,7 @@ from torch import Tensor
 from ...schemas.sites import Site
 from ...store.disk.floats import is_finite
 from ...store.disk.writers import PartWriter
-from ..model.devices import own_cores, ranks_here
+from ..model.devices import copy_to_host, own_cores, pinned, ranks_here
 from ..model.readouts import as_numpy
 from ..model.self_checks import not_finite
 
@@ -74,7 +74,7 @@ class WriterPool:
     def take(self) -> Tensor:
         if (buffer := self.free.get()) is not None:
             return buffer
-        return torch.empty(self.size.buffer_bytes, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        return pinned(torch.empty(self.size.buffer_bytes, dtype=torch.uint8), self.device)
 
     def drain(self) -> None:
         """Wait until every part that was handed over is on the disk."""
@@ -185,11 +185,7 @@ class Delivery:
             return
         copied = None
         if pieces and self.staging is not None:
-            on_cuda = self.staging.is_cuda
-            buffer[:used].copy_(self.staging[:used], non_blocking=on_cuda)
-            if on_cuda:
-                copied = torch.cuda.Event(blocking=True)
-                copied.record(torch.cuda.current_stream(self.staging.device))
+            copied = copy_to_host(self.staging[:used], buffer[:used])
         shares: dict[ThreadPoolExecutor, list[_Piece]] = defaultdict(list)
         for piece in pieces:
             writers, turn = self.pool.writers, self.part.part + len(self.lanes)
@@ -201,13 +197,13 @@ class Delivery:
         if not keep:
             _when_all_end(futures, lambda: self.pool.free.put(buffer))
 
-    def _write(self, pieces: list[_Piece], copied: Any) -> None:
+    def _write(self, pieces: list[_Piece], copied: Callable[[], None] | None) -> None:
         for piece in pieces:
             if self.abandoned or any(number < piece.number for number in list(self.errors)):
                 return
             try:
                 if copied:
-                    copied.synchronize()
+                    copied()
                 if not is_finite(values := as_numpy(piece.values)):
                     raise not_finite(piece.site, self.part.run.manifest.settings.dtype, piece.where)
                 self.part.append(f"{piece.group}/{piece.site}", values)

@@ -21,6 +21,7 @@ from ...schemas.sites import parse_numbers
 from ...system.errors import InputError, ModelError, require_at_least, require_choice
 from ...system.terminal import format_seconds, progress, say
 from ..model.devices import choose_device, launch_rank
+from ..model.numerics import fixed_numerics
 from .model import ToyTransformer
 from .trainer import PRESETS, Recipe, Trainer, finished, fit
 
@@ -146,5 +147,9 @@ def _start_worker(parent: int) -> None:
 
 def _train_one(folder: Path, shape: Shape, recipe: Recipe, device: str, counter: Path) -> dict[str, Any]:
     """The length of the file `counter` tells the parent which step has been reached."""
-    with FileLock(folder / ".lock"), counter.open("wb", buffering=0) as file:
+    with (
+        FileLock(folder / ".lock"),
+        counter.open("wb", buffering=0) as file,
+        fixed_numerics([torch.device(device)]),
+    ):
         return fit(folder, shape, recipe, device, file.truncate)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from ...system.atomic import digest, read_sealed, write_bytes, write_sealed
 from ...system.errors import DamageError, ModelError
+from ..model.untrained import Draw, drawing
 
 CONFIG, WEIGHTS = "toy.json", "model.safetensors"
 CURE = "Run `midstream train` again to restore it."
@@ -43,8 +44,7 @@ class ToyTransformer(nn.Module):
     def __init__(self, *, depth: int, width: int, context: int = 130, seed: int = 0) -> None:
         super().__init__()
         self.shape = {"depth": depth, "width": width, "context": context, "seed": seed}
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+        with drawing(Draw(seed, portable=False)):
             self.embed = nn.Linear(1, width)
             self.positions = nn.Parameter(0.02 * torch.randn(context, width))
             self.layers = nn.ModuleList(Block(width) for _ in range(depth))

@@ -20,7 +20,7 @@ from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Names, format_numbers, parse_names
 from ...store.runs import Run
-from ...system.errors import InputError, ModelError, require_at_least, require_choice
+from ...system.errors import InputError, ModelError, OutOfMemory, require_at_least, require_choice
 from ...system.terminal import track
 from ...tasks.registry import task_class
 from ..counterfactuals.choices import editable_samples, held_out_half, sites_to_edit, usual_group
@@ -90,7 +90,7 @@ def erase(
             try:
                 editor = stack.enter_context(open_editor()) if controls else None
             except (ModelError, ImportError) as error:
-                if model is not None:
+                if model is not None or isinstance(error, OutOfMemory):
                     raise
                 notes.append(f"What the erasure does to the model is not tested. {error}")
             shuffles = erasing.shuffles(controls if editor else 0)

@@ -235,7 +235,7 @@ def _note_the_model(editor: "Editor", notes: list[str]) -> None:
         config, "no_repeat_ngram_size", None
     ):
         notes.append("The model's own generate would also penalise repetition. That is not done here.")
-    if adapter.widened_by_block:
+    if editor.converts_weights:
         notes.append(
-            "Each block was converted to float32 for each token. The run's own --dtype is much faster."
+            "The weights were converted to float32 for each token. The run's own --dtype is much faster."
         )

@@ -29,7 +29,9 @@ def write(
     adapter, limits, found = editor.engine.adapter, editor.loaded.limits, []
     size = batch_size or default_batch_size(adapter)
     with progress("Generating", len(requests)) as advance, packed_linears(adapter):
-        generator = Generator(editor.engine, limits, sampling, fitting_tokens(adapter), advance)
+        generator = Generator(
+            editor.engine, limits, sampling, fitting_tokens(adapter), advance, editor.make_room
+        )
         for start in range(0, len(requests), size):
             some = requests[start : start + size]
             variants = [Variant(each.tokens, each.edits) for each in some]

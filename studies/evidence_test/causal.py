@@ -15,8 +15,8 @@ from ...intervene.counterfactuals.pairing import Pairing, TooFewCases
 from ...intervene.counterfactuals.scoring import DONORS, MARGIN, OUTCOMES, VALUE, Trial, share_of
 from ...intervene.counterfactuals.value_edits import ValueEdits, random_edits
 from ...intervene.erasure.effects import Erasing
-from ...schemas import ModelError
 from ...schemas.sites import Site
+from ...system.errors import Diverged
 from .inquiry import ALIGNED, DESCRIBES, ERASURE, NOT_SHOWN, PASSES, PATCH, UNTESTED, VALUE_EDIT, line
 from .search import CASES, Search, best
 
@@ -158,7 +158,7 @@ class CausalTest:
         try:
             learner = learning.Learner(editor, index, taught, self.pairing.seed)
             bases = learner.learn(site, min(RANK, max(self.run.width // 2, 1))).bases
-        except ModelError as error:
+        except Diverged as error:
             return line(4, ALIGNED, UNTESTED, detail=str(error))
         trial = learning.interchange(self.run, site, index, self.pairs, bases)
         return self._judge(editor, ALIGNED, place["at"], trial, FEW_CONTROLS)

@@ -19,12 +19,11 @@ from ...intervene.counterfactuals.rules import NoCounterfactual
 from ...intervene.counterfactuals.scoring import SCORING
 from ...intervene.counterfactuals.untrained import stores, untrained_run
 from ...intervene.experiment import Loading, OpenEditor, obtain_with_model
-from ...schemas import InputError, ModelError
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Names, format_numbers, parse_names
 from ...store import Run
-from ...system.errors import require_at_least
+from ...system.errors import InputError, ModelError, OutOfMemory, require_at_least
 from ...system.terminal import caution, hushed
 from ...tasks.registry import task_class
 from .causal import CausalTest, untested
@@ -133,7 +132,7 @@ def evidence(
                 with open_editor() as editor:
                     fourth = test.conclude(editor, searched, swept)
         except (ModelError, ImportError) as error:
-            if model is not None:
+            if model is not None or isinstance(error, OutOfMemory):
                 raise
             fourth, without_model = untested(str(error)), True
         notes.extend(fourth.notes)

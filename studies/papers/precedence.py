@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from ...analyze import lens, probe, umap
 from ...intervene import swap
-from ...schemas import InputError, ModelError
 from ...schemas import options as o
 from ...schemas.options import Flag
+from ...system.errors import InputError, ModelError, OutOfMemory
 from ..reports.report import report as write_report
 from .precedence_heads import order_heads
 
@@ -77,6 +77,8 @@ def study_precedence(
     probe(subject, target="evaluated", at="op1,op2", layers=0, where=bracketed)
     try:
         order_heads(subject, loaded, bracketed, {"sample": sample, "shots": shots, "bos": bos})
+    except OutOfMemory:
+        raise
     except ModelError as error:
         log.warning(f"Leaving out the heads. {error}")
     umap(subject, color="operator_label", at="op1,op2", layers=0, sites="resid_pre,resid_mid", where=where)

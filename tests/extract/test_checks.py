@@ -8,7 +8,7 @@ import torch
 
 from midstream.extract import extract
 from midstream.extract.engine import batches, hooks
-from midstream.extract.model import families, readouts, self_checks
+from midstream.extract.model import families, precision, readouts
 from midstream.extract.model.adapters import TextAdapter
 from midstream.schemas import ModelError
 from support import models
@@ -19,7 +19,7 @@ def test_a_sound_model_records_small_errors(pristine):
 
     errors = open_store(pristine).run().manifest.checks
     assert (
-        set(errors) == {"mlp", "readout", "causal", "sharing", "halves", "decoding"}
+        set(errors) == {"mlp", "readout", "causal", "sharing", "halves", "decoding", "kernel"}
         and max(errors.values()) < 1e-4
     )
 
@@ -76,10 +76,11 @@ def test_a_model_that_looks_ahead_is_refused(tmp_path):
 
 @pytest.mark.parametrize("spare", [0, 1e9])
 def test_bfloat16_is_checked_in_float32_and_left_as_it_was(spare, tmp_path, monkeypatch):
-    monkeypatch.setattr(self_checks, "SPARE_BYTES", spare)
+    monkeypatch.setattr(precision, "SPARE_BYTES", spare)
     model = models.build().to(torch.bfloat16).train()
     before = {name: value.clone() for name, value in model.state_dict().items()}
     run = extract(model, tokenizer=models.tokenizer(), out=tmp_path / "s.zarr", sample=4).run()
+    assert 2**-9 < run.manifest.checks.pop("rounding") < 0.05
     assert max(run.manifest.checks.values()) < 1e-4 and run.manifest.settings.dtype == "bfloat16"
     for name, value in model.state_dict().items():
         assert value.dtype == torch.bfloat16 and torch.equal(value, before[name])

@@ -82,7 +82,7 @@ def test_a_window_that_means_nothing_is_refused(options, words, llama, tmp_path)
 
 @pytest.fixture
 def long_prompts(monkeypatch):
-    for name, value in (("IN_EVERY_LAYER", 6), ("FIRST_LAYERS", 1), ("MOST_UNSHARED", 20)):
+    for name, value in (("IN_FLOAT32", 6), ("FIRST_LAYERS", 1), ("MOST_UNSHARED", 20)):
         monkeypatch.setattr(self_checks, name, value)
 
 
@@ -104,7 +104,7 @@ def test_looking_ahead_only_in_a_long_prompt_is_refused(tmp_path, long_prompts):
 
 
 def test_a_mask_that_is_wrong_only_far_into_a_prompt_is_found(tmp_path, long_prompts, monkeypatch):
-    monkeypatch.setattr(self_checks, "IN_EVERY_LAYER", 2)
+    monkeypatch.setattr(self_checks, "IN_FLOAT32", 2)
     monkeypatch.setattr(batches, "sliding_window", lambda config: None)
     folder = models.save(tmp_path / "model", "gemma2")
     run = extract(folder, out=tmp_path / "s", sample=8, shots=1).run()

@@ -14,9 +14,8 @@ from midstream.extract.engine.decoding import Decoder, Limits
 from midstream.extract.engine.edits import SiteEdit
 from midstream.extract.engine.passes import OUTPUT, Abilities, Engine, Read
 from midstream.extract.model.adapters import TextAdapter
-from midstream.extract.model.precision import in_float32
 from midstream.extract.model.self_checks import abilities_of, check_model
-from midstream.schemas import SITES, ModelError
+from midstream.schemas import SITES
 from midstream.schemas.edits import ONWARD
 from midstream.schemas.sites import Site
 from support import models
@@ -82,13 +81,6 @@ def test_training_repeats_only_what_an_edit_can_change():
         with tokens_computed(model, 1) as below, tokens_computed(model, 2) as above:
             engine.run(batch, reads, edits, grad=True)
     assert below == [] and above == [3]
-
-
-def test_gradients_are_refused_while_blocks_take_turns_in_float32():
-    with engine_of(models.build().bfloat16()) as engine, in_float32(engine.adapter, 0):
-        batch = engine.batch(PROMPTS)
-        with pytest.raises(ModelError, match="float32 copy"):
-            engine.run(batch, [Read(OUTPUT, batch.slots[0])], grad=True)
 
 
 @torch.no_grad()

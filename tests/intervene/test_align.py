@@ -81,7 +81,7 @@ def test_probes_projections_and_steering_keep_to_the_subspace(toy):
 
 def test_killed_training_resumes_to_the_same_subspace(toy, monkeypatch):
     run, model, whole = toy
-    steps, loss = [], subspaces.SubspaceTrainer._loss
+    steps, loss = [], subspaces.SubspaceTrainer._share
 
     def counted(self, *args):
         steps.append(1)
@@ -89,7 +89,7 @@ def test_killed_training_resumes_to_the_same_subspace(toy, monkeypatch):
             raise KeyboardInterrupt
         return loss(self, *args)
 
-    monkeypatch.setattr(subspaces.SubspaceTrainer, "_loss", counted)
+    monkeypatch.setattr(subspaces.SubspaceTrainer, "_share", counted)
     basis, options = whole.basis("resid_post", 0), TOY | dict(rate=0.3, model=model, recompute=True)
     with pytest.raises(KeyboardInterrupt):
         align(run, **options)

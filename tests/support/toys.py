@@ -26,7 +26,7 @@ def previous(stream):
 
 def slope(stream):
     """Least squares on the pairs so far, shrunk a little, so that it improves with context."""
-    at_y = torch.arange(stream.shape[1]) % 2
+    at_y = torch.arange(stream.shape[1], device=stream.device) % 2
     x, y = previous(stream) * at_y, stream[..., 0] * at_y
     return (x * y).cumsum(1) / ((x * x).cumsum(1) + 0.02)
 

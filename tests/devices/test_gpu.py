@@ -1,4 +1,4 @@
-"""What only a GPU can show. The other tests use one too, wherever they load a model from a folder."""
+"""What only a GPU can show. These need no network, and only the libraries that extraction needs."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from midstream.extract import extract, train
 from midstream.extract.pipeline import parts
 from midstream.intervene import run_edits
 from midstream.schemas import Edit
-from support import models
+from support import every_command, models
 from support.files import contents
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -27,6 +27,27 @@ def test_a_gpu_stores_and_edits_as_a_cpu_does(dtype, within, spread, llama, tmp_
     variants = [(example, [edit]) for example in cpu.examples["example_id"][:20]]
     found, expected = run_edits(gpu, variants), run_edits(cpu, variants, device="cpu")
     assert models.error(found.values, expected.values) < within
+
+
+@pytest.mark.parametrize("device_map", [None, "auto"])
+def test_every_command_gives_the_cpus_numbers_though_tf32_is_on(device_map, llama, tmp_path):
+    expected = every_command.results(llama, tmp_path / "cpu", "cpu")
+    torch.set_float32_matmul_precision("high")
+    try:
+        found = every_command.results(llama, tmp_path / "gpu", device_map=device_map)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    every_command.assert_same(found, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_long_prompt_with_grouped_queries_never_has_all_its_scores_held(dtype, tmp_path):
+    length, heads = 8192, 4
+    folder = models.save(tmp_path / "long", hidden_size=256, max_position_embeddings=length)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    extract(folder, prompts=["1" * length], out=tmp_path / "s", dtype=dtype, at="last", predict=False)
+    assert torch.cuda.max_memory_allocated() - before < heads * length**2 * 4 / 2
 
 
 def test_a_repair_on_a_gpu_gives_the_same_bytes(llama, tmp_path):
@@ -77,6 +98,7 @@ def test_without_predictions_the_launching_thread_never_waits_for_the_gpu(llama,
     monkeypatch.setattr(parts.Computation, "_compute_part", forbidding_waits)
     for run, task in (
         ("packed", dict(sample=200, shots=1)),
+        ("chain", dict(prompts=["1 2", "1 2 3", "1 2 3 4"])),
         ("plain", dict(prompts=[f"{n} is" for n in range(10)])),
     ):
         found = extract(llama, out=tmp_path / "s", run=run, at="all,mean", predict=False, **task).run()
