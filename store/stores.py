@@ -115,4 +115,4 @@ def info(store: StoreLike) -> pl.DataFrame:
 def _size(run: Run) -> int:
     """With its readout, which other runs may share."""
     paths = {*run.folder.path().rglob("*"), run.folder.top.path(readout_path(run.manifest))}
-    return sum(path.lstat().st_size for path in paths if path.is_file())
+    return sum(path.stat().st_size for path in paths if path.is_file())

@@ -32,6 +32,14 @@ def require_format(version: object, where: object) -> None:
         )
 
 
+def _is_cached_blob(root: Path, real: Path) -> bool:
+    """In a snapshot in the Hub client's cache, every file is a link to a blob: the repo's, or under Xet the cache's."""
+    if root.parent.name != "snapshots" or not real.is_file():
+        return False
+    repo = root.parents[1]
+    return real.parent == repo / "blobs" or real.parent == repo.parent / "blobs" / real.name[:2]
+
+
 @dataclass(frozen=True)
 class Folder:
     root: Path
@@ -54,9 +62,7 @@ class Folder:
     def path(self, name: str = "") -> Path:
         path = self.root / require_safe(self.prefix + name)
         real = path.resolve()
-        # In a snapshot in the Hub client's cache, every file is a link to a blob.
-        in_hub_cache = self.root.parent.name == "snapshots" and real.parent == self.root.parents[1] / "blobs"
-        if not real.is_relative_to(self.root) and not (in_hub_cache and real.is_file()):
+        if not real.is_relative_to(self.root) and not _is_cached_blob(self.root, real):
             raise StoreError(f"{path} is a link that leads outside the store.")
         return path
 

@@ -22,7 +22,7 @@ from moto.server import ThreadedMotoServer
 from midstream.analyze import apply_probe, lens, probe
 from midstream.extract import extract
 from midstream.schemas import DamageError, InputError, MidstreamError, StoreError
-from midstream.store import open_store, pull, push, verify
+from midstream.store import info, open_store, pull, push, verify
 from midstream.store.remote import push as pushing
 from midstream.store.remote import removal
 from midstream.store.remote.card_header import split_card, write_header
@@ -36,6 +36,8 @@ from support.hub import ATTRIBUTES, LFS, TOKEN, Hub
 
 pytestmark = pytest.mark.slow
 URL = "hf://datasets/me/acts"
+SHARED = "HF_HUB_DISABLE_SHARED_BLOBS"
+"""A client that has this setting keeps Xet's files outside the repo's folder."""
 QUICK = dict(target="intermediate", layers=1, sites="resid_mid")
 
 
@@ -304,12 +306,32 @@ def test_a_link_out_of_a_store_is_not_followed(store, tmp_path):
     assert not list((tmp_path / "outside").iterdir())
 
 
-def test_a_snapshot_in_the_hub_clients_cache_opens(hub, store, tmp_path):
-    push(store, "me/acts")
-    folder = huggingface_hub.HfApi().snapshot_download(
-        "me/acts", repo_type="dataset", cache_dir=tmp_path / "hf"
+@pytest.mark.parametrize("xet", [False, True])
+def test_a_snapshot_in_the_hub_clients_cache_opens(xet, hub, store, tmp_path, monkeypatch):
+    def transfer(incomplete_path, xet_file_data, **_):
+        incomplete_path.write_bytes(hub.blobs[xet_file_data.file_hash])
+
+    push(store, "me/acts", with_readout=True)
+    hub.xet = xet
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", not xet)
+    monkeypatch.setattr("huggingface_hub.file_download.xet_get", transfer)
+    api, cache = huggingface_hub.HfApi(), tmp_path / "hf"
+    folder = Path(api.snapshot_download("me/acts", repo_type="dataset", cache_dir=cache))
+    shard = next(folder.glob("runs/*/*/activations/resid_mid_1/c.0.0"))
+    assert shard.resolve().is_relative_to(cache / "blobs") == (
+        xet and hasattr(huggingface_hub.constants, SHARED)
     )
-    assert np.array_equal(values(folder), values(store))
+    assert np.array_equal(values(folder), values(store)) and set(verify(folder)["status"]) == {"ok"}
+    assert info(folder)["bytes"][0] == pytest.approx(info(store)["bytes"][0], rel=0.05)
+    scores = [probe(open_store(each).run(), **QUICK).table["score"] for each in (folder, store)]
+    assert scores[0].equals(scores[1])
+    assert np.array_equal(values(pull("me/acts", out=tmp_path / "copy")), values(store))
+
+    (cache / "token").write_text("not a blob")
+    shard.unlink()
+    shard.symlink_to(cache / "token")
+    with pytest.raises(StoreError, match="leads outside"):
+        values(folder)
 
 
 @pytest.fixture
@@ -354,20 +376,75 @@ def test_two_pushes_at_once_keep_each_others_runs(place, late, request, store, l
     assert verify(pull(url, out=tmp_path / "copy"))["name"].to_list() == ["llama-arithmetic", "other"]
 
 
-def test_a_service_without_conditional_writes_takes_a_push(s3, store, monkeypatch):
+def intercept(monkeypatch, event, handler):
+    """Have botocore call `handler` at this event, in each client of ours."""
     real = S3Remote.__init__
-
-    def refuse(params, **_):
-        if {"IfMatch", "IfNoneMatch"} & set(params):
-            raise ClientError({"ResponseMetadata": {"HTTPStatusCode": 501}}, "PutObject")
 
     def start(self, *args):
         real(self, *args)
-        self.client.meta.events.register("provide-client-params.s3.PutObject", refuse)
+        self.client.meta.events.register(event, handler)
 
     monkeypatch.setattr(S3Remote, "__init__", start)
+
+
+def refusal(status, code=""):
+    answer = {"ResponseMetadata": {"HTTPStatusCode": status}, "Error": {"Code": code, "Message": "No"}}
+    return ClientError(answer, "PutObject")
+
+
+def test_a_service_without_conditional_writes_takes_a_push(s3, store, monkeypatch):
+    def refuse(params, **_):
+        if {"IfMatch", "IfNoneMatch"} & set(params):
+            raise refusal(501)
+
+    intercept(monkeypatch, "provide-client-params.s3.PutObject", refuse)
     push(store, f"{s3}/s")
     assert np.array_equal(values(f"{s3}/s"), values(store))
+
+
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """A store with a shard of 12 MB, and S3's limits made as small as it allows."""
+    monkeypatch.setattr("midstream.store.remote.s3.IN_ONE_PIECE", 6 * 2**20)
+    monkeypatch.setattr("midstream.store.remote.s3.PIECE", 5 * 2**20)
+    model, out = models.build(hidden_size=512, num_hidden_layers=2), tmp_path / "large"
+    options = dict(sample=1200, layers=1, sites="resid_mid", part_rows=8192, codec="none", predict=False)
+    extract(model, tokenizer=models.tokenizer(), out=out, **options)
+    return out
+
+
+def test_a_shard_too_large_for_one_request_goes_up_in_pieces_with_no_new_checksums(s3, large, monkeypatch):
+    def strict(request, **_):
+        if int(request.headers.get("Content-Length", 0)) > 6 * 2**20:
+            raise refusal(400, "EntityTooLarge")
+        if any("checksum" in name.lower() or "trailer" in name.lower() for name in request.headers):
+            raise refusal(400, "InvalidArgument")
+        pieces.append("partNumber" in request.url)
+
+    pieces, url = [], f"{s3}/s"
+    intercept(monkeypatch, "before-send.s3", strict)
+    assert push(large, url)["sent"].all() and sum(pieces) == 3
+    assert not push(large, url)["sent"].any()
+    assert np.array_equal(
+        *(open_store(each).run().activations("resid_mid", 1).values for each in (url, large))
+    )
+
+
+@pytest.mark.parametrize("operation", ["PutObject", "UploadPart"])
+def test_only_a_refusal_of_access_blames_the_credentials(operation, s3, large, monkeypatch):
+    def refuse(**_):
+        raise refusal(status, code)
+
+    intercept(monkeypatch, f"before-send.s3.{operation}", refuse)
+    for status, code in ((400, "EntityTooLarge"), (403, "AccessDenied"), (400, "ExpiredToken")):  # noqa: B007
+        with pytest.raises(StoreError, match=code) as raised:
+            push(large, f"{s3}/s")
+        assert ("credentials" in str(raised.value)) == (code != "EntityTooLarge")
+
+
+def test_aws_itself_is_sent_its_checksums(s3, monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")  # no request is made
+    assert S3Remote("bucket", "").client.meta.config.request_checksum_calculation == "when_supported"
 
 
 @pytest.mark.parametrize("place", ["hub", "s3"])

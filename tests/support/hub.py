@@ -72,6 +72,8 @@ class Hub(ThreadingHTTPServer):
         self.repos, self.blobs, self.downloaded, self.uploaded = {}, {}, [], []
         self.fault = lambda method, path: None
         """May return a status to answer with, or "drop" to close the connection."""
+        self.xet = False
+        """Whether large files are announced as Xet's. A test then has to stand in for Xet's own transfer."""
         self.now, self.used, self.lock = 0, Counter(), threading.Lock()
         self.limits = {"api": 1000, "resolvers": 5000, "commits": 128}
         self.private_bytes, self.attributes_bytes, self.max_operations = 100e9, 10 * 2**20, 100
@@ -181,6 +183,11 @@ class Handler(BaseHTTPRequestHandler):
         if (data := repo.commits[commit].get(file)) is None:
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         headers = {"ETag": f'"{git_id(data)}"', "X_Repo_Commit": commit}
+        if self.server.xet and is_lfs(file):
+            headers |= {
+                "X_Xet_Hash": hashlib.sha256(data).hexdigest(),
+                "X_Xet_Refresh_Route": self.server.url,
+            }
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             data = data[int(span[1]) : int(span[2] or len(data)) + 1]
         if self.command == "GET":
