@@ -1,4 +1,4 @@
-"""Extraction as a GPU sees it. It downloads nothing, prints each stage as it ends, and stops at five minutes.
+"""The work that is meant for a GPU. It downloads nothing, prints each stage as it ends, and stops at nine minutes.
 
 Each workload is sized from a measured rate, so that it takes about `--seconds`. Without a GPU, `writer` and
 `hollow` run in full, and the others run on a small model, which shows only that they work.
@@ -7,158 +7,23 @@ Each workload is sized from a measured rate, so that it takes about `--seconds`.
 import argparse
 import faulthandler
 import io
-import os
-import shutil
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from timing import ratios, spread
-from tokenizers import Regex, Tokenizer, pre_tokenizers
-from tokenizers.models import WordLevel
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from gpu_bench import LENGTH, THIN, Bench, copy_of
+from timing import ratios
 
-from midstream.extract import extract, load_model
-from midstream.store import Run
+from midstream.extract import load_model
+from midstream.intervene import patch
 from midstream.tasks.arithmetic import Arithmetic
 
-WORDS = 4096
-LENGTH = 128
-BARE_TOKENS = 16_384
-THIN = dict(hidden_size=1024, num_hidden_layers=24, intermediate_size=8, num_attention_heads=1, head_dim=8)
-LLAMA_3B = dict(hidden_size=3072, num_hidden_layers=28, intermediate_size=8192, num_attention_heads=24)
-LLAMA_3B |= dict(num_key_value_heads=8, vocab_size=128_256)
-SMALL = dict(hidden_size=256, num_hidden_layers=4, intermediate_size=704, num_attention_heads=4)
-
-
-def make_tokenizer() -> PreTrainedTokenizerFast:
-    """It has made-up words, and splits an expression as Llama 3 does."""
-    signs = [*"0123456789()a? ", *(f" {sign}" for sign in "+-*/=(")]
-    pieces = [*signs, *(f"w{number} " for number in range(WORDS))]
-    raw = Tokenizer(WordLevel({piece: place for place, piece in enumerate(pieces)}, unk_token="?"))
-    raw.pre_tokenizer = pre_tokenizers.Split(Regex(r"w\d+ |\d| ?[^\s\d]| "), "isolated")
-    return PreTrainedTokenizerFast(tokenizer_object=raw, pad_token="?")
-
-
-class Bench:
-    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
-        self.args, self.out, self.device = args, folder / "store.zarr", torch.device(args.device)
-        self.tokenizer, self.began, self.shape = make_tokenizer(), time.perf_counter(), None
-        self.most_bytes = min(shutil.disk_usage(folder).free / 3, 3e10)
-        self.disk_rate = 2**28 / self.stage("a first durable write", lambda: self.write(2**28))
-
-    def stage(self, name: str, work: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        work()
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        now = time.perf_counter()
-        print(f"[{now - self.began:5.1f} s] {name}: {now - start:.2f} s", flush=True)
-        return now - start
-
-    def use(self, shape: dict[str, int], dtype: torch.dtype) -> None:
-        """Random weights, made on the device: on the host that alone takes minutes."""
-
-        def build() -> None:
-            config = LlamaConfig(**{"vocab_size": len(self.tokenizer), "tie_word_embeddings": True} | shape)
-            with self.device:
-                self.model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-
-        if self.shape is shape:
-            return
-        self.shape, self.model, self.loaded = shape, None, None
-        self.stage("building the model", build)
-        self.loaded = load_model(self.model, tokenizer=self.tokenizer)
-        self.row_bytes = (2 * shape["num_hidden_layers"] + 1) * shape["hidden_size"] * dtype.itemsize
-        self.measure_fixed_cost()
-
-    def measure_fixed_cost(self) -> None:
-        self.extraction("hashing the weights, and a first run", self.texts(2))
-        self.fixed = self.extraction("what any run costs: checks, readout and catalog", self.texts(2))
-
-    def use_language_model(self) -> None:
-        if self.device.type == "cpu":
-            self.use(SMALL, torch.float32)
-        else:
-            self.use(LLAMA_3B, torch.bfloat16)
-
-    def texts(self, count: float) -> list[str]:
-        words = np.random.default_rng(0).integers(WORDS, size=(max(int(count), 2), LENGTH))
-        words[:, 0] = np.arange(len(words)) % WORDS
-        return ["".join(f"w{word} " for word in line) for line in words]
-
-    def write(self, size: int) -> None:
-        """Plain writes of random bytes, forced onto the disk."""
-        block = os.urandom(2**22)
-        with self.out.with_name("plain").open("xb") as file:
-            for _ in range(-(-size // len(block))):
-                file.write(block)
-            file.flush()
-            os.fsync(file.fileno())
-
-    def clear(self) -> None:
-        shutil.rmtree(self.out, ignore_errors=True)
-        self.out.with_name("plain").unlink(missing_ok=True)
-        os.sync()
-
-    def writing(self, size: int) -> float:
-        self.clear()
-        return self.stage(f"plain durable writes of {size / 1e9:.1f} GB", lambda: self.write(size))
-
-    def extraction(self, name: str, prompts: list[str], **options: Any) -> float:
-        def work() -> None:
-            with redirect_stderr(io.StringIO()):
-                self.run: Run = extract(
-                    self.loaded, prompts=prompts, out=self.out, predict=False, **options
-                ).run()
-
-        self.clear()
-        return self.stage(name, work)
-
-    @torch.no_grad()
-    def forward(self, name: str, prompts: list[str]) -> float:
-        """With no unembedding. The prompts are tokenised, and sorted by length, before the clock starts."""
-        ids = sorted(self.tokenizer(prompts)["input_ids"], key=len, reverse=True)
-        size = (BARE_TOKENS if self.device.type == "cuda" else 2048) // len(ids[0])
-        batches = [
-            self.tokenizer.pad({"input_ids": ids[start : start + size]}, return_tensors="pt")["input_ids"]
-            for start in range(0, len(ids), size)
-        ]
-
-        def work() -> None:
-            for batch in batches:
-                self.model.model(batch.to(self.device), use_cache=False)
-
-        return self.stage(name, work)
-
-    def texts_a_second(self) -> float:
-        trial = self.texts(256 if self.device.type == "cuda" else 32)
-        self.forward("warming up", trial)
-        return len(trial) / self.forward("a trial pass", trial)
-
-    def report(self, what: str, theirs: list[float], ours: list[float], target: float) -> None:
-        beyond = [max(each - self.fixed, 1e-9) for each in ours]
-        print(
-            f"{what}: {ratios(theirs, ours)}, for a target of {target}×; {spread(ours, ' s')} against "
-            f"{spread(theirs, ' s')}; {ratios(theirs, beyond)} without what any run costs",
-            flush=True,
-        )
-
-    def require_equal(self, prompt: str) -> None:
-        with torch.no_grad():
-            ids = self.tokenizer(prompt, return_tensors="pt")["input_ids"].to(self.device)
-            expected = (
-                self.model.model(ids, output_hidden_states=True).hidden_states[2][0, -1].float().cpu().numpy()
-            )
-        found = self.run.activations("resid_post", 1, at="last", where="example_id = 0").values[0]
-        if not (error := np.linalg.norm(found - expected) / np.linalg.norm(expected)) < 0.05:
-            raise SystemExit(f"The store differs from plain transformers by {error:.2g}")
+PROMPT, NEW, PAIRS = 16, 64, 20
 
 
 def writer(bench: Bench) -> None:
@@ -196,7 +61,7 @@ def _against_the_disk(bench: Bench, name: str) -> None:
         times["plain"].append(bench.writing(size))
         for codec in bench.args.codecs.split(","):
             times[codec].append(bench.extraction(f"--codec {codec}", prompts, codec=codec))
-            bench.require_equal(prompts[0])
+            bench.require_equal()
     for codec in bench.args.codecs.split(","):
         bench.report(
             f"{name} with --codec {codec}, against plain durable writes", times["plain"], times[codec], 0.7
@@ -209,7 +74,7 @@ def last(bench: Bench) -> None:
     for _ in range(bench.args.repeats):
         bare.append(bench.forward(f"a bare pass over {len(prompts):,} texts", prompts))
         ours.append(bench.extraction("--at last", prompts, at="last"))
-    bench.require_equal(prompts[0])
+    bench.require_equal()
     bench.report("--at last, against a bare forward pass", bare, ours, 0.85)
 
 
@@ -222,7 +87,7 @@ def everything(bench: Bench) -> None:
         bare = bench.forward(f"a bare pass over {len(prompts):,} texts", prompts)
         slower.append(max(bare, bench.writing(len(prompts) * LENGTH * bench.row_bytes)))
         ours.append(bench.extraction("every token and site", prompts))
-    bench.require_equal(prompts[0])
+    bench.require_equal()
     bench.report("every token and site, against the slower of the pass and the disk", slower, ours, 0.7)
 
 
@@ -246,12 +111,110 @@ def arithmetic(bench: Bench) -> None:
             hook.remove()
         kept.clear()
         ours.append(bench.extraction("the arithmetic set", prompts))
-    bench.require_equal(prompts[0])
+    bench.require_equal()
     bench.report("the arithmetic set, against batched hooks that copy to host memory", hooked, ours, 2)
 
 
+def generating(bench: Bench) -> None:
+    bench.use_language_model()
+    size, theirs, ours = 64 if bench.device.type == "cpu" else 256, [], []
+    prompts = bench.texts(size, PROMPT)
+    ids = bench.ids(prompts)
+    plain = partial(bench.model.generate, ids, attention_mask=torch.ones_like(ids), do_sample=False)
+    bench.stage("warming up", partial(plain, max_new_tokens=2))
+    for _ in range(bench.args.repeats):
+        theirs.append(bench.stage(f"model.generate on {size} prompts", partial(plain, max_new_tokens=NEW)))
+        options = dict(generate=NEW, batch_size=size, layers=1, sites="resid_post")
+        ours.append(bench.extraction(f"--generate {NEW}", prompts, **options))
+    if bench.run.manifest.layout.n_tokens != size * (PROMPT + NEW):
+        raise SystemExit("Some texts ended early, so the two have not done the same work")
+    bench.require_equal()
+    bench.report("generating and keeping a site, against model.generate", theirs, ours)
+
+
+def patching(bench: Bench) -> None:
+    """Every head of four layers, at all positions. Both sides compute in float32."""
+    bench.use_language_model()
+    texts, count = bench.texts(2 * PAIRS, PROMPT), len(bench.model.model.layers)
+    prompts = {"prompt": texts, "answer": ["1", "2"] * PAIRS}
+    prompts["clean"] = [number - 1 if number % 2 else None for number in range(2 * PAIRS)]
+    bench.extraction("a run to patch", prompts, answer_column="answer", at="last", layers=0)
+    layers, theirs, ours, found = list(range(0, count, count // 4)), [], [], {}
+    wide = copy_of(bench.model, torch.float32)
+
+    def hooks() -> None:
+        answers = bench.ids(["1", "2"])[:, 0]
+        found["hooks"] = _patch_with_hooks(
+            wide, bench.ids(texts[::2]), bench.ids(texts[1::2]), answers, layers
+        )
+
+    def exact() -> None:
+        options = dict(sites="z", layers=layers, at="all", sample=PAIRS, model=bench.loaded, recompute=True)
+        with redirect_stderr(io.StringIO()):
+            table = patch(bench.run, pairs="clean", **options)["patch_pairs"]
+        found["ours"] = table.sort("layer", "head", "example_id")["change"].to_numpy()
+
+    for _ in range(bench.args.repeats):
+        theirs.append(bench.stage("a hook on one head at a time", hooks))
+        ours.append(bench.stage("patch", exact))
+    if not (gap := np.abs(found["ours"] - found["hooks"]).max() / np.abs(found["hooks"]).max()) < 0.01:
+        raise SystemExit(f"The patches differ from plain hooks' by {gap:.2g} of the largest")
+    print(
+        f"exact patching, against batched hooks: {ratios(theirs, ours)}; they differ by {gap:.1g} of the largest"
+    )
+
+
+@torch.no_grad()
+def _patch_with_hooks(
+    model: Any, clean: torch.Tensor, corrupted: torch.Tensor, answers: torch.Tensor, layers: list[int]
+) -> np.ndarray:
+    """By layer, head and pair, the change in the first answer's lead over the second."""
+
+    def lead(ids: torch.Tensor) -> torch.Tensor:
+        return -model(ids, use_cache=False, logits_to_keep=1).logits[:, -1, answers].diff()[:, 0]
+
+    def put(head: slice, _: Any, args: tuple[torch.Tensor]) -> None:
+        args[0][..., head] = given[-1][..., head]
+
+    base, size, given, changes = lead(corrupted), model.config.head_dim, [], []
+    for projection in (model.model.layers[layer].self_attn.o_proj for layer in layers):
+        with projection.register_forward_pre_hook(lambda _, args: given.append(args[0])):
+            lead(clean)
+        for start in range(0, given[-1].shape[-1], size):
+            with projection.register_forward_pre_hook(partial(put, slice(start, start + size))):
+                changes.append(lead(corrupted) - base)
+    return torch.cat(changes).cpu().numpy()
+
+
+def precision(bench: Bench) -> None:
+    """The same weights in both dtypes. A trained model's errors differ: each run records its own."""
+    bench.use_language_model()
+    narrow = copy_of(bench.model, torch.bfloat16)
+    models = {"bfloat16": narrow, "float32": copy_of(narrow, torch.float32)}
+    prompts = bench.texts(bench.texts_a_second() * bench.args.seconds / 8)
+    times, values = defaultdict(list), {}
+    for dtype, model in models.items():
+        loaded = load_model(model, tokenizer=bench.tokenizer)
+        for _ in range(bench.args.repeats):
+            times[dtype].append(
+                bench.extraction(f"{len(prompts):,} texts in {dtype}", prompts, loaded, at="last")
+            )
+        values[dtype] = np.array(
+            [bench.run.activations("resid_post", n, at="last").values for n in bench.run.layers]
+        )
+    errors = np.linalg.norm(values["bfloat16"] - values["float32"], axis=-1)
+    errors /= np.linalg.norm(values["float32"], axis=-1)
+    print(
+        f"bfloat16, against float32: {ratios(times['float32'], times['bfloat16'])} as fast; its vectors are off by "
+        f"{np.median(errors):.1%} of their length in the median, and by {errors.max():.1%} at most"
+    )
+
+
 if __name__ == "__main__":
-    rows = {each.__name__: each for each in (last, everything, arithmetic, writer, hollow)}
+    rows = {
+        each.__name__: each
+        for each in (last, everything, arithmetic, generating, patching, precision, writer, hollow)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -260,7 +223,7 @@ if __name__ == "__main__":
     parser.add_argument("--codecs", default="lz4,none")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument(
-        "--limit", type=int, default=300, help="seconds until it prints each thread's place and ends"
+        "--limit", type=int, default=540, help="seconds until it prints each thread's place and ends"
     )
     args = parser.parse_args()
     faulthandler.dump_traceback_later(args.limit, exit=True)
