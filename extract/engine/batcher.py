@@ -59,6 +59,7 @@ class Batcher:
     ) -> None:
         self.make_room = make_room
         self.packs, self.tokens = packs, tokens or default_batch_tokens(adapter)
+        self._first_tokens = self.tokens
         self.most_packed = most_packed or np.inf
         self.on_cpu, self.width = adapter.device.type == "cpu", max(adapter.width, 256)
         self.fused = getattr(adapter.config, "_attn_implementation", None) == "sdpa"
@@ -87,7 +88,9 @@ class Batcher:
             if count > 1:
                 self.tokens = max(min(self.tokens, slots) // 2, 1)
                 say(f"Out of memory: halving batches to {self.tokens:,} tokens.")
-            elif not self.make_room():
+            elif self.make_room():
+                self.tokens = self._first_tokens
+            else:
                 raise OutOfMemory(
                     f"Out of memory on one prompt of {sizes.lengths[done]:,} tokens. Finished work is kept. Try "
                     "--device cpu; or to extract, a smaller --dtype, --no-predict or --device-map auto."

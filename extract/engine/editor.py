@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from ...schemas.sites import Site
 from ...store.disk.identity import OTHER_BEHAVIOUR
@@ -16,9 +15,8 @@ from ...store.disk.journal import Journal
 from ...store.runs import Run
 from ...system.terminal import progress, say
 from ..model.attention import ungrouped
-from ..model.devices import free_bytes
 from ..model.inner_checks import check_inside, layers_to_check
-from ..model.precision import in_float32, spare_for_checks
+from ..model.precision import in_float32, spare_for_edits
 from ..model.signatures import require_wide_weights, same_signature
 from ..model.widened import Widened
 from .batcher import Batcher
@@ -34,11 +32,6 @@ from .variants import (
     run_variants,
     sizes_of,
 )
-
-
-def _spare(device: torch.device) -> float:
-    """For a float32 copy of the weights."""
-    return 0.7 * free_bytes(device)
 
 
 class Editor:
@@ -73,7 +66,7 @@ class Editor:
             self.engine = rows.engine
             self._widened = stack.enter_context(ExitStack())
             self._copied = self._widened.enter_context(
-                in_float32(adapter.model, _spare if self.wide else spare_for_checks)
+                in_float32(adapter.model, spare_for_edits if self.wide else None)
             )
             if manifest.signature and not same_signature(adapter, manifest.signature):
                 raise not_the_runs(self.run, self.loaded, OTHER_BEHAVIOUR)

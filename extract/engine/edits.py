@@ -46,7 +46,9 @@ def compile_edit(edit: Edit, prompt: int) -> SiteEdit:
 
 def edited(values_pd: Tensor, edit: Edit) -> Tensor:
     """A site's values at the edit's positions, after the edit."""
-    dimensions = slice(None) if edit.dimensions is None else to_device(edit.dimensions, values_pd.device)
+    dimensions = (
+        slice(None) if edit.dimensions is None else to_device(list(edit.dimensions), values_pd.device)
+    )
     old, result = values_pd[:, dimensions], values_pd.clone()
     if edit.operation == "swap":
         result[:, dimensions] = old.flip(0)

@@ -1,5 +1,6 @@
 """A model that stays loaded across calls."""
 
+import gc
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -99,6 +100,7 @@ class LoadedModel:
         if self._draw and self.weights_digest() not in digests:
             self._draw, self._digest = self._draw._replace(portable=False), None
             del self._module
+            gc.collect()  # a spread model refers to itself
         return self.weights_digest() in digests
 
     def require(
@@ -146,7 +148,7 @@ class LoadedModel:
                 weight.requires_grad_(False)
             with (
                 torch.no_grad(),
-                fixed_numerics(adapter.devices),
+                fixed_numerics(adapter.devices, adapter.convolves),
                 uncompiled_calls(),
                 no_hub_kernels(),
                 quick_linears(adapter),

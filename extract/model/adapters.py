@@ -78,6 +78,10 @@ class Adapter(ABC):
         return {self.device, *(weight.device for weight in self.model.parameters() if not weight.is_meta)}
 
     @property
+    def convolves(self) -> bool:
+        return any(isinstance(each, torch.nn.Conv1d) for each in self.model.modules())
+
+    @property
     def has_fp8_weights(self) -> bool:
         return any(each.is_floating_point() and each.element_size() == 1 for each in self.model.parameters())
 

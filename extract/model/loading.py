@@ -179,15 +179,17 @@ class TextSource(Source):
 
 
 def _spread(model: Any, device_map: Any) -> Any:
-    """Loaded again from its own weights, so that transformers places it as it would a checkpoint."""
-    return type(model).from_pretrained(
-        None,
-        config=model.config,
-        state_dict=model.state_dict(),
-        dtype=model.dtype,
-        attn_implementation=model.config._attn_implementation,
-        device_map=device_map,
-    )
+    """Placed as transformers places a checkpoint."""
+    from accelerate import dispatch_model, infer_auto_device_map
+    from accelerate.utils import get_balanced_memory
+
+    if isinstance(device_map, str):
+        blocks = list(model._no_split_modules or ())
+        memory = get_balanced_memory(
+            model, no_split_module_classes=blocks, low_zero=device_map == "balanced_low_0"
+        )
+        device_map = infer_auto_device_map(model, None if device_map == "sequential" else memory, blocks)
+    return dispatch_model(model, device_map, skip_keys=model._skip_keys_device_placement)
 
 
 def open_sources(

@@ -29,17 +29,33 @@ def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
             setattr(module, name, own)
 
 
-def spare_for_checks(device: torch.device) -> float:
+def spare_for_edits(device: torch.device) -> float:
+    return 0.7 * free_bytes(device)
+
+
+def _spare_for_checks(device: torch.device) -> float:
     """A check takes none of a GPU's memory for a copy. On a CPU, a small one saves it time."""
     return min(SPARE_BYTES, free_bytes(device) / 4) if device.type == "cpu" else 0
 
 
+def users_hooks(model: nn.Module) -> list[str]:
+    """The modules that have hooks, other than those that transformers adds for itself."""
+    return [
+        name
+        for name, module in model.named_modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if not str(getattr(hook, "__module__", "")).startswith("transformers.")
+    ]
+
+
 @contextmanager
-def in_float32(model: nn.Module, spare: Callable[[torch.device], float] = spare_for_checks) -> Iterator[bool]:
+def in_float32(model: nn.Module, spare: Callable[[torch.device], float] | None = None) -> Iterator[bool]:
     """Each device holds a float32 copy of its weights, if it has the bytes to `spare`. It gives whether any does.
 
-    The other devices convert their matrices as they use them, which gives the same numbers and takes longer.
+    The other devices convert their matrices as they use them, which gives the same numbers and takes longer. By
+    default nearly all do, unless the model has a user's hook: a weight that it holds changes only with a copy.
     """
+    spare = spare or (spare_for_edits if users_hooks(model) else _spare_for_checks)
     narrow = [each for each in model.parameters() if each.is_floating_point() and each.dtype != torch.float32]
     counts = Counter[torch.device]()
     for weight in narrow:

@@ -13,9 +13,9 @@ from ...schemas.sites import Site, stored_sites
 from ...system.terminal import caution
 from ..engine.passes import Engine, Read
 from .adapters import Adapter
+from .precision import users_hooks
 from .readouts import copy_readout
 from .self_checks import IN_FLOAT32, abilities_of, check_model
-from .signatures import users_hooks
 
 TOLERANCE = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05}
 USUAL_EXAMPLES = 3
@@ -57,7 +57,7 @@ class RowCheck:
         self.site = max(sites, key=lambda site: (site.name != "pattern", site.order))
         self.has_rows = bool(manifest.layout.n_rows) and self.site.name != "pattern"
         """A run of only means, or only patterns, has none."""
-        self.new_hooks = users_hooks(engine.adapter) != (
+        self.new_hooks = users_hooks(engine.adapter.model) != (
             manifest.signature.hooks if manifest.signature else []
         )
         self.examples: list[StoredRows] = []

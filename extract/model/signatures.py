@@ -14,7 +14,7 @@ from ...system.errors import ModelError
 from ..engine.edits import SiteEdit
 from ..engine.passes import OUTPUT, Abilities, Engine, Read
 from .adapters import Adapter
-from .precision import in_float32
+from .precision import in_float32, users_hooks
 
 FIXED_LENGTH = 16
 OWN_LENGTH = 48
@@ -34,19 +34,9 @@ def make_signature(
         inputs=[each.tolist() for each in sequences],
         values=values.round(7).tolist(),
         tolerance=max(MIN_TOLERANCE, 10 * float(np.abs(values - again).max())),
-        hooks=users_hooks(adapter),
+        hooks=users_hooks(adapter.model),
         end_tokens=sorted(end_tokens),
     )
-
-
-def users_hooks(adapter: Adapter) -> list[str]:
-    """The modules that have hooks, other than those that transformers adds for itself."""
-    return [
-        name
-        for name, module in adapter.model.named_modules()
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if not str(getattr(hook, "__module__", "")).startswith("transformers.")
-    ]
 
 
 def same_signature(adapter: Adapter, signature: Signature) -> bool:

@@ -1,6 +1,6 @@
 """What the self-checks compare: a few positions of a few sequences, at every site."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -15,8 +15,8 @@ from ..engine.passes import OUTPUT, Abilities, Engine, Read
 from .adapters import Adapter
 
 POSITIONS = 16
-MARGIN = 4
-"""Two passes in 16 bits may differ by this many times what one of them differs from float32."""
+DOUBT, MARGIN = 2, 4
+"""Two passes in 16 bits differ by about as much as each does from float32. So many times that is doubtful, or wrong."""
 Errors = Mapping[Site, Tensor]
 """For each site, each vector's error relative to its length."""
 
@@ -37,6 +37,7 @@ class Difference(NamedTuple):
     typical: float
     """In 16 bits, of the median vector. One rounding can send a token to another expert, so only this can refuse."""
     worst: float
+    """In 16 bits, a reason to look again in float32."""
 
 
 def _vector_errors(found: Tensor, expected: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -60,11 +61,13 @@ def difference(found: Trace, expected: Trace, rounding: Errors | None = None) ->
         worst = max(float(each.max()) for each in errors.values())
         return Difference(worst, worst)
     sites = errors.keys() & rounding.keys()
-    typical, worst = (
-        max([0.0, *(float(summary(errors[site]) - MARGIN * summary(rounding[site])) for site in sites)])
-        for summary in (torch.median, torch.max)
+
+    def beyond(summary: Callable[[Tensor], Tensor], times: int) -> float:
+        return max([0.0, *(float(summary(errors[site]) - times * summary(rounding[site])) for site in sites)])
+
+    return Difference(
+        beyond(torch.median, MARGIN), max(beyond(torch.median, DOUBT), beyond(torch.max, MARGIN))
     )
-    return Difference(typical, max(typical, worst))
 
 
 def checked_positions(length: int) -> np.ndarray:

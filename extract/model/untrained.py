@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 LEVELS, GROUP, AT_ONCE = 2**16, 16, 2**22
-THROUGH_FLOAT64 = {"log", "log1p", "exp", "expm1", "erfinv", "softplus", "pow", "sin", "cos", "linspace"}
+THROUGH_FLOAT64 = {"log", "log1p", "exp", "expm1", "erfinv", "softplus", "pow", "sin", "cos"}
 """What initialisers do with their draws. Processors differ in the last bit, which rounding from float64 drops."""
 
 

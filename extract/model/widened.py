@@ -1,14 +1,27 @@
 """A 16-bit weight that acts as a float32 one, with no float32 copy of it."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-VIEWS = {"t", "transpose", "permute", "select", "slice", "detach", "alias"}
+VIEWS = {
+    "t",
+    "transpose",
+    "permute",
+    "select",
+    "slice",
+    "detach",
+    "alias",
+    "view",
+    "expand",
+    "squeeze",
+    "unsqueeze",
+}
 COLUMNS = 16
-"""A piece has a multiple of this many, since some kernels need their rows aligned."""
+"""A piece has a multiple of this many, since kernels are quicker on aligned rows."""
 
 
 class Product(NamedTuple):
@@ -21,7 +34,7 @@ class Product(NamedTuple):
 
 
 PRODUCTS = {
-    **dict.fromkeys(("mm", "bmm", "matmul", "_grouped_mm"), Product(1, -1)),
+    **dict.fromkeys(("mm", "bmm", "matmul"), Product(1, -1)),
     **dict.fromkeys(("linear", "_linear_pointwise"), Product(1, 0, bias=2)),
     "addmm": Product(2, -1, bias=0),
 }
@@ -54,10 +67,12 @@ class Widened(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if name in VIEWS:
+        if name in VIEWS and func is not torch.ops.aten.view.dtype:
             return Widened(func(args[0].stored, *args[1:], **kwargs), args[0].piece)
         if name == "embedding":
             return func(args[0].stored, *args[1:], **kwargs).float()
+        if name == "_grouped_mm" and isinstance(args[1], Widened) and (args[0].ndim, args[1].ndim) == (2, 3):
+            return _by_expert(*args[:3])
         if (product := PRODUCTS.get(name)) and isinstance(args[product.weight], Widened):
             return _in_pieces(func, product, args, kwargs)
         args, kwargs = tree_map_only(Widened, lambda each: each.stored.float(), (args, kwargs))
@@ -79,6 +94,15 @@ def _in_pieces(func: Any, product: Product, args: Any, kwargs: dict[str, Any]) -
             return part
         result = result if start else part.new_empty(*part.shape[:-1], count)
         result[..., start : start + size] = part
+    return result
+
+
+def _by_expert(inputs_nd: Tensor, weights_edo: Widened, ends_e: Tensor) -> Tensor:
+    """Each expert has the inputs up to its end. Those that have none are not converted."""
+    result = inputs_nd.new_zeros(len(inputs_nd), weights_edo.shape[-1])
+    for expert, (start, end) in enumerate(pairwise([0, *ends_e.tolist()])):
+        if end > start:
+            result[start:end] = inputs_nd[start:end] @ weights_edo.stored[expert].float()
     return result
 
 

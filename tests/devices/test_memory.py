@@ -8,6 +8,7 @@ import torch
 
 from midstream.extract import extract, load_model
 from midstream.extract.engine import editor, subspaces
+from midstream.extract.model import precision
 from midstream.intervene import align, erase, patch, run_edits
 from midstream.schemas import Edit, ModelError
 from midstream.studies import evidence
@@ -74,7 +75,7 @@ def test_each_device_decides_on_its_own_copy_and_gradients_cross_them(llama, tmp
     source, target = run.examples.unique("answer", maintain_order=True)["example_id"][:2]
     options = dict(source=source, target=target, at="last", method="gradient", top=0, recompute=True)
     expected = patch(run, device="cpu", **options).table["effect"].to_numpy()
-    editor.free_bytes = lambda device: 2**30 * device.index
+    precision.free_bytes = lambda device: 2**30 * device.index
     with editor.Editor(run, model=loaded):
         copied = {
             each.device.index: type(each) is torch.nn.Parameter

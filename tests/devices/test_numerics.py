@@ -18,6 +18,7 @@ from midstream.intervene import run_edits
 from midstream.schemas import Edit, ModelError
 from support import models
 from support.files import contents
+from support.shrinking import tiny_model
 from support.stand_in import apart, state
 
 WAYS = {
@@ -44,7 +45,7 @@ def settings():
             each.fp32_precision for each in (cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv)
         ],
         "old": [read(torch.get_float32_matmul_precision), read(lambda: cuda.matmul.allow_tf32)],
-        "sums": cuda.matmul.allow_fp16_accumulation,
+        "sums": cuda.matmul.allow_fp16_accumulation or cuda.matmul.allow_bf16_reduced_precision_reduction,
         "kernels": [cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled()],
     }
 
@@ -54,7 +55,7 @@ def settings():
 def test_settings_are_fixed_during_a_pass_and_given_back_after_a_failure(way):
     exec(WAYS[way])
     before = settings()
-    with pytest.raises(ZeroDivisionError), load_model(models.build()).running():
+    with pytest.raises(ZeroDivisionError), load_model(tiny_model("lfm2")).running():
         during = settings()
         raise ZeroDivisionError
     assert during == {
@@ -111,7 +112,7 @@ def test_with_tf32_around_it_a_real_gpt2_store_resumes_and_takes_an_edit(tmp_pat
         expected = plain(torch.tensor([ids])).logits[0, -1].numpy()
     assert models.error(found, expected) < 1e-5
 
-    loaded_model.fixed_numerics = nullcontext  # so the imitation does matter
+    loaded_model.fixed_numerics = lambda *_: nullcontext()  # so the imitation does matter
     with pytest.raises(ModelError, match="computes something else"):
         run_edits(run, [(example, [edit])], model=loaded)
 
@@ -177,7 +178,8 @@ def test_a_fault_that_only_a_long_prompt_shows_is_found_in_16_bits(fault, tmp_pa
         monkeypatch.setattr("midstream.extract.engine.batches.sliding_window", lambda config: None)
         options["prompts"] = [options["prompts"][0], "6 7"]
     if fault == "looks ahead":
-        model.model.embed_tokens.register_forward_hook(lambda _, args, out: out * (1 + (out.shape[1] > 150)))
+        mlp = model.model.layers[1].mlp
+        mlp.register_forward_hook(lambda _, args, out: out * (1.08 if out.shape[1] > 150 else 1))
         with pytest.raises(ModelError, match="depend on later tokens"):
             extract(model, **options)
     else:
@@ -194,3 +196,12 @@ def test_a_dtype_that_spoils_a_models_activations_is_named(size, words, tmp_path
     with pytest.raises(ModelError, match=words) if size == 1000 else nullcontext():
         extract(model, tokenizer=models.tokenizer(), sample=4, out=tmp_path / "s")
         assert ("off those of float32. For finer work" in capsys.readouterr().err) == bool(words)
+
+
+@apart
+def test_a_users_hook_that_holds_a_16_bit_weight_runs_through_the_checks(tmp_path):
+    model = models.build().to("xg:0", torch.bfloat16)
+    weight = model.model.layers[0].self_attn.q_proj.weight
+    model.model.layers[1].mlp.register_forward_hook(lambda _, args, out: out + out @ weight.T / 10)
+    run = extract(model, tokenizer=models.tokenizer(), sample=4, out=tmp_path / "s").run()
+    assert run.manifest.signature.hooks == ["model.layers.1.mlp"]

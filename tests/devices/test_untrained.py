@@ -11,6 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from midstream.extract import extract, load_model, restore
 from midstream.extract.engine import loaded_model
+from midstream.extract.engine.loaded_model import LoadedModel
+from midstream.extract.model.loading import open_sources
 from midstream.extract.model.untrained import Draw, drawing
 from midstream.extract.toys.model import ToyTransformer
 from midstream.intervene import run_edits
@@ -18,6 +20,7 @@ from midstream.schemas import StoreError
 from midstream.store import open_store
 from support import models
 from support.files import contents
+from support.shrinking import tiny_model
 from support.stand_in import apart, state
 
 DIGESTS = """
@@ -64,17 +67,19 @@ def test_an_untrained_toy_is_the_start_of_its_training():
         assert (ours - theirs).norm() <= 0.01 * theirs.norm()
 
 
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", "float32"), ("gpt_oss", "float16"), ("qwen3_next", "float32")]
+)
 @apart
-def test_untrained_weights_are_spread_and_change_no_generator(llama, tmp_path):
-    before, options = torch.get_rng_state(), dict(sample=4, random_init=True)
-    run = extract(llama, out=tmp_path / "spread", device_map="auto", **options).run()
+def test_untrained_weights_are_spread_and_change_no_generator(family, dtype):
+    (source,) = open_sources(tiny_model(family))
+    before, state.reseeded = torch.get_rng_state(), 0
+    spread, plain = (LoadedModel(source, dtype, *place, 3) for place in ((None, "auto"), ("cpu", None)))
+    assert spread.weights_digest() == plain.weights_digest()
     ToyTransformer(depth=1, width=2)
-    assert state.peak[1] and not state.reseeded and torch.equal(torch.get_rng_state(), before)
-    assert run.id == extract(llama, out=tmp_path / "cpu", device="cpu", **options).run().id
-
-    state.peak[1] = state.used[1]
-    twin = load_model(llama, device_map="auto").untrained(0, None, None, None).model
-    assert {weight.device.index for weight in twin.parameters()} == {0, 1}
+    assert not state.reseeded and torch.equal(torch.get_rng_state(), before)
+    for model in (spread, spread.untrained(0, None, None, None)):
+        assert {weight.device.index for weight in model.model.parameters()} == {0, 1}
 
 
 def test_a_run_of_torchs_own_draws_resumes_takes_edits_and_is_restored(llama, tmp_path, monkeypatch):

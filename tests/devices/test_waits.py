@@ -51,7 +51,9 @@ def test_without_predictions_extraction_never_waits(device_map, llama, tmp_path)
 def edits(number):
     values, at = np.full(32, number, np.float32), [2]
     return [
-        Edit(site="resid_mid", layer=1, at=at, operation="add", values=values, dimensions=[number]),
+        Edit(
+            site="resid_mid", layer=1, at=at, operation="add", values=values, dimensions=np.uint32([number])
+        ),
         Edit(site="v", layer=2, at=at, operation="set", values=values),
     ]
 

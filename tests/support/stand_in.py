@@ -4,7 +4,7 @@ As CUDA does, they
 - refuse to mix devices (but for a CPU's scalars and indices), and refuse `.numpy()`;
 - round float32 products to TF32 when torch's settings allow it;
 - choose among four attention kernels by an H100's rules, of which only `math` holds every score;
-- deliver a background copy to the host only once its event has been waited for.
+- copy in the background only with pinned memory, and deliver to the host once its event is waited for.
 
 `state` counts memory, waits and kernels, and with a `limit` memory runs out. There are no streams and no CUDA
 kernels, so nothing here says how fast a card is. It uses private parts of torch, and cannot be uninstalled:
@@ -75,7 +75,7 @@ class State:
     """Those to the host that no event follows yet."""
 
 
-state, _counting = State(), threading.RLock()
+state, _counting, _pinned = State(), threading.RLock(), weakref.WeakSet()
 
 
 def _relabel(tensor, kind, index):
@@ -173,7 +173,16 @@ def _run(op, name, /, *args, **kwargs):
     return tree_map(back, op(*args, **kwargs))
 
 
+def _pin(tensor):
+    if not tensor.is_cpu:
+        raise RuntimeError("only dense CPU tensors can be pinned")
+    pinned = tensor.clone()
+    _pinned.add(pinned.untyped_storage())
+    return pinned
+
+
 def _copy(source, target, non_blocking=False):
+    non_blocking = non_blocking and any(each.untyped_storage() in _pinned for each in (source, target))
     if source.is_cpu != target.is_cpu and source.numel() and not non_blocking:
         _wait("to host" if target.is_cpu else "to device")
     state.bytes_to_host += source.nbytes * target.is_cpu
@@ -282,6 +291,7 @@ def _halves(model, device_map, *_):
 
 def install():
     """From now on, `xg:0` is midstream's default device, and `--device-map auto` uses both."""
+    import accelerate
     import transformers.modeling_utils
 
     from midstream.extract.model import devices
@@ -299,10 +309,11 @@ def install():
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         _library.impl("scaled_dot_product_attention", _attention, key)
     torch.accelerator.empty_cache = lambda: None  # accelerate calls it, and this device has no allocator
-    torch.Tensor.pin_memory = torch.Tensor.clone
+    torch.Tensor.pin_memory = _pin
     torch.Generator = _Generator
     torch.autograd.set_multithreading_enabled(False)
     transformers.modeling_utils._get_device_map = _halves
+    accelerate.infer_auto_device_map = lambda model, *_: _halves(model, "auto")
     devices.best_device = lambda: f"{NAME}:0"
     devices.COPY_IN_BACKGROUND.add(NAME)
 
