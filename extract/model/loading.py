@@ -184,7 +184,7 @@ def _spread(model: Any, device_map: Any) -> Any:
     from accelerate.utils import get_balanced_memory
 
     if isinstance(device_map, str):
-        blocks = list(model._no_split_modules or ())
+        blocks = list[str](model._no_split_modules or ())
         memory = get_balanced_memory(
             model, no_split_module_classes=blocks, low_zero=device_map == "balanced_low_0"
         )
