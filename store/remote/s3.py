@@ -161,4 +161,7 @@ class S3Remote(Remote):
                 hint = "Check the credentials, and their access to the bucket."
             elif status == 400:
                 hint = "The service refuses this request."
-            raise StoreError(f"S3 failed at {self.url}: {first_line(error).rstrip('.')}. {hint}") from None
+            cause = first_line(
+                error if hasattr(error, "response") or not answer else error.__context__ or error
+            )
+            raise StoreError(f"S3 failed at {self.url}: {cause.rstrip('.')}. {hint}") from None
