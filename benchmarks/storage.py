@@ -6,10 +6,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 from timing import SMALL, spread
 
 from midstream.extract import extract, load_model
+from midstream.schemas.sites import Site
 from midstream.store import Run
+from midstream.store.disk.exact import EXACT
 from midstream.store.disk.shards import ShardShape, ShardWriter
 
 REPEATS = int([*sys.argv, 3][1])
@@ -50,14 +53,20 @@ with tempfile.TemporaryDirectory() as name:
     exact = extract(model, run="exact", sites="attn_out,mlp_out", **options).run()
     for site in ("attn_out", "mlp_out"):
         for name, where in (("the first token", "position = 0"), ("later tokens", "position > 0")):
-            errors = []
+            errors, run = {"returned": [], "as a plain difference": []}, runs["lz4"]
             for layer in exact.layers:
-                derived, stored = (
-                    run.activations(site, layer, where=where).values for run in (runs["lz4"], exact)
+                stored, read = (
+                    exact.activations(site, layer, where=where),
+                    run.activations(site, layer, where=where),
                 )
-                errors.append(
-                    np.mean(np.linalg.norm(derived - stored, axis=1) / np.linalg.norm(stored, axis=1))
+                after, before = (run.values(each, read.index) for each in run.terms(Site(site, layer)))
+                for found, values in zip(errors.values(), (read.values, after - before), strict=True):
+                    found += list(
+                        np.linalg.norm(values - stored.values, axis=1) / np.linalg.norm(stored.values, axis=1)
+                    )
+            for how, found in errors.items():
+                print(
+                    f"{site} at {name}, {how}: median error {np.median(found):.1%}, at most {max(found):.1%}"
                 )
-            print(
-                f"{site} at {name}: off by {spread([100 * float(each) for each in errors], '%')} over the layers"
-            )
+    kept = pq.read_metadata(run.checked(EXACT)).num_rows / (2 * len(run.layers) * run.manifest.layout.n_rows)
+    print(f"kept exactly: {kept:.2%} of the vectors")

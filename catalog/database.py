@@ -37,18 +37,35 @@ def mentioned(query: str, tables: Iterable[str]) -> list[str]:
     return [table for table in tables if everything or table in words]
 
 
-def connect(tables: Tables) -> duckdb.DuckDBPyConnection:
+def connect(tables: Tables, **settings: str) -> duckdb.DuckDBPyConnection:
     """A private database in memory, with a view for each table. It locks nothing."""
     connection = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
             "python_enable_replacements": False,
             "temp_directory": str(Path(tempfile.gettempdir(), f"midstream-{uuid.uuid4().hex}")),
+            **settings,
         }
     )
     connection.execute("set enable_progress_bar = false; set enable_external_file_cache = false")
     for table, pieces in tables.items():
         connection.execute(f"create view {quote_name(table)} as {union(connection, table, pieces)}")
+    return connection
+
+
+def seal(connection: duckdb.DuckDBPyConnection, paths: Iterable[Path] = ()) -> None:
+    """From now on it can open these files and no other, and cannot be given the right to."""
+    if allowed := ", ".join(quote_text(str(path)) for path in paths):
+        connection.execute(f"set allowed_paths = [{allowed}]")
+    connection.execute("set autoload_known_extensions = false; set enable_external_access = false")
+
+
+def connect_apart(tables: Mapping[str, pa.Table]) -> duckdb.DuckDBPyConnection:
+    """One that can open no file, and whose settings and views hold no path of this machine."""
+    connection = connect(
+        {name: [table] for name, table in tables.items()}, temp_directory="", secret_directory="."
+    )
+    seal(connection)
     return connection
 
 

@@ -7,7 +7,6 @@ from ..schemas.manifest import Codec
 from ..schemas.options import require_sound, takes
 from ..store.disk.folder import Folder
 from ..store.disk.layout import require_destination
-from ..store.labels.api import note_labels_left_behind
 from ..store.stores import Store, open_store
 from ..system.errors import InputError, require_at_least, require_choice
 from ..system.terminal import say
@@ -62,8 +61,6 @@ def extract(options: Options) -> Store:
         return Store(Folder(path.resolve()), Folder(path.resolve()), str(path))
     store = open_store(path)
     store.extracted = names
-    if options.overwrite:
-        note_labels_left_behind(store, names)
     store.refresh_catalog()
     return store
 

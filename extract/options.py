@@ -105,3 +105,4 @@ class Options:
         None
     )
     window: Annotated[int | None, Flag("Cut each text into examples of this many tokens.", "N")] = None
+    encoding: o.Encoding = None

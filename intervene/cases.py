@@ -100,7 +100,7 @@ def one_per_prompt(run: Run, lines: pl.DataFrame) -> pl.DataFrame:
 def matching_ids(run: Run, where: str | None) -> list[int]:
     examples = require_run(run).examples
     if where is not None:
-        examples = examples.filter(run.store.matches(examples.with_columns(run=pl.lit(run.name)), where))
+        examples = examples.filter(run.scoped_sql().matches(examples, where))
     if examples.is_empty():
         raise InputError(f"No example of {run.name!r} is left where {where}.")
     return one_per_prompt(run, examples)["example_id"].to_list()
@@ -180,6 +180,7 @@ def partners(run: Run, pairs: str) -> dict[int, int]:
     """
     examples = run.examples
     column, _, key = pairs.partition("=")
+    run.look_for(column, key or "id")
     require_choice("label", column, examples.columns)
     if not key:
         key = "example_id" if examples[column].dtype.is_integer() else "prompt"

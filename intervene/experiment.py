@@ -6,12 +6,11 @@ from functools import cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from ..analyze.common.result import Findings, Result
+from ..analyze.common.result import Findings, Result, added_digests
 from ..schemas.examples import as_text
 from ..schemas.sites import Site
 from ..schemas.tables import RESERVED
 from ..store.disk.journal import Journal
-from ..store.labels.added import mentioned
 from ..store.runs import Run
 from ..system.atomic import digest_json
 from ..tasks.prompts import Prompts
@@ -77,7 +76,7 @@ def obtain_with_model(
 
     A saved result is that of the run's model, so it is never returned for another.
     """
-    added = [run.additions.digests[each] for each in mentioned(params, run.additions.digests)]
+    added = list(added_digests(run).values())
     name = f"{result.kind}-{digest_json([result.version, run.name, run.id, params, *added])[:12]}"
     journal, checked = Journal(run.store.results, name), False
 
@@ -90,10 +89,9 @@ def obtain_with_model(
         return Editor(other or run, journal=own, **loading._asdict())
 
     def findings() -> Findings:
-        found = compute(open_editor)
         if run.manifest.task.name != Prompts.name:  # a task's rules can read any of its labels
-            found.labels += [each for each in run.own_table("examples").columns if each not in RESERVED]
-        return found
+            run.look_for(*(each for each in run.own_table("examples").columns if each not in RESERVED))
+        return compute(open_editor)
 
     saved = result.obtain(run, params, chosen, findings, recompute, reads)
     if loading.model is not None and not checked:
@@ -106,6 +104,7 @@ def obtain_with_model(
 def answer_label(run: Run) -> str | None:
     """The label that holds the right answer."""
     name = task_class(run.manifest.task.name).answer_label(run.manifest.task.options)
+    run.look_for(name)
     return name if name in run.examples.columns else None
 
 

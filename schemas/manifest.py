@@ -97,6 +97,24 @@ class ModelInfo(BaseModel):
     config: dict[str, Any] = {}
 
 
+class ModelId(BaseModel):
+    """Enough to tell whether another run is of the same model."""
+
+    name: Text
+    revision: Text | None = None
+    random_init: bool = False
+    dtype: Text | None = None
+    weights: Text | None = None
+
+    def is_same(self, other: "ModelId") -> bool:
+        """In another dtype the weights have another digest, and then the name and the revision decide."""
+        if self.weights and other.weights and self.dtype == other.dtype:
+            return self.weights == other.weights
+        revisions = {self.revision, other.revision} - {None}
+        names = {each.name.rpartition("/")[2] for each in (self, other)}
+        return len(names) == 1 and len(revisions) < 2 and self.random_init == other.random_init
+
+
 class Generation(BaseModel):
     """How a run's continuations were made."""
 
@@ -256,6 +274,11 @@ class Manifest(BaseModel):
         return stored_sites(self.settings.layers, self.settings.sites)
 
     @property
+    def model_id(self) -> ModelId:
+        known = self.model.model_dump(include={"name", "revision", "random_init"})
+        return ModelId(**known, dtype=self.settings.dtype, weights=self.settings.weights)
+
+    @property
     def is_toy(self) -> bool:
         return self.model.family == "toy"
 
@@ -274,6 +297,16 @@ class LabelSummary(BaseModel):
     number: int
 
 
+class Read(BaseModel):
+    """All that a result read, each by name with a digest. It is current while they match."""
+
+    runs: dict[Name, Text] = {}
+    labels: dict[Name, dict[str, Text]] = {}
+    """By run. A digest is empty for a label of the run's own, and for one that was looked for and not found."""
+    results: dict[Name, Text] = {}
+    files: dict[Text, Text] = {}
+
+
 class Analysis(BaseModel):
     format: int = FORMAT
     id: Name
@@ -284,10 +317,12 @@ class Analysis(BaseModel):
     params: dict[str, Any]
     summary: dict[str, Any] = {}
     notes: list[str] = []
+    read: Read | None = None
+    model: ModelId | None = None
     labels: dict[str, str] | None = None
-    """The digest of each label and mark that it used, which is empty for one of the run's own."""
+    """The part of `read` that is about its own run's labels, which is all that an earlier result has."""
     labels_of: str | None = None
-    """The run that they were added to, if it is another."""
+    """The run that those were added to, if it is another."""
     files: ResultChecksums = {}
 
     @model_validator(mode="after")

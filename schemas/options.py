@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import wraps
+from numbers import Integral
 from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
 
 from ..system.errors import InputError
@@ -17,6 +18,12 @@ from .sites import Names, Numbers, parse_names
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
+MOST = {
+    **dict.fromkeys(("samples", "controls", "shots", "points"), 10_000),
+    **dict.fromkeys(("generate", "max_new_tokens"), 1_000_000),
+    "steps": 10_000_000,
+}
+"""Options that multiply the work or the memory. More of any is a slip, and would never end."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ def saved_arguments(
     """The arguments that decide a result, but for those that the caller deals with `apart`."""
     saved = {}
     for name, option in options_of(function).items():
-        unused = option.flag.optional and arguments[name] is None
+        unused = option.flag.optional and (arguments[name] is None or arguments[name] is False)
         if option.flag.saved and name not in apart and not unused:
             saved[name] = arguments[name]
             if option.flag.listed:
@@ -73,8 +80,9 @@ def require_sound(function: Callable[..., Any], arguments: Mapping[str, Any]) ->
             raise InputError(f"{flag} is empty. Name {'marks, or all' if name == 'at' else 'a label'}.")
         if isinstance(value, int) and name == "seed" and not 0 <= value < 2**64:
             raise InputError(f"--seed must be at least 0 and under 2⁶⁴, not {value}.")
-        if isinstance(value, int) and name != "seed" and abs(value) >= 2**62:
-            raise InputError(f"{flag} is too large: {value}.")
+        most = MOST[name] if name in MOST else 2**62 - 1
+        if isinstance(value, Integral) and name != "seed" and abs(int(value)) > most:
+            raise InputError(f"{flag} is too large: {value:,}. It can be at most {most:,}.")
 
 
 def takes(options: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R]]:
@@ -123,6 +131,10 @@ Samples = Annotated[int | None, Flag("How many texts to sample after each prompt
 BatchSize = Annotated[int | None, Flag("The most texts to generate at once.", "N", saved=False)]
 Prompts = Annotated[Any, Flag("Your prompts: txt, csv, tsv, json, jsonl, parquet, xlsx or conllu.", "FILE")]
 Decimal = Annotated[str | None, Flag("The decimal sign, where a file's numbers are ambiguous.")]
+Encoding = Annotated[
+    str | None,
+    Flag("A text file's encoding, such as cp1250 or euc-kr. Default: detected.", "NAME", optional=True),
+]
 Columns = Annotated[
     Names | None, Flag("Names for the columns of a file with no header.", "NAMES", listed=True)
 ]
@@ -139,6 +151,9 @@ ChatKwargs = Annotated[Mapping[str, Any] | str | None, Flag("The chat template's
 System = Annotated[str | None, Flag("A system message for every prompt.")]
 Recompute = Annotated[bool, Flag("Do not return a saved result.", saved=False)]
 
+OtherModel = Annotated[
+    bool, Flag("Apply what was made on another model, such as this one before fine-tuning.", optional=True)
+]
 Subspace = Annotated[Any, Flag("Keep to a subspace that align saved.", "ID[:RANK]")]
 EditedSites = Annotated[Names | None, Flag("The sites to try. Default: resid_post.", "SITES", listed=True)]
 Edited = Annotated[int, Flag("How many examples to edit.", "N")]

@@ -1,7 +1,7 @@
 """What a store holds: its runs' files, its results, and the SQL over them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,15 +10,16 @@ import duckdb
 import polars as pl
 
 from ..catalog.copying import write_database
-from ..catalog.database import connect, mentioned
-from ..catalog.query import compute, keep_where, run_query
+from ..catalog.database import connect, mentioned, quote_name
+from ..catalog.parsing import with_names_quoted
+from ..catalog.query import run_query
 from ..schemas.tables import RUN_TABLES
 from ..system.atomic import SCRATCH, digest_file, digest_json, remove, write_sealed
 from ..system.errors import DamageError, StoreError, first_line, require_choice
 from ..system.forks import require_unforked
-from ..system.terminal import say
-from ..tasks.readers.structures import from_polars
+from ..system.terminal import caution, say
 from .contents import Contents
+from .currency import Currency, needed_by
 from .disk.folder import Folder
 from .disk.layout import current_run, locked, run_ids, run_names
 from .disk.results import Saved
@@ -47,15 +48,15 @@ class Catalog:
 
     def run_files(self, name: str) -> RunFiles:
         require_choice("run", name, self.runs)
-        return self._steadily(lambda: RunFiles(*current_run(self.root, name)))
+        return self.steadily(lambda: RunFiles(*current_run(self.root, name)))
 
     def all_run_files(self) -> list[RunFiles]:
-        return self._steadily(lambda: [RunFiles(*current_run(self.root, name)) for name in self.runs])
+        return self.steadily(lambda: [RunFiles(*current_run(self.root, name)) for name in self.runs])
 
     def sql(self, query: str) -> pl.DataFrame:
         """Run a query in DuckDB's SQL on the catalog."""
         require_unforked()
-        return self._steadily(lambda: self._query(query))
+        return self.steadily(lambda: self._query(query))
 
     def _query(self, query: str) -> pl.DataFrame:
         contents = self.contents()
@@ -63,32 +64,15 @@ class Catalog:
         for line in contents.lines["runs"]:
             if not line["complete"] and set(needed) & set(RUN_TABLES):
                 say(f"The run {line['run']!r} is unfinished, and has no lines in this result.")
+        for _, added in contents.labelled if set(needed) & set(RUN_TABLES) else ():
+            for name in added.withdrawn:
+                if mentioned(query, [name.lower()]):
+                    caution(added.withdrawal(name))
         with connect(contents.tables(needed)) as connection:
-            return run_query(connection, query, contents.names)
+            columns = [column for table in needed for column in connection.table(quote_name(table)).columns]
+            return run_query(connection, with_names_quoted(query, columns), contents.names)
 
-    def matches(self, frame: pl.DataFrame, condition: str) -> pl.Series:
-        """For each line of `frame`, whether a condition holds. Its subqueries see the catalog."""
-        return self._on_lines(keep_where, frame, condition)
-
-    def evaluate(self, frame: pl.DataFrame, expressions: str) -> pl.DataFrame:
-        """Likewise, the values of some expressions, with the types that labels have."""
-        return from_polars(self._on_lines(compute, frame, expressions)).frame
-
-    def _on_lines(self, run: Callable[[Any, pl.DataFrame, str], T], frame: pl.DataFrame, sql: str) -> T:
-        def read() -> T:
-            with self.connect_for(sql) as connection:
-                return run(connection, frame, sql)
-
-        return self._steadily(read)
-
-    def connect_for(self, expression: str) -> duckdb.DuckDBPyConnection:
-        """With the tables that its subqueries may name."""
-        if not mentioned(expression, ["from"]):
-            return connect({})
-        contents = self.contents()
-        return connect(contents.tables(mentioned(expression, contents.names)))
-
-    def _steadily(self, read: Callable[[], T]) -> T:
+    def steadily(self, read: Callable[[], T]) -> T:
         """Readers lock nothing. If a read fails because a writer has replaced something, it starts again."""
 
         def folders() -> list[Any]:
@@ -111,41 +95,52 @@ class Catalog:
             name: root for root in (self.root, self.results) for name in root.child("analyses", "").folders()
         }
 
-    def all_analyses(self, runs: Sequence[RunFiles]) -> list[Saved]:
-        """Everything that was saved for these runs."""
-        return _of_runs(
-            [Saved.open(root, name) for name, root in sorted(self.analysis_folders().items())], runs
-        )
-
-    def analyses(self, runs: Sequence[RunFiles] | None = None) -> list[Saved]:
-        """The saved analyses of the current runs. Those of a run or a label that was replaced are left out."""
-        found = self.all_analyses(self.all_run_files() if runs is None else runs)
-        labels, known = self.label_records(skip_damaged=False), {run.name: run for run in runs or ()}
-        lenders = {saved.record.labels_of or saved.record.run for saved in found}
-        labelled = lenders & {saved.record.run for saved in labels} & set(self.runs)
-        added = {
-            name: Added(_of_runs(labels, [known.get(name) or self.run_files(name)])) for name in labelled
-        }
-        return [
-            saved
-            for saved in found
-            if added.get(saved.record.labels_of or saved.record.run, Added()).holds_for(saved.record)
-        ]
-
-    def added_to(self, run: RunFiles, skip_damaged: bool = False) -> Added:
-        return Added(_of_runs(self.label_records(skip_damaged), [run]))
-
-    def label_records(self, skip_damaged: bool) -> list[Saved]:
+    def saved(self, prefix: str = "", skip_damaged: bool = False) -> list[Saved]:
+        """All that is in `analyses/`, current or not; or those whose ids start so."""
         found = []
-        for name, root in self.analysis_folders().items():
-            if name.startswith(f"{KIND}-"):
+        for name, root in sorted(self.analysis_folders().items()):
+            if name.startswith(prefix):
                 with suppress(*[DamageError] * skip_damaged):
                     found.append(Saved.open(root, name))
         return found
 
+    def currency(self, runs: Sequence[RunFiles] = (), skip_damaged: bool = False) -> Currency:
+        return Currency(self.root, self.saved(skip_damaged=skip_damaged), runs)
+
+    def currency_of(
+        self, names: Iterable[str], runs: Sequence[RunFiles], skip_damaged: bool = False
+    ) -> Currency:
+        """Enough to judge the labels, and the results of these ids, without opening all others."""
+        folders, found = (
+            self.analysis_folders(),
+            {each.record.id: each for each in self.saved(f"{KIND}-", skip_damaged)},
+        )
+        wanted = {*names, *(name for each in found.values() for name in needed_by(each.record))}
+        while left := (wanted & folders.keys()) - found.keys():
+            name = left.pop()
+            try:
+                found[name] = Saved.open(folders[name], name)
+                wanted |= needed_by(found[name].record)
+            except DamageError:
+                wanted.remove(name)
+        return Currency(self.root, found.values(), runs)
+
+    def analyses(
+        self, runs: Sequence[RunFiles] | None = None, currency: Currency | None = None
+    ) -> list[Saved]:
+        """The current results of some runs, by default of all; and every record of their labels."""
+        runs = self.all_run_files() if runs is None else runs
+        currency = currency or self.currency(runs)
+        own = of_runs(currency.saved.values(), runs)
+        return [saved for saved in own if saved.record.kind == KIND or not currency.why_stale(saved)]
+
+    def added_to(self, run: RunFiles, skip_damaged: bool = False) -> Added:
+        return self.currency_of((), [run], skip_damaged).added(run.name)
+
     def contents(self) -> Contents:
         runs = self.all_run_files()
-        return Contents(runs, self.analyses(runs))
+        currency = self.currency(runs)
+        return Contents(runs, self.analyses(runs, currency), currency)
 
     def refresh_catalog(self) -> None:
         """Bring `catalog.duckdb` up to date, or rebuild it if it is missing or altered.
@@ -200,7 +195,7 @@ def _stamp(path: Path) -> list[int]:
     return [status.st_ino, status.st_ctime_ns]
 
 
-def _of_runs(found: Sequence[Saved], runs: Sequence[RunFiles]) -> list[Saved]:
+def of_runs(found: Iterable[Saved], runs: Sequence[RunFiles]) -> list[Saved]:
     current = {(run.name, run.id) for run in runs}
     return [saved for saved in found if (saved.record.run, saved.record.run_id) in current]
 

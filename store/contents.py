@@ -13,6 +13,7 @@ from ..catalog.database import Piece
 from ..schemas.sites import stored_sites
 from ..schemas.tables import RUN_TABLES, TABLES
 from ..system.atomic import digest_json
+from .currency import Currency
 from .disk.folder import Folder
 from .disk.results import Saved
 from .disk.run_files import RunFiles
@@ -22,7 +23,8 @@ from .labels.added import KIND, Added
 class Contents:
     """The catalog at one moment. `runs`, `sites` and `analyses` come from the manifests."""
 
-    def __init__(self, runs: Sequence[RunFiles], analyses: Sequence[Saved]) -> None:
+    def __init__(self, runs: Sequence[RunFiles], analyses: Sequence[Saved], currency: Currency) -> None:
+        self.analyses = analyses
         self.files: dict[str, list[tuple[Folder, str, str]]] = defaultdict(list)
         self.lines: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self.labelled: list[tuple[RunFiles, Added]] = []
@@ -30,9 +32,8 @@ class Contents:
         for run in runs:
             self.lines["runs"].append(_describe_run(run))
             if run.manifest.complete:
-                own = [each for each in analyses if (each.record.kind, each.record.run) == (KIND, run.name)]
-                if own:
-                    self.labelled.append((run, Added(own)))
+                if own := (added := currency.added(run.name)).records:
+                    self.labelled.append((run, added))
                 for table in () if own else RUN_TABLES:
                     name = f"tables/{table}.parquet"
                     self.files[table].append((run.folder, name, run.manifest.files.get(name, "")))
@@ -76,7 +77,8 @@ class Contents:
         )
 
     def tables(self, names: Iterable[str]) -> dict[str, list[Piece]]:
-        return {table: self.pieces(table) for table in names}
+        """Those of `names` that it has."""
+        return {table: self.pieces(table) for table in names if table in self.names}
 
     def _keyed(self, table: str) -> tuple[dict[str, Any], ...]:
         """A table's files, its labelled runs, and its lines."""
@@ -85,7 +87,12 @@ class Contents:
             {digest_json([file[0].prefix, file[2]]): file for file in self.files.get(table, [])},
             {
                 digest_json(
-                    [run.folder.prefix, run.manifest.files, [each.record.files for each in added.records]]
+                    [
+                        run.folder.prefix,
+                        run.manifest.files,
+                        [each.record.files for each in added.records],
+                        added.digests,
+                    ]
                 ): (run, added)
                 for run, added in labelled
             },

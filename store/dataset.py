@@ -62,7 +62,7 @@ class ActivationDataset(IterableDataset[Any]):
             site, parse_numbers(layer, "layer"), [name for name in READABLE if name != "pattern"]
         )
         self.buffer_rows, self.seed, self.batch_size = buffer_rows, seed, batch_size
-        run.announce(self.sites)
+        run = run.sparing(self.sites)
         self.group, self.labelled = (
             "means" if "mean" in parse_marks(at) else "activations",
             tokens or len(self.sites) > 1,
@@ -75,6 +75,7 @@ class ActivationDataset(IterableDataset[Any]):
         self.by_chunk = not run.store.root.fetch and run.manifest.format > 1
         lines = _lines(run, at, where, self.labels)
         self.blocks = Blocks(lines, max(chunk_rows if self.by_chunk else self.part_rows, 1), distinct)
+        run.announce(self.sites)
         self.epoch = torch.zeros((), dtype=torch.long).share_memory_()  # persistent workers see it too
         # A worker opens the run for itself, and never uses polars, whose threads do not survive a fork.
         self.place = run.store.location if run.store.root.fetch else run.store.root.root, run.name, run.id
@@ -123,7 +124,9 @@ def _lines(run: Run, at: Names | None, where: str | None, labels: list[str]) -> 
             raise run.lacks(parse_marks(at))
         order = "row_id, example_id" if labels else "row_id"
         for batch in stored_tokens(run, where, ["row_id", *labels], order):
-            yield batch.rename({"row_id": "row"})
+            yield batch.rename({"row_id": "row"}).filter(
+                run.unruined("activations", batch["row_id"].to_numpy(), True)
+            )
     else:
         index = run.samples(at=at, where=where)
         yield index.select(pl.Series("row", run.locate(index)[1]), *labels).sort("row", maintain_order=True)

@@ -44,7 +44,7 @@ def export(
     Beside a safetensors file go its labels, as `NAME.labels.parquet`.
     """
     path = Path(out).expanduser()
-    run.refresh_labels()
+    run.refresh()
     to = to or path.suffix[1:] or "dataset"
     require_choice("export format", to, FORMATS)
     labels = path.with_suffix(".labels.parquet")
@@ -53,9 +53,10 @@ def export(
             raise InputError(f"{existing} exists. Choose another --out, or pass --overwrite.")
         if existing.is_dir() and not (to == "dataset" and (existing / "dataset_info.json").exists()):
             raise InputError(f"{existing} is a folder that no export wrote, so it is not overwritten.")
-    kept, index = run.choose_layers(layers), run.samples(at=at, where=where)
+    kept = run.choose_layers(layers)
     chosen = run.sweep(sites, kept, READABLE) if heads is None else run.sweep_heads(sites, kept, heads)
-    if index.is_empty():
+    run = run.sparing(chosen)
+    if (index := run.samples(at=at, where=where)).is_empty():
         raise InputError(f"No sample of {run.name!r} is left where {where}.")
     run.announce(chosen)
     index = index.rename({str(site): f"label_{site}" for site in chosen}, strict=False)

@@ -1,9 +1,10 @@
 """Reading a run."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -28,6 +29,7 @@ from ..system.errors import InputError, StoreError, require_choice
 from ..system.memory import BYTES_PER_CELL, FEWER, require_memory
 from ..system.terminal import caution
 from .catalog import Catalog
+from .disk.exact import EXACT, ExactVectors
 from .disk.folder import Folder
 from .labels.added import KEYS
 from .labels.api import label
@@ -36,6 +38,7 @@ from .labels.tables import LabelledRun, gather
 from .patterns import Patterns
 from .projections import Projection
 from .readout import Readout
+from .rounding import TOLERATED, UNIT, Ruined, named, ruined_rows
 from .selecting import stored_tokens
 
 KEY = ["example_id", "position"]
@@ -60,6 +63,9 @@ class Run(LabelledRun):
         super().__init__(store, folder, manifest)
         self._arrays = set(manifest.sites)
         self._announced: set[str] = set()
+        self._spared: frozenset[Site] = frozenset()
+        self._left_out = [0, 0]
+        """The most samples that were found ruined, and among how many."""
 
     @classmethod
     def open(cls, store: Catalog, name: str) -> "Run":
@@ -85,8 +91,9 @@ class Run(LabelledRun):
         A site that has heads gives them side by side, or only `head`.
         """
         self.choose_layers(layer)
-        index, chosen = self.samples(at=at, where=where), make_site(site, layer, head)
-        self.announce([chosen])
+        run = self.sparing([chosen := make_site(site, layer, head)])
+        index = run.samples(at=at, where=where)
+        run.announce([chosen])
         if head is not None:
             self.choose_heads(f"{layer}.{head}", [layer])
         return Activations(self.values(chosen, index), index)
@@ -140,15 +147,58 @@ class Run(LabelledRun):
     def samples(self, *, at: Names | None = None, where: str | None = None) -> pl.DataFrame:
         """The `index` that `activations` would return."""
         names = parse_marks(at)
+        self.look_for_marks(names)
         if names in ([], ["all"]):
             index = self._with_examples(self._chosen_tokens(where))
         else:
             index = self._with_examples(self._marked(names))
             if where is not None:
-                index = index.filter(self.store.matches(index.with_columns(run=pl.lit(self.name)), where))
+                index = index.filter(self.scoped_sql().matches(index, where))
         if names != ["mean"] and (index["row_id"].null_count() or not self.manifest.layout.n_rows):
             raise self.lacks(names)
-        return index.select(*KEY, "row_id", pl.exclude(*KEY, "row_id"))
+        index = index.select(*KEY, "row_id", pl.exclude(*KEY, "row_id"))
+        if not self._spared or index.is_empty():
+            return index
+        if not (sound := self.unruined(*self.locate(index))).any():
+            raise Ruined(self._spared)
+        return index.filter(sound)
+
+    def sparing(self, sites: Iterable[Site]) -> Self:
+        """The run without the samples at which rounding has ruined any of these. Most runs have none."""
+        if not (doubtful := self._doubtful(sites) - self._spared):
+            return self
+        run = copy(self)
+        run._spared, run._left_out = self._spared | doubtful, [0, 0]
+        return run
+
+    def require_unruined(self, sites: Iterable[Site]) -> None:
+        """Samples that were chosen before the run was `sparing` these sites may be ruined there."""
+        if doubtful := self._doubtful(sites) - self._spared:
+            raise Ruined(doubtful)
+
+    def unruined(self, group: str, rows: np.ndarray, further: bool = False) -> np.ndarray:
+        """Which rows are sound at all the sites that it is `sparing`. `further` rows are counted with the last."""
+        sound = np.ones(len(rows), bool)
+        for part, lines in self.parts(group, rows) if self._spared else ():
+            for site in self._spared:
+                after, before = (
+                    self.read_rows(f"{group}/{term}", part, rows[lines]) for term in self.terms(site)
+                )
+                sound[lines] &= ~ruined_rows(after, after - before, self.manifest.settings.dtype)
+        counts = np.array([(~sound).sum(), len(sound)])
+        if further or counts[0] > self._left_out[0]:
+            self._left_out[:] = (counts + np.array(self._left_out) * further).tolist()
+        return sound
+
+    def _doubtful(self, sites: Iterable[Site]) -> frozenset[Site]:
+        """Those that are differences of 16-bit arrays, in a run that did not keep the worst exactly."""
+        if self.manifest.settings.dtype not in UNIT or EXACT in self.manifest.files:
+            return frozenset()
+        return frozenset(site for site in sites if len(self.terms(site)) == 2)
+
+    @cached_property
+    def _exact(self) -> ExactVectors:
+        return ExactVectors(self.checked(EXACT))
 
     def lacks(self, marks: list[str]) -> InputError:
         return InputError(
@@ -246,7 +296,12 @@ class Run(LabelledRun):
             return self._linear_over(group, site).parts(first, self.n_heads, heads).reshape(len(rows), -1)
         if site.name == "z":
             return first.reshape(len(rows), self.n_heads, -1)[:, heads].reshape(len(rows), -1)
-        return first - other[0] if other else first
+        if not other:
+            return first
+        added = first - other[0]
+        if self._doubtful([site]) and ruined_rows(first, added, self.manifest.settings.dtype).any():
+            raise Ruined([site])
+        return self._exact.put(f"{group}/{site}", rows, added) if EXACT in self.manifest.files else added
 
     def added(self, site: Site, index: pl.DataFrame) -> np.ndarray:
         """`values`, but for one head's `z`, or for `neurons`, what they add to the stream."""
@@ -337,17 +392,22 @@ class Run(LabelledRun):
 
     def cautions(self, sites: Iterable[Site]) -> list[str]:
         """What a reader of these sites has to be told."""
-        dtype, sites = self.manifest.settings.dtype, list(sites)
-        derived = {site.name for site in sites if len(self.terms(site)) == 2}
-        notes = [] if self.manifest.model.whole_mlp or "mlp_out" not in derived else [NOT_JUST_MLP]
-        if dtype == "float32" or not derived:
-            return notes
-        names = sorted(derived, key=SITES.index)
-        return notes + [
-            f"The run has {' and '.join(names)} only as a difference of {dtype} streams. Where the stream is far "
-            "larger than what is added, as at the first token, rounding can take that far off (by 27% and more "
-            f"in bfloat16). For exact values, extract with --sites {','.join(names)}."
-        ]
+        dtype, names = (
+            self.manifest.settings.dtype,
+            named(site for site in sites if len(self.terms(site)) == 2),
+        )
+        notes = [] if self.manifest.model.whole_mlp or "mlp_out" not in names else [NOT_JUST_MLP]
+        if dtype in UNIT and names:
+            notes.append(
+                f"The run has {' and '.join(names)} as a difference of {dtype} streams, which can be up to about "
+                f"{TOLERATED:.0%} off. For exact values, extract with --sites {','.join(names)}."
+            )
+        if names and self._left_out[0]:
+            notes.append(
+                f"{self._left_out[0]:,} of {self._left_out[1]:,} samples are left out, since rounding would take them "
+                "further off than that. There the stream is far larger than what is added, as at the first token."
+            )
+        return notes
 
     def announce(self, sites: Iterable[Site]) -> None:
         """Print `cautions`, each once."""

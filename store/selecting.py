@@ -20,21 +20,19 @@ def stored_tokens(
     run: LabelledRun, where: str | None, wanted: list[str], order: str = ""
 ) -> Iterator[pl.DataFrame]:
     """Some columns of the tokens that have rows and meet a condition, a batch at a time."""
-    condition, own, others = (
-        "true" if where is None else where,
-        run.columns("tokens"),
-        run.columns("examples"),
-    )
+    sql, own, others = run.scoped_sql(), run.columns("tokens"), run.columns("examples")
+    condition = "true" if where is None else sql.quoted(where)
     follows = run.kind.has_tokenizer and lacks_next_token(run.columns(*KEYS))
     # A column that both tables have is named as in an index.
     renamed = {f"{name}_right" if name in own else name: name for name in others[1:]}
     needed = named_in(condition, renamed)
-    with run.store.connect_for(condition) as connection:
+    files = {name: run.large_file(name) for name in ("tokens", "examples")}
+    with sql.connect(condition, filter(None, files.values())) as connection:
         if not mentioned(condition, ["from"]):
             connection.execute(FRUGAL)
 
         def table(name: str, columns: list[str]) -> str:
-            piece = run.large_file(name) or run.table(name)[columns].to_arrow()
+            piece = files[name] or run.table(name)[columns].to_arrow()
             return source(connection, piece)
 
         kept = list(dict.fromkeys([*KEYS["tokens"], "row_id", "token", *wanted, *named_in(condition, own)]))

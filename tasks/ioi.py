@@ -8,6 +8,7 @@ import polars as pl
 
 from ..schemas.examples import Example, Mark
 from ..schemas.sites import STREAM
+from ..system.errors import InputError
 from .base import Labels, Task
 from .judging import judge_words
 from .marking import Template
@@ -27,6 +28,7 @@ Simon Susan"""
 PLACES = "airport bank beach garden hospital hotel library market museum office school station"
 ITEMS = "ball book bottle camera card coin key letter map pen ring ticket"
 SIZE = 300
+MOST = 1_000_000
 
 
 def _lines(seed: int) -> Iterator[dict[str, Any]]:
@@ -59,6 +61,10 @@ class IndirectObjects(Task):
 
     def __init__(self, *, sample: int = SIZE, seed: int = 0) -> None:
         """It draws its own sample, since one of single prompts would part them from their partners."""
+        if sample > MOST:
+            raise InputError(
+                f"--sample is too large: {sample:,}. The ioi task makes at most {MOST:,} prompts."
+            )
         lines = [{"example_id": i, **line} for i, line in zip(range(sample), _lines(seed), strict=False)]
         super().__init__(pl.DataFrame(lines, schema_overrides={"clean": pl.Int64}))
 

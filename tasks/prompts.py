@@ -17,8 +17,9 @@ from .answers import Answers
 from .base import Labels, Task
 from .judging import judge_words
 from .marking import MarkRule, listed_marks, parse_rules
-from .readers.files import read_source, uncompressed
+from .readers.files import uncompressed
 from .readers.records import TEXT_COLUMNS, Reading, sample_keys
+from .readers.sources import read_source
 from .tagging import WORD_COLUMNS
 from .wording import ID_COLUMNS, MASK, Wording
 
@@ -46,6 +47,7 @@ class Prompts(Task):
         words: str | None = None,
         tags: Names | None = None,
         spans: str | None = None,
+        encoding: str | None = None,
         shots: int = 0,
         sample: int | None = None,
         seed: int = 0,
@@ -71,6 +73,7 @@ class Prompts(Task):
             sample and sample + shots,
             seed,
             long if plain else (),
+            encoding,
         )
         source = prompts if dataset is None else dataset
         origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
@@ -99,7 +102,13 @@ class Prompts(Task):
         }
         lists = {"columns": columns, "fill": fill, "tags": tags}
         more = {name: ",".join(parse_names(value)) or None for name, value in lists.items()}
-        more |= {"quotes": quotes, "words": words, "spans": spans, "shots": shots or None}
+        more |= {
+            "quotes": quotes,
+            "words": words,
+            "spans": spans,
+            "shots": shots or None,
+            "encoding": encoding,
+        }
         options |= {name: value for name, value in more.items() if value is not None}
         notes = [*records.notes, *self.wording.notes, *self.answers.notes]
         super().__init__(self._labels(decimal, notes), **options)

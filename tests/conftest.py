@@ -26,6 +26,9 @@ def no_copy_of_the_catalog(request, monkeypatch):
     if (quiet and request.path.stem != "test_results") or request.path.stem in (
         "test_calibration",
         "test_labels",
+        "test_currency",
+        "test_changes",
+        "test_rounding",
     ):
         monkeypatch.setattr("midstream.store.catalog.write_database", lambda path, *_: path.write_bytes(b""))
 

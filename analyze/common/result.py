@@ -13,15 +13,16 @@ import polars as pl
 
 from ...schemas.manifest import Analysis
 from ...schemas.sites import Site
-from ...store.catalog import Catalog
 from ...store.disk.results import Saved, analysis_id, save_analysis, writing_results
-from ...store.labels.added import MARK, mentioned
+from ...store.labels.added import ALL_LABELS, ALL_MARKS, MARK
 from ...store.labels.tables import digest_of
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import DamageError, InputError, require_choice
+from ...system.inputs import branch, is_step, read_so_far
 from ...system.terminal import caution, printable_lines
 from .conclusions import Conclusion
+from .sources import find_saved, take_up, use
 
 if TYPE_CHECKING:
     import altair as alt
@@ -35,31 +36,37 @@ class Findings:
     summary: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    labels: list[str] = field(default_factory=list)
-    """Those that it used though no parameter names them."""
 
 
 def fingerprint(frame: pl.DataFrame, *columns: str) -> str:
-    """What a filter chose. A condition with a subquery can choose differently from one day to the next."""
+    """What a filter chose."""
     return digest(frame.select(columns).write_ndjson().encode())
 
 
-def find_saved(store: Catalog, kind: str, what: str, name: str) -> Saved:
-    """A result that the user names. One whose label has been replaced is still given, with a note."""
-    current = {each.record.id: each for each in store.analyses() if each.record.kind == kind}
-    for each in [] if name in current else store.all_analyses(store.all_run_files()):
-        if (each.record.id, each.record.kind) == (name, kind):
-            caution(f"{name} was made with a label or mark that has since been replaced.")
-            return each
-    require_choice(what, name, current)
-    return current[name]
-
-
-def _still_holds(record: Analysis, run: Run) -> bool:
-    """Not if a label has been replaced, or if the model or some layers were missing and may be back."""
+def _still_holds(saved: Saved, run: Run) -> bool:
+    """Not if anything that it read has changed, or if the model or some layers were missing and may be back."""
+    record = saved.record
     held = record.summary.get("layers_held", run.layers)
     whole = not record.summary.get("provisional") and set(run.layers) <= set(held)
-    return whole and run.additions.holds_for(record)
+    return whole and not run.store.currency_of([record.id], [run]).why_stale(saved)
+
+
+def added_digests(run: Run) -> dict[str, str]:
+    """Of the added and derived labels that the work at hand has read so far."""
+    read = read_so_far().labels
+    own = read.get(run.labels_of.name, {})
+    found = {
+        name: digest
+        for name, digest in run.additions.digests.items()
+        if own.get(name.lower()) or own.get(ALL_MARKS if name.startswith(MARK) else ALL_LABELS)
+    }
+    found |= {
+        f"{other}/{name}": digest
+        for other in read
+        for name, digest in read[other].items()
+        if digest and other != run.labels_of.name
+    }
+    return found | {name: digest_of(each.values.to_frame()) for name, each in run.derived.items()}
 
 
 class Result:
@@ -112,35 +119,44 @@ class Result:
 
         `reads` are the stored sites that it rests on, whose cautions become its notes.
         """
-        store, cautions, digests = run.store, run.cautions(reads), run.additions.digests
-        groups = {"groups": " ".join(run.manifest.task.groups.values())}
-        names = run.label_names()
-        used = mentioned(params | groups, names)
-        if cls.marks_option and not params.get(cls.marks_option):
-            used += [name for name in names if name.startswith(MARK)]
-        added = {name: digests[name] for name in used if name in digests}
-        added |= {
-            name: digest_of(values.to_frame())
-            for name, (_, values) in run.derived.items()
-            if mentioned(params, [name])
-        }
+        with branch():
+            saved = cls._obtain(run, params, chosen, compute, recompute, reads)
+        if is_step():  # of another analysis, which has now read it
+            take_up(run, saved)
+        result = cls([saved])
+        result.notes += [each for each in run.cautions(reads) if each not in result.notes]
+        return result
+
+    @classmethod
+    def _obtain(
+        cls,
+        run: Run,
+        params: dict[str, Any],
+        chosen: Any,
+        compute: Callable[[], Findings],
+        recompute: bool,
+        reads: Sequence[Site],
+    ) -> Saved:
+        store = run.store
+        run.require_unruined(reads)
+        run.look_for(*[ALL_MARKS] * bool(cls.marks_option and not params.get(cls.marks_option)))
+        added, paths = added_digests(run), read_so_far().paths
         name = analysis_id(cls.kind, cls.version, run.name, run.id, [params, chosen, *filter(None, [added])])
         if not recompute and (root := store.analysis_folders().get(name)):
             with suppress(DamageError):
                 saved = Saved.open(root, name)
                 saved.check()
-                if _still_holds(saved.record, run):
-                    result = cls([saved])
-                    result.notes += [note for note in cautions if note not in result.notes]
-                    return result
+                if _still_holds(saved, run) and paths.items() <= saved.local_paths().items():
+                    return saved
         with writing_results(store.results):  # find out now, and not after the long work
             if not os.access(store.results.path("analyses"), os.W_OK):
                 raise PermissionError(13, "Permission denied")
-        found = compute()
+        found, read = compute(), read_so_far()
         if len(run.layers) < len(run.manifest.settings.layers):
             found.summary["layers_held"] = run.layers
         else:
             found.summary.pop("layers_held", None)
+        own = read.labels.get(run.labels_of.name, {})
         record = Analysis(
             format=run.manifest.format,
             id=name,
@@ -150,15 +166,14 @@ class Result:
             run_id=run.id,
             params=params,
             summary=found.summary,
-            notes=found.notes + cautions,
-            labels={
-                name: digests.get(name, "") for name in (*used, *found.labels) if name not in run.derived
-            },
-            labels_of=None if run.labels_of == run.name else run.labels_of,
+            notes=list(dict.fromkeys([*found.notes, *read.notes, *run.cautions(reads)])),
+            model=run.manifest.model_id,
+            labels={name: digest for name, digest in run.additions.digests.items() if name.lower() in own},
+            labels_of=None if run.labels_of.name == run.name else run.labels_of.name,
         )
-        saved = save_analysis(store.results, record, found.tables, found.arrays)
+        saved = save_analysis(store.results, record, found.tables, found.arrays, read)
         store.refresh_catalog()
-        return cls([saved])
+        return saved
 
     @classmethod
     def find(cls, run: Run, wanted: "Result | str") -> Self:
@@ -168,6 +183,13 @@ class Result:
                 raise InputError(f"This needs the result of {cls.kind} on one run.")
             return wanted
         return cls([find_saved(run.store, cls.kind, cls.kind, wanted)])
+
+    @classmethod
+    def to_apply(cls, run: Run, wanted: "Result | str", other_model: bool) -> Self:
+        """The same, for one whose vectors are to be applied to the run."""
+        found = cls.find(run, wanted)
+        use(run, found.saved[0], other_model)
+        return found
 
     @property
     def tables(self) -> list[str]:
@@ -232,8 +254,8 @@ class Result:
 
     def announce(self) -> Self:
         """A result's cautions reach the user whether or not it was computed just now."""
-        for note in self.notes:
-            caution(note)
+        for text in self.notes:
+            caution(text)
         return self
 
     def __repr__(self) -> str:

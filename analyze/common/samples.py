@@ -12,6 +12,8 @@ from ...schemas.sites import HEAD_SITES, Names, Numbers, Site, format_numbers, p
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
+from ...system.inputs import Inputs, note
+from .near_duplicates import KEPT_TOGETHER, NEAR_DUPLICATES
 
 BY = "_by"
 RESULT_COLUMNS = {
@@ -45,6 +47,7 @@ def choose_samples(
 ) -> pl.DataFrame:
     """The index at some marks, which must have each of `labels` and at least one line."""
     index = require_run(run).samples(at=at, where=where)
+    run.look_for(*labels)
     for label in filter(None, labels):
         require_choice("label", label, index.columns)
         if index[label].dtype.is_nested():
@@ -106,11 +109,19 @@ def distinct_rows(values: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]
 
 
 def default_group(run: Run, at: Names | None) -> str | None:
-    """The label that the run's task keeps together at all of these marks. Samples of one prompt are related."""
+    """The label that the run's task keeps together at all of these marks; or else that of any near-duplicates.
+
+    Samples of one prompt are related too.
+    """
     groups = run.manifest.task.groups
     named = {groups.get(mark, groups.get("*")) for mark in parse_names(at) or ["*"]}
     group = named.pop() if len(named) == 1 else None
-    return "prompt_id" if run.samples_per_prompt > 1 and group in (None, "example_id") else group
+    if group is None and NEAR_DUPLICATES in run.derived:
+        note(Inputs(notes=[KEPT_TOGETHER]))
+        return NEAR_DUPLICATES
+    group = "prompt_id" if run.samples_per_prompt > 1 and group in (None, "example_id") else group
+    run.look_for(group)
+    return group
 
 
 def related(run: Run, index: pl.DataFrame, at: Names | None, group: str | None) -> np.ndarray:

@@ -7,7 +7,8 @@ from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_names, 
 from ...store.disk.results import Saved
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
-from .result import Result, find_saved
+from .result import Result
+from .sources import find_saved, use
 
 Bases = dict[str, np.ndarray]
 """For each mark, (width, rank) with orthonormal columns."""
@@ -50,7 +51,7 @@ class Subspaces:
         )
 
     @classmethod
-    def find(cls, run: Run, wanted: Result | str | None) -> "Subspaces | None":
+    def find(cls, run: Run, wanted: Result | str | None, other_model: bool) -> "Subspaces | None":
         """`wanted` is a result of `align`, its `analysis_id`, or `ID:RANK`."""
         if wanted is None:
             return None
@@ -62,6 +63,7 @@ class Subspaces:
         found = cls(saved, rank or None)
         if (width := len(next(iter(found.arrays.values())))) != run.width:
             raise InputError(f"The subspace has width {width}, and the model has width {run.width}.")
+        use(run, saved, other_model)
         return found
 
     def defaults(self, sites: Names | None, layers: Numbers | None) -> tuple[Names, Numbers]:

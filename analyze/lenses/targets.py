@@ -86,7 +86,9 @@ def _padded(lists: list[list[int]], filler: int) -> np.ndarray:
 
 
 def _answer_label(run: Run) -> str:
-    return run.manifest.task.options.get("answer_column") or "answer"
+    name = run.manifest.task.options.get("answer_column") or "answer"
+    run.look_for(name)
+    return name
 
 
 def _own_outputs(

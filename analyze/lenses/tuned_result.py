@@ -13,7 +13,8 @@ from ...store.runs import Run
 from ...store.stores import open_store
 from ...system.errors import InputError
 from ..common.conclusions import Conclusion, Support
-from ..common.result import Result, find_saved
+from ..common.result import Result
+from ..common.sources import find_saved, take_up
 from .translators import translate
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ class TunedResult(Result):
                 f"{found.id} was tuned on another model, {found.summary['model']['name']}: that of the run "
                 f"{run.name!r} has {difference}. Make a lens for it with tune-lens."
             )
+        take_up(run, found.saved[0])
         return found
 
     @cached_property

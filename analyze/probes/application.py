@@ -10,10 +10,12 @@ import polars as pl
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Names
+from ...store.run_sql import Access, UnknownColumn
 from ...store.runs import Run
 from ...system.errors import InputError
 from ...system.terminal import track
 from ..common.asking import analysis
+from ..common.near_duplicates import NEAR_DUPLICATES, with_near_duplicates
 from ..common.result import Findings, fingerprint
 from ..common.samples import (
     by_column,
@@ -48,9 +50,10 @@ def apply_probe(
     at: ProbesMarks = None,
     where: o.Where = None,
     recompute: o.Recompute = False,
+    other_model: o.OtherModel = False,
 ) -> ProbeResult:
     """Predict with a saved probe, fitting nothing. Samples that have its target are also scored."""
-    source = ProbeResult.find(require_run(run), probe)
+    source = ProbeResult.to_apply(require_run(run), probe, other_model)
     if "probe" in source.params:
         raise InputError(
             f"{source.id} is itself an application of a probe. Give that one: {source.params['probe']}"
@@ -63,8 +66,10 @@ def apply_probe(
         )
     notes: list[str] = []
     for label in filter(None, (target, by, source.summary["group"])):
-        with suppress(InputError):  # this run may lack what an expression needs
-            run = run.deriving([label])
+        with suppress(UnknownColumn):  # this run may lack what an expression needs
+            run = run.deriving([label], Access.OWN_TABLES)
+    if source.summary["group"] in (None, NEAR_DUPLICATES):
+        (run,) = with_near_duplicates([run], {"at": at, "where": where, "target": target, "by": by})
     index = drop_missing(choose_samples(run, at, where, [by]), [by], notes)
     if labelled := target in index.columns and index[target].null_count() < index.height:
         index = drop_missing(index, [target], notes)
@@ -76,6 +81,7 @@ def apply_probe(
             f"The probe's classes are such as {classes[0]!r}, and here {target!r} is such as {unseen[0]!r}."
         )
     group = source.summary["group"] if source.summary["group"] in index.columns else None
+    group = NEAR_DUPLICATES if NEAR_DUPLICATES in run.derived else group
     unit = unit_of(index[target].cast(pl.Float64).to_numpy()) if labelled and not classes else 1.0
     question = Question(target, kind, classes + unseen, 1, [], group, params["seed"], unit)
     sites = [site for site in source.sites if site.layer in run.layers]
@@ -181,8 +187,7 @@ def _trained_share(run: Run, index: pl.DataFrame, source: ProbeResult) -> float:
     name = source.saved[0].record.run
     if name not in run.store.runs:
         return 0
-    column = run.kind.example_column
-    trained = Run.open(run.store, name).examples.filter(
-        pl.col("example_id").is_in(source.saved[0].arrays()["trained_on"])
-    )
+    column, own = run.kind.example_column, Run.open(run.store, name)
+    own.look_for()
+    trained = own.examples.filter(pl.col("example_id").is_in(source.saved[0].arrays()["trained_on"]))
     return float(index[column].is_in(trained[column].implode()).to_numpy().mean())

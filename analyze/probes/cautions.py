@@ -65,14 +65,6 @@ def _of_the_target(sheets: Sheets) -> list[str]:
     question = sheets[0][2].question
     values = np.concatenate([sheet.problem.targets[0] for _, _, sheet in sheets])
     if (
-        question.kind == "linear"
-        and question.vectors is None
-        and set(np.unique(values) * question.unit) == {0, 1}
-    ):
-        return [
-            f"{question.target} is 0 or 1, and was fitted as a number. For accuracy, use --kind logistic."
-        ]
-    if (
         question.kind in ("logistic", "means")
         and (shares := np.bincount(values) / len(values)).min() * len(shares) < RARE
     ):

@@ -8,6 +8,7 @@ import polars as pl
 from ...schemas.sites import Names
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
+from ..common.near_duplicates import NEAR_DUPLICATES
 from ..common.samples import codes, default_group
 from .scoresheet import KINDS
 
@@ -15,8 +16,13 @@ MAX_CLASSES = 256
 MAX_DEGREE = 8
 
 
+def has_two_numbers(target: pl.Series) -> bool:
+    """Such as 0 and 1. They are classes."""
+    return target.dtype.is_numeric() and target.drop_nulls().n_unique() == 2
+
+
 def choose_kind(target: pl.Series, kind: str | None, degree: int | None) -> tuple[str, int]:
-    kind = kind or ("linear" if target.dtype.is_numeric() else "logistic")
+    kind = kind or ("linear" if target.dtype.is_numeric() and not has_two_numbers(target) else "logistic")
     require_choice("kind", kind, KINDS)
     if kind in ("linear", "taylor") and not (target.dtype.is_numeric() or target.dtype == pl.Boolean):
         raise InputError(
@@ -60,6 +66,19 @@ def without_shared_starts(
     return [index.filter(keep) for index in indexes]
 
 
+def _parts_unlike_twins(index: pl.DataFrame, target: str, held_out: np.ndarray) -> bool:
+    """Whether --test-where parts near-duplicates that do not share their label, as a statement and its negation."""
+    sets, label = codes(index[NEAR_DUPLICATES]), codes(index[target])
+    if label.max() >= MAX_CLASSES and not index[target].dtype.is_numeric():
+        return False
+    values = label[:, None] / 1.0 if index[target].dtype.is_numeric() else np.eye(label.max() + 1)[label]
+    sums = np.zeros((2, sets.max() + 1, values.shape[1]))
+    for side, lines in zip(sums, (held_out, ~held_out), strict=True):
+        np.add.at(side, sets[lines], values[lines] - values[lines].sum(0) / max(lines.sum(), 1))
+    agreement = (sums[0] * sums[1]).sum(1)
+    return bool(agreement.any() and agreement.sum() < 1.64 * np.linalg.norm(agreement))
+
+
 def usual_group(
     run: Run,
     index: pl.DataFrame,
@@ -69,17 +88,15 @@ def usual_group(
     in_text: bool,
     notes: list[str],
 ) -> str | None:
-    group = default_group(run, at)
-    if group and group != "example_id" and held_out is not None:
-        values = codes(index[group])
-        share = np.isin(values[held_out], values[~held_out]).sum() / max(held_out.sum(), 1)
+    if held_out is not None and NEAR_DUPLICATES in index and _parts_unlike_twins(index, target, held_out):
         notes.append(
-            f"{share:.0%} of the held-out samples have a {group} that is also in training; --group {group} bars that."
+            f"Some held-out prompts have near-duplicates in training. Those stay, since their {target} agrees no more "
+            "often than by chance."
         )
-        return None
-    if group:
+        return "example_id"
+    if group := default_group(run, at):
         return group
-    if in_text and held_out is None:
+    if in_text:
         notes.append("Folds keep the tokens of each example together. For larger units, see --group.")
         return "example_id"
     examples = index["example_id"].n_unique()

@@ -100,7 +100,8 @@ def make_folds(
         train = ~np.any([np.isin(key, key[held_out]) for key in keys], axis=0)
         if not train.any():
             raise InputError(
-                "Every other sample shares a row or a --group with those that --test-where holds out."
+                "Every other sample shares a row or a group with those that --test-where holds out. If they may "
+                "share the group, name a finer one with --group, such as example_id."
             )
         fold = np.where(held_out, 0, -1)
         inner = link([key[train] for key in keys])

@@ -18,6 +18,7 @@ from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
 from ...system.terminal import caution, track
 from ..common.asking import analysis
+from ..common.near_duplicates import NEAR_DUPLICATES
 from ..common.result import Findings, fingerprint
 from ..common.samples import (
     by_column,
@@ -32,7 +33,14 @@ from ..common.samples import (
 )
 from ..common.subspaces import Subspaces
 from .cautions import Sheets, cautions
-from .choices import choose_classes, choose_kind, is_running_text, usual_group, without_shared_starts
+from .choices import (
+    choose_classes,
+    choose_kind,
+    has_two_numbers,
+    is_running_text,
+    usual_group,
+    without_shared_starts,
+)
 from .controls.baselines import baselines
 from .controls.permutations import MAX_ROWS
 from .features import site_features, unit_of
@@ -68,6 +76,7 @@ def probe(
     sample: o.Narrowing = None,
     seed: o.Seed = 0,
     recompute: o.Recompute = False,
+    other_model: o.OtherModel = False,
 ) -> ProbeResult:
     """Fit a probe at each site and score it on samples that it has not seen.
 
@@ -92,7 +101,7 @@ def probe(
     if in_text := is_running_text(runs[0], indexes[0], target):
         indexes = without_shared_starts(indexes, by, notes)
     first = indexes[0]
-    if within := Subspaces.find(runs[0], subspace):
+    if within := Subspaces.find(runs[0], subspace, other_model):
         if len(runs) > 1:
             raise InputError("A subspace belongs to one model, so --subspace takes one run.")
         sites, layers = within.defaults(sites, layers)
@@ -101,10 +110,11 @@ def probe(
         raise InputError(f"The runs differ in {by}, so --by cannot split them alike. Probe each run alone.")
     if kind is None and holds_lists(first[target]):
         caution(f"Each list in {target} is taken as a class. To read it as a vector, add --kind linear.")
-    kind, degree = choose_kind(first[target], kind, degree)
-    held_out = None if test_where is None else runs[0].store.matches(first, test_where).to_numpy()
+    kind, degree = choose_kind(first[target], "linear" if vector else kind, degree)
+    held_out = None if test_where is None else runs[0].scoped_sql().matches(first, test_where).to_numpy()
     if test_where and any(
-        (runs[0].store.matches(index, test_where).to_numpy() != held_out).any() for index in indexes[1:]
+        (each.scoped_sql().matches(index, test_where).to_numpy() != held_out).any()
+        for each, index in zip(runs[1:], indexes[1:], strict=True)
     ):
         raise InputError("--test-where holds out different samples in the runs. Probe each run alone.")
     keep_together = group or usual_group(runs[0], first, at, target, held_out, in_text, notes)
@@ -156,7 +166,8 @@ def probe(
                 params["run"] = ",".join(other.name for other in runs)
             chosen = [fingerprint(index, "example_id", "position"), [other.id for other in runs]]
             chosen.append(digest(b"" if held_out is None else held_out.tobytes()))
-            chosen += [keep_together] * in_text
+            chosen += [keep_together] * (in_text or bool(test_where and not group))
+            chosen += [kind] * has_two_numbers(first[target])
             swept = each.sweep_heads(sites, kept, heads)
             swept = vector.others(swept) if vector else swept
             require_apart_from_heads(by, swept)
@@ -181,7 +192,16 @@ def _common(indexes: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]
     aligned = [
         shared.join(index, on=key, how="left", maintain_order="left").drop("_nth") for index in numbered
     ]
-    own = {*TABLES["examples"], *TABLES["tokens"], "mark", "mean_row", "output", "error", NEXT_TOKEN}
+    own = {
+        *TABLES["examples"],
+        *TABLES["tokens"],
+        "mark",
+        "mean_row",
+        "output",
+        "error",
+        NEXT_TOKEN,
+        NEAR_DUPLICATES,
+    }
     labels = [
         name for name in aligned[0].columns if name not in own and all(name in each for each in aligned)
     ]

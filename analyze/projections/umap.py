@@ -1,7 +1,7 @@
 """`umap`: a picture of some sites, with a cluster score from the space that they really live in."""
 
 import warnings
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,9 +16,18 @@ from ...system.terminal import track
 from ..common.asking import analysis
 from ..common.conclusions import Conclusion, Support
 from ..common.intervals import Bootstrap, interval, number
+from ..common.near_duplicates import with_near_duplicates
 from ..common.result import Findings, Result, fingerprint
-from ..common.samples import choose_samples, codes, distinct_rows, drop_missing, require_run, with_site
-from ..common.sentences import highest, named_site, span, with_interval
+from ..common.samples import (
+    choose_samples,
+    codes,
+    distinct_rows,
+    drop_missing,
+    related,
+    require_run,
+    with_site,
+)
+from ..common.sentences import named_site, span, with_interval
 from ..common.subspaces import Subspaces
 from .points import Color, PictureLayers, colouring, pictured_layers
 
@@ -39,15 +48,15 @@ class UmapResult(Result):
     )
     order = 3
     about = "color"
-    version = 2
+    version = 3
     shown = ("umap_results",)
 
     def sentence(self) -> str | None:
-        best = highest(self.table, "silhouette")
-        if best["silhouette"] is None:
+        if not (best := self.summary.get("best")):
             return None
+        chosen = " (chosen on half of the samples, and scored on the others)" * (self.table.height > 1)
         return (
-            f"Clusters by {self.params['color']} at {self.params['at']} are clearest at {named_site(best)}: "
+            f"Clusters by {self.params['color']} at {self.params['at']} are clearest at {named_site(best)}{chosen}: "
             f"silhouette {with_interval(best, 'silhouette')}; shuffled labels {best['control']:z.2f}."
         )
 
@@ -81,11 +90,13 @@ def umap(
     subspace: o.Subspace = None,
     seed: o.Seed = 0,
     recompute: o.Recompute = False,
+    other_model: o.OtherModel = False,
 ) -> UmapResult:
     """Embed sites in two dimensions, side by side; by default those of the first, middle and last layers."""
     require_at_least(2, neighbors=neighbors)
-    if within := Subspaces.find(require_run(run), subspace):
+    if within := Subspaces.find(require_run(run), subspace, other_model):
         sites, layers = within.defaults(sites, layers)
+    (run,) = with_near_duplicates([run], {"at": at, "where": where, "target": color}) if color else [run]
     kept = pictured_layers(run, layers, heads)
     chosen, notes = run.sweep_heads(sites, kept, heads), []
     index = drop_missing(choose_samples(run, at, where, [color]), [color], notes)
@@ -96,23 +107,44 @@ def umap(
         notes.append(within.note)
 
     def compute() -> Findings:
+        groups = related(run, index, at, None)
+        choosing = np.random.default_rng(seed).permutation(groups.max() + 1)[groups] % 2 == 0
         done = [
-            _embed_site(run, site, index, bases.get(site), params, notes)
+            _embed_site(run, site, index, bases.get(site), params, notes, choosing)
             for site in track(chosen, f"UMAP of {run.name}")
         ]
         floats: dict[str, Any] = dict.fromkeys(("silhouette", "ci_low", "ci_high", "control"), pl.Float64)
-        results = pl.DataFrame([line for line, _ in done], schema_overrides=floats, infer_schema_length=None)
+        results = pl.DataFrame(
+            [each.line for each in done], schema_overrides=floats, infer_schema_length=None
+        )
         return Findings(
             {
                 "umap_results": results,
-                "umap_points": pl.concat((points for _, points in done), how="diagonal"),
+                "umap_points": pl.concat((each.points for each in done), how="diagonal"),
             },
-            notes=notes,
+            {"best": _best(done)},
+            notes,
         )
 
     return UmapResult.obtain(
         run, params, fingerprint(index, "example_id", "position"), compute, recompute, chosen
     ).announce()
+
+
+class Embedded(NamedTuple):
+    line: dict[str, Any]
+    points: pl.DataFrame
+    halves: list[dict[str, float | None]]
+    """The scores of the samples that choose a site, and of the others."""
+
+
+def _best(done: list[Embedded]) -> dict[str, Any] | None:
+    """The highest of several scores is too high, so the site is scored on samples that did not choose it."""
+    if len(done) == 1:
+        return None if done[0].line["silhouette"] is None else done[0].line
+    scored = [each for each in done if all(half.get("silhouette") is not None for half in each.halves)]
+    best = max(scored, key=lambda each: each.halves[0]["silhouette"] or 0, default=None)
+    return best and best.line | best.halves[1]
 
 
 def embed(distinct: np.ndarray, neighbors: int, seed: int) -> tuple[np.ndarray, str]:
@@ -161,7 +193,8 @@ def _embed_site(
     basis: np.ndarray | None,
     params: dict[str, Any],
     notes: list[str],
-) -> tuple[dict[str, Any], pl.DataFrame]:
+    choosing: np.ndarray,
+) -> Embedded:
     values = run.values(site, index)
     values = values if basis is None else values @ basis
     first, rows = distinct_rows(values)
@@ -177,15 +210,19 @@ def _embed_site(
         "n_distinct": len(first),
     }
     line |= dict.fromkeys(("silhouette", "ci_low", "ci_high", "control"))
-    colours = colouring(index, params["color"])
+    colours, halves = colouring(index, params["color"]), [{}, {}]
     if params["color"]:
         classes, amount = codes(index[params["color"]]), colours["amount"].drop_nulls().to_numpy()
         if len(amount):  # a quantity is scored by its quartiles
             classes = np.searchsorted(np.quantile(amount, [0.25, 0.5, 0.75]), amount)
         line |= cluster_score(values[first], rows, classes, params["seed"])
+        halves = [
+            cluster_score(values[first], rows[own], classes[own], params["seed"])
+            for own in (choosing, ~choosing)
+        ]
     samples = index.select("example_id", "position", "prompt", **colours, point=rows)
     points = samples.group_by("point", "label", maintain_order=True).agg(
         pl.all().first(), count=pl.len().cast(pl.Int64)
     )
     x, y = places[points["point"].to_numpy()].astype(float).T
-    return line, with_site(points, site).with_columns(x=x, y=y)
+    return Embedded(line, with_site(points, site).with_columns(x=x, y=y), halves)

@@ -18,7 +18,14 @@ from ..common.asking import analysis
 from ..common.result import Findings, fingerprint
 from ..common.samples import choose_samples, codes, drop_missing, require_run, row_keys, site_keys
 from ..probes.cautions import FEW_GROUPS
-from ..probes.choices import choose_classes, choose_kind, is_running_text, usual_group, without_shared_starts
+from ..probes.choices import (
+    choose_classes,
+    choose_kind,
+    has_two_numbers,
+    is_running_text,
+    usual_group,
+    without_shared_starts,
+)
 from ..probes.controls.baselines import baselines
 from ..probes.features import Features, site_features, unit_of
 from ..probes.question import Question
@@ -98,7 +105,9 @@ def transfer(
 
     used = list(dict.fromkeys([*KEY, *filter(None, (target, group))]))
     key = [[each.id, fingerprint(index, *used)] for each, index in zip(runs, indexes, strict=True)]
-    return TransferResult.obtain(runs[0], params, [key, together], compute, recompute, chosen).announce()
+    return TransferResult.obtain(
+        runs[0], params, [key, together, *[kind] * has_two_numbers(values)], compute, recompute, chosen
+    ).announce()
 
 
 def _stacked(runs: list[Run], indexes: list[pl.DataFrame], label: str) -> pl.Series:

@@ -19,6 +19,7 @@ from ...store.disk.layout import LOCAL, readout_path, run_folder, run_manifests
 from ...store.disk.shards import ShardShape, read_whole
 from ...store.disk.vouchers import Vouchers
 from ...store.disk.writers import RunWriter, choose_id, format_of
+from ...store.labels.carrying import carrying_labels
 from ...store.readout import Readout
 from ...system.atomic import SCRATCH, write_sealed
 from ...system.errors import InputError, ModelError, StoreError
@@ -250,7 +251,7 @@ def _finish(job: Job, writer: RunWriter, readout: Readout) -> None:
     receipts = (writer.receipt(part) or {"outputs": []} for part in range(writer.manifest.layout.n_parts))
     tables = RunTables(job, {index: rest for receipt in receipts for index, *rest in receipt["outputs"]})
     writer.manifest.columns |= job.handler.run_columns(tables.tokens)
-    writer.finish(tables.files() | job.handler.files(), readout.to_bytes)
+    writer.finish(tables.files() | job.handler.files(), readout.to_bytes, carrying_labels)
     writer.tidy()
     judged = tables.answers["correct"].drop_nulls()
     score = f": {judged.sum():,} of {len(judged):,} correct" if len(judged) else ""

@@ -27,6 +27,7 @@ from ..engine.passes import Engine
 from ..model.cpu import Cancelled, count_workers, packed_linears, share_out
 from ..model.devices import launch_rank
 from .continuations import with_continuations
+from .exact_reads import coarse_sites
 from .handlers import TextHandler
 from .job import Job
 from .spool import Spool, SpoolWriter
@@ -141,7 +142,8 @@ class Generating:
     def _can_spool(self) -> bool:
         """On a GPU, a pass over finished text costs little beside generating it."""
         job = self.job
-        return job.model.device.type == "cpu" and "all" in job.at and not job.widths.patterns
+        more = job.widths.patterns or coarse_sites(job.dtype, job.layers, job.sites)  # than a spool holds
+        return job.model.device.type == "cpu" and "all" in job.at and not more
 
     def _choose_shapes(self, engine: Engine) -> dict[str, Any]:
         job, adapter, count = self.job, engine.adapter, len(self.requests)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from ...schemas.sites import Site
+from ...store.disk.exact import ExactPart
 from ...store.disk.vouchers import Vouchers
 from ...store.disk.writers import RunWriter
 from ...system.errors import OutOfMemory
@@ -20,6 +21,7 @@ from ..engine.batches import Batch
 from ..engine.passes import Engine, Read
 from ..model.cpu import Cancelled, count_workers, share_out
 from ..model.devices import launch_rank, to_device
+from .exact_reads import coarse_sites, flagged_reads
 from .handlers import NonFiniteOutput, Work
 from .job import Job
 from .spool import Spool
@@ -37,6 +39,8 @@ class Computation:
         self.corpus, self.plan, self.limits = job.corpus, job.plan, job.model.limits
         self.manifest, self.layout = writer.manifest, writer.manifest.layout
         self.arrays = self.layout.arrays(self.manifest.sites)
+        keeps = engine.abilities.exact and self.manifest.format > 1
+        self.coarse = coarse_sites(job.dtype, job.layers, job.sites) if keeps else []
         self.owners = self.plan.owners(self.layout)
         # Bits can depend on the shapes of batches, so a resumed run keeps the size that it began with.
         tokens = job.options.batch_tokens or self.manifest.batch_tokens
@@ -86,7 +90,7 @@ class Computation:
         """Compute a part and hand it to the writers, unless it is done or another process holds it."""
         if number in self.finished or not (part := self.writer.claim(number)):
             return
-        delivery = Delivery(self.pool, part)
+        delivery, part.exact = Delivery(self.pool, part), ExactPart() if self.coarse else None
         try:
             vouched = self.vouchers.has(self.manifest.id, number) and self.writer.receipt(number)
             if not (vouched or self.writer.is_done(number)):
@@ -161,24 +165,31 @@ class Computation:
                 raise Cancelled
             delivery.add(group, site, values, where)
 
+        def reads_of(
+            groups: tuple[str, ...], slots: np.ndarray, reduce: Callable[[Tensor], Tensor]
+        ) -> list[Read]:
+            def send(group: str, site: Site, values: Tensor) -> None:
+                deliver(group, site, reduce(values))
+
+            reads = [
+                Read(site, slots, partial(send, group, site))
+                for group, site in self.arrays
+                if group in groups
+            ]
+            for site in self.coarse:
+                reads += flagged_reads(site, self.job.dtype, slots, reduce, partial(deliver, groups[0], site))
+            return reads
+
         reads = []
         if len(slots := np.concatenate(new)):
-            reads += [
-                Read(site, slots, partial(deliver, group, site))
-                for group, site in self.arrays
-                if group != "means"
-            ]
+            reads += reads_of(("activations", "patterns"), slots, lambda values: values)
         if spans:
             distinct, members = np.unique(np.concatenate(spans), return_inverse=True)
             starts = np.cumsum([0, *map(len, spans[:-1])])
 
-            def average(site: Site, values: Tensor) -> None:
+            def average(values: Tensor) -> Tensor:
                 bags = to_device(members, values.device), values.float(), to_device(starts, values.device)
-                deliver("means", site, embedding_bag(*bags, mode="mean"))
+                return embedding_bag(*bags, mode="mean")
 
-            reads += [
-                Read(site, distinct, partial(average, site))
-                for group, site in self.arrays
-                if group == "means"
-            ]
+            reads += reads_of(("means",), distinct, average)
         return reads

@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 
 from ...schemas import options as o
-from ...schemas.options import Flag
+from ...schemas.options import Flag, require_sound
 from ...schemas.sites import parse_numbers
 from ...system.errors import InputError, ModelError, require_at_least, require_choice
 from ...system.terminal import format_seconds, progress, say
@@ -47,6 +47,7 @@ def train(
     Finished models are kept and unfinished ones resume. Returns a line per model, with its held-out
     `mse` (leaving out each sequence's first prediction), which is null if its training diverged.
     """
+    require_sound(train, locals())
     import polars as pl
 
     require_choice("preset", preset, PRESETS)

@@ -8,6 +8,7 @@ import polars as pl
 
 from ...analyze.common.asking import analysis
 from ...analyze.common.intervals import Jackknife
+from ...analyze.common.near_duplicates import with_near_duplicates
 from ...analyze.common.result import Findings
 from ...analyze.common.samples import codes, default_group, require_run
 from ...schemas import options as o
@@ -79,6 +80,7 @@ def ablate(
     sets = [chosen, *_random_sets(sum(map(len, chosen.values())), pool, inner.count(kind), controls, seed)]
 
     labels = [answer or answer_label(run) or "prediction", *filter(None, [against])]
+    (run,) = with_near_duplicates([run], {"where": where})
     cases = _choose_cases(run, labels, params, notes)
     references = [] if mode == "zero" else _references(run, cases, params)
     if mode == "resample":

@@ -159,7 +159,7 @@ def align(
         table = table.with_columns(chosen=pl.int_range(pl.len()) == pl.col("loss").arg_min())
         summary = {"group": together, "chance": scoring.chance(scored)}
         tables = {"align_results": table, "align_losses": pl.DataFrame(curves)}
-        return Findings(tables, summary, notes, arrays, list(pairing.rule.labels))
+        return Findings(tables, summary, notes, arrays)
 
     key = [fingerprint(index, "example_id", "position"), twin and twin.id]
     loading = Loading(model, device, trust_remote_code)

@@ -69,7 +69,7 @@ class Pairing:
             lines.select(pl.struct("_shape", *task_class(run.manifest.task.name).strata)).to_series()
         )
         self.group, self.value = codes(lines[group]), codes(lines[target])
-        self.held_out = run.store.matches(lines, held_out_half(group, seed)).to_numpy()
+        self.held_out = run.scoped_sql().matches(lines, held_out_half(group, seed)).to_numpy()
         self.wrong = lines["correct"].not_().fill_null(False).to_numpy()
         self.rival, self.takes = rival, ~np.isin(self.ids, only_donors)
         self.gives = _unusual(lines, target, rival) if rival else np.ones(lines.height, bool)

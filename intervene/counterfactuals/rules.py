@@ -8,6 +8,7 @@ import polars as pl
 
 from ...schemas.examples import as_text
 from ...schemas.tables import RESERVED
+from ...store.labels.added import ALL_LABELS
 from ...store.runs import Run
 from ...system.errors import InputError
 from ...tasks.registry import task_class
@@ -30,8 +31,6 @@ class Rule(NamedTuple):
     notes: Sequence[str] = ()
     general: bool = True
     """False if it holds only for the value of the example's own donor."""
-    labels: Sequence[str] = ()
-    """Those that it was found to follow from."""
 
 
 def find_rule(run: Run, lines: pl.DataFrame, target: str, given: Sequence[str]) -> Rule:
@@ -81,6 +80,7 @@ def _keys(
     if stated := [name for name in given if name not in (target, answer)]:
         yield stated
     yield [TEMPLATE]
+    run.look_for(ALL_LABELS)
     labels = [
         name
         for name, dtype in run.examples.schema.items()
@@ -101,5 +101,4 @@ def _twins(lines: pl.DataFrame, key: list[str], target: str, answer: str) -> Rul
     return Rule(
         lambda line, value: answers.get((keys.get(line["example_id"], ()), value)),
         [f"The counterfactual is the answer of an example with the same {same}, and the new {target}."],
-        labels=[name for name in key if name != TEMPLATE],
     )

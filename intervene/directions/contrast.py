@@ -34,7 +34,7 @@ from .result import DirectionResult, export_format
 if TYPE_CHECKING:
     from ..experiment import OpenEditor
 
-OF_A_FILE = ("positive", "negative", "chat", "chat_kwargs", "system")
+OF_A_FILE = ("positive", "negative", "chat", "chat_kwargs", "system", "encoding")
 OF_A_LABEL = ("target", "value", "group", "where")
 
 
@@ -63,6 +63,7 @@ def direction(
     device: o.Device = None,
     trust_remote_code: o.Trust = False,
     recompute: o.Recompute = False,
+    encoding: o.Encoding = None,
 ) -> DirectionResult:
     """Measure a direction to steer with. Pairs in `prompts` go through the run's model; a `target` needs none.
 
@@ -76,8 +77,8 @@ def direction(
         raise InputError("Give a file of pairs with --prompts, or a label of the run with --target.")
     if prompts is not None and any(each is not None for each in (value, group, where)):
         raise InputError("--value, --group and --where go with --target.")
-    if prompts is None and any(each is not None for each in (chat, chat_kwargs, system)):
-        raise InputError("--chat, --chat-kwargs and --system go with --prompts.")
+    if prompts is None and any(each is not None for each in (chat, chat_kwargs, system, encoding)):
+        raise InputError("--chat, --chat-kwargs, --system and --encoding go with --prompts.")
     every = range(require_run(run).manifest.model.n_layers)
     chosen = run.choose_layers(layers) if prompts is None else choose_layers(layers, every)
     sites = [Site(site, layer) for layer in chosen]
@@ -141,7 +142,9 @@ def _of_pairs(
         prompts = [dict(zip(columns, each, strict=True)) for each in prompts]
     framing = params["chat"], params["chat_kwargs"], params["system"]
     try:
-        tasks = [Prompts(prompts=prompts, text_column=name) for name in columns]
+        tasks = [
+            Prompts(prompts=prompts, text_column=name, encoding=params.get("encoding")) for name in columns
+        ]
     except NoTextColumn as error:
         raise InputError(
             f"The pairs need the columns {' and '.join(columns)}, and the first row has: {error.first}. Name others "

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ...schemas.manifest import ModelId
 from ...schemas.sites import SITES, Numbers, Site, choose_layers, format_numbers, require_site
 from ...system.errors import InputError, first_line
+from ...system.inputs import note_file
 from .result import DirectionResult
 
 SUFFIXES = (".npy", ".safetensors")
@@ -22,22 +24,26 @@ class Given(NamedTuple):
     name: str
     vectors: dict[Site, np.ndarray] | np.ndarray
     """One for each site, or one for any."""
+    model: ModelId | None = None
+    """The one that it was measured on, where that is known."""
 
     @classmethod
     def read(cls, direction: Any) -> Self:
         if isinstance(direction, DirectionResult):
-            return cls(direction.id, direction.vectors)
+            return cls(direction.id, direction.vectors, direction.model)
         try:
             if not isinstance(direction, str | os.PathLike):
                 return cls("(a vector)", _numbers(direction))
-            path = Path(direction).expanduser()
+            note_file(path := Path(direction).expanduser())
             if path.suffix.lower() != ".safetensors":
                 return cls(path.name, _numbers(np.load(path, allow_pickle=False)))
-            from safetensors import SafetensorError
+            from safetensors import SafetensorError, safe_open
             from safetensors.torch import load_file
 
             try:
                 tensors = load_file(path)
+                with safe_open(path, "pt") as file:
+                    model = _model_in(file.metadata() or {})
             except SafetensorError as error:
                 raise ValueError(first_line(error)) from None
         except (OSError, ValueError, TypeError, EOFError) as error:
@@ -46,13 +52,13 @@ class Given(NamedTuple):
         if sited := {
             Site(site[1], int(site[2])): _numbers(tensors[key]) for key, site in named.items() if site
         }:
-            return cls(path.name, sited)
+            return cls(path.name, sited, model)
         if len(tensors) != 1:
             raise InputError(
                 f"{path} must hold one tensor, or tensors with names such as resid_post_12. It has "
                 f"{', '.join(list(tensors)[:5]) or 'none'}."
             )
-        return cls(path.name, _numbers(*tensors.values()))
+        return cls(path.name, _numbers(*tensors.values()), model)
 
     @property
     def sites(self) -> list[Site]:
@@ -71,6 +77,13 @@ class Given(NamedTuple):
         if not np.isfinite(vector).all():
             raise InputError("The direction must be finite, and has NaN or infinity.")
         return vector
+
+
+def _model_in(metadata: dict[str, str]) -> ModelId | None:
+    """A file that `direction` wrote names its model."""
+    if not {"model", "toward"} <= metadata.keys():
+        return None
+    return ModelId.model_validate(metadata | {"name": metadata["model"]})
 
 
 def _numbers(values: Any) -> np.ndarray:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ...analyze.common.sources import require_same_model
 from ...schemas.edits import Edit
+from ...schemas.manifest import ModelId
 from ...schemas.sites import Numbers
 from ...system.errors import InputError
 from .given import Given, sites_to_steer
@@ -19,12 +21,13 @@ def editing(
     site: str | None = None,
     strength: float | None = None,
     at: Any = None,
+    other_model: bool = False,
 ) -> Iterator[Any]:
     """Within the block, every pass of `model` is edited, and after it the model is as it was.
 
     `model` is a transformers model, or what `load_model` returns; the block is given the former. Each of `edits`
     is an `Edit`, or a direction: a saved result, a file or a vector. The other arguments are for directions,
-    which by default are added once, at all tokens.
+    which by default are added once, at all tokens. One from a model of another name needs `other_model`.
     """
     from ...extract.engine.live_edits import live_edits
     from ...extract.engine.loaded_model import LoadedModel, load_model
@@ -45,7 +48,9 @@ def editing(
         if isinstance(each, Edit):
             made.append(each)
             continue
-        given = Given.read(each)
+        if (given := Given.read(each)).model:
+            ours = ModelId(name=loaded.source.name, revision=loaded.source.revision)
+            require_same_model(given.name, given.model, ours, other_model)
         for place in sites_to_steer(given, site, layer, layers, shape.n_layers):
             values = given.at(place, shape.width) * (1 if strength is None else strength)
             where = "all" if at is None else at

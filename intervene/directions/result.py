@@ -11,6 +11,7 @@ from safetensors.numpy import save
 from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import LEVEL, highest, named_site, p_text, span
+from ...schemas.manifest import ModelId
 from ...schemas.sites import Site, site_of
 from ...system.atomic import replacing
 from ...system.errors import InputError, require_choice
@@ -47,6 +48,10 @@ class DirectionResult(Result):
         arrays = self.saved[0].arrays()
         return {site: arrays[str(site)] for site in map(site_of, self.table.to_dicts())}
 
+    @property
+    def model(self) -> ModelId:
+        return self.saved[0].record.model or ModelId(name=self.summary["model"])
+
     def vector(self, layer: int) -> np.ndarray:
         """float32 (width,): what a strength of 1 adds."""
         by_layer = {site.layer: vector for site, vector in self.vectors.items()}
@@ -64,7 +69,9 @@ class DirectionResult(Result):
             if format == ".npy":
                 np.save(file, next(iter(vectors.values())))
             else:
-                file.write(save(vectors, {"model": self.summary["model"], "toward": self.summary["toward"]}))
+                known = self.model.model_dump(exclude={"name"}, exclude_defaults=True)
+                known |= {"model": self.summary["model"], "toward": self.summary["toward"]}
+                file.write(save(vectors, {name: str(value) for name, value in known.items()}))
         return path
 
     def sentence(self) -> str:

@@ -15,7 +15,7 @@ from ...analyze.probes.folds import make_folds
 from ...analyze.probes.question import Question
 from ...analyze.probes.result import HEADLINES
 from ...analyze.probes.scoresheet import Scoresheet
-from ...analyze.probes.sweep import choose_classes, choose_kind
+from ...analyze.probes.sweep import choose_classes, choose_kind, has_two_numbers
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Names, format_numbers, parse_names
@@ -68,7 +68,7 @@ def erase(
     index = editable_samples(run, marks, where, target, [together], notes)
     kind = choose_kind(index[target], kind, None)[0]
     require_choice("kind", kind, ("linear", "logistic"))
-    held_out = run.store.matches(index, held_out_half(together, seed))
+    held_out = run.scoped_sql().matches(index, held_out_half(together, seed))
     halves = index.filter(~held_out), index.filter(held_out)
     if kind == "logistic":
         halves = halves[0], _with_fitted_classes(*halves, target, together, notes)
@@ -126,7 +126,11 @@ def erase(
             {"erase_results": table}, {"provisional": bool(controls and not editor)}, notes, arrays
         )
 
-    key, loading = fingerprint(index, "example_id", "position"), Loading(model, device, trust_remote_code)
+    key: Any = fingerprint(index, "example_id", "position")
+    key, loading = (
+        [key, kind] if has_two_numbers(index[target]) else key,
+        Loading(model, device, trust_remote_code),
+    )
     return obtain_with_model(EraseResult, run, params, key, compute, loading, recompute, swept)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from ...analyze.common.sources import require_same_model
 from ...analyze.probes.result import ProbeResult
 from ...schemas.sites import Site
 from ...store.runs import Run
@@ -26,25 +27,34 @@ class Aim:
     given: Given | None
     ablate: str | None
     value: Any
+    other_model: bool
 
     @classmethod
     def of(cls, run: Run, options: dict[str, Any]) -> Self:
         direction, ablate, label, given = options["direction"], options["ablate"], None, None
-        probe = None if options["probe"] is None else ProbeResult.find(run, options["probe"])
+        meant, probe = options["other_model"], options["probe"]
+        if probe is not None:
+            probe = ProbeResult.to_apply(run, probe, meant)
+            run.look_for(probe.params["target"], probe.params["by"])
         if ablate is not None:
             require_choice("--ablate", ablate, ("zero", "mean", "direction"))
         if (probe is not None) + (direction is not None) + (ablate in ("zero", "mean")) != 1:
             raise InputError("Give one of --probe, --direction, --ablate zero and --ablate mean.")
         if isinstance(direction, str) and not is_file(direction):
+            run.look_for(direction)
             if direction.startswith(f"{DirectionResult.kind}-") and direction not in run.examples.columns:
-                given = Given.read(DirectionResult.find(run, direction))
+                direction = DirectionResult.find(run, direction)
             else:
-                label = direction
-        elif direction is not None:
+                label, direction = direction, None
+        if isinstance(direction, DirectionResult):
+            DirectionResult.to_apply(run, direction, meant)
+        if direction is not None:
             given = Given.read(direction)
+        if given and given.model and is_file(direction):
+            require_same_model(given.name, given.model, run.manifest.model_id, meant)
         n_layers = run.manifest.model.n_layers
         sites = sites_to_steer(given, options["site"], options["layer"], options["layers"], n_layers)
-        return cls(sites, probe, label, given, ablate, options["value"])
+        return cls(sites, probe, label, given, ablate, options["value"], meant)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -54,7 +64,7 @@ class Aim:
         }
         if name := self.given.name if self.given else self.label:
             own["direction"] = name
-        return own | {"site": self.sites[0].name}
+        return own | {"site": self.sites[0].name} | ({"other_model": True} if self.other_model else {})
 
     def digests(self, width: int) -> list[str]:
         """Of the vectors that `params` do not decide."""

@@ -36,7 +36,10 @@ def steer_answers(run: Run, aim: Aim, options: dict[str, Any], loading: Loading)
     index = edited_samples(
         run, at, options["where"], options["example"], options["prompt"], options["sample"], seed
     )
-    reference, within = _reference(run, at, index), Subspaces.find(run, options["subspace"])
+    reference, within = (
+        _reference(run, at, index),
+        Subspaces.find(run, options["subspace"], options["other_model"]),
+    )
     for name, label, valid in (("label of an example", by, run.examples), ("label", aim.label, reference)):
         if label:
             require_choice(name, label, valid.columns)

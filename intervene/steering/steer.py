@@ -21,7 +21,7 @@ from .result import SteerResult
 
 FOR_TEXTS = (
     *("prompts", "text_column", "max_new_tokens", "on", "temperature", "top_p", "samples"),
-    *("chat", "chat_kwargs", "system", "batch_size", "dtype"),
+    *("chat", "chat_kwargs", "system", "batch_size", "dtype", "encoding"),
 )
 
 
@@ -78,6 +78,8 @@ def steer(
     device: o.Device = None,
     trust_remote_code: o.Trust = False,
     recompute: o.Recompute = False,
+    other_model: o.OtherModel = False,
+    encoding: o.Encoding = None,
 ) -> SteerResult | SteerTextResult:
     """Edit the stream, and report the model's answers to stored prompts, or the text that it generates.
 

@@ -71,7 +71,11 @@ class Search:
             pool = [
                 as_text(value) for value in examples[self.label].drop_nulls().unique().sort()[:MAX_CANDIDATES]
             ]
-        related = {as_text(value) for name, value in labels.items() if name != "example_id"} | {
+        own = (
+            self.case.run.own_table("examples").filter(example_id=self.case.id).drop("example_id").to_dicts()
+        )
+        related = {as_text(value) for value in (own[0] if own else labels).values()} | {
+            self.target,
             self.before,
             self.exchanged,
         }

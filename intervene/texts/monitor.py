@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 OUTLYING = 10
 FOR_TEXTS = (
     *("text_column", "site", "layer", "head", "value", "chat", "chat_kwargs", "system"),
-    *("max_new_tokens", "temperature", "top_p"),
+    *("max_new_tokens", "temperature", "top_p", "encoding"),
 )
 
 
@@ -62,6 +62,8 @@ def apply_probe(
     device: o.Device = None,
     trust_remote_code: o.Trust = False,
     recompute: o.Recompute = False,
+    other_model: o.OtherModel = False,
+    encoding: o.Encoding = None,
 ) -> ProbeResult | MonitorResult:
     """Score every token of new text with a saved probe, through the run's model.
 
@@ -71,7 +73,9 @@ def apply_probe(
     if prompt is None and prompts is None:
         if used := [name for name in FOR_TEXTS if options[name] is not None]:
             raise InputError(f"--{used[0].replace('_', '-')} is for new text: give --prompt or --prompts.")
-        return application.apply_probe(run, probe=probe, at=at, where=where, recompute=recompute)
+        return application.apply_probe(
+            run, probe=probe, at=at, where=where, recompute=recompute, other_model=other_model
+        )
     if at is not None or where is not None:
         raise InputError(
             "--at and --where choose among the run's samples. In new text, every token is scored."
@@ -79,16 +83,22 @@ def apply_probe(
     if max_new_tokens is None and (temperature is not None or top_p is not None):
         raise InputError("--temperature and --top-p go with --max-new-tokens.")
     sampling = None if max_new_tokens is None else Sampling.of(max_new_tokens, temperature, top_p, None, seed)
-    source = ProbeResult.find(require_run(run), probe)
+    source = ProbeResult.to_apply(require_run(run), probe, other_model)
     place, fitted = _choose_probe(run, source, {"site": site, "layer": layer, "head": head})
     target, classes = source.params["target"], fitted.classes
     if value is not None and not classes:
         raise InputError(f"--value chooses a class, and the probe predicts {target} as a number.")
     toward = class_toward(classes, target, value) if classes else None
-    texts = NewPrompts(run, read_texts(prompt, prompts, text_column), chat, chat_kwargs, system)
+    texts = NewPrompts(run, read_texts(prompt, prompts, text_column, encoding), chat, chat_kwargs, system)
     params = {"probe": source.id, "value": None if toward is None else str(toward), **place.columns}
     params |= texts.params(prompt) | (sampling.model_dump(exclude={"samples"}) if sampling else {})
-    notes = texts.notes + _cautions(run, source)
+    params |= {"other_model": True} if other_model else {}
+    notes = [
+        *texts.notes,
+        f"The probe was fitted at {source.params['at']} of the prompts of {source.saved[0].record.run!r}, and its "
+        "measured score holds only there. On other tokens and other text its output is untested, and can be far too "
+        "sure.",
+    ]
 
     def compute(open_editor: OpenEditor) -> Findings:
         with open_editor() as editor:
@@ -130,18 +140,6 @@ def _choose_probe(run: Run, source: ProbeResult, wanted: dict[str, Any]) -> tupl
     if place.name in SITES and len(fitted.weights) != run.width:
         raise InputError(f"The probe has width {len(fitted.weights)}, and the model has width {run.width}.")
     return place, fitted
-
-
-def _cautions(run: Run, source: ProbeResult) -> list[str]:
-    record = source.saved[0].record
-    notes = [
-        f"The probe was fitted at {source.params['at']} of the prompts of {record.run!r}, and its measured score "
-        "holds only there. On other tokens and other text its output is untested, and can be far too sure."
-    ]
-    fitted_on = Run.open(run.store, record.run) if record.run in run.store.runs else run
-    if fitted_on.manifest.settings.weights != run.manifest.settings.weights:
-        notes.append("The probe was fitted on a model with other weights than this run's.")
-    return notes
 
 
 def _score(

@@ -40,14 +40,14 @@ class Text(NamedTuple):
         )
 
 
-def read_texts(prompt: Any, prompts: Any, text_column: str | None) -> Prompts:
+def read_texts(prompt: Any, prompts: Any, text_column: str | None, encoding: str | None) -> Prompts:
     """`prompt` is a string or a conversation, and `prompts` whatever `extract` takes."""
     if prompt is not None and prompts is not None:
         raise InputError("Give --prompt or --prompts, not both.")
     if prompt is None:
-        return Prompts(prompts=prompts, text_column=text_column)
-    if text_column is not None:
-        raise InputError("--text-column goes with --prompts.")
+        return Prompts(prompts=prompts, text_column=text_column, encoding=encoding)
+    if text_column is not None or encoding is not None:
+        raise InputError("--text-column and --encoding go with --prompts.")
     if isinstance(prompt, str) and not prompt.strip():
         raise InputError("The prompt is empty.")
     return Prompts(prompts=[{"prompt": prompt} if isinstance(prompt, str) else {"messages": prompt}])

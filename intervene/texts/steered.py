@@ -96,9 +96,9 @@ def _prompts(
     """New text, or else the run's own. What chose them goes into `params`."""
     framing = {name: options[name] for name in ("chat", "chat_kwargs", "system")}
     if options["prompt"] is None and options["prompts"] is None:
-        if any(each is not None for each in (*framing.values(), options["text_column"])):
+        if any(each is not None for each in (*framing.values(), options["text_column"], options["encoding"])):
             raise InputError(
-                "--chat, --system and --text-column are for new text: give --prompt or --prompts."
+                "--chat, --system, --text-column and --encoding are for new text: give --prompt or --prompts."
             )
         if options["example"] is None:
             ids = draw(matching_ids(run, options["where"]), options["sample"], options["seed"])
@@ -112,7 +112,7 @@ def _prompts(
         raise InputError(
             "--example, --where and --sample choose among the run's prompts, and not among new ones."
         )
-    task = read_texts(options["prompt"], options["prompts"], options["text_column"])
+    task = read_texts(options["prompt"], options["prompts"], options["text_column"], options["encoding"])
     prompts = NewPrompts(run, task, *framing.values())
     notes += prompts.notes
     params |= prompts.params(options["prompt"])

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 import polars as pl
 from safetensors.numpy import load, save
 
-from ...schemas.manifest import Analysis
+from ...schemas.manifest import Analysis, Read
 from ...system.atomic import SCRATCH, digest_file, digest_json, remove, replacing, write_sealed
 from ...system.errors import DamageError, StoreError
+from ...system.inputs import Inputs
 from .folder import Folder
-from .layout import locked
+from .layout import LOCAL, locked
 
 RECORD, ARRAYS = "analysis.json", "arrays.safetensors"
 RECOMPUTE = "Run that analysis again to replace it, or delete its folder."
@@ -43,6 +44,23 @@ class Saved:
     def table_names(self) -> list[str]:
         return [name.removesuffix(".parquet") for name in self.record.files if name.endswith(".parquet")]
 
+    @property
+    def digest(self) -> str:
+        return digest_json(self.record.files)
+
+    def local_paths(self) -> dict[str, str]:
+        """Where the files that it read were, if it was made on this machine."""
+        if self.record.read and self.record.read.files:
+            with suppress(DamageError, KeyError):
+                return {name: str(path) for name, path in self.folder.sealed(LOCAL)["files"].items()}
+        return {}
+
+    def as_read(self, read: Read) -> Inputs:
+        """What reading this result comes to, given all that it read itself."""
+        found = Inputs(**read.model_dump(), paths=self.local_paths())
+        found.results[self.record.id] = self.digest
+        return found
+
     def table(self, name: str) -> pl.DataFrame:
         return pl.read_parquet(self._read(f"{name}.parquet"))
 
@@ -70,8 +88,13 @@ def writing_results(root: Folder) -> Iterator[None]:
 
 
 def save_analysis(
-    root: Folder, record: Analysis, tables: Mapping[str, pl.DataFrame], arrays: Mapping[str, np.ndarray]
+    root: Folder,
+    record: Analysis,
+    tables: Mapping[str, pl.DataFrame],
+    arrays: Mapping[str, np.ndarray],
+    read: Inputs,
 ) -> Saved:
+    record = record.model_copy(update={"read": Read.model_validate(vars(read))})
     keys = [pl.lit(record.run).alias("run"), pl.lit(record.id).alias("analysis_id")]
     with writing_results(root), locked(root, record.id), replacing(root.path(f"analyses/{record.id}")) as new:
         for killed in new.parent.glob(f"{SCRATCH}*-{record.id}"):
@@ -86,5 +109,7 @@ def save_analysis(
             (new / ARRAYS).write_bytes(save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
         names = [f"{name}.parquet" for name in tables] + ([ARRAYS] if arrays else [])
         files = {name: digest_file(new / name) for name in names}
+        if read.paths:
+            write_sealed(new / LOCAL, {"files": read.paths})
         write_sealed(new / RECORD, record.model_dump(mode="json") | {"files": files})
     return Saved.open(root, record.id)

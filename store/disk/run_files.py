@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow.parquet as pq
 from pydantic import TypeAdapter, ValidationError
 
 from ...schemas.manifest import READOUT, Manifest, ShardChecksums, ShardTails
 from ...schemas.sites import stored_sites
+from ...schemas.tables import RUN_TABLES
 from ...system.errors import DamageError, StoreError
 from .folder import Folder
 from .layout import OMITTED, SHARDS, TAILS, file_path, readout_path
@@ -44,6 +46,11 @@ class RunFiles:
             for name, checksum in files.items()
             if name.count("/") < 2 or name.split("/")[1] in arrays
         }
+
+    def own_columns(self, *tables: str) -> list[str]:
+        """Of some of its tables, by default all three, as they were extracted."""
+        paths = (self.checked(f"tables/{name}.parquet") for name in tables or RUN_TABLES)
+        return [column for path in paths for column in pq.ParquetFile(path).schema_arrow.names]
 
     def read(self, name: str) -> bytes:
         return self._open(name, self.folder.top.read)

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from functools import cached_property
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from ...schemas.manifest import FORMAT, NAME_PATTERN, READOUT, Manifest
 from ...system.atomic import SCRATCH, digest, digest_file, remove, replacing, write_bytes, write_sealed
 from ...system.errors import DamageError, InputError, StoreError
+from .exact import EXACT, ExactPart, write_exact
 from .folder import Folder
 from .identity import Identity
 from .layout import (
@@ -149,7 +150,7 @@ class RunWriter:
     def is_done(self, part: int) -> bool:
         """This reads all of the part's shards."""
         receipt = self.receipt(part)
-        return receipt is not None and self._whole(receipt["files"])
+        return receipt is not None and self._whole(receipt["files"] | receipt.get("exact", {}))
 
     def whole_shards(self, array: str) -> Iterator[tuple[int, bytes]]:
         """Each part of an array that is finished and undamaged, whether or not the run is."""
@@ -169,19 +170,29 @@ class RunWriter:
             return None
         return PartWriter(self, part, lock)
 
-    def finish(self, contents: Mapping[str, Callable[[Path], object]], readout: Callable[[], bytes]) -> None:
-        """Write the run's other files, each through its function, then mark the run complete."""
+    def finish(
+        self,
+        contents: Mapping[str, Callable[[Path], object]],
+        readout: Callable[[], bytes],
+        completing: Callable[[Folder, Manifest], AbstractContextManager[None]],
+    ) -> None:
+        """Write the run's other files, each through its function, then mark the run complete within `completing`."""
         with locked(self.root, "runs"):
             listings: dict[str, dict[str, Any]] = {SHARDS: {}, TAILS: {}}
+            exact: dict[str, str] = {}
             for part in range(self.manifest.layout.n_parts):
                 if not (receipt := self.receipt(part)):
                     raise DamageError(f"Part {part} of {self.manifest.name!r} is missing. {self.folder.cure}")
                 listings[SHARDS] |= receipt["files"]
                 listings[TAILS] |= receipt.get("tails", {})
+                exact |= receipt.get("exact", {})
             if self._listed_shards() == listings[SHARDS]:  # another rank was first
                 return
             if self.manifest.format == 1:
                 del listings[TAILS]
+            if len(exact) == self.manifest.layout.n_parts:
+                parts = [self.folder.checked(name, checksum) for name, checksum in exact.items()]
+                contents = {**contents, EXACT: partial(write_exact, parts)}
             for name, listing in listings.items():
                 write_bytes(self.folder.path(name), json.dumps(listing, indent=0).encode())
             for name, write in contents.items():
@@ -194,7 +205,8 @@ class RunWriter:
             manifest = self.manifest.model_copy(update={"complete": True, "files": files})
             write_readout(self.root, manifest, content)
             remove(self.folder.path(OMITTED))
-            write_sealed(self.folder.path(MANIFEST), manifest.as_json())
+            with completing(self.root, manifest):
+                write_sealed(self.folder.path(MANIFEST), manifest.as_json())
 
     def tidy(self) -> None:
         """After the run is whole: remove what it replaced, and what killed writers left."""
@@ -238,8 +250,13 @@ class PartWriter:
     def __init__(self, run: RunWriter, part: int, lock: FileLock) -> None:
         self.run, self.part, self.lock = run, part, lock
         self.shards: dict[str, ShardWriter] = {}
+        self.exact: ExactPart | None = None
+        """Set it if the part is given the sites that the run has only as a difference."""
 
     def append(self, array: str, values_nd: np.ndarray) -> None:
+        if self.exact and array not in self.run.manifest.arrays:
+            first = self.part * self.run.manifest.layout.shape(array.partition("/")[0])[1]
+            return self.exact.append(array, first, values_nd)
         if array not in self.shards:
             path = self.run.folder.path(shard_name(array, self.part))
             self.shards[array] = ShardWriter(path, ShardShape.of(self.run.manifest, array))
@@ -258,10 +275,16 @@ class PartWriter:
         receipt = {"part": self.run.describe_part(self.part), "files": files, "outputs": outputs}
         if manifest.format > 1:
             receipt["tails"] = {name: [each.size, each.tail] for name, each in sealed.items()}
+        if self.exact:
+            write_bytes(
+                self.run.folder.path(name := f"parts/{self.part}.exact"), data := self.exact.to_bytes()
+            )
+            receipt["exact"] = {name: digest(data)}
         write_sealed(self.run.folder.path(f"parts/{self.part}.json"), receipt)
 
     def discard(self) -> None:
         """Forget what is not finished."""
+        self.exact = self.exact and ExactPart()
         while self.shards:
             self.shards.popitem()[1].discard()
 

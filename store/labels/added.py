@@ -1,13 +1,14 @@
-"""Which of the saved labels and marks hold now, and which results rest on ones that do not."""
+"""Which of the saved labels and marks hold now, and what they add to a run's tables."""
 
-import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import polars as pl
 
-from ...schemas.manifest import Analysis
+from ...system.atomic import digest_json
 from ...system.errors import DamageError
 from ..disk.results import Saved
 
@@ -19,8 +20,17 @@ KEYS = {
     "tokens": ["example_id", "position"],
     "marks": ["example_id", "position", "mark", "_nth"],
 }
-NO_LABELS = ("run", "kind", "cv", "site", "sites", "layers", "match", "method", "mode", "prompt", "system")
-"""The parameters of results whose words never name a label or a mark."""
+ALL_LABELS, ALL_MARKS = "*", MARK + "*"
+"""What a result has read if it chose among all there were."""
+WITHDRAWN = "withdrawn"
+
+
+def shown(name: str) -> str:
+    """A label's or a mark's name in a sentence."""
+    special = {ALL_LABELS: "the set of labels", ALL_MARKS: "the set of marks"}
+    return special.get(name) or (
+        f"the mark {name.removeprefix(MARK)}" if name.startswith(MARK) else f"the label {name}"
+    )
 
 
 def keyed(table: pl.DataFrame, name: str) -> pl.DataFrame:
@@ -28,22 +38,14 @@ def keyed(table: pl.DataFrame, name: str) -> pl.DataFrame:
     return table.with_columns(_nth=pl.int_range(pl.len()).over(KEYS[name][:-1])) if name == "marks" else table
 
 
-def mentioned(params: Mapping[str, Any], names: Iterable[str]) -> list[str]:
-    """Those of some labels and marks that a result's parameters name, alone or in SQL."""
-    texts = [str(value) for name, value in params.items() if name not in NO_LABELS and value is not None]
-    text = "\n".join(each if each.count("'") % 2 else re.sub(r"'[^']*'", "", each) for each in texts)
-    return [
-        name
-        for name in names
-        if name in texts
-        or re.search(rf"(?<!\w){re.escape(name.removeprefix(MARK))}(?!\w)", text, re.IGNORECASE)
-    ]
-
-
 class Added:
     """What the saved `label` results of one run add to it. Each lists the earlier ones that it replaces."""
 
-    def __init__(self, records: Sequence[Saved] = ()) -> None:
+    def __init__(
+        self, records: Sequence[Saved] = (), stale: Mapping[str, str] = MappingProxyType({})
+    ) -> None:
+        """`stale` says, by its id, what has changed of all that a record was made from."""
+        self.stale = dict(stale)
         self.records = sorted(records, key=lambda each: (each.record.summary["number"], each.record.id))
         replaced = {
             (earlier, name)
@@ -56,25 +58,52 @@ class Added:
             for name, digest in each.record.summary["holds"].items():
                 if (each.record.id, name) not in replaced:
                     holders[name][digest] = each
-        self.current = {name: next(iter(own.values())) for name, own in holders.items() if len(own) == 1}
+        alone = {name: next(iter(own.values())) for name, own in holders.items() if len(own) == 1}
+        self.current = {name: each for name, each in alone.items() if each.record.id not in stale}
+        self.withdrawn = {name: each for name, each in alone.items() if each.record.id in stale}
         self.rivals = {name: list(own.values()) for name, own in holders.items() if len(own) > 1}
         """Those that were set in two copies of the store, neither knowing of the other. They have no value."""
         self.digests = {name: "".join(sorted(own)) for name, own in holders.items()}
+        for name, each in self.current.items():  # a mark that is set again loses its labels
+            if each.record.summary["tables"][name] == "marks" and not name.startswith(MARK):
+                self.digests[name] += "".join(later.record.id for later in self._replacing_marks(each))
+        self.digests |= dict.fromkeys(self.withdrawn, WITHDRAWN)
 
     def notes(self) -> list[str]:
         return [
             f"{name} was set in different ways by {' and '.join(each.record.id for each in rivals)}, neither after "
             "the other, so it is left out. Set it again with `label`, or delete one of those from analyses/."
             for name, rivals in self.rivals.items()
-        ]
+        ] + [self.withdrawal(name) for name in self.withdrawn]
 
-    def holds_for(self, record: Analysis) -> bool:
-        """Whether the labels and marks that a result used are still as it found them."""
-        used = record.labels
-        if used is None:  # it is from before any could be added, and so used the run's own
-            own = {name for each in self.records for name in each.record.summary["in_place_of_own"]}
-            used = dict.fromkeys(mentioned(record.params, own), "")
-        return all(self.digests.get(name, "") == digest for name, digest in used.items())
+    def withdrawal(self, name: str) -> str:
+        record = self.withdrawn[name].record
+        flag = "sql" if record.params.get("sql") else "mark"
+        recipes = [record.params[flag]] if flag == "sql" else record.params.get(flag) or []
+        command = shlex.join(["label", *(word for each in recipes for word in (f"--{flag}", str(each)))])
+        return (
+            f"{shown(name).replace('the', 'The', 1)} is withdrawn, since {self.stale[record.id]}, and it was made from "
+            f"that. To renew it: {command}"
+        )
+
+    def digest(self, name: str) -> str:
+        """Of a label or a mark in any letter case, as SQL takes it. It is empty if none of that name was added."""
+        if name in (ALL_LABELS, ALL_MARKS):
+            own = {
+                key: value
+                for key, value in self.digests.items()
+                if key.startswith(MARK) == (name == ALL_MARKS)
+            }
+            return digest_json(own) if own else ""
+        return "".join(sorted(value for key, value in self.digests.items() if key.lower() == name.lower()))
+
+    def digests_of(self, names: Iterable[str]) -> dict[str, str]:
+        return {name.lower(): self.digest(name) for name in names}
+
+    def was_set_once(self, name: str) -> bool:
+        """Whether it has never had another value, the run's own included."""
+        own = [each.record.summary for each in self.records if name in each.record.summary["holds"]]
+        return len(own) == 1 and name not in own[0]["in_place_of_own"]
 
     def labels_of(self, table: str) -> list[str]:
         """The added labels of `examples`, `tokens` or `marks`."""
@@ -114,6 +143,15 @@ class Added:
                 table = table.join(values, on=KEYS[name], how="left", maintain_order="left")
         columns = dict.fromkeys([*order, *table.columns])
         return table.select(column for column in columns if column in table.columns and column != "_nth")
+
+    def _replacing_marks(self, saved: Saved) -> list[Saved]:
+        def replaces(summary: dict[str, Any]) -> bool:
+            sets_marks = any(name.startswith(MARK) for name in summary["holds"])
+            return sets_marks and bool(summary["replaces"] or summary["in_place_of_own"])
+
+        return [
+            each for each in self.records[self.records.index(saved) + 1 :] if replaces(each.record.summary)
+        ]
 
     def _marks_after(self, saved: Saved) -> pl.Series:
         """The marks that were set later, which an earlier label does not describe."""

@@ -1,32 +1,27 @@
 """`label`: add labels or marks to a run, without the model."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import polars as pl
 
+from ...catalog.parsing import is_query, without_paths
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Names, parse_names
+from ...schemas.sites import Names
 from ...system.errors import InputError
 from ...system.terminal import caution
 from ...tasks.marking import listed_marks
-from ...tasks.readers.files import read_source
-from ...tasks.readers.records import TEXT_COLUMNS, Reading
-from ...tasks.readers.sheets import NoTextColumn
-from ...tasks.readers.structures import from_polars
 from ..catalog import Catalog
-from ..disk.layout import generation, locked
+from ..disk.layout import locked
 from ..disk.results import writing_results
-from .rows import Rows
 from .saving import Saver
-from .sources import from_expressions, from_rules
+from .sources import additions_of
 from .tables import LabelledRun
 
-QUERY = re.compile(r"[\s(]*(select|with|from)\b", re.IGNORECASE)
+SHOWN = 5
 
 
 def label(
@@ -60,6 +55,7 @@ def label(
     columns: o.Columns = None,
     quotes: o.Quotes = None,
     decimal: o.Decimal = None,
+    encoding: o.Encoding = None,
 ) -> pl.DataFrame:
     """Add labels or marks, in place of any of the same names, and return a line for each.
 
@@ -72,7 +68,7 @@ def label(
     params = saved_arguments(label, locals(), apart=["source"])
     if sum(each is not None for each in (source, sql, mark)) != 1:
         raise InputError("Give one of --from FILE, --sql and --mark.")
-    of_table = source is not None or bool(QUERY.match(sql or ""))
+    of_table = source is not None or is_query(sql or "")
     if not of_table and (unused := [name for name in params if name not in ("sql", "mark") and params[name]]):
         raise InputError(f"--{unused[0]} goes with --from, or with a whole query.")
     if source is not None:
@@ -80,23 +76,17 @@ def label(
 
     store, notes = run.store, []
     with writing_results(store.results), locked(store.results, "label"):
-        saver = Saver(run, notes)
-        if not of_table:
-            additions = from_rules(saver, mark) if mark else from_expressions(saver, str(sql))
-        else:
-            wanted = [each.partition("=")[0].strip() for each in parse_names(key)]
-            usual = [*TEXT_COLUMNS, *saver.table("examples").columns, *saver.table("marks").columns]
-            reading = Reading(wanted, usual, split, decimal, parse_names(columns), quotes)
-            try:
-                records = from_polars(store.sql(sql)) if sql else read_source(source, reading)
-            except NoTextColumn as error:
-                raise InputError(
-                    f"No header names {' and '.join(wanted) or 'example_id, the prompt or a label of the run'}. The "
-                    f"first row has: {error.first}. Name the column to match with --key THEIRS=OURS; or, if there "
-                    "is no header, all of them with --columns."
-                ) from None
-            additions = Rows(saver, records, key, labels, bool(sql)).additions(words, tags, spans, decimal)
-        summary = saver.save(additions, params)
+        run.require_current()
+        saver, before = Saver(run, notes), _current_results(store)
+        additions, read = additions_of(saver, params, source)
+        summary = saver.save(additions, params | {"sql": sql and without_paths(sql)}, read)
+        added = store.added_to(run, skip_damaged=True)
+    notes += [added.withdrawal(name) for name in added.withdrawn if name not in saver.added.withdrawn]
+    if gone := sorted(before - _current_results(store)):
+        notes.append(
+            f"These results read what has changed, and leave the catalog and the report: {', '.join(gone[:SHOWN])}"
+            f"{f' and {len(gone) - SHOWN:,} more' if len(gone) > SHOWN else ''}. Their commands renew them."
+        )
     run.forget_labels()
     store.refresh_catalog()
     for note in notes:
@@ -104,13 +94,6 @@ def label(
     return summary
 
 
-def note_labels_left_behind(store: Catalog, runs: Sequence[str]) -> None:
-    """Those of the run that each of these has just replaced. Its examples may have been others."""
-    for run in map(store.run_files, runs):
-        replaced = max(run.manifest.replaces, key=generation, default=None)
-        for saved in store.label_records(skip_damaged=True):
-            if (saved.record.run, saved.record.run_id) == (run.name, replaced):
-                caution(
-                    f"The new run lacks {', '.join(saved.record.summary['holds'])}, which `label` added to the one "
-                    f"that it replaces. Add them again; their values are still in {saved.folder.path()}."
-                )
+def _current_results(store: Catalog) -> set[str]:
+    runs = store.all_run_files()
+    return {each.record.id for each in store.analyses(runs, store.currency(runs, skip_damaged=True))}

@@ -10,8 +10,8 @@ from ...system.errors import InputError
 from ...system.memory import BYTES_PER_CELL, SMALLER_RUN, require_memory
 from ...tasks.readers.fields import split_field
 from ...tasks.readers.records import nested_column
-from ..catalog import Catalog
-from .added import KEYS
+from ..run_sql import RunSql
+from .added import ALL_MARKS, KEYS
 
 NEXT_TOKEN = "next_token"
 Tables = Callable[[str], pl.DataFrame]
@@ -43,32 +43,36 @@ def in_context(tables: Tables, name: str) -> pl.DataFrame:
     return lines.join(tables("examples"), on="example_id", how="left", maintain_order="left")
 
 
-def evaluate(store: Catalog, run: str, tables: Tables, expressions: str) -> tuple[str, pl.DataFrame]:
+def evaluate(sql: RunSql, expressions: str) -> tuple[str, pl.DataFrame]:
     """The first table whose lines have all that some expressions need, and their values for each line."""
 
     def on(name: str) -> tuple[str, pl.DataFrame]:
-        return name, store.evaluate(in_context(tables, name).with_columns(run=pl.lit(run)), expressions)
+        return name, sql.evaluate(in_context(sql.tables, name), expressions)
 
     for name in ("examples", "tokens"):
         try:
             return on(name)
         except UnknownColumn:
             continue
+    if re.search(r"\bover\b", expressions, re.IGNORECASE):  # one line's value follows from the others
+        sql.look_for(ALL_MARKS)
     return on("marks")
 
 
-def derive(
-    store: Catalog, run: str, tables: Tables, columns: Callable[[str], list[str]], text: str
-) -> tuple[str, pl.Series] | None:
+def derive(sql: RunSql, text: str) -> tuple[str, pl.Series] | None:
     """The values of a text that stands where a label could, and their table. None if it is a plain name."""
-    if re.fullmatch(r"\w*", text) or any(text in columns(name) for name in KEYS):
+    sql.look_for(text)
+    if re.fullmatch(r"\w*", text) or text in sql.columns(*KEYS):
         return None
     for name in KEYS:
-        if split_field(text, columns(name)) and (inner := nested_column(tables(name), text)):
+        if (field := split_field(text, sql.columns(name))) and (
+            inner := nested_column(sql.tables(name), text)
+        ):
+            sql.look_for(field[0])
             return name, inner.frame.to_series()
     if re.fullmatch(r"\w+( \w+)?", text) and not text.lower().startswith("not "):
         return None  # a misspelt name, which SQL would take for another label and an alias
-    name, values = evaluate(store, run, tables, text)
+    name, values = evaluate(sql, text)
     if values.width != 1 or text.startswith(("^", "*")):
         raise InputError(f"{text!r} must be one label, or one SQL expression.")
     return name, values.to_series().alias(text)

@@ -89,12 +89,16 @@ class Rows:
 
     def _usual_key(self) -> dict[str, str]:
         examples, (found, *_) = self.saver.table("examples"), self.records.find("example_id") or [None]
-        other = "prompt_id" if self.saver.run.manifest.task.generation else None
+        manifest = self.saver.run.manifest
+        other = "prompt_id" if manifest.task.generation else None
+        if manifest.options.get("window") and not self.records.find("window", "document_id"):
+            other = "document_id"
         other = "label_example_id" if "label_example_id" in examples.columns else other
         doubtful = other and not self.of_query and not examples[other].equals(examples["example_id"])
         if found and not doubtful:
             return {found: "example_id"}
-        if self.text and not (found and other == "prompt_id" and self.records.find("sample")):
+        of_parts = manifest.options.get("window") or (other == "prompt_id" and self.records.find("sample"))
+        if self.text and not (found and of_parts):
             return {self.text: "prompt"}
         if found:
             raise InputError(

@@ -1,7 +1,7 @@
 """Saving labels and marks beside a run, in place of any of the same names."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import polars as pl
@@ -9,9 +9,12 @@ import polars as pl
 from ...schemas.manifest import Analysis
 from ...schemas.tables import RESERVED, label_name
 from ...system.errors import DamageError, InputError
+from ...system.inputs import Inputs
 from ...tasks.marking import OURS
 from ..disk.results import analysis_id, save_analysis
-from .added import KEYS, KIND, MARK, PLACES, keyed
+from ..run_sql import Access, RunSql
+from .added import ALL_LABELS, ALL_MARKS, KEYS, KIND, MARK, PLACES, keyed
+from .expressions import NEXT_TOKEN
 from .tables import LabelledRun, digest_of
 
 VERSION = 1
@@ -33,25 +36,29 @@ class Additions:
 class Saver:
     """It reads the run without any damaged labels, since saving them again is their repair."""
 
-    def __init__(self, run: LabelledRun, notes: list[str]) -> None:
+    def __init__(self, run: LabelledRun, notes: list[str], access: Access = Access.FILES) -> None:
         self.run, self.notes = run, notes
         self.added = run.store.added_to(run, skip_damaged=True)
         self._tables = {name: self.added.apply(name, run.own_table(name), skip_damaged=True) for name in KEYS}
         self._names = {column.lower(): column for table in self._tables.values() for column in table.columns}
         self._names |= {name.lower(): name for name in self.added.digests}
+        self.sql = RunSql(run.store, run.name, run.id, self.added, self.table, self.columns, access)
 
     def table(self, name: str) -> pl.DataFrame:
         return self._tables[name]
 
-    def save(self, additions: Additions, params: dict[str, Any]) -> pl.DataFrame:
-        """All of it or none is saved. Returns a line for each label and mark."""
+    def columns(self, *names: str) -> list[str]:
+        return [column for name in names for column in self.table(name).columns]
+
+    def save(self, additions: Additions, params: dict[str, Any], read: Inputs) -> pl.DataFrame:
+        """All of it or none is saved. Returns a line for each label and mark. `read` is what they follow from."""
         wanted, places = {name: self._named(name, each) for name, each in additions.labels.items()}, None
         if additions.marks is not None:
             places, wanted["marks"] = self._marks(self._named("marks", additions.marks))
         tables, holds, homes, lines = {}, {}, {}, []
         for mark, own in (places.partition_by("mark", as_dict=True) if places is not None else {}).items():
             name, before = MARK + mark[0], self.table("marks").filter(mark=mark[0]).select(own.columns)
-            if changed := not before.equals(own):
+            if (changed := not before.equals(own)) or self._made_otherwise(name, params):
                 holds[name], homes[name] = digest_of(own), "marks"
                 self._note_lost(mark[0], wanted["marks"].columns)
             lacking = self.table("examples").height - own["example_id"].n_unique()
@@ -61,7 +68,7 @@ class Saver:
             for label in (name for name in frame.columns if name not in KEYS[table]):
                 values = _filled(frame, table, label)
                 changed = self._differs(table, values) or (table == "marks" and bool(holds))
-                if changed and self._may_replace(label, values):
+                if (changed or self._made_otherwise(label, params)) and self._may_replace(label, values):
                     changes.append(label)
                     holds[label], homes[label] = digest_of(values), table
                 elif changed:
@@ -78,7 +85,7 @@ class Saver:
         if any(name.startswith(MARK) for name in holds):
             tables[PLACES] = places
         if holds:
-            self._write(tables, holds, homes, params)
+            self._write(tables, holds, homes, params, self._following(read, holds))
         status = pl.when(~pl.col("changed")).then(pl.lit("unchanged")).when("known").then(pl.lit("replaced"))
         frame = pl.DataFrame(lines, SUMMARY | {"changed": pl.Boolean, "known": pl.Boolean}, orient="row")
         return frame.select(*SUMMARY, status=status.otherwise(pl.lit("added")))
@@ -152,6 +159,33 @@ class Saver:
         label, now = values.columns[-1], keyed(self.table(table), table)
         return label not in now.columns or digest_of(_filled(now, table, label)) != digest_of(values)
 
+    def _made_otherwise(self, name: str, params: dict[str, Any]) -> bool:
+        """The same values from other SQL are saved again, since they now follow from something else."""
+        holder = self.added.current.get(name)
+        if not holder or holder.record.params == params:
+            return False
+        return any(each.get("sql") or each.get("mark") for each in (params, holder.record.params))
+
+    def _following(self, read: Inputs, holds: dict[str, str]) -> Inputs:
+        """What has to stay as it is for new labels to hold. Nothing that they replace or withdraw is part of that."""
+        run, new = self.run.name, {name.lower(): digest for name, digest in holds.items()}
+        gone = {name for name, digest in new.items() if self.added.digest(name) != digest}
+        gone |= {ALL_LABELS, *[ALL_MARKS] * any(name.startswith(MARK) for name in gone)}
+        currency = self.run.store.currency_of((), [self.run], skip_damaged=True)
+        inputs = {
+            name.lower(): currency.read_by(each).labels.get(run, {})
+            for name, each in self.added.current.items()
+        }
+        while further := {name for name, own in inputs.items() if gone & own.keys()} - gone:
+            gone |= further
+        known = {*self._names, ALL_MARKS, NEXT_TOKEN}
+        own = {
+            name: new.get(name, digest)
+            for name, digest in read.labels.get(run, {}).items()
+            if (name in known or name.startswith(MARK)) and (name in new or name not in gone)
+        }
+        return replace(read, labels=read.labels | {run: own})
+
     def _may_replace(self, label: str, values: pl.DataFrame) -> bool:
         answer = self.run.manifest.task.options.get("answer_column", "answer")
         if label == label_name(answer or "") and label in self.run.own_table("examples").columns:
@@ -165,7 +199,12 @@ class Saver:
         return not values.is_empty()
 
     def _write(
-        self, tables: dict[str, Any], holds: dict[str, str], homes: dict[str, str], params: dict[str, Any]
+        self,
+        tables: dict[str, Any],
+        holds: dict[str, str],
+        homes: dict[str, str],
+        params: dict[str, Any],
+        read: Inputs,
     ) -> None:
         run, damaged = self.run, self._damaged()
         earlier = [each.record for each in self.added.records if each.record.id not in damaged]
@@ -192,7 +231,7 @@ class Saver:
             notes=self.notes,
             labels={},
         )
-        save_analysis(run.store.results, record, tables, {})
+        save_analysis(run.store.results, record, tables, {}, read)
 
     def _damaged(self) -> list[str]:
         whole = []

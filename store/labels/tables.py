@@ -1,10 +1,10 @@
 """A run's three tables, with the labels that were added and those that an analysis derives."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import polars as pl
 import pyarrow.parquet as pq
@@ -13,12 +13,14 @@ from ...schemas.manifest import Manifest
 from ...system.atomic import digest
 from ...system.errors import InputError
 from ...system.forks import require_unforked
+from ...system.inputs import Inputs, note, recording
 from ...system.memory import BYTES_PER_CELL, FEWER, SMALLER_RUN, require_memory
 from ...system.terminal import caution
 from ..catalog import Catalog
 from ..disk.folder import Folder
 from ..disk.layout import TOKENIZER
 from ..disk.run_files import RunFiles
+from ..run_sql import Access, RunSql
 from .added import KEYS, MARK, Added
 from .expressions import derive
 
@@ -34,16 +36,23 @@ def digest_of(frame: pl.DataFrame) -> str:
     return digest(f"{frame.dtypes}{frame.write_ndjson()}".encode())
 
 
+class Derived(NamedTuple):
+    """A label that lasts for one analysis."""
+
+    table: str
+    values: pl.Series
+    read: Inputs
+
+
 class LabelledRun(RunFiles):
     """It sees the labels as they were when it first read them, until it is refreshed."""
 
     def __init__(self, store: Catalog, folder: Folder, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
         self.store, self.kind = store, manifest.kind
-        self.labels_of = self.name
-        """The run whose added labels it has: its own, or those of the run that it is a control for."""
-        self.derived: dict[str, tuple[str, pl.Series]] = {}
-        """For an expression, the table that it is of and its values."""
+        self.labels_of = manifest
+        """The run whose added labels it has: its own, or the one that it is a control for."""
+        self.derived: dict[str, Derived] = {}
         self._own: dict[str, pl.DataFrame] = {}
         self._tables: dict[str, pl.DataFrame] = {}
         self.only: pl.DataFrame | None = None
@@ -76,8 +85,8 @@ class LabelledRun(RunFiles):
     @cached_property
     def additions(self) -> Added:
         added = self.store.added_to(self)
-        for note in added.notes():
-            caution(note)
+        for text in added.notes():
+            caution(text)
         return added
 
     def own_table(self, name: str) -> pl.DataFrame:
@@ -95,7 +104,7 @@ class LabelledRun(RunFiles):
     def table(self, name: str) -> pl.DataFrame:
         own = self.own_table(name)
         if name not in self._tables:
-            derived = [values for table, values in self.derived.values() if table == name]
+            derived = [each.values for each in self.derived.values() if each.table == name]
             lines = self.additions.apply(name, own)
             self._tables[name] = (lines if self.only is None else _among(lines, self.only)).hstack(derived)
         return self._tables[name]
@@ -105,7 +114,7 @@ class LabelledRun(RunFiles):
         require_unforked()
         if name in self._own or name == "marks" or self.manifest.layout.n_tokens <= HELD_TOKENS:
             return None
-        if any(table == name for table, _ in self.derived.values()):
+        if any(each.table == name for each in self.derived.values()):
             return None
         path = self.checked(f"tables/{name}.parquet")
         return None if self.additions.touches(name, pq.ParquetFile(path).schema_arrow.names) else path
@@ -134,33 +143,50 @@ class LabelledRun(RunFiles):
             run._own[name] = gather(_pieces(self.checked(f"tables/{name}.parquet"), PIECE_LINES[name]), only)
         return run
 
-    def label_names(self) -> list[str]:
-        """Those of the stored labels and marks, as `Added` has them."""
-        columns = [name for name in self.columns(*KEYS) if name not in self.derived]
-        return [*columns, *(MARK + name for name in self.mark_names)]
+    def scoped_sql(self, access: Access = Access.CATALOG) -> RunSql:
+        lender = self.labels_of
+        return RunSql(self.store, lender.name, lender.id, self.additions, self.table, self.columns, access)
 
-    def refresh_labels(self) -> None:
-        """Take in what has been added since, here or elsewhere."""
-        if "additions" in vars(self) and not self.derived and self.labels_of == self.name:
-            known = [each.record.id for each in self.additions.records]
-            if known != [each.record.id for each in self.store.added_to(self).records]:
+    def look_for(self, *names: str | None) -> None:
+        """Note that the work at hand reads this run, and depends on these labels, or on their absence."""
+        note(Inputs({self.name: self.id}))
+        self.scoped_sql().look_for(*filter(None, names))
+        for name in self.derived.keys() & names:
+            note(self.derived[name].read)
+
+    def look_for_marks(self, names: Iterable[str]) -> None:
+        self.look_for(*(MARK + name for name in names))
+
+    def require_current(self) -> None:
+        self.require_id(self.store.run_files(self.name).id if self.name in self.store.runs else None)
+
+    def refresh(self) -> None:
+        """Take in the labels as they are now. It raises if the run itself has been replaced."""
+        self.require_current()
+        if "additions" in vars(self) and not self.derived and self.labels_of.name == self.name:
+            known, now = self.additions, self.store.added_to(self)
+            if (known.digests, known.records) != (now.digests, now.records):
                 self.forget_labels()
 
     def forget_labels(self) -> None:
         vars(self).pop("additions", None)
         self._tables = {}
 
-    def deriving(self, labels: Iterable[str]) -> Self:
+    def deriving(self, labels: Iterable[str], access: Access = Access.CATALOG) -> Self:
         """The run in which each of these that is an expression or a nested field is a label of that name."""
-        found = {
-            text: own
-            for text in labels
-            if (own := derive(self.store, self.name, self.table, self.columns, text))
-        }
-        if not found:
+        found = {}
+        for text in labels:
+            self.look_for(text)
+            with recording() as read:
+                if own := derive(self.scoped_sql(access), text):
+                    found[text] = Derived(*own, read)
+        return self.with_derived(found)
+
+    def with_derived(self, labels: Mapping[str, Derived]) -> Self:
+        if not labels:
             return self
         run = copy(self)
-        run.derived, run._tables = self.derived | found, {}
+        run.derived, run._tables = {**self.derived, **labels}, {}
         return run
 
     def labelled_like(self, other: "LabelledRun") -> Self:
@@ -168,6 +194,7 @@ class LabelledRun(RunFiles):
         run = copy(self)
         run.labels_of, run.derived, run._tables = other.labels_of, other.derived, {}
         run.additions = other.additions
+        run.look_for()
         return run
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from ...schemas.sites import format_numbers
 from ...schemas.tables import RUN_TABLES
@@ -18,18 +18,27 @@ def _plain(text: object) -> str:
 
 
 def write_card(
-    url: str, runs: Sequence[Run], tables: Iterable[str], license: str | None, earlier: str
+    url: str,
+    runs: Sequence[Run],
+    tables: Iterable[str],
+    labelled: Container[str],
+    license: str | None,
+    earlier: str,
 ) -> str:
     """`tables` are those with a copy under `catalog/`. Runs have different labels, so each has its own configs.
 
+    `labelled` are the tables of runs, as `RUN.examples`, that have a copy there with the labels that were added.
     The `earlier` card gives the default licence, and any YAML and text of the user's own.
     """
     front, text = split_card(earlier)
     own = text.partition(END)[2] if END in text else "\n\n" + text
     paths = {
-        table if len(runs) == 1 else f"{run.name}.{table}": f"{run.folder.prefix}tables/{table}.parquet"
+        table if len(runs) == 1 else name: f"catalog/{name}.parquet"
+        if name in labelled
+        else f"{run.folder.prefix}tables/{table}.parquet"
         for run in runs
         for table in RUN_TABLES
+        for name in [f"{run.name}.{table}"]
     } | {table: f"catalog/{table}.parquet" for table in tables}
     header, license = write_header(front, license, paths)
     lines = [
@@ -88,7 +97,7 @@ Or copy it: `midstream pull {repo} --out store.zarr`
 | `runs/<run>/<id>/tables/` | `examples`, `marks`, and `tokens`, which maps each position to its `row_id` |
 | `runs/<run>/<id>/manifest.json` | the model, the settings and the checksums |
 | `readouts/` | each model's readout, if it was published |
-| `analyses/`, `catalog/` | saved results, and copies of the summary tables for the viewer |
+| `analyses/`, `catalog/` | saved results and added labels, and copies of tables for the viewer |
 | `index.json` | every record. Without it, the upload is unfinished. |
 
 ## Licence

@@ -67,5 +67,5 @@ def _is_generated(name: str, config: dict[str, Any]) -> bool:
     match config.get("data_files"):
         case [{"split": "train", "path": str(path)}]:
             table = re.escape(name.rpartition(".")[2])
-            return bool(re.fullmatch(rf"(catalog|runs/[^/]+/[^/]+/tables)/{table}\.parquet", path))
+            return bool(re.fullmatch(rf"(catalog/([^/]+\.)?|runs/[^/]+/[^/]+/tables/){table}\.parquet", path))
     return False

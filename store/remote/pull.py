@@ -36,10 +36,12 @@ from ..disk.layout import (
 )
 from ..disk.results import RECORD, Saved
 from ..disk.run_files import RunFiles
+from ..labels.added import KIND
 from ..runs import Run
 from ..stores import Store, open_store
 from .base import THREADS, Remote
 from .index import PUSH_AGAIN, fetch_into, lay_out, read_index
+from .ledger import Ledger
 from .places import open_remote
 
 
@@ -71,6 +73,7 @@ def pull(
             require_distinct_names([*run_names(root), *(each.name for each in chosen)])
             for each in chosen:
                 _require_free_name(root, each)
+            _follow_labels(root, source, list(chosen))
             for each, kept in chosen.items():
                 for saved in each.additions.records:  # first, so that the run is never there without them
                     _pull_analysis(root, saved)
@@ -80,6 +83,23 @@ def pull(
     store = open_store(path)
     store.refresh_catalog()
     return store
+
+
+def _follow_labels(root: Folder, source: Store, runs: list[Run]) -> None:
+    """Note which labels come from there, and remove those that did and have since been undone or changed there."""
+    ledger, names = Ledger.read(root, source.location), {(run.name, run.id) for run in runs}
+    theirs = {each.record.id: each.record for run in runs for each in run.additions.records}
+    here = {each.record.id: each for each in Store(root, root, "").saved(f"{KIND}-", skip_damaged=True)}
+    for name in here.keys() & set(ledger.pulled):
+        record = here[name].record
+        if (record.run, record.run_id) in names and record != theirs.get(name):
+            if name not in theirs:
+                say(
+                    f"{', '.join(record.summary['holds'])} of {name} is no longer published, and is removed here too."
+                )
+            remove(here.pop(name).folder.path())
+    ledger.pulled = sorted((here.keys() & set(ledger.pulled)) | (theirs.keys() - here.keys()))
+    ledger.write(root, source.location)
 
 
 def _require_free_name(root: Folder, run: Run) -> None:

@@ -1,6 +1,7 @@
 """`push`: publish a store on the Hugging Face Hub or on S3."""
 
 import random
+import re
 import tempfile
 import time
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -12,21 +13,26 @@ import polars as pl
 
 from ...schemas import options as o
 from ...schemas.options import Flag
+from ...schemas.sites import Names, parse_names
 from ...system.atomic import write_sealed
 from ...system.errors import InputError, StoreError
-from ...system.terminal import format_bytes, progress, say, track
+from ...system.terminal import format_bytes, printable, progress, say, track
+from ..catalog import of_runs
 from ..disk.identity import Identity
-from ..disk.layout import MANIFEST, OMITTED, ensure_file, group_json, require_distinct_names
+from ..disk.layout import MANIFEST, OMITTED, require_distinct_names
 from ..disk.results import RECORD
+from ..labels.added import KIND
 from ..runs import Run
 from ..stores import Store, StoreLike, open_store
 from .base import ATTEMPTS, FILES_AT_ONCE, THREADS, Overtaken, Remote
-from .card import write_card
-from .index import INDEX, Records, lay_out, read_index, records_format
+from .description import CARD, contents_of, describe
+from .draft import Draft
+from .index import INDEX, Records, lay_out, read_index
+from .ledger import Ledger
 from .places import open_remote
-from .removal import REMOVING, finish_removal, holdings, read_removals
+from .removal import REMOVING, VIEWED, finish_removal, holdings, read_removals
+from .withholding import drop_paths, drop_undone, require_known, withhold
 
-CARD = "README.md"
 COMMITS_AN_HOUR = 128
 BYTES_AT_ONCE = 5e9
 MAX_FILES = 100_000
@@ -43,10 +49,16 @@ def push(
         str | None, Flag("The licence for the card, such as cc-by-4.0. Default: as it was.")
     ] = None,
     dry_run: Annotated[bool, Flag("List the files and their sizes, and send nothing.")] = False,
+    without: Annotated[
+        Names | None,
+        Flag(
+            "Keep back these labels, and results by id or kind. Default: as in the last push there.", "NAMES"
+        ),
+    ] = None,
 ) -> pl.DataFrame:
     """Publish the finished runs and their results, and return each file with whether it was sent.
 
-    Only what differs is sent, and the index goes last. What the repo holds and this store lacks is kept.
+    Only what differs is sent, and the index goes last. What the repo holds and this store never had is kept.
     `dry_run` lists the files without contacting anyone.
     """
     store, remote = open_store(store), open_remote(repo)
@@ -55,8 +67,12 @@ def push(
     runs = [store.run(name) for name in store.runs]
     if not runs:
         raise StoreError(f"{store} has no runs to push.")
-    files, records = _own_files(store, runs, with_readout)
+    own_files, records = _own_files(store, runs, with_readout)
+    ledger = Ledger.read(store.results, remote.url)
+    new = [name for name in parse_names(without) if name not in ledger.without]
+    ledger.without = ledger.without if without is None else parse_names(without)
     sent: set[str] = set()
+    told: list[str] = []
 
     def attempt(remote: Remote) -> tuple[dict[str, int], bool]:
         """Each file's size, and whether there is anything to remove."""
@@ -64,7 +80,14 @@ def push(
         card = _read_card(remote, there)
         with tempfile.TemporaryDirectory() as folder:
             merged = _merge(published, records, runs, with_readout, Path(folder))
-            last = _describe(store, merged, Path(folder, "store"), remote.url, license, card)
+            draft = Draft(merged, own_files, remote, Path(folder, "store"))
+            require_known(draft.store(), new)
+            lines = _leave_out(draft, store, ledger, published)
+            lines = [*contents_of(draft.store(), store.runs), *lines]
+            for line in lines if lines != told else ():
+                say(printable(line))
+            told[:], files, merged = lines, draft.files, draft.records
+            last = describe(draft, license, card)
             if len(files) + len(last) > MAX_FILES and remote.url.startswith("hf://"):
                 raise StoreError(
                     f"The store has {len(files):,} files, and a Hub repo should hold under "
@@ -79,9 +102,13 @@ def push(
                 f"({format_bytes(size)}) to {remote.url}."
             )
             ending = {name: last[name] for name in changed if name in last and name != INDEX}
-            if replaced := holdings(published) - holdings(merged):
+            listed = read_removals(remote, there)
+            viewed = {name for name in there if re.fullmatch(VIEWED, name)}
+            if (
+                removals := (holdings(published) - holdings(merged)) | ((listed | viewed) - last.keys())
+            ) != listed:
                 ending[REMOVING] = Path(folder, REMOVING)
-                write_sealed(ending[REMOVING], {"paths": sorted(replaced | read_removals(remote, there))})
+                write_sealed(ending[REMOVING], {"paths": sorted(removals)})
             early = {name: ending.pop(name) for name in list(ending)[: 1 - FILES_AT_ONCE]}
             batches = list(_batches({name: files[name] for name in changed if name in files} | early))
             if len(batches) >= COMMITS_AN_HOUR and remote.url.startswith("hf://"):
@@ -91,6 +118,7 @@ def push(
                 )
             if dry_run:
                 return sizes, False
+            _remember(store, remote, ledger, merged, ledger.sent)
             if changed:
                 remote.begin(last[CARD].read_text("utf-8"))
             with progress("Pushing", size) as advance:
@@ -100,6 +128,7 @@ def push(
             sent.update(changed)
             if ending or INDEX in changed:
                 _conclude(open_remote(repo), ending | {INDEX: last[INDEX]}, files, published, card)
+            _remember(store, remote, ledger, merged, [])
             return sizes, REMOVING in there or REMOVING in ending
 
     if not dry_run:
@@ -117,6 +146,48 @@ def push(
             {"path": list(sizes), "bytes": list(sizes.values()), "sent": [name in sent for name in sizes]}
         )
     raise StoreError(f"Others keep pushing to {remote.url}. Run the same command again to resume.")
+
+
+def _leave_out(draft: Draft, store: Store, ledger: Ledger, published: Records) -> list[str]:
+    """Returns lines that say what."""
+    currency, lines = store.currency(), []
+    undone = {*ledger.sent, *ledger.pulled} - currency.saved.keys()
+    if published:  # nor does a copy bring back a label that its maker has undone
+        runs = {(each.record.run, each.record.run_id): each for each in currency.saved.values()}
+        there = {run for run in runs if f"runs/{run[0]}/{run[1]}/{MANIFEST}" in published}
+        undone |= {
+            name
+            for name, each in currency.saved.items()
+            if name in ledger.pulled and each.folder.prefix + RECORD not in published
+            if (each.record.run, each.record.run_id) in there
+        }
+    stale = [
+        each for each in currency.saved.values() if each.record.kind != KIND and currency.why_stale(each)
+    ]
+    gone = [each.record.id for each in stale if each.folder.prefix + RECORD in draft.records]
+    draft.drop(stale)
+    if gone := sorted([*gone, *drop_undone(draft, undone)]):
+        lines.append(f"Undone or withdrawn, and so taken out of the published store: {', '.join(gone)}.")
+    if ledger.without:
+        further = withhold(draft, ledger.without)
+        lines.append(f"Kept back by --without: {', '.join(ledger.without)}.")
+        lines += [f"Kept back as made from those: {', '.join(further)}."] * bool(further)
+    drop_paths(draft)
+    return lines
+
+
+def _remember(store: Store, remote: Remote, ledger: Ledger, records: Records, earlier: list[str]) -> None:
+    """Before a push, with the labels sent `earlier`, which it may fail to take out; and after it, without them."""
+    labels = [each for each in store.saved(f"{KIND}-") if each.folder.prefix + RECORD in records]
+    ledger.sent = sorted({*earlier, *(each.record.id for each in labels)} - set(ledger.pulled))
+    try:
+        ledger.write(store.results, remote.url)
+    except OSError as error:
+        if ledger.without:
+            raise StoreError(
+                f"Cannot note in {store.results.root} what is kept back ({error.strerror}), so the next push would "
+                "send it. Give --results DIR."
+            ) from None
 
 
 def _survey(remote: Remote) -> tuple[dict[str, Callable[[Path], bool]], Records]:
@@ -209,7 +280,7 @@ def _merge(published: Records, own: Records, runs: list[Run], with_readout: bool
         elif old:
             say(f"Replacing the published {run.name!r} and its results.")
             gone = [old.folder.prefix] + [
-                saved.folder.prefix for saved in Store(root, root, "").all_analyses([old])
+                saved.folder.prefix for saved in of_runs(Store(root, root, "").saved(), [old])
             ]
             records = {name: text for name, text in records.items() if not name.startswith(tuple(gone))}
         records.pop(run.folder.prefix + OMITTED, None)
@@ -217,39 +288,6 @@ def _merge(published: Records, own: Records, runs: list[Run], with_readout: bool
             write_sealed(scratch / OMITTED, {"layers": lacking, "readout": not readout})
             records[run.folder.prefix + OMITTED] = (scratch / OMITTED).read_text()
     return dict(sorted(records.items()))
-
-
-def _describe(
-    store: Store, records: Records, path: Path, url: str, license: str | None, card: str
-) -> dict[str, Path]:
-    """The files that make the upload a store, in the order to send them: a manifest follows what qualifies it."""
-    root = lay_out(records, path)
-    merged = Store(root, root, "")
-    tables = {name: merged.sql(f"from {name}") for name in ("runs", "sites", "analyses")}
-    tables |= {
-        name: store.sql(f"from {name}")
-        for name in store.contents().names
-        if name.isidentifier() and name.endswith(("_results", "_models"))
-    }
-    tables = {name: table for name, table in tables.items() if table.height}
-    root.path("catalog").mkdir()
-    for name, table in tables.items():
-        table.write_parquet(root.path(f"catalog/{name}.parquet"))
-    groups = [f"runs/{name}/zarr.json" for name in merged.runs]
-    for name in groups:
-        ensure_file(root.path(name), group_json())
-    root.path(CARD).write_bytes(write_card(url, merged.all_runs(), tables, license, card).encode())
-    write_sealed(root.path(INDEX), {"format": records_format(records), "records": records})
-    names = [
-        *groups,
-        "runs/zarr.json",
-        *sorted(records, key=lambda name: name.endswith(MANIFEST)),
-        *(f"catalog/{name}.parquet" for name in tables),
-        CARD,
-        "zarr.json",
-        INDEX,
-    ]
-    return {name: root.path(name) for name in names}
 
 
 def _batches(files: dict[str, Path]) -> Iterator[dict[str, Path]]:

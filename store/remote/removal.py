@@ -20,7 +20,8 @@ from .index import INDEX, RECORD, Records, lay_out, read_index
 from .places import open_remote
 
 REMOVING = "removing.json"
-HOLDING = re.compile(rf"runs/[^/]+/[^/]+/({OMITTED})?|analyses/[^/]+/|{READOUTS}/[^/]+\.safetensors")
+VIEWED = r"catalog/[^/]+\.parquet"
+HOLDING = re.compile(rf"runs/[^/]+/[^/]+/({OMITTED})?|analyses/[^/]+/|{READOUTS}/[^/]+\.safetensors|{VIEWED}")
 
 
 def holdings(records: Records) -> set[str]:

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.sentences import LEVEL
+from ...analyze.probes.choices import choose_kind
 from ...intervene.alignment import learning
 from ...intervene.counterfactuals.pairing import Pairing, TooFewCases
 from ...intervene.counterfactuals.scoring import DONORS, MARGIN, OUTCOMES, VALUE, Trial, share_of
@@ -170,7 +171,7 @@ class CausalTest:
             self.search.samples(place["at"]),
         )
         held_out = pl.col("example_id").is_in(pairing.ids[pairing.held_out].tolist())
-        classes = not index[pairing.target].dtype.is_numeric()
+        classes = choose_kind(index[pairing.target], None, None)[0] == "logistic"
         halves = index.filter(~held_out), index.filter(held_out)
         erasing = Erasing(self.run, *halves, pairing.target, self.group, classes, self.sample, pairing.seed)
         found, _ = erasing.effect(editor, site, erasing.erasers(site, erasing.shuffles(FEW_CONTROLS)))

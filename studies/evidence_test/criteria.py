@@ -120,7 +120,7 @@ def _over_examples(inquiry: Inquiry, samples: pl.DataFrame, strata: list[str]) -
         return f"{wrong} errors with an answer_logprob, and {MIN_ERRORS} are needed"
     # Some values of the label are harder for probe and model alike, so it is a stratum too.
     values = codes(samples[inquiry.target])
-    if samples[inquiry.target].dtype.is_numeric():
+    if samples[inquiry.target].dtype.is_numeric() and values.max() > 1:
         values = np.searchsorted(np.quantile(values, np.arange(1, BINS) / BINS), values)
     stratum = pl.struct(*strata, "_value")
 

@@ -7,6 +7,7 @@ import polars as pl
 from ...analyze.common.asking import analysis
 from ...analyze.common.result import Findings, fingerprint
 from ...analyze.common.samples import choose_samples, drop_missing, require_run
+from ...analyze.probes.choices import has_two_numbers
 from ...intervene.counterfactuals.choices import sites_to_edit, usual_group
 from ...intervene.counterfactuals.pairing import (
     MIN_CASES,
@@ -95,7 +96,7 @@ def evidence(
     searched = [*marks, ",".join(marks)] if len(marks) > 1 and (at or not run.kind.has_tokenizer) else marks
 
     def compute(open_editor: OpenEditor) -> Findings:
-        test, without_model, used = None, False, []
+        test, without_model = None, False
         fourth = untested("a mean is not a position, so it cannot be edited")
         try:
             if index.is_empty():
@@ -119,7 +120,6 @@ def evidence(
                 )
                 test = CausalTest(pairing, index, together, covariates, rival, sample)
                 notes.extend(pairing.rule.notes)
-                used += pairing.rule.labels
         except (NoCounterfactual, TooFewCases) as error:
             caution(str(error))
             fourth = untested(str(error)[0].lower() + str(error)[1:])
@@ -153,9 +153,10 @@ def evidence(
             f"Covariates: {', '.join(covariates) or 'none'}. Halves and folds keep each {together} together."
         )
         tables = {"evidence_results": table, "evidence_verdicts": verdicts, **fourth.tables}
-        return Findings(tables, summary, notes, labels=used)
+        return Findings(tables, summary, notes)
 
     key = [fingerprint(index, "example_id", "position"), control and control.id]
+    key += ["classes"] * has_two_numbers(described[target])
     loading = Loading(model, device, trust_remote_code)
     return obtain_with_model(EvidenceResult, run, params, key, compute, loading, recompute, swept)
 

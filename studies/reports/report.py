@@ -17,6 +17,8 @@ from ...schemas.kinds import TEXT
 from ...schemas.options import Flag
 from ...schemas.sites import Numbers, format_numbers, parse_numbers
 from ...store import Run, Store, open_store
+from ...store.catalog import of_runs
+from ...store.disk.results import Saved
 from ...store.labels.added import KIND
 from ...store.stores import StoreLike
 from ...system.atomic import write_bytes
@@ -103,6 +105,7 @@ def _results(page: Page, store: Store, runs: list[Run]) -> tuple[list[Result], R
     saved = [each for each in store.analyses(runs) if each.record.kind != KIND]
     inner = {part for each in saved for part in each.record.summary.get("parts", ())}
     kinds, results = result_kinds(), []
+    _withdrawn(page, store, runs, saved)
     for each in sorted(saved, key=lambda each: json.dumps(list(each.record.params.values()))):
         record = each.record
         if record.kind not in kinds:
@@ -113,6 +116,24 @@ def _results(page: Page, store: Store, runs: list[Run]) -> tuple[list[Result], R
     newest = {each.record.run: each for each in sorted(studied, key=lambda each: each.record.version)}
     kept = [each for each in studied if each.record.version == newest[each.record.run].record.version]
     return [each for each in results if not _renewed(each, results)], RegressionResult(kept) if kept else None
+
+
+def _withdrawn(page: Page, store: Store, runs: list[Run], current: list[Saved]) -> None:
+    """Say which questions have lost their answers, and have not been asked again."""
+
+    def question(saved: Saved) -> str:
+        return json.dumps([saved.record.kind, saved.record.run, saved.record.params])
+
+    currency = store.currency(runs)
+    stale = [each for each in of_runs(currency.saved.values(), runs) if each.record.kind != KIND]
+    inner = {part for each in stale for part in each.record.summary.get("parts", ())}
+    asked = set(map(question, current))
+    lost = {
+        question(each): each for each in stale if each.record.id not in inner and question(each) not in asked
+    }
+    if reasons := sorted({str(currency.why_stale(each)) for each in lost.values()}):
+        count = f"{len(lost):,} results are" if len(lost) > 1 else "One result is"
+        page.text(f"{count} left out, since {'; '.join(reasons)}. The same command renews a result.", "note")
 
 
 def _renewed(old: Result, results: Sequence[Result]) -> bool:

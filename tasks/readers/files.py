@@ -1,105 +1,123 @@
-"""Reading a user's table: from a file, a Python object, or a dataset."""
+"""Reading a user's file, whole or in blocks."""
 
 import io
-import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...system.errors import InputError, first_line, require_choice
+from ...system.inputs import note_file
 from .records import MAX_UNPACKED_BYTES, Reading, Records
-from .sheets import NoTextColumn, read_delimited, read_workbook
-from .streams import read_dataset, read_loaded, with_class_names
-from .structures import from_polars, read_json, read_lines, read_object
+from .sheets import Lines, NoTextColumn, read_delimited, read_workbook
+from .streams import STREAM_BATCH, with_class_names
+from .structures import from_polars, read_json, read_lines
+from .texts import decode, detect, not_valid, plain
 from .treebanks import read_treebank
 
-SHEETS = (".csv", ".tsv", ".xlsx")
-SUFFIXES = (".txt", *SHEETS, ".json", ".jsonl", ".ndjson", ".parquet", ".conllu")
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+SHEETS = (*DELIMITERS, ".xlsx")
+JSON = (".json", ".jsonl", ".ndjson")
+SUFFIXES = (".txt", *SHEETS, *JSON, ".parquet", ".conllu")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-
-
-def read_source(source: Any, reading: Reading, dataset: bool = False, config: str | None = None) -> Records:
-    """From a file's path, a `dataset`'s name, a list, a frame, columns, or a `datasets.Dataset`."""
-    is_file = isinstance(source, str | os.PathLike) and not dataset
-    if (reading.columns or reading.quotes is not None) and not (is_file and _suffix(Path(source)) in SHEETS):
-        raise InputError("--columns and --quotes are for a CSV, TSV or Excel file.")
-    if is_file:
-        records = _read_file(Path(source).expanduser(), reading)
-    elif dataset:
-        records = read_dataset(os.fspath(source), config, reading)
-    elif type(source).__module__.startswith("datasets.") and hasattr(source, "with_format"):
-        records = read_loaded(source, reading)
-    else:
-        records = read_object(source, reading)
-    if reading.split not in (None, records.split):
-        held = f"only the split {records.split!r}" if records.split else "just one table, with no name"
-        raise InputError(
-            f"--split asks for {reading.split!r}, and this source has {held}. Leave out --split."
-        )
-    return records
+WHOLE_BYTES = 2**24
+"""A stream reads a smaller file whole, and tells the encoding of a larger one from so much."""
 
 
 def uncompressed(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
 
 
-def decode(data: bytes, notes: list[str]) -> str:
-    """Text with `\\n` for line ends. The library names no encoding for text with many control characters."""
-    import chardet
-
-    encoding = (
-        chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"] or "utf-8"
-    )
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise InputError(f"Line {line} is not valid {encoding.upper()}. Save the file as UTF-8.") from None
-    if "\0" in text:
-        line = text[: text.index("\0")].count("\n") + 1
-        raise InputError(f"Line {line} holds a NUL byte, so this is not a text file.")
-    if "1252" in encoding and (words := re.findall(r"\w{0,12}[^\0-\x7f]+\w{0,12}", text)[:3]):
-        notes.append(
-            f"The file is not all UTF-8, so it was read as Windows-1252, which gives {', '.join(words)[:80]}. "
-            "If that is wrong, save it as UTF-8."
-        )
-    return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _suffix(path: Path) -> str:
+def suffix_of(path: Path) -> str:
     return uncompressed(path).suffix.lower() or ".txt"
 
 
-def _read_file(path: Path, reading: Reading) -> Records:
+def require_no_layout(reading: Reading, suffix: str | None = None) -> None:
+    """Refuse the options that this kind of file, or a source that is none, has no use for."""
+    if (reading.columns or reading.quotes is not None) and suffix not in SHEETS:
+        raise InputError("--columns and --quotes are for a CSV, TSV or Excel file.")
+    if reading.encoding and suffix in (None, ".xlsx", ".parquet"):
+        raise InputError("--encoding is for a file of text.")
+
+
+def read_file(path: Path, reading: Reading) -> Records:
+    with _reading(path, reading):
+        with _open(path) as file:
+            data = file.read() if uncompressed(path) == path else file.read(MAX_UNPACKED_BYTES + 1)
+        if len(data) > MAX_UNPACKED_BYTES and uncompressed(path) != path:
+            raise InputError("It unpacks to more than 1 GB. Unpack it first, or stream it with --dataset.")
+        return _parse(data, suffix_of(path), reading)
+
+
+def stream_file(path: Path, reading: Reading) -> Iterator[Records]:
+    """What `read_file` gives, in blocks if the file is large and has a record for each line or row."""
+    suffix, notes = suffix_of(path), []
+    with _reading(path, reading):
+        with _open(path) as file:
+            start = file.read(WHOLE_BYTES + 1)
+        if len(start) > WHOLE_BYTES and suffix in (".txt", *DELIMITERS, *JSON):
+            encoding = reading.encoding or detect(start[: start.rfind(b"\n") + 1], notes)
+            lines = partial(_lines, path, encoding)
+            if blocks := _blocks(lines, suffix, reading):
+                for block in blocks:
+                    block.shortened = suffix in DELIMITERS and start.count(b"\r") >= start.count(b"\n")
+                    block.notes += notes
+                    yield block
+                return
+    yield read_file(path, reading)
+
+
+def _blocks(lines: Lines, suffix: str, reading: Reading) -> Iterator[Records] | None:
+    if suffix in DELIMITERS:
+        return read_delimited(lines, reading, DELIMITERS[suffix], STREAM_BATCH)
+    if suffix in JSON and not re.match(r"\s*\{.*\}\s*\n\s*\{", "".join(islice(lines(), 10))):
+        return None
+    numbered = enumerate(lines(), 1)
+    batches = iter(lambda: list(islice(numbered, STREAM_BATCH)), [])
+    return (read_lines("".join(line for _, line in each), suffix in JSON, each[0][0]) for each in batches)
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    with _open(path) as file:
+        for number, line in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), 1):
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                raise not_valid(number, encoding)
+            yield plain(line, number)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file:
+        codec = COMPRESSIONS.get(path.suffix.lower())
+        yield pa.input_stream(file, compression=codec) if codec else file
+
+
+@contextmanager
+def _reading(path: Path, reading: Reading) -> Iterator[None]:
+    """Any error names the file."""
     if not path.is_file():
         raise InputError(
             f"There is no file {path}." + " For a dataset's folder, use --dataset." * path.is_dir()
         )
-    require_choice("kind of file", _suffix(path), SUFFIXES)
+    note_file(path)
+    require_choice("kind of file", suffix_of(path), SUFFIXES)
+    require_no_layout(reading, suffix_of(path))
     try:
-        return _parse(_unpack(path), _suffix(path), reading)
+        yield
     except NoTextColumn as error:
         error.args = (f"Cannot read {path}. {error}",)
         raise
-    except (InputError, pl.exceptions.PolarsError, pa.ArrowException, OSError) as error:
+    except (InputError, pl.exceptions.PolarsError, pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
             f"Cannot read {path}. {error if isinstance(error, InputError) else first_line(error)}"
         ) from None
-
-
-def _unpack(path: Path) -> bytes:
-    if not (codec := COMPRESSIONS.get(path.suffix.lower())):
-        return path.read_bytes()
-    with path.open("rb") as file, pa.input_stream(file, compression=codec) as stream:
-        data = stream.read(MAX_UNPACKED_BYTES + 1)
-    if len(data) > MAX_UNPACKED_BYTES:
-        raise InputError("It unpacks to more than 1 GB. Unpack it first.")
-    return data
 
 
 def _parse(data: bytes, suffix: str, reading: Reading) -> Records:
@@ -108,10 +126,10 @@ def _parse(data: bytes, suffix: str, reading: Reading) -> Records:
     if suffix == ".parquet":
         return from_polars(_read_parquet(data))
     notes: list[str] = []
-    if not (text := decode(data, notes)).strip():
+    if not (text := decode(data, reading.encoding or detect(data, notes))).strip():
         raise InputError("It is empty.")
-    if suffix in SHEETS:
-        records = read_delimited(text, reading, "," if suffix == ".csv" else "\t")
+    if suffix in DELIMITERS:
+        (records,) = read_delimited(partial(io.StringIO, text), reading, DELIMITERS[suffix])
         records.shortened = data.count(b"\r") >= data.count(b"\n")
     elif suffix == ".conllu":
         records = read_treebank(text)

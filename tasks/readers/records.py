@@ -43,9 +43,16 @@ class Reading:
     seed: int = 0
     long: Sequence[str] = ()
     """Columns, in lower case, that are read a cell at a time, and that a stream may keep out of memory."""
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("--decimal sign", self.decimal or ".", ".,")
+        try:
+            b"a".decode(self.encoding or "utf-8", "replace")
+        except (LookupError, UnicodeError):
+            raise InputError(
+                f"There is no encoding {self.encoding!r}. Try one such as cp1250 or gbk."
+            ) from None
 
     def is_header(self, cells: Iterable[object]) -> bool:
         names = [str(cell).lower() for cell in cells]

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,8 @@ HEADER_WITHIN = 50
 
 Rows = Iterable[tuple[int, list[str]]]
 """Each row's line number and cells."""
+Lines = Callable[[], Iterable[str]]
+"""Gives a text's lines from its start, with their ends."""
 
 
 class BadQuotes(InputError):
@@ -70,7 +72,7 @@ def _is_data(rows: list[tuple[int, list[str]]], place: int) -> bool:
     return recurs or any(map(str.isdecimal, cells)) or not set_apart
 
 
-def _table(rows: Rows, start: int, header: list[str], unit: str) -> Records:
+def _table(rows: Rows, start: int, header: list[str], unit: str, last: bool = True) -> Records:
     names = [cell.strip() for cell in header]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"The header at {unit} {start} has two columns named {twice[0]!r}.")
@@ -91,7 +93,12 @@ def _table(rows: Rows, start: int, header: list[str], unit: str) -> Records:
         body.append((([] if len(body) in problems else cells) + [""] * len(names))[: len(names)])
         places.append(line)
     text_first = len(names) > 1 and names[0].lower() in TEXT_COLUMNS
-    if text_first and len(body) > 1 and body[-1][0].strip().lower().rstrip(":") in ("total", "totals"):
+    if (
+        last
+        and text_first
+        and len(body) > 1
+        and body[-1][0].strip().lower().rstrip(":") in ("total", "totals")
+    ):
         problems[len(body) - 1] = "it looks like a row of totals"
     columns = {
         name or f"column_{place + 1}": [row[place] for row in body]
@@ -104,13 +111,12 @@ def _table(rows: Rows, start: int, header: list[str], unit: str) -> Records:
 
 
 def _csv_rows(
-    text: str, delimiter: str, padded: bool = False, literal: bool = False
+    lines: Lines, delimiter: str, padded: bool = False, literal: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=padded, quoting=quoting
-    )
-    line, limit = 1, csv.field_size_limit(MAX_RECORD)
+    reader = csv.reader(lines(), delimiter=delimiter, strict=True, skipinitialspace=padded, quoting=quoting)
+    line = 1
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     try:
         for cells in reader:
             yield line, cells
@@ -122,8 +128,6 @@ def _csv_rows(
                 f"At line {line}, a cell is over the limit of {MAX_RECORD:,} characters. {cure}"
             ) from None
         raise BadQuotes(f"At line {line}, a quoted cell does not end where it should. {cure}") from None
-    finally:
-        csv.field_size_limit(limit)
 
 
 class NoTextColumn(InputError):
@@ -144,63 +148,72 @@ def _no_header(first: list[str], reading: Reading) -> InputError:
     )
 
 
-def read_delimited(text: str, reading: Reading, usual: str) -> Records:
+def read_delimited(lines: Lines, reading: Reading, usual: str, block: int | None = None) -> Iterator[Records]:
+    """All the rows, or about `block` at a time."""
     headers = {
         delimiter: found
         for delimiter in dict.fromkeys(usual + ",;\t|")
         for literal in ([True, False] if reading.columns and delimiter == "\t" else [reading.quotes is False])
-        if (found := _find_header(_csv_rows(text, delimiter, literal=literal), reading))
+        if (found := _find_header(_csv_rows(lines, delimiter, literal=literal), reading))
     }
     if not headers:
-        raise _no_header(text.strip().splitlines()[:1], reading)
+        raise _no_header([next(filter(None, map(str.strip, lines())), "")], reading)
     delimiter = max(headers, key=lambda key: len(headers[key][1]))
     start, header = headers[delimiter]
     padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     notes: list[str] = []
-    if reading.quotes is None:
-        rows = _likely_rows(text, delimiter, padded, start, len(header), notes)
-    else:
-        rows = list(_csv_rows(text, delimiter, padded, literal=not reading.quotes))
-    records = _table(rows, start, dict(rows).get(start, header), "line")
-    records.decimal = None if delimiter == ";" else "."
+    quotes = (
+        _are_quoted(lines, delimiter, padded, start, len(header), notes)
+        if reading.quotes is None
+        else reading.quotes
+    )
     if padded:
         notes.append("The header has a space after each delimiter, so such spaces are not part of a cell.")
-    records.notes += notes
-    return records
+    rows = _csv_rows(lines, delimiter, padded, literal=not quotes)
+    some = list(itertools.islice(rows, block and block + start))
+    header = dict(some).get(start, header)
+    while some:
+        following = list(itertools.islice(rows, block))
+        if (
+            sum(bool(_filled(cells)) for _, cells in following) < 2
+        ):  # so that a row of totals is seen as the last
+            some, following = some + following, list(itertools.islice(rows, block))
+        records = _table(some, start, header, "line", last=not following)
+        records.decimal = None if delimiter == ";" else "."
+        records.notes += notes
+        yield records
+        some = following
 
 
-def _likely_rows(
-    text: str, delimiter: str, padded: bool, start: int, width: int, notes: list[str]
-) -> list[tuple[int, list[str]]]:
+def _are_quoted(lines: Lines, delimiter: str, padded: bool, start: int, width: int, notes: list[str]) -> bool:
     """Quotation marks enclose cells, but in many a TSV they are just text."""
+    if not any('"' in line for line in lines()):
+        return True
+    plain = _csv_rows(lines, delimiter, padded, literal=True)
+    ragged, joined, needless, in_header = False, 0, 0, False
     try:
-        rows = list(_csv_rows(text, delimiter, padded))
+        for line, cells in _csv_rows(lines, delimiter, padded):
+            for _, own in itertools.islice(plain, 1 + sum(cell.count("\n") for cell in cells)):
+                ragged |= line > start and len(own) != width and bool(_filled(own))
+                in_header |= line == start and '"' in "".join(own)
+                if line > start and cells != own:
+                    joined = joined or line * any("\n" in cell for cell in cells)
+                    needless = needless or line * ('"' not in "".join(cells))
     except BadQuotes:
         if delimiter != "\t":
             raise
-        return list(_csv_rows(text, delimiter, padded, literal=True))
-    if '"' not in text:
-        return rows
-    plain = dict(_csv_rows(text, delimiter, padded, literal=True))
-    if any(len(cells) != width for line, cells in plain.items() if line > start and _filled(cells)):
-        return rows
-    differing = [(line, cells) for line, cells in rows if line > start and cells != plain[line]]
-    joined = [line for line, cells in differing if any("\n" in cell for cell in cells)]
+        return False
     cure = "If the quotation marks are part of the text, give --no-quotes; if they enclose cells, --quotes."
-    if joined:
+    if joined and not ragged:
         doubt = (
-            f"From line {joined[0]}, quotation marks make one cell of several lines that could each be a row."
+            f"From line {joined}, quotation marks make one cell of several lines that could each be a row."
         )
         if delimiter == "\t" and width > 1:
             raise InputError(f"{doubt} {cure}")
         notes.append(f"{doubt} {cure}")
-    elif delimiter == "\t" and '"' not in "".join(plain.get(start, [])):
-        needless = [line for line, cells in differing if '"' not in "".join(cells)]
-        if needless:
-            notes.append(
-                f"The quotation marks around a cell were taken off, first at line {needless[0]}. {cure}"
-            )
-    return rows
+    elif needless and delimiter == "\t" and not ragged and not in_header:
+        notes.append(f"The quotation marks around a cell were taken off, first at line {needless}. {cure}")
+    return True
 
 
 def _cell_text(value: Any, decimal: str | None) -> str:

@@ -1,80 +1,92 @@
-"""Reading through the library `datasets`."""
+"""Reading a table in blocks, such as those of the library `datasets`."""
 
-import glob
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ...system.errors import InputError, MidstreamError, first_line, require_choice
+from ...system.errors import InputError, require_choice
 from ...system.shelf import Shelf
 from .records import SEEN, Reading, Records, from_frame, sample_keys
-from .structures import read_object
+from .structures import from_polars, read_object
 
 STREAM_BATCH = 4096
+ID, KEY, PLACE, PROBLEM = "\0id", "\0key", "\0place", "\0problem"
 
 
-def read_dataset(name: str, config: str | None, reading: Reading) -> Records:
-    import datasets
-
-    # By its bare name, a folder such as `text` or `csv` would be taken for one of the library's readers.
-    whole = str(Path(name).resolve()) if Path(name).is_dir() else name
-    try:
-        if any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json")):
-            loaded: Any = datasets.load_from_disk(name)
-        elif Path(name).is_dir() and glob.escape(whole) != whole:
-            raise InputError(
-                f"The library datasets takes the [, * or ? in {whole} for a pattern. Rename the folder, or give one "
-                "of its files with --prompts."
-            )
-        else:
-            loaded = datasets.load_dataset(whole, config, streaming=True)
-        return read_loaded(loaded, reading)
-    except MidstreamError:
-        raise
-    except Exception as error:
-        raise InputError(f"Cannot read the dataset {name}: {first_line(error)}") from error
+def choose_split(splits: Collection[Any], split: str | None) -> str:
+    if split is None and len(splits) > 1:
+        raise InputError(
+            f"The dataset has several splits. Choose one with --split: {', '.join(map(str, splits))}."
+        )
+    require_choice("split", split or next(iter(splits)), splits)
+    return split or next(iter(splits))
 
 
 def read_loaded(dataset: Any, reading: Reading) -> Records:
-    """Read in batches, holding no more than the sample. It is the sample that `sample_table` would take."""
-    split = reading.split
-    if not isinstance(dataset, dict):
-        split = dataset.split and str(dataset.split)
-    elif split is None and len(dataset) > 1:
-        raise InputError(
-            f"The dataset has several splits. Choose one with --split: {', '.join(map(str, dataset))}."
-        )
+    if isinstance(dataset, dict):
+        split, dataset = reading.split, dataset[choose_split(dataset, reading.split)]
     else:
-        require_choice("split", split or next(iter(dataset)), dataset)
-        dataset = dataset[split or next(iter(dataset))]
-    draw, frames, count = sample_keys(reading.seed), [], 0
-    records = Records(pl.DataFrame(), "row", split=split)
-    for frame in _batches(dataset, records):
-        if reading.sample is None:
+        split = dataset.split and str(dataset.split)
+    return replace(gather(_blocks(dataset), reading), split=split)
+
+
+def gather(blocks: Iterable[Records], reading: Reading) -> Records:
+    """Hold no more than the sample, which is the one that `sample_table` would take, or else shelve the long text.
+
+    Cells that have no types yet are all kept, since a column's type follows from all of them.
+    """
+    draw, frames, count, kinds = sample_keys(reading.seed), [], 0, {}
+    records: Records | None = None
+    for block in (each for each in blocks if each.frame.height):
+        records = records or replace(block, nested=set(), notes=[], shelved={})
+        records.nested |= block.nested
+        records.notes += [note for note in block.notes if note not in records.notes]
+        records.decimal = records.decimal if block.decimal == records.decimal else None
+        frame, sampled = block.frame, reading.sample is not None and not records.untyped
+        ids = count + np.arange(frame.height)
+        if not sampled:
             frame = _shelve(frame, count, reading.long, records.shelved)
+        for name, kind in frame.schema.items():
+            kinds.setdefault(name, set()).update(
+                [] if kind == pl.Null else ["number" if kind.is_numeric() else kind]
+            )
         frames.append(
             frame.with_columns(
-                pl.Series("\0id", count + np.arange(frame.height)), pl.Series("\0key", draw(frame.height))
+                pl.Series(ID, ids),
+                pl.Series(KEY, draw(frame.height)),
+                pl.Series(PLACE, ids + 1 if block.places is None else block.places),
+                pl.Series(PROBLEM, list(map(block.problems.get, range(frame.height))), pl.String),
             )
         )
         count += frame.height
-        if reading.sample is not None:
-            frames = [pl.concat(frames, how="diagonal_relaxed").bottom_k(reading.sample, by="\0key")]
-    if not frames:
+        if sampled:
+            frames = [_joined(frames, kinds).bottom_k(reading.sample or 0, by=KEY)]
+    if not records:
         raise InputError("The dataset is empty.")
-    kept = pl.concat(frames, how="diagonal_relaxed").sort("\0id")
-    ids = kept["\0id"].to_numpy()
+    kept = _joined(frames, kinds).sort(ID)
+    mixed = (
+        f"The column {name!r} mixes types, so it is kept as text." for name in kinds if len(kinds[name]) > 1
+    )
     return replace(
         records,
-        frame=kept.drop("\0id", "\0key"),
-        places=ids + 1,
-        ids=ids,
-        notes=list(dict.fromkeys(records.notes)),
+        frame=kept.drop(ID, KEY, PLACE, PROBLEM),
+        places=kept[PLACE].to_numpy(),
+        ids=kept[ID].to_numpy(),
+        problems=dict(kept.select(PROBLEM).with_row_index().drop_nulls().rows()),
+        notes=list(dict.fromkeys([*records.notes, *mixed])),
+    )
+
+
+def _joined(frames: list[pl.DataFrame], kinds: dict[str, set[Any]]) -> pl.DataFrame:
+    """A column whose blocks have different kinds of values is text."""
+    mixed = [name for name in kinds if len(kinds[name]) > 1]
+    return pl.concat(
+        [each.cast({name: pl.String for name in mixed if name in each.columns}) for each in frames],
+        how="diagonal_relaxed",
     )
 
 
@@ -92,11 +104,11 @@ def _shelve(frame: pl.DataFrame, before: int, long: Sequence[str], shelves: dict
     return frame
 
 
-def _batches(dataset: Any, records: Records) -> Iterator[pl.DataFrame]:
+def _blocks(dataset: Any) -> Iterator[Records]:
     """A dataset with a transform gives what `dataset[i]` does, whatever the transform makes of a batch."""
     if getattr(dataset, "format", {}).get("type") != "custom":
         for batch in dataset.with_format("arrow").iter(STREAM_BATCH):
-            yield from_frame(with_class_names(pl.DataFrame(batch), dataset.features), records)
+            yield from_polars(with_class_names(pl.DataFrame(batch), dataset.features))
         return
     for start in range(0, len(dataset), STREAM_BATCH):
         lines = range(start, min(start + STREAM_BATCH, len(dataset)))
@@ -105,14 +117,12 @@ def _batches(dataset: Any, records: Records) -> Iterator[pl.DataFrame]:
             raise InputError(
                 f"At row {start + min(batch.problems) + 1}, {batch.problems[min(batch.problems)]}."
             )
-        records.nested |= batch.nested
-        records.notes += batch.notes
         own = pl.DataFrame(dataset.with_format("arrow")[lines.start : lines.stop])
         stored, named = (from_frame(each, batch) for each in (own, with_class_names(own, dataset.features)))
         untouched = [
             name for name in stored.columns if name in batch.frame and stored[name].equals(batch.frame[name])
         ]
-        yield batch.frame.with_columns(named[name] for name in untouched)
+        yield replace(batch, frame=batch.frame.with_columns(named[name] for name in untouched), unit="row")
 
 
 def with_class_names(frame: pl.DataFrame, features: Any) -> pl.DataFrame:

@@ -12,8 +12,8 @@ from ...system.errors import InputError, require_choice
 from .records import MAX_RECORD, Reading, Records, from_frame, from_objects, is_token_ids, parse_json
 
 
-def read_lines(text: str, parse: bool) -> Records:
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+def read_lines(text: str, parse: bool, first: int = 1) -> Records:
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), first) if line.strip()]
     objects, problems = [], {}
     for place, (_, line) in enumerate(lines):
         try:

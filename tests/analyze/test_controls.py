@@ -83,9 +83,11 @@ def test_a_solver_that_stops_early_says_so(run, monkeypatch):
     assert "converge" in " ".join(probe(run, target="bit", kind="logistic", recompute=True, **SITE).notes)
 
 
-def test_zeros_and_ones_fitted_by_ridge_get_a_note(run):
-    assert "--kind logistic" in " ".join(probe(run, target="bit", **SITE).notes)
-    assert "--kind logistic" not in " ".join(probe(run, target="y", **SITE).notes)
+def test_two_numbers_are_classes(run):
+    classed = probe(run, target="bit", **SITE)
+    assert classed.table["score"].equals(probe(run, target="bit = 1", **SITE).table["score"])
+    assert classed.params["kind"] == "logistic" and probe(run, target="y", **SITE).params["kind"] == "linear"
+    assert probe(run, target="bit", kind="linear", **SITE).table["metric"][0] == "r2"
 
 
 def test_signal_between_groups_is_not_in_the_control(run):
@@ -196,7 +198,7 @@ def test_a_probe_that_is_reversed_on_a_slice_is_not_called_noise(tmp_path, cli):
 def test_a_labels_name_reaches_the_terminal_as_text(tmp_path, cli):
     planted(tmp_path / "s", X, **{"bit\x1b[2J": LABELS["bit"]})
     printed = cli("probe", tmp_path / "s", "--target", "bit\x1b[2J", "--sites", "resid_pre", "--layers", 0)
-    assert "\x1b" not in printed.err and printed.err.count("bit\\x1b[2J") == 2  # the note, and the sentence
+    assert "\x1b" not in printed.err and printed.err.count("bit\\x1b[2J") == 1
 
 
 def test_sentences_over_slices_count_what_each_supports(tmp_path):
@@ -214,5 +216,5 @@ def test_sentences_over_slices_count_what_each_supports(tmp_path):
 
 def test_a_class_probe_on_unlabelled_samples_can_be_drawn(tmp_path):
     fitted = probe(planted(tmp_path / "s", X, up=X[:, 0] > 0), target="up", **SITE)
-    applied = apply_probe(planted(tmp_path / "other", X[:50]), probe=fitted)
+    applied = apply_probe(planted(tmp_path / "other", X[:50]), probe=fitted, other_model=True)
     assert applied.chart().to_dict() and "predicted up for 50 samples" in applied.sentence()

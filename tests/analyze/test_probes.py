@@ -278,7 +278,9 @@ def test_a_saved_probe_applies_to_other_examples_and_runs(run, tmp_path):
     assert "fitted on 50%" in " ".join(apply_probe(run, probe=fitted).notes)
     with pytest.raises(InputError, match=f"Give that one: {fitted.id}"):
         apply_probe(run, probe=applied.id)
-    unlabelled = apply_probe(planted(tmp_path / "s", X[:9]), probe=probe(run, target="three", **SITE))
+    unlabelled = apply_probe(
+        planted(tmp_path / "s", X[:9]), probe=probe(run, target="three", **SITE), other_model=True
+    )
     assert (
         line(unlabelled)["score"] is None
         and unlabelled["probe_predictions"]["predicted_class"].is_in(list("abc")).all()

@@ -16,7 +16,7 @@ from support.planted import SITE, planted
 def test_a_probe_for_another_site_equals_scikit_learn(where, store):
     """The second has fewer samples than dimensions."""
     run = open_store(store).run()
-    options = dict(where=where, test_where="c > 6", sites="resid_post", layers="1-2")
+    options = dict(where=where, test_where="c > 6", group="example_id", sites="resid_post", layers="1-2")
     result = probe(run, target="resid_post_2", **options)
     (row,) = result.table.to_dicts()  # the target itself is left out
     source, target = (run.activations("resid_post", layer, at="last", where=where) for layer in (1, 2))

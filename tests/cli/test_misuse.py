@@ -70,8 +70,8 @@ def test_any_path_will_do(name, llama, tmp_path, cli):
         store,
         "--no-predict",
     )
-    cli("label", store, "--sql", "n % 2 as odd", *results)
-    cli("probe", store, "--target", "odd", "--layers", "0", *results)
+    cli("label", store, "--sql", "n % 3 as rest", *results)
+    cli("probe", store, "--target", "rest", "--layers", "0", *results)
     assert cli("sql", store, "select count(*) from examples, probe_best", *results).out.split()[-1] == "30"
     for out in (f"{name}.parquet", f"{name}.safetensors", "set"):
         cli("export", store, "--out", folder / out, "--layers", "0")

@@ -54,7 +54,7 @@ def huge_stream(tmp_path_factory):
     return model, store
 
 
-def test_a_named_half_is_exact_where_a_derived_one_is_far_off(huge_stream, capsys):
+def test_a_named_half_is_exact_and_so_is_a_derived_one_that_would_be_far_off(huge_stream, capsys):
     (model, store), seen = huge_stream, []
     exact, derived = store.run("attn_out"), store.run("stream")
     example, ids = next(iter(models.token_ids(exact).items()))
@@ -66,7 +66,7 @@ def test_a_named_half_is_exact_where_a_derived_one_is_far_off(huge_stream, capsy
     expected, where = seen[0][0].float().numpy(), f"example_id = {example}"
     assert models.error(exact.activations("attn_out", 0, where=where).values, expected) < 0.01
     assert "--sites" not in capsys.readouterr().err
-    assert models.error(derived.activations("attn_out", 0, where=where).values, expected) > 0.1
+    assert models.error(derived.activations("attn_out", 0, where=where).values, expected) < 0.01
     assert "extract with --sites attn_out" in capsys.readouterr().err
 
 

@@ -80,7 +80,7 @@ def test_a_result_is_served_only_while_its_labels_hold(run, capsys):
     assert filtered.id not in report(run.store, out=run.store.root.root.parent / "r.html").read_text()
     capsys.readouterr()
     apply_probe(run, probe=by_size.id)
-    assert "since been replaced" in capsys.readouterr().err
+    assert "though the label size has changed since" in capsys.readouterr().err
 
     run.add_labels(sql="code as first")
     assert by_first.id not in set(run.store.sql("select analysis_id from analyses").to_series())

@@ -13,13 +13,14 @@ from pathlib import Path
 import boto3
 import huggingface_hub
 import numpy as np
+import polars as pl
 import pytest
 import yaml
 from botocore.exceptions import ClientError
 from moto.s3.models import FakeKey
 from moto.server import ThreadedMotoServer
 
-from midstream.analyze import apply_probe, lens, probe
+from midstream.analyze import apply_probe, lens, pca, probe
 from midstream.extract import extract
 from midstream.schemas import DamageError, InputError, MidstreamError, StoreError
 from midstream.store import info, open_store, pull, push, verify
@@ -746,3 +747,69 @@ def test_wrong_aws_settings_are_explained(settings, config, reason, hub, small, 
         open_store("s3://bucket/s")
     if "AWS_PROFILE" in settings:  # a dry run needs no settings
         assert push(small, "s3://bucket/s", dry_run=True).height
+
+
+def published_text(hub_copy):
+    """All that a pulled or mirrored place holds in its tables and records."""
+    files = [path for path in hub_copy.rglob("*") if path.is_file()]
+    tables = [pl.read_parquet(path).write_json() for path in files if path.suffix == ".parquet"]
+    return " ".join([*tables, *(path.read_text() for path in files if path.suffix in (".json", ".md"))])
+
+
+def snapshot(tmp_path):
+    folder = tmp_path / uuid.uuid4().hex
+    return Path(huggingface_hub.HfApi().snapshot_download("me/acts", repo_type="dataset", local_dir=folder))
+
+
+def test_a_label_that_is_undone_leaves_the_published_store_and_its_copies(hub, store, tmp_path):
+    run = open_store(store).run()
+    run.add_labels({"example_id": run.examples["example_id"], "x": ["swordfish", "plain"] * 150})
+    probe(run, **QUICK | {"target": "x"})
+    push(store, "me/acts")
+    card = yaml.safe_load(split_card((first := snapshot(tmp_path)).joinpath("README.md").read_text())[0])
+    assert pl.read_parquet(first / card["configs"][0]["data_files"][0]["path"])["x"][0] == "swordfish"
+    copy = pull("me/acts", out=tmp_path / "copy")
+    copy.run().add_labels(sql="a + 1 as theirs")
+    push(copy, "me/acts")
+
+    shutil.rmtree(run.additions.records[0].folder.path())
+    for pusher in (store, copy):
+        push(pusher, "me/acts")
+        assert "swordfish" not in published_text(snapshot(tmp_path))
+        assert {"x", "theirs"} & {*open_store(URL).run().examples.columns} == {"theirs"}
+    assert {"x", "theirs"} & {*pull("me/acts", out=tmp_path / "copy").run().examples.columns} == {"theirs"}
+
+
+def test_a_push_lists_what_it_sends_and_keeps_back_what_it_is_told_to(hub, llama, tmp_path, cli):
+    rows = {"text": [f"{n} is" for n in range(60)], "owner": ["swordfish", "b"] * 30, "n": range(60)}
+    run, one = extract(llama, prompts=rows, out=tmp_path / "s").run(), dict(layers=1, sites="resid_post")
+    pl.DataFrame({"example_id": range(60), "rater": ["marlin", "c"] * 30, "fine": range(60)}).write_csv(
+        tmp_path / "r.csv"
+    )
+    run.add_labels(sql=f"from read_csv('{tmp_path}/r.csv')")
+    run.add_labels(sql="upper(owner) as loud")
+    kept, dropped = probe(run, target="fine", **one), probe(run, target="n", **one)
+    for label in ("owner", "rater", "loud"):
+        probe(run, target="n", group=f"{label} || n % 9", **one), pca(run, color=label, **one)
+    lens(run, target="n"), pca(run, **one)
+    told = cli("push", run.store, "me/acts").err
+    assert "labels: owner, n, rater, fine, loud" in told and kept.id in told
+    assert "swordfish" in published_text(snapshot(tmp_path)) and str(tmp_path) not in published_text(
+        snapshot(tmp_path)
+    )
+
+    for flags in (["--without", f"owner,rater,lens,{dropped.id}"], []):  # it is remembered
+        assert "made from those" in cli("push", run.store, "me/acts", *flags).err
+        text = published_text(snapshot(tmp_path)).lower()
+        assert "swordfish" not in text and "marlin" not in text
+    copy = pull("me/acts", out=tmp_path / "copy")
+    assert set(verify(copy)["status"]) == {"ok"} and copy.run().examples.columns[-2:] == ["n", "fine"]
+    assert copy.sql("select kind from analyses where kind != 'label' order by all")["kind"].to_list() == [
+        "pca",
+        "probe",
+    ]
+    assert copy.sql("select distinct analysis_id from probe_results").item() == kept.id
+    for name, words in (("ownr", "owner"), ("prompt", "cannot be left out")):
+        assert words in cli("push", run.store, "me/acts", "--without", name, status=1).err
+    push(run.store, "me/acts", without="")
+    assert open_store(URL).run().examples.equals(run.examples)

@@ -15,7 +15,7 @@ from midstream.schemas import InputError
 from midstream.schemas.joining import as_continuation
 from midstream.tasks.arithmetic import Arithmetic
 from midstream.tasks.prompts import Prompts
-from midstream.tasks.readers.files import decode
+from midstream.tasks.readers.texts import decode, detect
 from support import models
 
 ROWS = [{"text": "A wren is", "n": 1}, {"text": "A pike is", "n": 0}]
@@ -51,7 +51,8 @@ def test_every_promised_encoding_is_read_however_short_or_late_its_letters(encod
     words += [] if encoding == "cp1252" else ["東京です", "Привет", "😀"]
     for word in words:
         for text in (f"prompt\n{word}\n", "prompt\n" + "The cat sat.\n" * 20_000 + word):
-            assert decode(text.encode(encoding), notes := []) == text
+            data = text.encode(encoding)
+            assert decode(data, detect(data, notes := [])) == text
             assert bool(notes) == (encoding == "cp1252")
 
 
