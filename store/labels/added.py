@@ -83,7 +83,7 @@ class Added:
         command = shlex.join(["label", *(word for each in recipes for word in (f"--{flag}", str(each)))])
         return (
             f"{shown(name).replace('the', 'The', 1)} is withdrawn, since {self.stale[record.id]}, and it was made from "
-            f"that. To renew it: {command}"
+            f"that. To drop it, delete analyses/{record.id}. To renew it: {command}"
         )
 
     def digest(self, name: str) -> str:

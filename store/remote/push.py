@@ -16,7 +16,7 @@ from ...schemas.options import Flag
 from ...schemas.sites import Names, parse_names
 from ...system.atomic import write_sealed
 from ...system.errors import InputError, StoreError
-from ...system.terminal import format_bytes, printable, progress, say, track
+from ...system.terminal import format_bytes, hushed, printable, progress, say, track
 from ..catalog import of_runs
 from ..disk.identity import Identity
 from ..disk.layout import MANIFEST, OMITTED, require_distinct_names
@@ -81,13 +81,14 @@ def push(
         with tempfile.TemporaryDirectory() as folder:
             merged = _merge(published, records, runs, with_readout, Path(folder))
             draft = Draft(merged, own_files, remote, Path(folder, "store"))
-            require_known(draft.store(), new)
-            lines = _leave_out(draft, store, ledger, published)
-            lines = [*contents_of(draft.store(), store.runs), *lines]
+            with hushed():  # the draft's notes are the store's
+                require_known(draft.store(), new)
+                lines = _leave_out(draft, store, ledger, published)
+                lines = [*contents_of(draft.store(), store.runs), *lines]
+                last = describe(draft, license, card)
             for line in lines if lines != told else ():
                 say(printable(line))
             told[:], files, merged = lines, draft.files, draft.records
-            last = describe(draft, license, card)
             if len(files) + len(last) > MAX_FILES and remote.url.startswith("hf://"):
                 raise StoreError(
                     f"The store has {len(files):,} files, and a Hub repo should hold under "
