@@ -56,11 +56,7 @@ class Currency:
     def _withdraw(self, run: str) -> bool:
         added = self._added[run]
         holders = {each.record.id: each for each in added.current.values()}
-        stale = {
-            name: why
-            for name, each in holders.items()
-            if (why := self._change(self.read_by(each), each.local_paths()))
-        }
+        stale = {name: why for name, each in holders.items() if (why := self.why_stale(each))}
         if stale:
             self._added[run] = Added(added.records, added.stale | stale)
         return bool(stale)

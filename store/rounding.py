@@ -1,6 +1,7 @@
 """When `attn_out` or `mlp_out`, as the difference of two 16-bit states of the stream, is too far off to use."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,3 +42,34 @@ class Ruined(InputError):
             f"This run has {' and '.join(names)} only as a difference of 16-bit streams, and rounding has ruined "
             f"some of these values. Extract it again with --overwrite, or with --sites {','.join(names)}."
         )
+
+
+@dataclass
+class Spared:
+    """The sites at which a run leaves ruined samples out, and the most that it has left out of one choice."""
+
+    sites: frozenset[Site] = frozenset()
+    left_out: int = 0
+    among: int = 0
+
+    def count(self, sound: np.ndarray, further: bool) -> None:
+        if further:
+            self.left_out, self.among = self.left_out + int((~sound).sum()), self.among + len(sound)
+        elif not sound.any():
+            raise Ruined(self.sites)
+        elif (~sound).sum() > self.left_out:
+            self.left_out, self.among = int((~sound).sum()), len(sound)
+
+    def cautions(self, names: list[str], dtype: str) -> list[str]:
+        """For a reader of the sites of these names, which the run has as differences."""
+        if dtype not in UNIT or not names:
+            return []
+        rounded = (
+            f"The run has {' and '.join(names)} as a difference of {dtype} streams, which can be up to about "
+            f"{TOLERATED:.0%} off. For exact values, extract with --sites {','.join(names)}."
+        )
+        counted = (
+            f"{self.left_out:,} of {self.among:,} samples are left out, since rounding would take them further off "
+            "than that. There the stream is far larger than what is added, as at the first token."
+        )
+        return [rounded, counted] if self.left_out else [rounded]

@@ -38,7 +38,7 @@ from .labels.tables import LabelledRun, gather
 from .patterns import Patterns
 from .projections import Projection
 from .readout import Readout
-from .rounding import TOLERATED, UNIT, Ruined, named, ruined_rows
+from .rounding import UNIT, Ruined, Spared, named, ruined_rows
 from .selecting import stored_tokens
 
 KEY = ["example_id", "position"]
@@ -63,9 +63,7 @@ class Run(LabelledRun):
         super().__init__(store, folder, manifest)
         self._arrays = set(manifest.sites)
         self._announced: set[str] = set()
-        self._spared: frozenset[Site] = frozenset()
-        self._left_out = [0, 0]
-        """The most samples that were found ruined, and among how many."""
+        self.spared = Spared()
 
     @classmethod
     def open(cls, store: Catalog, name: str) -> "Run":
@@ -157,37 +155,31 @@ class Run(LabelledRun):
         if names != ["mean"] and (index["row_id"].null_count() or not self.manifest.layout.n_rows):
             raise self.lacks(names)
         index = index.select(*KEY, "row_id", pl.exclude(*KEY, "row_id"))
-        if not self._spared or index.is_empty():
-            return index
-        if not (sound := self.unruined(*self.locate(index))).any():
-            raise Ruined(self._spared)
-        return index.filter(sound)
+        return (
+            index.filter(self.unruined(*self.locate(index))) if self.spared.sites and index.height else index
+        )
 
     def sparing(self, sites: Iterable[Site]) -> Self:
         """The run without the samples at which rounding has ruined any of these. Most runs have none."""
-        if not (doubtful := self._doubtful(sites) - self._spared):
+        if not (doubtful := self._doubtful(sites) - self.spared.sites):
             return self
         run = copy(self)
-        run._spared, run._left_out = self._spared | doubtful, [0, 0]
+        run.spared = Spared(self.spared.sites | doubtful)
         return run
 
     def require_unruined(self, sites: Iterable[Site]) -> None:
         """Samples that were chosen before the run was `sparing` these sites may be ruined there."""
-        if doubtful := self._doubtful(sites) - self._spared:
+        if doubtful := self._doubtful(sites) - self.spared.sites:
             raise Ruined(doubtful)
 
     def unruined(self, group: str, rows: np.ndarray, further: bool = False) -> np.ndarray:
         """Which rows are sound at all the sites that it is `sparing`. `further` rows are counted with the last."""
         sound = np.ones(len(rows), bool)
-        for part, lines in self.parts(group, rows) if self._spared else ():
-            for site in self._spared:
-                after, before = (
-                    self.read_rows(f"{group}/{term}", part, rows[lines]) for term in self.terms(site)
-                )
+        for part, lines in self.parts(group, rows) if self.spared.sites else ():
+            for terms in map(self.terms, self.spared.sites):
+                after, before = (self.read_rows(f"{group}/{term}", part, rows[lines]) for term in terms)
                 sound[lines] &= ~ruined_rows(after, after - before, self.manifest.settings.dtype)
-        counts = np.array([(~sound).sum(), len(sound)])
-        if further or counts[0] > self._left_out[0]:
-            self._left_out[:] = (counts + np.array(self._left_out) * further).tolist()
+        self.spared.count(sound, further)
         return sound
 
     def _doubtful(self, sites: Iterable[Site]) -> frozenset[Site]:
@@ -397,17 +389,7 @@ class Run(LabelledRun):
             named(site for site in sites if len(self.terms(site)) == 2),
         )
         notes = [] if self.manifest.model.whole_mlp or "mlp_out" not in names else [NOT_JUST_MLP]
-        if dtype in UNIT and names:
-            notes.append(
-                f"The run has {' and '.join(names)} as a difference of {dtype} streams, which can be up to about "
-                f"{TOLERATED:.0%} off. For exact values, extract with --sites {','.join(names)}."
-            )
-        if names and self._left_out[0]:
-            notes.append(
-                f"{self._left_out[0]:,} of {self._left_out[1]:,} samples are left out, since rounding would take them "
-                "further off than that. There the stream is far larger than what is added, as at the first token."
-            )
-        return notes
+        return notes + self.spared.cautions(names, dtype)
 
     def announce(self, sites: Iterable[Site]) -> None:
         """Print `cautions`, each once."""

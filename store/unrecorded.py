@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..catalog.parsing import is_query, parse
-from ..schemas.manifest import Analysis, Read
+from ..schemas.manifest import NAME_PATTERN, Analysis, Read
 from ..system.inputs import CHANGED, Inputs
 from .disk.results import Saved
 from .labels.added import ALL_LABELS, KIND, MARK, Added
@@ -20,7 +20,7 @@ RESULTS = ("probe", "direction", "subspace", "tuned")
 
 def guess_read(record: Analysis, added: Callable[[str], Added], saved: Mapping[str, Saved]) -> Read:
     found, params = _own(record, added), record.params
-    for run in set(str(params.get("run") or "").split(",")) - {record.run, ""}:
+    for run in other_runs(record) - {params.get("untrained")}:  # which is lent the labels
         other = added(run)
         unclear = [name for name in _mentioned(params, other.digests) if not other.was_set_once(name)]
         found.add(Inputs(labels={run: {name.lower(): CHANGED for name in unclear}}))
@@ -38,12 +38,16 @@ def named_results(record: Analysis) -> list[str]:
 
 
 def other_runs(record: Analysis) -> set[str]:
-    named = [
+    named: list[Any] = [
         *str(record.params.get("run") or "").split(","),
         record.params.get("fit_run"),
         record.params.get("untrained"),
     ]
-    return {str(name) for name in named if name} - {record.run}
+    for sql in (
+        str(each) for each in record.params.values() if re.search(r"(?is)\bfrom\b.*\brun\b", str(each))
+    ):
+        named += parse(sql if is_query(sql) else f"select {sql}").runs
+    return {str(name) for name in named if re.fullmatch(NAME_PATTERN, str(name or ""))} - {record.run}
 
 
 def _own(record: Analysis, added: Callable[[str], Added]) -> Inputs:

@@ -134,6 +134,12 @@ def read_manifest(folder: Folder) -> Manifest | None:
     return None
 
 
+def was_pulled(folder: Folder) -> bool:
+    with suppress(DamageError):
+        return bool(folder.sealed(LOCAL).get("pulled"))
+    return False
+
+
 def run_manifests(root: Folder, name: str) -> dict[str, Manifest | None]:
     """Each folder of a run by id, oldest first, with its manifest unless that is damaged."""
     return {run_id: read_manifest(run_folder(root, name, run_id)) for run_id in run_ids(root, name)}

@@ -8,7 +8,7 @@ import polars as pl
 
 from ...catalog.parsing import is_query, parse
 from ...schemas.manifest import Manifest
-from ...schemas.tables import RUN_TABLES
+from ...schemas.tables import RESERVED, RUN_TABLES
 from ...system.atomic import remove
 from ...system.errors import InputError, MidstreamError
 from ...system.inputs import Inputs
@@ -20,7 +20,7 @@ from ..disk.results import Saved
 from ..run_sql import Access
 from .added import KEYS, KIND, MARK, PLACES, keyed, shown
 from .own_text import OwnText
-from .saving import Additions, Saver
+from .saving import GENERATED, Additions, Saver
 from .sources import additions_of
 from .tables import LabelledRun
 
@@ -51,11 +51,12 @@ class Carrier:
 
     def __init__(self, old: LabelledRun, new: LabelledRun) -> None:
         self.old, self.new, self.store = old, new, old.store
-        self.added = self.store.added_to(old, skip_damaged=True)
+        self.currency = self.store.currency_of((), [old], skip_damaged=True)
+        self.added = self.currency.added(old.name)
         self.left = dict.fromkeys(self.added.rivals, "It was set in two ways.")
         """Why, for each that is not carried."""
-        self.partly: dict[str, int] = {}
-        """For a copied one, how many of its examples are gone or changed."""
+        self.partly: dict[str, tuple[int, Saved]] = {}
+        """For a copied one, how many of its examples are gone or changed, and what it was copied from."""
 
     def replay(self) -> bool:
         """False if one more has to be left. Its earlier values must not come back, so then all starts again."""
@@ -69,6 +70,8 @@ class Carrier:
                     self.left |= dict.fromkeys(newer, "The new run has its own.")
                     return False
                 self._redo(saved, names)
+                if self.left.keys() & names:
+                    return False
             except MidstreamError as error:
                 self.left |= dict.fromkeys(names, f"{error} Its values are still in {saved.folder.path()}.")
                 return False
@@ -77,10 +80,11 @@ class Carrier:
     def report(self) -> None:
         if kept := [name.removeprefix(MARK) for name in self.added.current if name not in self.left]:
             say(f"Carried over from the run that this replaces: {', '.join(kept)}.")
-        for name, count in self.partly.items():
+        for name, (count, saved) in self.partly.items():
             if count and name not in self.left:
                 caution(
-                    f"{count:,} examples that had {shown(name)} are gone or changed, so it is carried for the others."
+                    f"{count:,} examples that had {shown(name)} are gone or changed, so it is carried for the others. "
+                    f"All its values are still in {saved.folder.path()}."
                 )
         for name, reason in self.left.items():
             caution(f"The new run lacks {shown(name)} that `label` added. {reason}")
@@ -90,8 +94,13 @@ class Carrier:
         sql, additions = str(params.get("sql") or ""), None
         if params.get("mark") or (sql and (not is_query(sql) or parse(sql).tables)):
             (additions, read), (again, _) = (additions_of(each, params) for each in (saver, saver))
-            additions = additions if _same(additions, again) else None  # a random split stays as it fell
-        self.partly |= dict.fromkeys(names, 0)
+            differing = _differing(additions, again, names)
+            drawn = names if "example_id" in differing else [name for name in differing if name in names]
+            if drawn and not self._same_inputs(saved, read):
+                self.left |= dict.fromkeys(drawn, "It is a random draw, by SQL that reads what has changed.")
+                return
+            additions = None if drawn else additions  # a random split stays as it fell
+        self.partly |= dict.fromkeys(names, (0, saved))
         saver.save(self._without_left(additions or self._copy(saved, names)), params, read)
 
     def _without_left(self, additions: Additions) -> Additions:
@@ -116,7 +125,7 @@ class Carrier:
                 raise InputError(f"None of its examples is in the new run with the same {what}.")
             lost = max(lost, lines["example_id"].n_unique() - own["example_id"].n_unique())
             moved[name.removeprefix(f"{KIND}_")] = own.with_columns(example_id="_new").drop("_new")
-        self.partly |= dict.fromkeys(names, lost)
+        self.partly |= dict.fromkeys(names, (lost, saved))
         return Additions({name: moved[name] for name in RUN_TABLES if name in moved}, moved.get("places"))
 
     def _is_newer(self, name: str) -> bool:
@@ -126,20 +135,57 @@ class Carrier:
                 name.removeprefix(MARK) in run.own_table("marks")["mark"] for run in (self.old, self.new)
             )
             return now and not was
-        was, now = (run.own_table("examples") for run in (self.old, self.new))
-        if name in was.columns and name in now.columns:
-            both = self._same_text.join(was.select("example_id", _was=name), on="example_id")
-            both = both.join(now.select(_new="example_id", _now=name), on="_new")
-            return not both["_was"].equals(both["_now"])
+        if all(name in run.own_columns("examples") for run in (self.old, self.new)):
+            return not self._agree(self._same_text, [name]).all()
         was, now = (name.lower() in map(str.lower, run.own_columns()) for run in (self.old, self.new))
         return now and not was
 
+    def _same_inputs(self, saved: Saved, read: Inputs) -> bool:
+        now, then = (
+            read.labels.get(self.new.name, {}),
+            self.currency.read_by(saved).labels.get(self.old.name, {}),
+        )
+        own = [name for name in self.old.own_columns("examples") if name.lower() in now]
+        if not set(own) <= set(self.new.own_columns("examples")):
+            return False
+        return (
+            all(then.get(name, "") == digest for name, digest in now.items())
+            and self._agree(self._same_text, own).all()
+        )
+
+    def _agree(self, pairs: pl.DataFrame, columns: list[str]) -> pl.Series:
+        """For each pair of examples, whether the two runs were extracted with the same values in these."""
+        same = pl.repeat(True, pairs.height, eager=True)
+        for name in columns:
+            was, now = (
+                pairs[key].replace_strict(
+                    lines["example_id"], lines[name].cast(pl.String), return_dtype=pl.String
+                )
+                for key, lines in (
+                    ("example_id", self.old.own_table("examples")),
+                    ("_new", self.new.own_table("examples")),
+                )
+            )
+            same &= was.eq_missing(now)
+        return same
+
     @cached_property
     def _same_text(self) -> pl.DataFrame:
-        """`example_id` and `_new`, for the examples that keep their id and text, or whose text is theirs alone."""
-        if not self.old.kind.has_tokenizer:
-            return _paired(_tokens(self.old), _tokens(self.new))
-        return _paired(_texts(self.old), _texts(self.new))
+        """`example_id` and `_new`. A text that several have tells nothing, unless they kept their ids and labels."""
+        old, new = map(_texts if self.old.kind.has_tokenizer else _tokens, (self.old, self.new))
+        alone, others = (each.filter(pl.col("text").is_unique()) for each in (old, new))
+        pairs = alone.join(others.rename({"example_id": "_new"}), on="text").drop("text")
+        both = old.join(new, on="example_id")
+        kept = both.filter(pl.col("text") == pl.col("text_right")).select("example_id", _new="example_id")
+        moved = both.filter(
+            pl.col("text") != pl.col("text_right"), pl.col("text_right").is_in(old["text"].implode())
+        )
+        own = set(self.old.own_columns("examples")) & set(self.new.own_columns("examples")) - RESERVED - set(
+            GENERATED
+        )
+        return (
+            pairs if moved.height else pl.concat([pairs, kept.filter(self._agree(kept, list(own)))]).unique()
+        )
 
     @cached_property
     def _same_tokens(self) -> pl.DataFrame:
@@ -147,29 +193,24 @@ class Carrier:
         return both.join(_tokens(self.new).rename({"example_id": "_new"}), on=["_new", "text"]).drop("text")
 
 
-def _same(one: Additions, other: Additions) -> bool:
-    frames = ([*each.labels.values(), *[each.marks] * (each.marks is not None)] for each in (one, other))
-    pairs = zip(*frames, strict=True)
-    return all(
-        a is not None and b is not None and a.sort(a.columns).equals(b.sort(b.columns)) for a, b in pairs
-    )
+def _differing(one: Additions, other: Additions, names: list[str]) -> list[str]:
+    """The labels that two evaluations give differently; or all, if their marks differ."""
+    if one.marks is not None and other.marks is not None:
+        return [] if one.marks.sort(pl.all()).equals(other.marks.sort(pl.all())) else names
+    pairs = [
+        (each.sort(KEYS[table]), other.labels[table].sort(KEYS[table])) for table, each in one.labels.items()
+    ]
+    return [name for first, second in pairs for name in first.columns if not first[name].equals(second[name])]
 
 
 def _texts(run: LabelledRun) -> pl.DataFrame:
-    """Without what a chat template puts around them."""
+    """Without what a chat template puts around them, or trims from them."""
     lines, own = run.own_table("examples"), OwnText(run.manifest)
     reply = pl.col("continuation") if run.manifest.task.generation else pl.lit("")
     asked = pl.col("prompt").str.strip_suffix(reply).str.strip_prefix(own.before).str.strip_suffix(own.after)
-    return lines.select("example_id", text=pl.concat_str(asked, reply, separator="\0"))
+    return lines.select("example_id", text=pl.concat_str(asked.str.strip_chars(), reply, separator="\0"))
 
 
 def _tokens(run: LabelledRun) -> pl.DataFrame:
     token = pl.col("token" if run.kind.has_tokenizer else "input").cast(pl.String)
     return run.own_table("tokens").group_by("example_id").agg(text=token.str.join("\0"))
-
-
-def _paired(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
-    in_place = old.join(new, on=["example_id", "text"]).select("example_id", _new="example_id")
-    old, new = (each.filter(pl.col("text").is_unique()) for each in (old, new))
-    moved = old.join(new.rename({"example_id": "_new"}), on="text").drop("text")
-    return pl.concat([in_place, moved]).unique()

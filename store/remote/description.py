@@ -58,7 +58,10 @@ def contents_of(store: Store, runs: list[str]) -> list[str]:
     """For each of these runs, lines that name its columns and its results."""
     lines, saved = [], store.saved()
     for run in map(store.run, runs):
-        labels, results = labels_of(run), defaultdict(list)
+        labels, results = (
+            [name for name in labels_of(run) if name not in run.additions.withdrawn],
+            defaultdict(list),
+        )
         others = [name for name in dict.fromkeys(run.own_columns()) if name not in (*labels, "run")]
         for record in (each.record for each in saved):
             if record.run == run.name and record.kind != KIND:

@@ -19,7 +19,7 @@ class Ledger:
     sent: list[str] = field(default_factory=list)
     """The ids of the labels that were made here, and are there."""
     pulled: list[str] = field(default_factory=list)
-    """Those that came from there."""
+    """The labels and results that came from there."""
     without: list[str] = field(default_factory=list)
     """What is to be kept from there."""
 

@@ -33,6 +33,7 @@ from ..disk.layout import (
     run_folder,
     run_ids,
     run_names,
+    was_pulled,
 )
 from ..disk.results import RECORD, Saved
 from ..disk.run_files import RunFiles
@@ -86,7 +87,7 @@ def pull(
 
 
 def _follow_labels(root: Folder, source: Store, runs: list[Run]) -> None:
-    """Note which labels come from there, and remove those that did and have since been undone or changed there."""
+    """Note what comes from there, and remove the labels that did and have since been undone or changed there."""
     ledger, names = Ledger.read(root, source.location), {(run.name, run.id) for run in runs}
     theirs = {each.record.id: each.record for run in runs for each in run.additions.records}
     here = {each.record.id: each for each in Store(root, root, "").saved(f"{KIND}-", skip_damaged=True)}
@@ -98,7 +99,11 @@ def _follow_labels(root: Folder, source: Store, runs: list[Run]) -> None:
                     f"{', '.join(record.summary['holds'])} of {name} is no longer published, and is removed here too."
                 )
             remove(here.pop(name).folder.path())
-    ledger.pulled = sorted((here.keys() & set(ledger.pulled)) | (theirs.keys() - here.keys()))
+    held, offered = (
+        {*root.child("analyses", "").folders()},
+        {each.record.id for each in source.analyses(runs)},
+    )
+    ledger.pulled = sorted((held & set(ledger.pulled)) | (offered - held))
     ledger.write(root, source.location)
 
 
@@ -109,10 +114,8 @@ def _require_free_name(root: Folder, run: Run) -> None:
             f"{root.root} has a run named {run.name!r} with {differences[0]}. Pull into another --out."
         )
     for other in set(run_ids(root, run.name)) - {run.id}:
-        with suppress(DamageError):
-            if run_folder(root, run.name, other).sealed(LOCAL).get("pulled"):
-                continue
-        raise StoreError(f"{root.root} has a run of its own named {run.name!r}. Pull into another --out.")
+        if not was_pulled(run_folder(root, run.name, other)):
+            raise StoreError(f"{root.root} has a run of its own named {run.name!r}. Pull into another --out.")
 
 
 def _pull_run(remote: Remote, root: Folder, run: Run, layers: list[int]) -> None:
@@ -126,9 +129,9 @@ def _pull_run(remote: Remote, root: Folder, run: Run, layers: list[int]) -> None
                 write_sealed(new / LOCAL, {"pulled": True})
                 write_sealed(new / MANIFEST, manifest.as_json() | {"complete": False})
         elif (local := read_manifest(folder)) and local.complete:
-            if local.files != manifest.files and not (
-                folder.path(LOCAL).exists() and folder.sealed(LOCAL).get("pulled")
-            ):
+            if local.files != manifest.files and not was_pulled(folder):
+                if Ledger.read(root, remote.url).without:  # what is there is this run, less some columns
+                    return
                 raise StoreError(
                     f"{root.root} has its own copy of {run.name!r}, with other bytes. Pull into another --out."
                 )

@@ -19,7 +19,7 @@ from ...system.errors import InputError, StoreError
 from ...system.terminal import format_bytes, hushed, printable, progress, say, track
 from ..catalog import of_runs
 from ..disk.identity import Identity
-from ..disk.layout import MANIFEST, OMITTED, require_distinct_names
+from ..disk.layout import MANIFEST, OMITTED, require_distinct_names, was_pulled
 from ..disk.results import RECORD
 from ..labels.added import KIND
 from ..runs import Run
@@ -31,7 +31,7 @@ from .index import INDEX, Records, lay_out, read_index
 from .ledger import Ledger
 from .places import open_remote
 from .removal import REMOVING, VIEWED, finish_removal, holdings, read_removals
-from .withholding import drop_paths, drop_undone, require_known, withhold
+from .withholding import leave_out, require_known
 
 COMMITS_AN_HOUR = 128
 BYTES_AT_ONCE = 5e9
@@ -69,6 +69,7 @@ def push(
         raise StoreError(f"{store} has no runs to push.")
     own_files, records = _own_files(store, runs, with_readout)
     ledger = Ledger.read(store.results, remote.url)
+    ledger.without = ledger.without or Ledger.read(store.root, remote.url).without  # with --results too
     new = [name for name in parse_names(without) if name not in ledger.without]
     ledger.without = ledger.without if without is None else parse_names(without)
     sent: set[str] = set()
@@ -79,11 +80,17 @@ def push(
         there, published = ({}, {}) if dry_run else _survey(remote)
         card = _read_card(remote, there)
         with tempfile.TemporaryDirectory() as folder:
-            merged = _merge(published, records, runs, with_readout, Path(folder))
-            draft = Draft(merged, own_files, remote, Path(folder, "store"))
+            theirs = _changed_by_makers(runs, ledger, records, published)
+            own = {
+                name: published.get(name, text) if name.startswith(theirs) else text
+                for name, text in records.items()
+            }
+            merged = _merge(published, own, runs, with_readout, Path(folder))
+            files = {name: path for name, path in own_files.items() if not name.startswith(theirs)}
+            draft = Draft(merged, files, remote, Path(folder, "store"))
             with hushed():  # the draft's notes are the store's
                 require_known(draft.store(), new)
-                lines = _leave_out(draft, store, ledger, published)
+                lines = leave_out(draft, store, ledger, published)
                 lines = [*contents_of(draft.store(), store.runs), *lines]
                 last = describe(draft, license, card)
             for line in lines if lines != told else ():
@@ -105,9 +112,8 @@ def push(
             ending = {name: last[name] for name in changed if name in last and name != INDEX}
             listed = read_removals(remote, there)
             viewed = {name for name in there if re.fullmatch(VIEWED, name)}
-            if (
-                removals := (holdings(published) - holdings(merged)) | ((listed | viewed) - last.keys())
-            ) != listed:
+            removals = (holdings(published) - holdings(merged)) | ((listed | viewed) - last.keys())
+            if removals != listed:
                 ending[REMOVING] = Path(folder, REMOVING)
                 write_sealed(ending[REMOVING], {"paths": sorted(removals)})
             early = {name: ending.pop(name) for name in list(ending)[: 1 - FILES_AT_ONCE]}
@@ -119,7 +125,7 @@ def push(
                 )
             if dry_run:
                 return sizes, False
-            _remember(store, remote, ledger, merged, ledger.sent)
+            _remember(store, remote, ledger, merged, [*ledger.sent, *ledger.pulled])
             if changed:
                 remote.begin(last[CARD].read_text("utf-8"))
             with progress("Pushing", size) as advance:
@@ -149,38 +155,19 @@ def push(
     raise StoreError(f"Others keep pushing to {remote.url}. Run the same command again to resume.")
 
 
-def _leave_out(draft: Draft, store: Store, ledger: Ledger, published: Records) -> list[str]:
-    """Returns lines that say what."""
-    currency, lines = store.currency(), []
-    undone = {*ledger.sent, *ledger.pulled} - currency.saved.keys()
-    if published:  # nor does a copy bring back a label that its maker has undone
-        runs = {(each.record.run, each.record.run_id): each for each in currency.saved.values()}
-        there = {run for run in runs if f"runs/{run[0]}/{run[1]}/{MANIFEST}" in published}
-        undone |= {
-            name
-            for name, each in currency.saved.items()
-            if name in ledger.pulled and each.folder.prefix + RECORD not in published
-            if (each.record.run, each.record.run_id) in there
-        }
-    stale = [
-        each for each in currency.saved.values() if each.record.kind != KIND and currency.why_stale(each)
-    ]
-    gone = [each.record.id for each in stale if each.folder.prefix + RECORD in draft.records]
-    draft.drop(stale)
-    if gone := sorted([*gone, *drop_undone(draft, undone)]):
-        lines.append(f"Undone or withdrawn, and so taken out of the published store: {', '.join(gone)}.")
-    if ledger.without:
-        further = withhold(draft, ledger.without)
-        lines.append(f"Kept back by --without: {', '.join(ledger.without)}.")
-        lines += [f"Kept back as made from those: {', '.join(further)}."] * bool(further)
-    drop_paths(draft)
-    return lines
+def _changed_by_makers(runs: list[Run], ledger: Ledger, own: Records, published: Records) -> tuple[str, ...]:
+    """The folders that were pulled, and are now published otherwise, as with a column kept back. That holds."""
+    pulled = [run.folder.prefix + MANIFEST for run in runs if was_pulled(run.folder)]
+    pulled += [f"analyses/{name}/{RECORD}" for name in ledger.pulled if name.startswith(f"{KIND}-")]
+    changed = [name for name in pulled if name in own and published.get(name, own[name]) != own[name]]
+    return tuple(name.rpartition("/")[0] + "/" for name in changed)
 
 
 def _remember(store: Store, remote: Remote, ledger: Ledger, records: Records, earlier: list[str]) -> None:
-    """Before a push, with the labels sent `earlier`, which it may fail to take out; and after it, without them."""
-    labels = [each for each in store.saved(f"{KIND}-") if each.folder.prefix + RECORD in records]
-    ledger.sent = sorted({*earlier, *(each.record.id for each in labels)} - set(ledger.pulled))
+    """Before a push, with the labels known `earlier`, which it may fail to take out; and after it, without them."""
+    held = {each.record.id: each.folder.prefix + RECORD in records for each in store.saved(f"{KIND}-")}
+    ledger.pulled = sorted(set(ledger.pulled) & {*earlier, *store.analysis_folders()})
+    ledger.sent = sorted({*earlier, *filter(held.get, held)} - set(ledger.pulled))
     try:
         ledger.write(store.results, remote.url)
     except OSError as error:

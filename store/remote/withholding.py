@@ -9,6 +9,7 @@ import polars as pl
 from ...catalog.parsing import without_paths
 from ...schemas.tables import RESERVED
 from ...system.errors import InputError, unknown
+from ...system.inputs import CHANGED
 from ..disk.layout import MANIFEST
 from ..disk.results import RECORD, Saved
 from ..labels.added import ALL_LABELS, ALL_MARKS, KEYS, KIND, MARK, PLACES
@@ -16,9 +17,39 @@ from ..labels.saving import GENERATED
 from ..runs import Run
 from ..stores import Store
 from .draft import Draft
+from .index import Records
+from .ledger import Ledger
 
 FREE_TEXT = ("prompt", "system")
 """The parameters that are never SQL."""
+
+
+def leave_out(draft: Draft, store: Store, ledger: Ledger, published: Records) -> list[str]:
+    """Returns lines that say what."""
+    currency, lines = store.currency(), []
+    undone = {*ledger.sent, *ledger.pulled} - currency.saved.keys()
+    taken_out = [
+        saved
+        for saved in map(currency.saved.get, ledger.pulled)
+        if saved and saved.folder.prefix + RECORD not in published
+        if f"runs/{saved.record.run}/{saved.record.run_id}/{MANIFEST}" in published
+    ]  # by their makers, and a copy does not bring them back
+    undone |= {saved.record.id for saved in taken_out}
+    draft.drop(saved for saved in taken_out if saved.record.kind != KIND)
+    stale = [
+        each for each in currency.saved.values() if each.record.kind != KIND and currency.why_stale(each)
+    ]
+    gone = [each.record.id for each in stale if each.folder.prefix + RECORD in draft.records]
+    draft.drop(stale)
+    if gone := sorted([*gone, *_drop_undone(draft, undone)]):
+        lines.append(f"Undone or withdrawn, and so taken out of the published store: {', '.join(gone)}.")
+    if ledger.without:
+        further = _withhold(draft, ledger.without)
+        lines.append(f"Kept back by --without: {', '.join(ledger.without)}.")
+        lines += [f"Kept back as made from those: {', '.join(further)}."] * bool(further)
+    _empty_withdrawn(draft)
+    _drop_paths(draft)
+    return lines
 
 
 def labels_of(run: Run) -> list[str]:
@@ -43,7 +74,7 @@ def require_known(store: Store, names: Sequence[str]) -> None:
         raise unknown("label or result", name, known)
 
 
-def drop_undone(draft: Draft, undone: Collection[str]) -> list[str]:
+def _drop_undone(draft: Draft, undone: Collection[str]) -> list[str]:
     """Labels by id, with the results that rest on them. Returns the ids of all."""
     labels = [each for each in draft.store().saved(f"{KIND}-") if each.record.id in undone] if undone else []
     if not labels:
@@ -62,7 +93,7 @@ def drop_undone(draft: Draft, undone: Collection[str]) -> list[str]:
     return [each.record.id for each in (*labels, *results)]
 
 
-def withhold(draft: Draft, without: Sequence[str]) -> list[str]:
+def _withhold(draft: Draft, without: Sequence[str]) -> list[str]:
     """Labels by name and results by id or kind, with all that was made from them. Returns those further ones."""
     if not without:
         return []
@@ -104,7 +135,17 @@ def withhold(draft: Draft, without: Sequence[str]) -> list[str]:
     ]
 
 
-def drop_paths(draft: Draft) -> None:
+def _empty_withdrawn(draft: Draft) -> None:
+    """A withdrawn label has values of what it was made from. Its record stays, or what it replaced would return."""
+    for run in draft.store().all_runs():
+        for saved in {each.record.id: each for each in run.additions.withdrawn.values()}.values():
+            tables = {f"{name}.parquet": saved.table(name).clear() for name in saved.table_names}
+            draft.rewrite(
+                saved.folder, RECORD, {"read": {"labels": {run.name: {ALL_LABELS: CHANGED}}}}, tables
+            )
+
+
+def _drop_paths(draft: Draft) -> None:
     """Older records hold SQL as it was typed."""
     for saved in draft.store().saved():
         params = saved.record.params

@@ -5,6 +5,7 @@ from typing import Annotated
 import polars as pl
 
 from ...analyze.common.asking import analysis
+from ...analyze.common.near_duplicates import NEAR_DUPLICATES
 from ...analyze.common.result import Findings, fingerprint
 from ...analyze.common.samples import choose_samples, drop_missing, require_run
 from ...analyze.probes.choices import has_two_numbers
@@ -149,8 +150,9 @@ def evidence(
                 "did not show. Extract resid_mid and resid_post too."
             )
         summary |= {"parts": inquiry.parts, "provisional": without_model}
+        unit = "set of near-duplicates" if together == NEAR_DUPLICATES else together
         notes.append(
-            f"Covariates: {', '.join(covariates) or 'none'}. Halves and folds keep each {together} together."
+            f"Covariates: {', '.join(covariates) or 'none'}. Halves and folds keep each {unit} together."
         )
         tables = {"evidence_results": table, "evidence_verdicts": verdicts, **fourth.tables}
         return Findings(tables, summary, notes)

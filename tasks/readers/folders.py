@@ -43,7 +43,8 @@ def read_dataset(name: str, config: str | None, reading: Reading) -> Records:
     except MidstreamError:
         raise
     except Exception as error:
-        raise InputError(f"Cannot read the dataset {name}: {first_line(error)}") from error
+        hint = ". You can also name one of its files." * path.is_dir()
+        raise InputError(f"Cannot read the dataset {name}: {first_line(error)}{hint}") from error
 
 
 def _is_ours(path: Path) -> bool:
@@ -67,9 +68,22 @@ def _own_splits(folder: str, config: str | None) -> dict[str, list[Path]]:
     splits = {str(name): list(map(Path, files)) for name, files in builder.config.data_files.items()}
     card = Path(folder, "README.md")
     configs = datasets.load.DatasetCard.load(card).data.get("configs") or [] if card.is_file() else []
+    if not configs:
+        _require_one_kind(Path(folder), {suffix_of(each) for each in chain(*splits.values())})
     told = any(each.keys() - {"config_name", "data_files", "data_dir", "default"} for each in configs)
     ours = all(_is_ours(each) and suffix_of(each) in SUFFIXES for each in chain(*splits.values()))
     return splits if ours and not told and not builder.info.features else {}
+
+
+def _require_one_kind(folder: Path, read: set[str]) -> None:
+    """`datasets` reads the commonest kind of file and skips the others. Text and JSON often only describe the data."""
+    for path in folder.rglob("*"):
+        hidden = any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
+        if not hidden and suffix_of(path) in {*SUFFIXES} - read - {".txt", ".json"} and path.is_file():
+            raise InputError(
+                f"{folder} has {' and '.join(sorted(read))} files, and also {path.name}, which would be skipped. Name "
+                "one file, or keep each kind in a folder of its own."
+            )
 
 
 def _read_files(paths: Sequence[Path], reading: Reading) -> Records:

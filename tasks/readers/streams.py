@@ -45,7 +45,11 @@ def gather(blocks: Iterable[Records], reading: Reading) -> Records:
         records = records or replace(block, nested=set(), notes=[], shelved={})
         records.nested |= block.nested
         records.notes += [note for note in block.notes if note not in records.notes]
-        records.decimal = records.decimal if block.decimal == records.decimal else None
+        if block.decimal != records.decimal and not reading.decimal:
+            raise InputError(
+                "Some of its files have semicolons and some do not, so their numbers may have different decimal "
+                "signs. Save them alike, or give --decimal."
+            )
         frame, sampled = block.frame, reading.sample is not None and not records.untyped
         ids = count + np.arange(frame.height)
         if not sampled:

@@ -63,6 +63,27 @@ def test_a_label_made_by_sql_is_withdrawn_with_its_results_and_comes_back_on_und
     assert result.id in served(run)
 
 
+def test_results_and_labels_that_do_not_say_what_they_read_are_judged_by_their_parameters(run, again):
+    again(run="other").add_labels({"text": FACTS["text"], "score": SCORES})
+    run.add_labels(sql="score > 4 as high")
+    by_high, by_own = (probe(run, target=name, **ONE) for name in ("high", "own"))
+    both = transfer([run, run.store.run("other")], target="score", **ONE)
+    run.add_labels(sql="select example_id, score as theirs from examples where run = 'other'")
+    for saved in run.store.saved():
+        record = saved.folder.sealed("analysis.json")
+        write_sealed(
+            saved.folder.path("analysis.json"),
+            {k: v for k, v in record.items() if k not in ("read", "model")},
+        )
+    assert {by_high.id, by_own.id, both.id} <= served(run) and "high" in run.store.run("r").examples.columns
+    assert "theirs" in run.store.run("r").examples.columns
+    run.store.run("other").add_labels(sql="own as score")
+    assert "theirs" not in run.store.run("r").examples.columns
+    assert {by_high.id, by_own.id, both.id} & served(run) == {by_high.id, by_own.id}
+    run.add_labels(sql="own as score")
+    assert {by_high.id, by_own.id} & served(run) == {by_own.id} and "high" not in run.examples.columns
+
+
 def test_a_result_over_two_runs_follows_both(run, again):
     other = again(run="other")
     other.add_labels({"text": FACTS["text"], "score": SCORES})
@@ -143,6 +164,21 @@ def test_overwrite_carries_labels_to_the_examples_that_are_unchanged(run, again,
     assert (
         "lacks the label score that `label` added. The new run has its own" in told and "same tokens" in told
     )
+
+
+@pytest.mark.parametrize(
+    ("rows", "carried"), [([0, 1, 2, 3, 4], "pqrst"), ([1, 2, 3, 4], "---t"), ([1, 0, 2, 3, 4], "--rst")]
+)
+def test_a_repeated_text_never_gets_another_examples_label(rows, carried, again):
+    prompts = pl.DataFrame({"text": ["a b ", "a b ", "c d ", "c d ", "e f "], "who": list("pqrst")})
+    again(prompts).add_labels({"example_id": range(5), "copy": list("pqrst")})
+    assert "".join(again(prompts[rows], chat=True).examples["copy"].fill_null("-")) == carried
+
+
+def test_a_random_draw_does_not_keep_old_values_of_what_it_was_drawn_with(run, again):
+    run.add_labels(sql="own * 2 as double, own + random() as noisy")
+    new = again(FACTS.with_columns(own=100)).examples
+    assert set(new["double"]) == {200} and "noisy" not in new.columns
 
 
 def test_an_earlier_value_does_not_stand_in_for_one_that_cannot_be_carried(run, again):

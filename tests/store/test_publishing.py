@@ -765,6 +765,7 @@ def test_a_label_that_is_undone_leaves_the_published_store_and_its_copies(hub, s
     run = open_store(store).run()
     run.add_labels({"example_id": run.examples["example_id"], "x": ["swordfish", "plain"] * 150})
     probe(run, **QUICK | {"target": "x"})
+    run.add_labels(sql="x || '!' as made")
     push(store, "me/acts")
     card = yaml.safe_load(split_card((first := snapshot(tmp_path)).joinpath("README.md").read_text())[0])
     assert pl.read_parquet(first / card["configs"][0]["data_files"][0]["path"])["x"][0] == "swordfish"
@@ -798,10 +799,15 @@ def test_a_push_lists_what_it_sends_and_keeps_back_what_it_is_told_to(hub, llama
         snapshot(tmp_path)
     )
 
+    early = pull("me/acts", out=tmp_path / "early")
     for flags in (["--without", f"owner,rater,lens,{dropped.id}"], []):  # it is remembered
         assert "made from those" in cli("push", run.store, "me/acts", *flags).err
         text = published_text(snapshot(tmp_path)).lower()
         assert "swordfish" not in text and "marlin" not in text
+    for other in (early, open_store(run.store.location, results=tmp_path / "elsewhere")):
+        push(other, "me/acts")
+        assert published_text(snapshot(tmp_path)).lower().count("swordfish") == 0
+    assert pull("me/acts", out=run.store.location).run().examples.equals(run.examples)
     copy = pull("me/acts", out=tmp_path / "copy")
     assert set(verify(copy)["status"]) == {"ok"} and copy.run().examples.columns[-2:] == ["n", "fine"]
     assert copy.sql("select kind from analyses where kind != 'label' order by all")["kind"].to_list() == [

@@ -67,6 +67,14 @@ def test_the_splits_and_shards_of_a_folder_are_those_that_datasets_finds(tmp_pat
     assert "line 3 of train-1.csv.gz" in task.records.problems[3]
 
 
+@pytest.mark.parametrize(("name", "words"), [("b.csv", "decimal signs"), ("b.jsonl", "would be skipped")])
+def test_a_folder_whose_files_are_not_alike_is_refused(name, words, tmp_path):
+    (tmp_path / "a.csv").write_text("text;x\na;1,500\nb;2,5\n")
+    (tmp_path / name).write_text("text,x\nc,1.500\n" if name == "b.csv" else '{"text": "c"}\n')
+    with pytest.raises(InputError, match=words):
+        Prompts(dataset=tmp_path)
+
+
 @pytest.mark.parametrize("name", ["csv", "json", "text", "parquet"])
 def test_the_name_of_a_reader_is_not_taken_for_the_working_folder(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
