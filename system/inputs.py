@@ -68,6 +68,16 @@ def branch() -> Iterator[None]:
         _computing.reset(tokens[1])
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work on a scratch store, whose runs may have the names of the real one's."""
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
 def is_step() -> bool:
     """Whether a result is being computed, so that any analysis now is a step of that."""
     return _computing.get()

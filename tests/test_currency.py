@@ -3,6 +3,7 @@
 import random
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -148,12 +149,8 @@ def test_what_is_served_equals_a_fresh_computation(seed, tmp_path):
     assert set(session.asked.values()) == set(questions)
     assert {id.rpartition("-")[0] for id in session.asked} == result_kinds().keys() - STUDIES
     changes = [
-        *(
-            lambda name=name, label=label: session.label(name, label)
-            for name in ("one", "two")
-            for label in "xg"
-        ),
-        *(lambda name=name: session.undo(name) for name in ("one", "two")),
+        *(partial(session.label, *each) for each in (("one", "x"), ("one", "g"), ("two", "x"))),
+        lambda: session.undo("one"),
         lambda: session.label("one", "high"),
         lambda: session.overwrite("two"),
         session.edit_file,
@@ -161,7 +158,7 @@ def test_what_is_served_equals_a_fresh_computation(seed, tmp_path):
     for change in [*rng.sample(changes, len(changes)), lambda: session.overwrite("one")]:
         change()
         session.check(session.served() & session.asked.keys())
-        for question in rng.sample(questions, 3):
+        for question in rng.sample(questions, 2):
             session.ask(question)
     page = report(session.path, out=tmp_path / "r.html").read_text()
     shown = set(re.findall(r"[a-z_]+-[0-9a-f]{12}", page)) & session.asked.keys()

@@ -60,7 +60,10 @@ def test_a_store_has_exactly_the_files_of_the_format_page(analysed, monkeypatch)
     found = [path for path in found if not path.startswith(".")]
     assert [path for path in found if not any(re.fullmatch(rule, path) for rule in rules.values())] == []
     assert [path for path, rule in rules.items() if not any(re.fullmatch(rule, each) for each in found)] == [
-        "<run>/omitted.json"
+        "<run>/parts/<part>.exact",
+        "<run>/omitted.json",
+        "analyses/<id>/local.json",
+        "local.json",
     ]
     assert first_column(manifest) == list(Manifest.model_fields) and f"version is **{FORMAT}**" in files
 

@@ -1,6 +1,7 @@
 """Saved analyses: a folder each, renamed into place."""
 
 import io
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -94,7 +95,10 @@ def save_analysis(
     arrays: Mapping[str, np.ndarray],
     read: Inputs,
 ) -> Saved:
-    record = record.model_copy(update={"read": Read.model_validate(vars(read))})
+    in_order = Read.model_validate_json(
+        json.dumps(vars(read), sort_keys=True)
+    )  # so that it has the same bytes
+    record = record.model_copy(update={"read": in_order})
     keys = [pl.lit(record.run).alias("run"), pl.lit(record.id).alias("analysis_id")]
     with writing_results(root), locked(root, record.id), replacing(root.path(f"analyses/{record.id}")) as new:
         for killed in new.parent.glob(f"{SCRATCH}*-{record.id}"):

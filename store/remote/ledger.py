@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 from ...system.atomic import write_sealed
 from ...system.errors import DamageError
 from ..disk.folder import Folder
-from ..disk.layout import locked
-
-LEDGER = "published.json"
+from ..disk.layout import LOCAL, locked
 
 
 @dataclass
@@ -34,7 +32,7 @@ class Ledger:
                 return
         root.root.mkdir(parents=True, exist_ok=True)
         with locked(root, "ledger"):
-            write_sealed(root.path(LEDGER), {"places": _places(root) | {_place(url): vars(self)}})
+            write_sealed(root.path(LOCAL), {"places": _places(root) | {_place(url): vars(self)}})
 
 
 def _place(url: str) -> str:
@@ -43,4 +41,4 @@ def _place(url: str) -> str:
 
 def _places(root: Folder) -> dict[str, dict[str, list[str]]]:
     root = Folder(root.root, cure="Delete it, and give --without again if you had.")
-    return root.sealed(LEDGER)["places"] if root.path(LEDGER).exists() else {}
+    return root.sealed(LOCAL)["places"] if root.path(LOCAL).exists() else {}

@@ -12,6 +12,7 @@ from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Findings, Result, fingerprint
 from ...analyze.common.sentences import figure, span
 from ...store import Run
+from ...system.inputs import unrecorded
 from ...system.terminal import hushed
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ def order_heads(run: Run, model: "LoadedModel", where: str, options: dict[str, A
 
     def compute() -> Findings:
         among = f"example_id in ({', '.join(map(str, chosen['example_id'].unique().sort()))})"
-        with tempfile.TemporaryDirectory() as folder, hushed():
+        with tempfile.TemporaryDirectory() as folder, hushed(), unrecorded():
             out = Path(folder, "heads.zarr")
             heads = extract(model, out=out, sites="z", layers=0, at=MARKS, predict=False, **options).run()
             scores = probe(heads, target="evaluated", at=MARKS, sites="z", where=among).table

@@ -68,7 +68,7 @@ def plain_parts(model, ids, row):
 def test_attribution_equals_plain_transformers_and_adds_up(family, tmp_path):
     model = models.build(family)
     run = extracted(model, tmp_path / "s")
-    result = attribute(run, target="right", against="wrong", top=1000)
+    result = attribute(run, target="right", against="wrong", top=1000, group="example_id")
     plain = pl.DataFrame(map(plain_parts, [model] * len(ROWS), models.token_ids(run).values(), ROWS))
     samples = result["attribute_samples"]
     found = {

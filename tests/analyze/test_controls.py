@@ -84,7 +84,7 @@ def test_a_solver_that_stops_early_says_so(run, monkeypatch):
 
 
 def test_two_numbers_are_classes(run):
-    classed = probe(run, target="bit", **SITE)
+    classed = probe(run, target="bit", recompute=True, **SITE)
     assert classed.table["score"].equals(probe(run, target="bit = 1", **SITE).table["score"])
     assert classed.params["kind"] == "logistic" and probe(run, target="y", **SITE).params["kind"] == "linear"
     assert probe(run, target="bit", kind="linear", **SITE).table["metric"][0] == "r2"

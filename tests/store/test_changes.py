@@ -199,16 +199,14 @@ def test_an_earlier_value_does_not_stand_in_for_one_that_cannot_be_carried(run, 
         "(select max(first) from examples where run = 'private')",
     ],
 )
-@pytest.mark.parametrize("field", ["target", "where", "group"])
-def test_sql_in_a_strangers_result_reads_nothing_but_its_run(
-    target, field, run, again, tmp_path, monkeypatch
-):
+def test_sql_in_a_strangers_result_reads_nothing_but_its_run(target, run, again, tmp_path, monkeypatch):
     (path := tmp_path / "hidden.csv").write_text("swordfish\n")
     monkeypatch.setenv("SECRET", "swordfish")
     again(FACTS.with_columns(first=pl.lit("swordfish")), run="private")
     saved = probe(run, target="first", **ONE).saved[0]
     record, sql = saved.folder.sealed("analysis.json"), target.format(path=path, folder=tmp_path)
-    record["params"][field] = sql if field != "where" else f"error({sql})"
+    record["params"] |= {"target": sql, "where": f"error({sql})"}
+    record["summary"]["group"] = sql
     write_sealed(saved.folder.path("analysis.json"), record)
     uses = (
         lambda: apply_probe(run, probe=saved.record.id),
