@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup lint pytest check test floors demo arithmetic bench
+.PHONY: setup lint pytest check test thorough floors demo arithmetic bench
 
 setup: .venv/installed
 
@@ -20,10 +20,13 @@ lint: setup
 	$(BIN)/pyright
 
 check: lint
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not thorough'
 
 pytest: setup
-	$(PYTEST)
+	$(PYTEST) -m 'not thorough'
+
+thorough: setup
+	$(PYTEST) -m thorough
 
 test: setup
 	$(MAKE) --jobs 2 lint pytest

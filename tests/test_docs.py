@@ -116,6 +116,7 @@ def test_the_tutorial_runs_on_a_quarter_of_its_statements(cli, tmp_path, monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_circuit_page_finds_gpt2s_known_heads_on_fewer_prompts(cli, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     monkeypatch.chdir(tmp_path)

@@ -26,7 +26,7 @@ def marked(run, mark):
     ]
 
 
-@pytest.mark.parametrize("name", [models.SMOL, models.GPT2])
+@pytest.mark.parametrize("name", [pytest.param(models.SMOL, marks=pytest.mark.thorough), models.GPT2])
 @pytest.mark.slow
 def test_real_models_match_on_accents_emoji_and_cjk(name, tmp_path):
     rows = [{"text": text, "word": word} for text, word in TEXTS]

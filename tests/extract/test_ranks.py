@@ -80,6 +80,7 @@ def test_unrelated_commands_on_one_run_cannot_damage_it(llama, alone, tmp_path):
     assert [each.wait() for each in twins] == [0, 0] and verify(out).height == 1 and contents(out) == alone
 
 
+@pytest.mark.thorough
 def test_ranks_divide_the_training_grid(tmp_path):
     assert (
         torchrun(
