@@ -66,6 +66,11 @@ def parse(query: str) -> Parsed:
     return found
 
 
+def parse_either(sql: str) -> Parsed:
+    """Of a whole query, or of some expressions."""
+    return parse(sql if is_query(sql) else f"select {sql}")
+
+
 def _nodes(tree: Any, into_subqueries: bool = True) -> Iterator[Node]:
     if isinstance(tree, dict):
         yield tree
@@ -139,7 +144,7 @@ def _parses(query: str) -> bool:
 def without_paths(sql: str) -> str:
     """With each file that it reads named without its folders."""
     if re.search(r"[/\\]", sql):
-        for path in parse(sql if is_query(sql) else f"select {sql}").files:
+        for path in parse_either(sql).files:
             for spelled in {path, path.replace("'", "''")}:
                 sql = sql.replace(spelled, PureWindowsPath(spelled).name)
     return sql

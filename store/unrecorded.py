@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..catalog.parsing import is_query, parse
+from ..catalog.parsing import parse_either
 from ..schemas.manifest import NAME_PATTERN, Analysis, Read
 from ..system.inputs import CHANGED, Inputs
 from .disk.results import Saved
@@ -46,7 +46,7 @@ def other_runs(record: Analysis) -> set[str]:
     for sql in (
         str(each) for each in record.params.values() if re.search(r"(?is)\bfrom\b.*\brun\b", str(each))
     ):
-        named += parse(sql if is_query(sql) else f"select {sql}").runs
+        named += parse_either(sql).runs
     return {str(name) for name in named if re.fullmatch(NAME_PATTERN, str(name or ""))} - {record.run}
 
 
@@ -55,7 +55,7 @@ def _own(record: Analysis, added: Callable[[str], Added]) -> Inputs:
     records = added(run).records
     if record.kind == KIND:
         sql, number = str(record.params.get("sql") or ""), record.summary["number"]
-        columns = parse(sql if is_query(sql) else f"select {sql}").columns if sql else set()
+        columns = parse_either(sql).columns if sql else set()
         then = Added([each for each in records if each.record.summary["number"] <= number])
         known = {name for each in records for name in each.record.summary["in_place_of_own"]} | set(
             then.digests

@@ -131,7 +131,7 @@ def _chosen(run: Run, options: Mapping[str, Any], target: Any, split: Any) -> pl
     named = labelled and lines[target].dtype == pl.String
     return lines.select(
         "example_id",
-        text=pl.col("prompt").str.strip_prefix(own.before).str.strip_suffix(own.after),
+        text=own.of_column(pl.col("prompt")),
         slice=pl.col(split).cast(pl.String) if split in columns else pl.lit(None, pl.String),
         **{"class": pl.col(target) if named else pl.lit(None, pl.String)},
     )

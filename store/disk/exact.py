@@ -10,6 +10,8 @@ import pyarrow.parquet as pq
 from safetensors import safe_open
 from safetensors.numpy import save
 
+from .floats import as_float32
+
 EXACT = "tables/exact.parquet"
 SCHEMA = pa.schema({"array": pa.string(), "row": pa.int64(), "values": pa.list_(pa.float32())})
 GROUP_VALUES = 2**18
@@ -26,9 +28,7 @@ class ExactPart:
     def append(self, array: str, first_row: int, flagged_nd: np.ndarray) -> None:
         """The part's next vectors, each followed by a value that is not zero if it is to be kept."""
         if len(lines := np.flatnonzero(flagged_nd[:, -1])):
-            kept = flagged_nd[lines, :-1]
-            kept = (kept.astype(np.uint32) << 16).view(np.float32) if kept.dtype == np.uint16 else kept
-            self._found[array].append(kept.astype(np.float32))
+            self._found[array].append(as_float32(flagged_nd[lines, :-1]))
             self._found[f"{array}:rows"].append(first_row + self._seen[array] + lines)
         self._seen[array] += len(flagged_nd)
 

@@ -207,7 +207,7 @@ def _texts(run: LabelledRun) -> pl.DataFrame:
     """Without what a chat template puts around them, or trims from them."""
     lines, own = run.own_table("examples"), OwnText(run.manifest)
     reply = pl.col("continuation") if run.manifest.task.generation else pl.lit("")
-    asked = pl.col("prompt").str.strip_suffix(reply).str.strip_prefix(own.before).str.strip_suffix(own.after)
+    asked = own.of_column(pl.col("prompt").str.strip_suffix(reply))
     return lines.select("example_id", text=pl.concat_str(asked.str.strip_chars(), reply, separator="\0"))
 
 

@@ -1,5 +1,7 @@
 """Where a user's own text is in a stored prompt, which may have a preamble or a chat template around it."""
 
+import polars as pl
+
 from ...schemas.manifest import Manifest
 from ...system.errors import InputError
 
@@ -15,6 +17,9 @@ class OwnText:
     def of(self, stored: str) -> str:
         """If that is not known, the whole prompt."""
         return stored[len(self.before) : len(stored) - len(self.after)]
+
+    def of_column(self, stored: pl.Expr) -> pl.Expr:
+        return stored.str.strip_prefix(self.before).str.strip_suffix(self.after)
 
     def as_stored(self, text: str | None, prompts: set[str]) -> str | None:
         """The one of `prompts` that a text is, or is the user's part of. A chat template may have trimmed it."""

@@ -89,7 +89,8 @@ def push(
             files = {name: path for name, path in own_files.items() if not name.startswith(theirs)}
             draft = Draft(merged, files, remote, Path(folder, "store"))
             with hushed():  # the draft's notes are the store's
-                require_known(draft.store(), new)
+                if new:
+                    require_known(draft.store(), new)
                 lines = leave_out(draft, store, ledger, published)
                 lines = [*contents_of(draft.store(), store.runs), *lines]
                 last = describe(draft, license, card)

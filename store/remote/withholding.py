@@ -64,7 +64,7 @@ def labels_of(run: Run) -> list[str]:
 
 
 def require_known(store: Store, names: Sequence[str]) -> None:
-    runs = store.all_runs() if names else []
+    runs = store.all_runs()
     results = [each.record for each in store.saved() if each.record.kind != KIND]
     known = [*(name for run in runs for name in labels_of(run)), *(each.id for each in results)]
     known += sorted({each.kind for each in results})
@@ -95,8 +95,6 @@ def _drop_undone(draft: Draft, undone: Collection[str]) -> list[str]:
 
 def _withhold(draft: Draft, without: Sequence[str]) -> list[str]:
     """Labels by name and results by id or kind, with all that was made from them. Returns those further ones."""
-    if not without:
-        return []
     store, named = draft.store(), set(map(str.lower, without))
     currency, runs = store.currency(), store.all_runs()
     names = {(run.name, name.lower()) for run in runs for name in labels_of(run) if name.lower() in named}
@@ -109,7 +107,7 @@ def _withhold(draft: Draft, without: Sequence[str]) -> list[str]:
     while found := {
         name: each
         for name, each in currency.saved.items()
-        if name not in {*ids, *further}
+        if name not in ids
         and (
             _rests_on(each, currency.read_by(each).labels, names)
             or ids & currency.read_by(each).results.keys()
@@ -171,13 +169,11 @@ def _reads(read: dict[str, dict[str, str]], names: set[tuple[str, str]]) -> bool
 def _rests_on(saved: Saved, read: dict[str, dict[str, str]], names: set[tuple[str, str]]) -> bool:
     """Whether it read one of these, or names one where it does not say what it read."""
     record, own = saved.record, {name for run, name in names if run == saved.record.run}
+    asked = list(record.params.values())
     if record.kind == KIND:  # one that holds such a label reads it too, if only to replace it
         names = names - {(record.run, name.lower()) for name in _holds(saved)}
         asked = [record.params.get("sql"), record.params.get("mark")]
-        return _reads(read, names) or (not record.read and _names_any(json.dumps(asked), own))
-    return _reads(read, names) or (
-        not record.read and _names_any(json.dumps(list(record.params.values())), own)
-    )
+    return _reads(read, names) or (not record.read and _names_any(json.dumps(asked), own))
 
 
 def _names_any(text: str, names: Collection[str]) -> bool:
@@ -185,16 +181,11 @@ def _names_any(text: str, names: Collection[str]) -> bool:
 
 
 def _cut_run(draft: Draft, run: Run, names: set[str]) -> None:
+    removable = names & set(map(str.lower, labels_of(run)))
     tables = {
         f"tables/{table}.parquet": pl.read_parquet(run.read(f"tables/{table}.parquet")).drop(gone)
         for table in KEYS
-        if (
-            gone := [
-                name
-                for name in run.own_columns(table)
-                if name.lower() in names & {*map(str.lower, labels_of(run))}
-            ]
-        )
+        if (gone := [name for name in run.own_columns(table) if name.lower() in removable])
     }
     if tables:
         notes = [note for note in run.manifest.task.notes if not _names_any(note, names)]

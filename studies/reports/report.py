@@ -18,6 +18,7 @@ from ...schemas.options import Flag
 from ...schemas.sites import Numbers, format_numbers, parse_numbers
 from ...store import Run, Store, open_store
 from ...store.catalog import of_runs
+from ...store.currency import Currency
 from ...store.disk.results import Saved
 from ...store.labels.added import KIND
 from ...store.stores import StoreLike
@@ -102,10 +103,11 @@ def report(
 
 def _results(page: Page, store: Store, runs: list[Run]) -> tuple[list[Result], RegressionResult | None]:
     """All but the inner steps of others, and those that have been renewed. The regression study comes apart."""
-    saved = [each for each in store.analyses(runs) if each.record.kind != KIND]
+    currency = store.currency(runs)
+    saved = [each for each in store.analyses(runs, currency) if each.record.kind != KIND]
     inner = {part for each in saved for part in each.record.summary.get("parts", ())}
     kinds, results = result_kinds(), []
-    _withdrawn(page, store, runs, saved)
+    _withdrawn(page, currency, runs, saved)
     for each in sorted(saved, key=lambda each: json.dumps(list(each.record.params.values()))):
         record = each.record
         if record.kind not in kinds:
@@ -118,13 +120,12 @@ def _results(page: Page, store: Store, runs: list[Run]) -> tuple[list[Result], R
     return [each for each in results if not _renewed(each, results)], RegressionResult(kept) if kept else None
 
 
-def _withdrawn(page: Page, store: Store, runs: list[Run], current: list[Saved]) -> None:
+def _withdrawn(page: Page, currency: Currency, runs: list[Run], current: list[Saved]) -> None:
     """Say which questions have lost their answers, and have not been asked again."""
 
     def question(saved: Saved) -> str:
         return json.dumps([saved.record.kind, saved.record.run, saved.record.params])
 
-    currency = store.currency(runs)
     stale = [each for each in of_runs(currency.saved.values(), runs) if each.record.kind != KIND]
     inner = {part for each in stale for part in each.record.summary.get("parts", ())}
     asked = set(map(question, current))
