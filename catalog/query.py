@@ -9,7 +9,7 @@ import duckdb
 import polars as pl
 import pyarrow as pa
 
-from ..system.errors import InputError
+from ..system.errors import InputError, listed
 from ..system.memory import require_memory
 
 WRITES = {"INSERT", "UPDATE", "DELETE", "DROP", "ALTER", "CREATE", "MERGE_INTO"}
@@ -29,7 +29,7 @@ def run_query(connection: duckdb.DuckDBPyConnection, query: str, tables: Iterabl
         frame = _fetch(connection, query)
     except (duckdb.Error, OSError) as error:
         missing_table = isinstance(error, duckdb.CatalogException) and "Table with name" in str(error)
-        hint = f" The tables are: {', '.join(tables)}." if missing_table else f" {_line(error, 1)}"
+        hint = f" The tables are: {listed(tables)}." if missing_table else f" {_line(error, 1)}"
         raise InputError(f"Bad SQL: {_line(error, 0)}{hint}".strip()) from None
     return frame.with_columns(map(_plain_integers, frame.get_columns()))
 
@@ -100,9 +100,7 @@ def _explaining(
         yield
     except (duckdb.Error, OSError) as error:
         kind = UnknownColumn if isinstance(error, duckdb.BinderException) else InputError
-        raise kind(
-            f"Cannot use the {what}: {_line(error, 0)}\nThe columns are: {', '.join(columns)}."
-        ) from None
+        raise kind(f"Cannot use the {what}: {_line(error, 0)}\nThe columns are: {listed(columns)}.") from None
 
 
 def _fetch(connection: duckdb.DuckDBPyConnection, query: str) -> pl.DataFrame:

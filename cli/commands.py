@@ -80,6 +80,7 @@ COMMANDS = [
     Command("sql", "store", "Query a store's catalog.", _table, _QUERY),
     Command("verify", "store", "Check every file of a store against its checksum.", _table, _QUERY),
     Command("label", "store", "Add labels or marks to a run, without the model.", _table, _QUERY),
+    Command("rescore", "extract", "Renew a run's answers, and keep its activations.", _table, _QUERY),
     _analysis("lens", "analyze", "Decode each layer with the logit lens."),
     _analysis("tune-lens", "analyze", "Train a tuned lens from the store alone."),
     _analysis("probe", "analyze", "Read a label from each layer with a probe."),

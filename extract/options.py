@@ -33,8 +33,8 @@ class Options:
     mark: Annotated[
         Sequence[str] | Mapping[str, str] | str | None,
         Flag(
-            "Mark a column's text, or a /pattern/; with every:NAME, each match; with reply:NAME, in the reply. "
-            "Can be repeated.",
+            "Mark a column's text, or a /pattern/; with every:NAME, each match; with reply:NAME, thoughts:NAME "
+            "or response:NAME, in that text of the model's. Can be repeated.",
             "NAME=COLUMN",
             repeated=True,
         ),
@@ -90,7 +90,8 @@ class Options:
         str | None, Flag("The answer is this pattern's last match in the generated text.", "PATTERN")
     ] = None
     mean_over: Annotated[
-        str | None, Flag("What --at mean averages: prompt or reply. Default: reply with --generate.")
+        str | None,
+        Flag("What --at mean averages: prompt, reply, thoughts or response. Default: reply with --generate."),
     ] = None
     columns: o.Columns = None
     quotes: o.Quotes = None
@@ -106,3 +107,8 @@ class Options:
     )
     window: Annotated[int | None, Flag("Cut each text into examples of this many tokens.", "N")] = None
     encoding: o.Encoding = None
+    against: Annotated[
+        str | None,
+        Flag("The column with a wrong answer, to see which of the two the model prefers.", "COLUMN"),
+    ] = None
+    join: o.Join = None

@@ -13,7 +13,7 @@ from ..analyze.common.samples import choose_samples, find_examples, require_run
 from ..schemas.edits import Edit
 from ..schemas.sites import EDITABLE, SITES, Names, Numbers
 from ..schemas.units import Inner
-from ..schemas.vocabulary import last_token, spell_answer, token_spans
+from ..schemas.vocabulary import last_token, token_spans
 from ..store.runs import KEY, Run
 from ..system.errors import InputError, require_at_least, require_choice
 from ..tasks.arithmetic import Arithmetic, expression_marks
@@ -52,14 +52,6 @@ class Case:
             return edit.placed(self.marks, len(self.tokens), self.run.manifest.model.n_layers, width)
         except InputError as error:
             raise InputError(f"Cannot edit {self}: {error}") from None
-
-    def spell(self, value: Any) -> list[int]:
-        """The tokens of a value as the answer to this prompt."""
-        if not (tokens := spell_answer(self.run.tokenizer, self.labels["prompt"], value)):
-            raise InputError(
-                f"The answer {value!r} merges with the last token of {self}, so it cannot be scored."
-            )
-        return tokens
 
 
 def load_cases(run: Run, ids: Sequence[int]) -> list[Case]:

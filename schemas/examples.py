@@ -31,10 +31,12 @@ class Example:
     prompt: str | None = None
     inputs: Sequence[float] | None = None
     marks: Sequence[Mark] = ()
-    answer: str | None = None
-    """The right continuation, with any space that parts it from the prompt."""
+    answers: Sequence[str] = ()
+    """Each text that is right, as it was written: without whatever joins it to the prompt."""
+    wrong: Sequence[str] = ()
+    """Those to set against them."""
     choices: Sequence[str] = ()
-    """If given, the model is judged among these continuations only."""
+    """If given, the model is judged among these only."""
     expected: Sequence[float | None] | None = None
     """For a sequence of numbers, the right output at each position that has one."""
     content: Span | None = None
@@ -45,8 +47,10 @@ class Example:
     """Whether a chat template wrote the prompt, special tokens included."""
     reply: Span | None = None
     """The assistant's last turn of a chat, where it was asked for."""
-    other_answers: Sequence[str] = ()
-    """Further continuations that are accepted as right."""
+    parts: Mapping[str, Span] = field(default_factory=dict)
+    """Those of that turn's `thoughts` and `response` that it has."""
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    """What its record gives the chat template, such as `tools`."""
     token_ids: Sequence[int] | None = None
     """The user's own tokens, of which `prompt` is the text."""
 
@@ -55,7 +59,8 @@ class Example:
 class Verdict:
     """A task's reading of what the model generated."""
 
-    prediction: str
+    prediction: str | None
+    """None if it never got past its thoughts."""
     correct: bool | None
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, FiniteFloat, model_validator
 from .kinds import NUMBERS, TEXT, ModelKind
 from .sampling import Sampling
 from .sites import MAX_NUMBER, READABLE, SITES, Site, parse_sites, stored_sites
+from .spelling import AnswerRules
 from .units import Inner
 
 FORMAT = 2
@@ -36,7 +37,7 @@ READOUT = "readout.safetensors"
 SINCE_FORMAT_2: dict[str, Any] = {
     "settings": {"sites"},
     "model": {"inner", "whole_mlp"},
-    "task": {"generation", "around"},
+    "task": {"generation", "around", "answers"},
     "layout": {"part_keys"},
     **dict.fromkeys(("arrays", "signature", "options", "batch_tokens"), True),
 }
@@ -137,6 +138,8 @@ class TaskInfo(BaseModel):
     generation: Generation | None = None
     around: tuple[str, str] | None = None
     """The text before and after each example's own, if it is the same for all."""
+    answers: AnswerRules | None = None
+    """A run that lacks them may be outdated: see store/outdated.py."""
     notes: list[str] = []
 
 
@@ -295,6 +298,8 @@ class LabelSummary(BaseModel):
     in_place_of_own: list[str]
     replaces: list[str]
     number: int
+    answers: AnswerRules | None = None
+    """In one that `rescore` saved."""
 
 
 class Read(BaseModel):
@@ -319,6 +324,8 @@ class Analysis(BaseModel):
     notes: list[str] = []
     read: Read | None = None
     model: ModelId | None = None
+    answers_as_tokens: bool = False
+    """False if any answers that it scored were joined by rules about punctuation: see store/outdated.py."""
     labels: dict[str, str] | None = None
     """The part of `read` that is about its own run's labels, which is all that an earlier result has."""
     labels_of: str | None = None

@@ -115,6 +115,9 @@ Heads = Annotated[
 Neurons = Annotated[Names | None, Flag("Neurons, as LAYER.NEURON: 9.123,10.0-99.", "NEURONS", listed=True)]
 Answer = Annotated[str | None, Flag("The label with each example's answer.", "LABEL")]
 Against = Annotated[str | None, Flag("The label with the wrong answer to measure against.", "LABEL")]
+Join = Annotated[
+    str | None, Flag("space or none: what goes between a prompt and its answer. Default: the model decides.")
+]
 Layers = Annotated[Numbers | None, Flag("Layers, from 0, such as 0,8-12. Default: all.", "RANGES")]
 OneSite = Annotated[str, Flag("resid_pre, attn_out, resid_mid, mlp_out or resid_post.")]
 OneLayer = Annotated[int, Flag("The layer to edit, from 0.")]

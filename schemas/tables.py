@@ -9,7 +9,7 @@ TABLES = {
     "runs": _columns(
         "run_id VARCHAR, model VARCHAR, revision VARCHAR, task VARCHAR, dtype VARCHAR, n_layers BIGINT,"
         "width BIGINT, n_examples BIGINT, n_tokens BIGINT, n_rows BIGINT, parallel BOOLEAN,"
-        "random_init BOOLEAN, complete BOOLEAN"
+        "random_init BOOLEAN, complete BOOLEAN, outdated VARCHAR"
     ),
     "examples": _columns(
         "example_id BIGINT, prompt VARCHAR, prediction VARCHAR, correct BOOLEAN, answer_logprob DOUBLE"
@@ -18,7 +18,8 @@ TABLES = {
     "marks": _columns("example_id BIGINT, mark VARCHAR, position BIGINT"),
     "sites": _columns("site VARCHAR, layer BIGINT, path VARCHAR"),
     "analyses": _columns(
-        "analysis_id VARCHAR, kind VARCHAR, params VARCHAR, summary VARCHAR, notes VARCHAR, version BIGINT"
+        "analysis_id VARCHAR, kind VARCHAR, params VARCHAR, summary VARCHAR, notes VARCHAR, version BIGINT,"
+        "outdated VARCHAR"
     ),
     "probe_results": _columns(
         "analysis_id VARCHAR, target VARCHAR, site VARCHAR, layer BIGINT, metric VARCHAR, score DOUBLE,"
@@ -33,6 +34,9 @@ TABLES = {
 RUN_TABLES = ("examples", "tokens", "marks")
 RESERVED = {column for table in RUN_TABLES for column in TABLES[table]} | {"mean_row"}
 """Names that a label cannot have."""
+SCORED = ("prediction", "correct", "answer_logprob")
+PREFERENCE = ("against_logprob", "preferred")
+"""These follow them in a run that has a wrong answer to set against the right one."""
 
 
 def label_name(column: str) -> str:

@@ -1,12 +1,11 @@
 """Between text and tokens, as they are in the middle of a prompt."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .examples import Span
-from .joining import as_continuation
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -24,21 +23,6 @@ def token_texts(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
     return decode_after(tokenizer, [[token] for token in ids])
 
 
-def encode_after(tokenizer: "Tokenizer", prompt: str, prompt_ids: list[int], text: str) -> list[int] | None:
-    """The tokens of `text` where it follows `prompt`, or None if a token spans the two."""
-    both = tokenizer.encode(prompt + text, add_special_tokens=False).ids
-    return both[len(prompt_ids) :] or None if both[: len(prompt_ids)] == prompt_ids else None
-
-
-def spell_answer(tokenizer: "Tokenizer", prompt: str, value: Any) -> list[int] | None:
-    """The tokens of a label's value as the answer to a prompt, or None if a token spans the two."""
-
-    def encode(text: str) -> list[int]:
-        return tokenizer.encode(text, add_special_tokens=False).ids
-
-    return encode_after(tokenizer, prompt, encode(prompt), as_continuation(prompt, value, encode))
-
-
 def spell_out(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
     """Each token's text, such that they join to the whole. A character of several tokens goes to the last."""
     pieces, start = token_texts(tokenizer, ids), 0
@@ -53,6 +37,13 @@ def spell_out(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
 def spelled_spans(pieces: Sequence[str]) -> list[Span]:
     """The characters of each of the tokens that `spell_out` gives."""
     return list(pairwise(accumulate(map(len, pieces), initial=0)))
+
+
+def pieces_at(pieces: Sequence[str], span: Span) -> range:
+    """The places of those of the tokens from `spell_out` that hold a span's characters, or some of their bytes."""
+    starts = list(accumulate(map(len, pieces), initial=0))
+    first = bisect_left(starts, starts[bisect_right(starts, span[0]) - 1])
+    return range(first, bisect_left(starts, span[1]) if span[0] < span[1] else first)
 
 
 def token_spans(offsets: Sequence[Span]) -> list[Span]:

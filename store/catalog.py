@@ -68,6 +68,8 @@ class Catalog:
             for name in added.withdrawn:
                 if mentioned(query, [name.lower()]):
                     caution(added.withdrawal(name))
+        for note in contents.cautions(needed, self):
+            caution(note)
         with connect(contents.tables(needed)) as connection:
             columns = [column for table in needed for column in connection.table(quote_name(table)).columns]
             return run_query(connection, with_names_quoted(query, columns), contents.names)

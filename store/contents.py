@@ -13,11 +13,13 @@ from ..catalog.database import Piece
 from ..schemas.sites import stored_sites
 from ..schemas.tables import RUN_TABLES, TABLES
 from ..system.atomic import digest_json
+from ..system.errors import listed
 from .currency import Currency
 from .disk.folder import Folder
 from .disk.results import Saved
 from .disk.run_files import RunFiles
 from .labels.added import KIND, Added
+from .outdated import Outdated
 
 
 class Contents:
@@ -29,8 +31,9 @@ class Contents:
         self.lines: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self.labelled: list[tuple[RunFiles, Added]] = []
         """The runs to which labels were added. Their tables are put together when they are asked for."""
+        self.outdated = {run.name: Outdated(run, currency.added(run.name)) for run in runs}
         for run in runs:
-            self.lines["runs"].append(_describe_run(run))
+            self.lines["runs"].append(_describe_run(run) | {"outdated": self.outdated[run.name].reason})
             if run.manifest.complete:
                 if own := (added := currency.added(run.name)).records:
                     self.labelled.append((run, added))
@@ -52,6 +55,7 @@ class Contents:
                     "kind": record.kind,
                     **texts,
                     "version": record.version,
+                    "outdated": self.outdated[record.run].of_result(record),
                 }
             )
             for table in saved.table_names:
@@ -61,6 +65,22 @@ class Contents:
                         (saved.folder, f"{table}.parquet", record.files[f"{table}.parquet"])
                     )
         self.names = list(dict.fromkeys([*TABLES, *sorted(self.files)]))
+
+    def cautions(self, tables: Collection[str], store: object) -> list[str]:
+        """On the outdated numbers in some tables."""
+        notes = (
+            [note for each in self.outdated.values() for note in each.notes(store)]
+            if "examples" in tables
+            else []
+        )
+        old = [
+            line["analysis_id"]
+            for saved, line in zip(self.analyses, self.lines["analyses"], strict=True)
+            if line["outdated"] and set(saved.table_names) & set(tables)
+        ]
+        return notes + [f"These results are outdated, and analyses.outdated says why: {listed(old)}."] * bool(
+            old
+        )
 
     def keys(self) -> dict[str, list[str]]:
         """A checksum of each piece of each table, which takes no file to be read."""

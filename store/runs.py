@@ -28,6 +28,7 @@ from ..schemas.units import Units, by_head, parse_units, require_within
 from ..system.errors import InputError, StoreError, require_choice
 from ..system.memory import BYTES_PER_CELL, FEWER, require_memory
 from ..system.terminal import caution
+from .answers import AnswerLabels
 from .catalog import Catalog
 from .disk.exact import EXACT, ExactVectors
 from .disk.folder import Folder
@@ -109,6 +110,10 @@ class Run(LabelledRun):
     def projection(self, site: Site) -> Projection:
         """What takes `z` or `neurons` of a layer into the stream."""
         return Projection.of(self.readout.tensors, site.array)
+
+    @cached_property
+    def answers(self) -> AnswerLabels:
+        return AnswerLabels(self)
 
     @cached_property
     def patterns(self) -> Patterns:
@@ -206,7 +211,9 @@ class Run(LabelledRun):
             if "mean" not in kept:
                 raise InputError(f"The run {self.name!r} has no means. Extract it with --at mean.")
             nothing = pl.lit(None, pl.Int64)
-            return self.examples.select("example_id", position=nothing, row_id=nothing, mark=pl.lit("mean"))
+            return self.examples.drop_nulls("mean_row").select(
+                "example_id", position=nothing, row_id=nothing, mark=pl.lit("mean")
+            )
         for name in names:
             require_choice("mark", name, self.mark_names + ["mean"] * ("mean" in kept))
         marks = self.marks.filter(pl.col("mark").is_in(names))

@@ -8,7 +8,7 @@ import polars as pl
 
 from ..schemas.options import Flag
 from ..schemas.sites import STREAM, format_numbers
-from ..system.errors import InputError
+from ..system.errors import InputError, listed
 from .catalog import Catalog
 from .disk.folder import Folder
 from .disk.layout import readout_path, require_store
@@ -40,7 +40,7 @@ class Store(Catalog):
             ]
             name = likely[0] if len(likely) == 1 else None
         if name is None and len(names) != 1:
-            cure = f"Choose one with --run: {', '.join(names)}." if names else "Add one with `extract`."
+            cure = f"Choose one with --run: {listed(names)}." if names else "Add one with `extract`."
             raise InputError(f"{self} has {len(names)} runs. {cure}")
         return Run.open(self, names[0] if name is None else name)
 
@@ -106,6 +106,7 @@ def info(store: StoreLike) -> pl.DataFrame:
                     saved["run"] == run.name and saved["kind"] != KIND for saved in contents.lines["analyses"]
                 ),
                 "bytes": _size(run),
+                "outdated": line["outdated"],
             }
         )
     store.refresh_catalog()

@@ -22,7 +22,7 @@ def guess_read(record: Analysis, added: Callable[[str], Added], saved: Mapping[s
     found, params = _own(record, added), record.params
     for run in other_runs(record) - {params.get("untrained")}:  # which is lent the labels
         other = added(run)
-        unclear = [name for name in _mentioned(params, other.digests) if not other.was_set_once(name)]
+        unclear = [name for name in mentioned(params, other.digests) if not other.was_set_once(name)]
         found.add(Inputs(labels={run: {name.lower(): CHANGED for name in unclear}}))
     for name in named_results(record):
         if source := saved.get(name):
@@ -63,11 +63,11 @@ def _own(record: Analysis, added: Callable[[str], Added]) -> Inputs:
         used = {name: then.digest(name) for name in known if name.lower() in columns}
     elif used is None:  # it is from before any could be added, and so used the run's own
         own = {name for each in records for name in each.record.summary["in_place_of_own"]}
-        used = dict.fromkeys(_mentioned(record.params, own), "")
+        used = dict.fromkeys(mentioned(record.params, own), "")
     return Inputs({record.run: record.run_id}, {run: {name.lower(): digest for name, digest in used.items()}})
 
 
-def _mentioned(params: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+def mentioned(params: Mapping[str, Any], names: Iterable[str]) -> list[str]:
     """Those of some labels and marks that the parameters name, alone or in SQL."""
     texts = [str(value) for name, value in params.items() if name not in NO_LABELS and value is not None]
     text = "\n".join(each if each.count("'") % 2 else re.sub(r"'[^']*'", "", each) for each in texts)

@@ -1,8 +1,12 @@
 """The errors that a user can cause or cure. The command line prints them without a traceback."""
 
 from collections.abc import Iterable
+from difflib import get_close_matches
+from itertools import accumulate
 
 from .terminal import printable_lines
+
+LONGEST_NAME, LONGEST_LIST = 128, 800
 
 
 class MidstreamError(Exception):
@@ -37,9 +41,19 @@ class DamageError(StoreError):
     """A file of a store is missing or is not what was written."""
 
 
+def listed(names: Iterable[object], near: object = "") -> str:
+    """Names for a message: no more than fill some lines of a screen, and then those most like `near` first."""
+    texts = [each if len(each) <= LONGEST_NAME else each[:LONGEST_NAME] + "…" for each in map(str, names)]
+    if len(", ".join(texts)) <= LONGEST_LIST:
+        return ", ".join(texts)
+    texts = list(dict.fromkeys([*get_close_matches(str(near), texts[:10_000], 5), *texts]))
+    count = sum(end <= LONGEST_LIST for end in accumulate(len(each) + 2 for each in texts))
+    return ", ".join(texts[:count]) + f" and {len(texts) - count:,} more" * (count < len(texts))
+
+
 def unknown(what: str, value: object, valid: Iterable[object]) -> InputError:
     """The error for a name that does not exist, listing those that do."""
-    names = ", ".join(map(str, valid)) or "(there are none)"
+    names = listed(valid, value) or "(there are none)"
     return InputError(f"Unknown {what} {value!r}. Choose from: {names}.")
 
 

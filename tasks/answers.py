@@ -1,18 +1,40 @@
 """The right answers that a user's records give, and the choices."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
 from ..schemas.examples import Example, as_text
-from ..schemas.joining import INDENTED, as_continuation, as_written
+from ..schemas.joining import INDENTED, as_written
 from ..schemas.sites import Names, parse_names
-from ..system.errors import InputError
-from .base import encoder_of
+from ..system.errors import InputError, listed
 from .readers.fields import field_names, unpacked
 from .readers.records import Records
 from .wording import Wording
+
+ACCEPTED = "_accepted"
+"""Ends the name of the label with all of a list of answers."""
+
+
+def answer_texts(value: Any, lists: bool, choices: Sequence[str] = ()) -> list[str]:
+    """The texts that a label's value stands for, as --choices spells them. With `lists`, a list is its items."""
+    found = unpacked(value) if lists else value
+    values = found if isinstance(found, list) else [value]
+    texts = [each if isinstance(each, str) else as_text(each) for each in values if each is not None]
+    spelled = {choice.casefold(): choice for choice in choices}
+    return [spelled.get(text.strip().casefold(), text) for text in texts if text.strip()]
+
+
+def is_list(cell: Any) -> bool:
+    return isinstance(unpacked(cell), list)
+
+
+def look_like_lists(cells: pl.Series) -> bool:
+    """If the right answers do, a task's answers are such text as `[1, 2]`, and no list in it is a set."""
+    first = cells.drop_nulls()[:100]
+    return len(first) > 0 and all(map(is_list, first))
 
 
 class Answers:
@@ -29,39 +51,33 @@ class Answers:
         cells = records.frame[self.column].drop_nulls() if self.column else pl.Series()
         if self.listed and (fields := field_names(cells)):
             raise InputError(
-                f"{self.column} holds objects. Name the field with the answer: {', '.join(fields)}."
+                f"{self.column} holds objects. Name the field with the answer: {listed(fields)}."
             )
         if self.listed and any(len(self.accepted(line)) > 1 for line in range(records.frame.height)):
             self.notes.append(
                 f"{self.column} holds lists, and any one item of a list counts as the right answer."
             )
-        if not self.listed and len(cells) and all(isinstance(unpacked(cell), list) for cell in cells[:100]):
+        self.literal = not self.listed and look_like_lists(cells)
+        if self.literal:
             self.notes.append(
                 f"An answer such as {cells[0][:60]} is taken as that very text. For a list of accepted answers, "
                 f"use JSON or Parquet; for its first, --answer-column '{self.column}[0]'."
             )
 
     def accepted(self, line: int) -> list[str]:
-        """As they were written, or as --choices spells them."""
-        cell = self.records.frame[self.column][line] if self.column else None
-        values = found if self.listed and isinstance(found := unpacked(cell), list) else [cell]
-        texts = [each if isinstance(each, str) else as_text(each) for each in values if each is not None]
-        spelled = {choice.casefold(): choice for choice in self.choices}
-        return [spelled.get(text.strip().casefold(), text) for text in texts if text.strip()]
+        return answer_texts(
+            self.records.frame[self.column][line] if self.column else None, self.listed, self.choices
+        )
 
-    def added(self, example: Example, line: int, tokenizer: Any) -> Example:
-        """The example with its answers and choices, each as it would follow the prompt."""
+    def added(self, example: Example, line: int) -> Example:
+        """The example with its answers and choices."""
         accepted = self.accepted(line)
         if self.listed and any(isinstance(unpacked(each), list | dict) for each in accepted):
             raise InputError("its answers hold lists or objects, and not just text or numbers")
         if self.choices and (odd := [each for each in accepted if each not in self.choices]):
             raise InputError(f"the answer {odd[0].strip()!r} is not among --choices")
-
-        def joined(text: str) -> str:
-            return as_continuation(str(example.prompt), text, encoder_of(tokenizer))
-
-        first, *others = list(dict.fromkeys(map(joined, accepted))) or [None]
-        return replace(example, answer=first, other_answers=others, choices=list(map(joined, self.choices)))
+        answers = list(dict.fromkeys(as_written(str(example.prompt), each) for each in accepted))
+        return replace(example, answers=answers, choices=self.choices)
 
     def labels(self, values: pl.Series, wording: Wording) -> list[pl.Series]:
         """The answer; or the first, and then the list. It keeps a type only if that leaves its spelling."""
@@ -72,4 +88,4 @@ class Answers:
         if texts == [None if value is None else as_text(value) for value in values]:
             return [values]
         own = pl.Series(values.name, texts, pl.String)
-        return [own, values.alias(f"{values.name}_accepted")] if self.listed else [own]
+        return [own, values.alias(values.name + ACCEPTED)] if self.listed else [own]

@@ -12,10 +12,9 @@ from typing import Any
 import polars as pl
 
 from ..schemas.examples import Example, Mark, Verdict
-from ..schemas.joining import as_continuation
 from ..schemas.sites import Numbers, format_numbers, parse_numbers
 from ..system.errors import InputError, require_at_least
-from .base import Labels, Task, encoder_of
+from .base import Labels, Task, written_join
 from .marking import Template
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -138,6 +137,8 @@ class Arithmetic(Task):
         operands: Numbers | None = None,
         sample: int | None = None,
         seed: int = 0,
+        against: str | None = None,
+        join: str | None = None,
     ) -> None:
         require_at_least(0, shots=shots)
         self.template = Template(TEMPLATE if template is None else template)
@@ -156,7 +157,8 @@ class Arithmetic(Task):
             table = table.filter(
                 ~pl.col("expression").is_in(pl.Series(list(worked), dtype=pl.String).implode())
             )
-        super().__init__(table, shots=shots, **options)
+        super().__init__(table, against, shots=shots, **options)
+        self.join = join
         self.title += f"-{options['operands']}" if "operands" in options else ""
         self._worked = {
             self.template.fill({"expression": each})[0]: answer for each, answer in worked.items()
@@ -166,13 +168,13 @@ class Arithmetic(Task):
 
     def example(self, labels: Labels, tokenizer: Any) -> Example:
         text, spans = self.template.fill({"expression": labels["expression"]})
-        answer = as_continuation(text, labels["answer"], encoder_of(tokenizer))
-        space = " " if answer.startswith(" ") else ""
+        answer = str(labels["answer"])
+        space = written_join(text, answer, self.join, tokenizer)
         preamble = "".join(f"{asked}{space}{right}{self._gap}" for asked, right in self._worked.items())
         if space and self._spells_space_apart(tokenizer):
-            text, answer = f"{text} ", answer[1:]
+            text += " "
         prompt, marks = preamble + text, expression_marks(labels, len(preamble) + spans["expression"][0][0])
-        return Example(prompt, marks=marks, answer=answer, content=(len(preamble), len(prompt)))
+        return Example(prompt, marks=marks, answers=[answer], content=(len(preamble), len(prompt)))
 
     @staticmethod
     def judge(answer: str | None, generated: str, ended: bool) -> Verdict | None:

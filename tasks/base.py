@@ -8,15 +8,19 @@ from typing import Any
 import polars as pl
 
 from ..schemas.examples import Example, Verdict
-from ..schemas.joining import Encode
+from ..schemas.joining import is_parted, usual_join
 from ..schemas.kinds import TEXT, ModelKind
+from ..schemas.spelling import JOINS
 from ..system.errors import require_choice
 
 Labels = Mapping[str, Any]
 
 
-def encoder_of(tokenizer: Any) -> Encode | None:
-    return None if tokenizer is None else partial(tokenizer.encode, add_special_tokens=False)
+def written_join(prompt: str, answer: str, join: str | None, tokenizer: Any) -> str:
+    """The join in a worked example, which is part of the prompts, and so cannot wait for the model."""
+    if join and not is_parted(prompt, answer):
+        return JOINS[join]
+    return usual_join(prompt, answer, tokenizer and partial(tokenizer.encode, add_special_tokens=False))
 
 
 class Task(ABC):
@@ -37,7 +41,9 @@ class Task(ABC):
     strata: tuple[str, ...] = ()
     """Examples that agree in these labels are of like difficulty."""
 
-    def __init__(self, table: pl.DataFrame, **options: Any) -> None:
+    def __init__(self, table: pl.DataFrame, against: str | None = None, **options: Any) -> None:
+        if against is not None:
+            require_choice("label", options.setdefault("against", against), table.columns)
         self.table = table
         """`example_id` and the labels."""
         self.options = options
@@ -54,6 +60,11 @@ class Task(ABC):
     def answer_label(options: Mapping[str, Any]) -> str | None:
         """The label that holds the right answer, in a run that recorded these options."""
         return "answer"
+
+    @staticmethod
+    def against_label(options: Mapping[str, Any]) -> str | None:
+        """Likewise, the one with a wrong answer to set against it."""
+        return options.get("against")
 
     def source(self, example_id: int) -> str:
         """Where the user can find an example."""

@@ -1,21 +1,17 @@
 """A shared preamble or a chat template around any task's prompts."""
 
-import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import date
-from os.path import commonprefix
+from functools import cached_property
 from typing import Any
 
 from ..schemas.examples import Example, Mark, Span
-from ..schemas.joining import as_continuation
-from ..system.errors import InputError, ModelError, first_line
+from ..schemas.turns import Turn
+from ..system.errors import InputError
+from .chats import Chat, ChatTemplate, Piece
+from .conversations import NOT_FOR_TEMPLATES, Message, text_of
 from .readers.records import parse_json
-
-PLACEHOLDER = "\ue000midstream\ue001"
-CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-OURS = {"tokenize", "conversation", "return_dict", "return_tensors"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Frame:
             options = parse_json(chat_kwargs) if isinstance(chat_kwargs, str) else chat_kwargs
         except ValueError:
             options = chat_kwargs
-        if not isinstance(options, Mapping | None) or OURS & set(options or ()):
+        if not isinstance(options, Mapping | None) or NOT_FOR_TEMPLATES & set(options or ()):
             raise InputError(
                 "--chat-kwargs takes the template's own options as JSON, such as '{\"enable_thinking\": false}'."
             )
@@ -44,80 +40,104 @@ class Frame:
     def uses_date(self, tokenizer: Any) -> bool:
         return self.chat and "strftime_now" in str(tokenizer.chat_template)
 
-    def apply(self, example: Example, tokenizer: Any, today: date, with_reply: bool = False) -> Example:
+
+class Framer:
+    """A frame, for one tokenizer on one day."""
+
+    def __init__(self, frame: Frame, tokenizer: Any, today: date, inherited: bool = False) -> None:
+        """An `inherited` system message gives way to a conversation's own."""
+        self.frame, self.inherited = frame, inherited
+        self.template = ChatTemplate(tokenizer, frame.chat_kwargs or {}, today) if frame.chat else None
+
+    @cached_property
+    def turn(self) -> Turn:
+        return self.template.turn(self.frame.system) if self.template else Turn()
+
+    def notes(self) -> list[str]:
+        """On the examples so far."""
+        if not (count := self.template and self.template.earlier_thoughts):
+            return []
+        return [
+            f"In {count:,} conversations the chat template leaves out thoughts of earlier turns, as it does in use."
+        ]
+
+    def apply(self, example: Example, with_reply: bool = False) -> Example:
         """The example as the model sees it, with its marks moved along."""
-        own, prefix, reply = example.prompt or "", self.prefix or "", None
-        if example.token_ids is not None and self != Frame():
+        frame, own = self.frame, example.prompt or ""
+        if example.token_ids is not None and frame != Frame():
             raise InputError("token ids go in as they are, so --chat, --system and --prefix do not apply")
         if with_reply and not any(each["role"] == "assistant" for each in example.messages):
             raise InputError("it has no reply: that takes --generate, or a chat with an assistant's turn")
-        if self.chat:
-            prompt, shift, (low, high) = self._chat(example, tokenizer, today, "user")
-            reply = self._chat(example, tokenizer, today, "assistant")[2] if with_reply else None
-        elif example.messages:
+        if self.template:
+            return self._chat(example, self.template, with_reply)
+        if example.messages:
             raise InputError("a conversation needs --chat")
-        elif self.system or prefix:
-            prompt = (f"{self.system}\n\n" if self.system else "") + prefix + own
-            shift, low, high = len(prompt) - len(own), 0, len(prompt)
-        else:
+        if not (before := (f"{frame.system}\n\n" if frame.system else "") + (frame.prefix or "")):
             return example
+        return _moved(example, before + own, len(before), (0, len(before + own)))
 
-        def moved(span: Span) -> Span:
-            return max(span[0] + shift, low), min(span[1] + shift, high)
-
-        content = moved(example.content or (0, len(own)))
-        marks = [replace(mark, span=moved(mark.span)) for mark in example.marks]
-        if not self.chat:
-            return replace(example, prompt=prompt, marks=marks, content=content)
-        return Example(
-            prompt,
-            marks=[*marks, Mark("content_end", content)],
-            answer=example.answer and as_continuation(prompt, example.answer.strip()),
-            other_answers=[as_continuation(prompt, each.strip()) for each in example.other_answers],
-            choices=[as_continuation(prompt, choice) for choice in example.choices],
-            content=content,
+    def _chat(self, example: Example, template: ChatTemplate, with_reply: bool) -> Example:
+        messages, prefix = self._messages(example), self.frame.prefix or ""
+        chat, places = (
+            template.write(messages, example.template_arguments),
+            {each["role"]: place for place, each in enumerate(messages)},
+        )
+        span, start = chat.find(Piece(places["user"], "text")) or (None, None)
+        if span is None or (start is None and (example.marks or example.content or prefix)):
+            raise InputError("the chat template rewrites the user's text, so its tokens cannot be found")
+        framed = (
+            replace(example, prompt=chat.prompt, content=span)
+            if start is None
+            else _moved(example, chat.prompt, start + len(prefix), span)
+        )
+        reply, parts = self._reply(chat, places["assistant"]) if "assistant" in places else (None, {})
+        if with_reply and not reply:
+            raise InputError("the assistant's turn is empty")
+        return replace(
+            framed,
+            marks=[*framed.marks, Mark("content_end", framed.content or span)],
+            answers=[each.strip() for each in example.answers],
+            messages=(),
             templated=True,
-            reply=reply,
+            reply=reply if with_reply else None,
+            parts=parts,
         )
 
-    def _chat(self, example: Example, tokenizer: Any, today: date, role: str) -> tuple[str, int, Span]:
-        """The rendered chat, how far the example's text moved, and the span of the role's last message."""
-        if not getattr(tokenizer, "chat_template", None):
-            raise ModelError(
-                "This model has no chat template. Leave out --chat, or use an instruction-tuned model."
-            )
-        messages = [dict(each) for each in example.messages] or [{"role": "user"}]
-        if self.system and messages[0]["role"] == "system":
+    def _messages(self, example: Example) -> list[Message]:
+        messages = [dict(each) for each in example.messages] or [{"role": "user", "content": ""}]
+        if self.frame.system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.frame.system})
+        elif self.frame.system and not self.inherited:
             raise InputError("it has a system message of its own, so --system cannot add one")
-        if self.system:
-            messages.insert(0, {"role": "system", "content": self.system})
-        user, sought = ([each for each in messages if each["role"] == name][-1] for name in ("user", role))
-        user["content"] = (self.prefix or "") + (example.prompt or "")
-        ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
-        options: dict[str, Any] = {ending: True, **(self.chat_kwargs or {})}
-        template = options.get("chat_template") or tokenizer.get_chat_template()
-        options["chat_template"] = CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), template)
+        user = [each for each in messages if each["role"] == "user"][-1]
+        if text_of(user) != (text := (self.frame.prefix or "") + (example.prompt or "")):
+            user["content"] = text
+        return messages
 
-        def render(content: str) -> str:
-            sought["content"] = content
-            try:
-                return tokenizer.apply_chat_template(messages, tokenize=False, **options)
-            except Exception as error:  # a template can raise anything
-                raise InputError(f"the chat template refuses it: {first_line(error)}") from None
+    def _reply(self, chat: Chat, place: int) -> tuple[Span | None, dict[str, Span]]:
+        """All of a turn, from the marker that opens any thoughts; and its parts."""
+        thoughts, text = (
+            found and found[0] for found in (chat.find(Piece(place, kind)) for kind in ("thoughts", "text"))
+        )
+        if not thoughts:
+            response = (
+                text and self.turn.parts(chat.prompt[slice(*text)]).response
+            )  # it may start with empty thoughts
+            return text, {
+                "response": (text[0] + response[0], text[0] + response[1])
+            } if text and response else {}
+        before = chat.prompt[: thoughts[0]].rstrip()
+        opener = next((start for start, _ in self.turn.markers if before.endswith(start)), None)
+        own = chat.prompt[slice(*thoughts)]
+        first = thoughts[0] + len(own) - len(own.lstrip())
+        parts = {"thoughts": (first, first + len(own.strip()))} | ({"response": text} if text else {})
+        return (len(before) - len(opener) if opener else thoughts[0], (text or thoughts)[1]), parts
 
-        # Searching for the text itself could find it in the system message, so a stand-in shows its place.
-        text = sought["content"]
-        prompt, (before, found, after) = render(text), render(PLACEHOLDER).partition(PLACEHOLDER)
-        for kept in (text, text.strip(), text.lstrip(), text.rstrip()):
-            if found and prompt == before + kept + after:
-                return (
-                    prompt,
-                    len(before) - text.index(kept) + len(self.prefix or ""),
-                    (len(before), len(before) + len(kept)),
-                )
-        if role == "assistant":  # a reasoning model's template lays out its thoughts anew
-            start = len(commonprefix([before, prompt]))
-            end = len(prompt) - len(commonprefix([after[::-1], prompt[::-1]]))
-            if found and start < end:
-                return prompt, start, (start, end)
-        raise InputError(f"the chat template rewrites the {role}'s text, so its tokens cannot be found")
+
+def _moved(example: Example, prompt: str, shift: int, within: Span) -> Example:
+    def moved(span: Span) -> Span:
+        return max(span[0] + shift, within[0]), min(span[1] + shift, within[1])
+
+    content = moved(example.content or (0, len(example.prompt or "")))
+    marks = [replace(mark, span=moved(mark.span)) for mark in example.marks]
+    return replace(example, prompt=prompt, marks=marks, content=content)

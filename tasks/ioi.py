@@ -1,7 +1,7 @@
 """Indirect objects: after two names and the repeat of one, the sentence goes on with the other."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import polars as pl
@@ -59,14 +59,14 @@ class IndirectObjects(Task):
     strata = ("template",)
     judge = staticmethod(judge_words)
 
-    def __init__(self, *, sample: int = SIZE, seed: int = 0) -> None:
+    def __init__(self, *, sample: int = SIZE, seed: int = 0, against: str | None = None) -> None:
         """It draws its own sample, since one of single prompts would part them from their partners."""
         if sample > MOST:
             raise InputError(
                 f"--sample is too large: {sample:,}. The ioi task makes at most {MOST:,} prompts."
             )
         lines = [{"example_id": i, **line} for i, line in zip(range(sample), _lines(seed), strict=False)]
-        super().__init__(pl.DataFrame(lines, schema_overrides={"clean": pl.Int64}))
+        super().__init__(pl.DataFrame(lines, schema_overrides={"clean": pl.Int64}), against=against)
 
     def example(self, labels: Labels, tokenizer: Any) -> Example:
         prompt, spans = Template(TEMPLATES[labels["template"]]).fill(labels)
@@ -74,7 +74,11 @@ class IndirectObjects(Task):
             return Example(prompt)
         io, s1 = ("first", "second") if labels["io_place"] == "first" else ("second", "first")
         marks = [Mark(name, spans[field][0]) for name, field in (("io", io), ("s1", s1), ("s2", "third"))]
-        return Example(prompt, marks=marks, answer=f" {labels['io']}")
+        return Example(prompt, marks=marks, answers=[labels["io"]])
+
+    @staticmethod
+    def against_label(options: Mapping[str, Any]) -> str | None:
+        return options.get("against", "s")
 
     @staticmethod
     def counterfactual(target: str, labels: Labels, value: Any) -> str | None:

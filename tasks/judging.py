@@ -1,21 +1,41 @@
 """Reading a model's free answer: up to the end of a word."""
 
+import re
 import unicodedata
 
 from ..schemas.examples import Verdict
 
 WITHIN_WORDS = "-‐‑'’_&/"
 WITHIN_NUMBERS = ".,:"
+POSSESSIVE = re.compile(r"['’][sS](?!\w)")
+WITH_LATIN = (
+    "DIGIT",
+    "LATIN",
+    "GREEK",
+    "MICRO",
+    "MASCULINE",
+    "FEMININE",
+    "SUPERSCRIPT",
+    "SUBSCRIPT",
+    "VULGAR",
+)
+"""How the names of characters begin that one word can mix, as `3D`, `TNFα` and `10²` do."""
 
 
 def _in_word(character: str) -> bool:
     return character.isalnum() or unicodedata.category(character).startswith("M")
 
 
-def _word_end(text: str, start: int) -> int | None:
+def _changes_script(last: str, following: str) -> bool:
+    names = [unicodedata.name(each, "").partition(" ")[0] for each in (last, following)]
+    neutral = any(unicodedata.category(each) in ("Lm", "Mn", "Mc", "Me") for each in (last, following))
+    return not neutral and len({"LATIN" if name in WITH_LATIN else name for name in names}) > 1
+
+
+def _word_end(text: str, start: int, ended: bool) -> int | None:
     """The first place from `start` where a word ends, or None if the text so far cannot tell.
 
-    `twenty-three`, `can't` and `1,000.5` are one word each.
+    `twenty-three`, `can't` and `1,000.5` are one word each. `Kate's` and `12个` are two.
     """
     for end in range(start, len(text) + 1):
         last, rest = text[end - 1], text[end:]
@@ -31,6 +51,10 @@ def _word_end(text: str, start: int) -> int | None:
             return end
         if rest in ("", "\ufffd") or (_joins(text, end) and rest[1:] in ("", "\ufffd")):
             return None
+        if POSSESSIVE.match(rest):
+            return end if ended or rest[2:] not in ("", "\ufffd") else None
+        if _in_word(rest[0]) and _changes_script(last, rest[0]):
+            return end
         if not _in_word(rest[0]) and not (_joins(text, end) and _goes_on(rest[0], rest[1])):
             return end
     return None
@@ -53,7 +77,7 @@ def judge_words(answer: str | None, generated: str, ended: bool) -> Verdict | No
     text, wanted = generated.lstrip(), (answer or "").strip().casefold()
     agreed = max(n for n in range(len(text) + 1) if wanted.startswith(text[:n].casefold()))
     whole = bool(wanted) and text[:agreed].casefold() == wanted
-    end = _word_end(text, agreed + (not whole))
+    end = _word_end(text, agreed + (not whole), ended)
     if end is None and not ended:
         return None
     if end is None and text.casefold() != wanted and text and _joins(text, len(text) - 1):

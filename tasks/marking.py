@@ -13,6 +13,7 @@ from ..system.errors import InputError, MidstreamError
 
 OURS = ("last", "content_end", "mean", "all")
 REPLY, EVERY = "reply:", "every:"
+IN_REPLY = (REPLY, "thoughts:", "response:")
 PLACEHOLDER = regex.compile(r"\{([^{}]*)\}")
 PATTERN_SECONDS = 2
 

@@ -10,11 +10,13 @@ import numpy as np
 import polars as pl
 
 from ..schemas.examples import Example, as_text
+from ..schemas.joining import is_doubtful
 from ..schemas.sites import Names, parse_names
 from ..schemas.tables import label_name
 from ..system.errors import InputError, require_at_least
 from .answers import Answers
-from .base import Labels, Task
+from .base import Labels, Task, written_join
+from .conversations import CONVERSATION_COLUMNS
 from .judging import judge_words
 from .marking import MarkRule, listed_marks, parse_rules
 from .readers.files import uncompressed
@@ -51,6 +53,8 @@ class Prompts(Task):
         shots: int = 0,
         sample: int | None = None,
         seed: int = 0,
+        against: str | None = None,
+        join: str | None = None,
     ) -> None:
         if (prompts is None) == (dataset is None):
             raise InputError("Give either --prompts or --dataset.")
@@ -59,13 +63,17 @@ class Prompts(Task):
         require_at_least(0, shots=shots)
         if shots and not answer_column:
             raise InputError("--shots puts examples with their answers first, so it needs --answer-column.")
-        marks = listed_marks(mark)
+        if against and not answer_column:
+            raise InputError(
+                "--against sets a wrong answer against the right one, so it needs --answer-column."
+            )
+        marks, self.join = listed_marks(mark), join
         self.rules = parse_rules(marks)
         plain = not (template or words or spans or answer_column or any(rule.column for rule in self.rules))
         long = [text_column.lower(), MASK] if text_column else [*TEXT_COLUMNS, *ID_COLUMNS, MASK]
         reading = Reading(
             Wording.wanted(text_column, template, words),
-            (*TEXT_COLUMNS, *ID_COLUMNS, *WORD_COLUMNS),
+            (*TEXT_COLUMNS, *ID_COLUMNS, *WORD_COLUMNS, *CONVERSATION_COLUMNS),
             split,
             decimal,
             parse_names(columns),
@@ -74,6 +82,11 @@ class Prompts(Task):
             seed,
             long if plain else (),
             encoding,
+            [
+                *filter(
+                    None, [answer_column, against, *parse_names(fill), *(rule.column for rule in self.rules)]
+                )
+            ],
         )
         source = prompts if dataset is None else dataset
         origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
@@ -83,6 +96,7 @@ class Prompts(Task):
         self.ids = np.arange(records.frame.height) if records.ids is None else records.ids
         self.wording = Wording(records, text_column, template, parse_names(fill), words, tags, spans)
         self.answers = Answers(records, answer_column, choices)
+        self.against = against and records.column(against)
         self.columns = {rule.name: records.column(rule.column) for rule in self.rules if rule.column}
         self.rules += self._marks_of_fill()
         if twice := {rule.name for rule in self.rules} & set(self.wording.tagging.names):
@@ -111,7 +125,7 @@ class Prompts(Task):
         }
         options |= {name: value for name, value in more.items() if value is not None}
         notes = [*records.notes, *self.wording.notes, *self.answers.notes]
-        super().__init__(self._labels(decimal, notes), **options)
+        super().__init__(self._labels(decimal, notes), self.against and label_name(self.against), **options)
         self.notes, self.title = notes, (uncompressed(Path(shown)).stem if shown else self.name)
         self.shots = self._set_aside(shots, seed)
         self._preambles: dict[int, str] = {}
@@ -121,16 +135,16 @@ class Prompts(Task):
         return options.get("answer_column") and label_name(options["answer_column"])
 
     def source(self, example_id: int) -> str:
-        return self.records.place(self._line(example_id))
+        return self.records.place(self.line(example_id))
 
     def column(self, name: str) -> str:
         return self.records.column(name)
 
     def cell(self, example_id: int, column: str) -> Any:
-        return self.records.cell(self._line(example_id), column)
+        return self.records.cell(self.line(example_id), column)
 
     def example(self, labels: Labels, tokenizer: Any) -> Example:
-        example = self._alone(self._line(labels["example_id"]), tokenizer)
+        example = self._alone(self.line(labels["example_id"]), tokenizer)
         if not self.shots:
             return example
         if example.messages or example.token_ids:
@@ -140,7 +154,7 @@ class Prompts(Task):
         marks = [each.moved(shift) for each in example.marks]
         return replace(example, prompt=prompt, marks=marks, content=(shift, len(prompt)))
 
-    def _line(self, example_id: int) -> int:
+    def line(self, example_id: int) -> int:
         return int(np.searchsorted(self.ids, example_id))
 
     def _alone(self, line: int, tokenizer: Any) -> Example:
@@ -152,7 +166,7 @@ class Prompts(Task):
             column = self.columns.get(rule.name, "")
             value = self.records.cell(line, column) if column else None
             marks += rule.marks(prompt, None if value is None else as_text(value), spans.get(column, ()))
-        return self.answers.added(replace(example, marks=[*marks, *example.marks]), line, tokenizer)
+        return self.answers.added(replace(example, marks=[*marks, *example.marks]), line)
 
     def _marks_of_fill(self) -> list[MarkRule]:
         """What --fill puts in is marked, unless the user has a mark for it."""
@@ -167,7 +181,13 @@ class Prompts(Task):
         names = [name for name in self.records.frame.columns if name not in self.wording.columns]
         answer, labels = self.answers.column, {"example_id": pl.Series("example_id", self.ids)}
         for name in sorted(dict.fromkeys([*names, *filter(None, [answer])]), key=lambda name: name != answer):
-            values = self.records.values(name, decimal, notes)
+            values, cells = self.records.values(name, decimal, notes), self.records.frame[name]
+            if name == self.against and any(
+                as_text(value) != as_text(cell)
+                for value, cell in zip(values, cells, strict=True)
+                if value is not None
+            ):
+                values = cells  # as a number, 1.50 would be spelled 1.5
             for column in self.answers.labels(values, self.wording) if name == answer else [values]:
                 kept = label_name(column.name)
                 while kept.lower() in labels:
@@ -199,10 +219,13 @@ class Prompts(Task):
 
     def _preamble(self, tokenizer: Any) -> str:
         if id(tokenizer) not in self._preambles:
-            worked = [
-                self.answers.added(Example(self.wording.plain(line)), line, tokenizer) for line in self.shots
-            ]
-            texts = [f"{each.prompt}{each.answer}" for each in worked]
+            worked = [self.answers.added(Example(self.wording.plain(line)), line) for line in self.shots]
+            pairs = [(str(each.prompt), each.answers[0]) for each in worked]
+            texts = [written_join(*pair, self.join, tokenizer).join(pair) for pair in pairs]
+            if not self.join and any(is_doubtful(*pair) for pair in pairs):
+                self.notes.append(
+                    f"A worked example reads {texts[0][-60:]!r}. If the join before its answer is wrong, give --join."
+                )
             gap = "\n\n" if any("\n" in text for text in texts) else "\n"
             self._preambles[id(tokenizer)] = "".join(text + gap for text in texts)
         return self._preambles[id(tokenizer)]

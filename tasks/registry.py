@@ -31,7 +31,7 @@ def make_task(options: Mapping[str, Any]) -> Task:
         options["task"] or ("prompts" if {"prompts", "dataset"} & given.keys() else "arithmetic")
     )
     own = _arguments(task)
-    others = set().union(*map(_arguments, TASKS.values())) - own - {"sample", "seed"}
+    others = set().union(*map(_arguments, TASKS.values())) - own - {"sample", "seed", "join"}
     if misplaced := sorted(others & given.keys()):
         raise InputError(f"--{misplaced[0].replace('_', '-')} does not apply to the {task.name} task.")
     return task(**{name: given[name] for name in own & given.keys()})

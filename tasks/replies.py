@@ -1,13 +1,15 @@
 """What a user asks of a model's reply, generated or in a chat: marks, its mean, and the answer in it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from typing import Any
 
-from ..schemas.examples import Mark, Span, as_text
+from ..schemas.examples import Mark, Span, Verdict, as_text
+from ..schemas.turns import Parts
 from ..system.errors import InputError, require_choice
 from .base import Task
-from .marking import REPLY, MarkRule, compile_pattern, matches
+from .marking import MarkRule, compile_pattern, matches
 
 NUMBER = re.compile(r"-?(0|[1-9]\d{0,2}(,\d{3})+|[1-9]\d*)(\.\d+)?")
 ANSWER = "answer"
@@ -17,7 +19,7 @@ class ReplyRules:
     def __init__(
         self, task: Task, marks: Sequence[str], pattern: str | None, mean_over: str | None, generated: bool
     ) -> None:
-        """`marks` are those that start with `reply:`."""
+        """`marks` are those that start with `reply:`, `thoughts:` or `response:`."""
         if pattern is not None and not generated:
             raise InputError("--answer-pattern reads the model's own text, so it needs --generate.")
         if generated and task.options.get("choices"):
@@ -25,40 +27,63 @@ class ReplyRules:
                 "--choices scores the words right after the prompt. With --generate, read them from the text: "
                 f"--answer-pattern '({'|'.join(task.options['choices'])})'."
             )
-        mean_over = mean_over or ("reply" if generated else "prompt")
-        require_choice("--mean-over", mean_over, ("prompt", "reply"))
-        self.task, self.averaged = task, mean_over == "reply"
-        self.rules = [MarkRule.parse(text.removeprefix(REPLY)) for text in marks]
-        self.columns = {rule.name: task.column(rule.column) for rule in self.rules if rule.column}
+        self.task, self.mean_over = task, mean_over or ("reply" if generated else "prompt")
+        require_choice("--mean-over", self.mean_over, ("prompt", "reply", *Parts._fields))
+        self.averaged = self.mean_over != "prompt"
+        self.rules = [
+            (part, MarkRule.parse(rule)) for part, _, rule in (each.partition(":") for each in marks)
+        ]
+        self.columns = {rule.name: task.column(rule.column) for _, rule in self.rules if rule.column}
         self.pattern = None if pattern is None else compile_pattern(pattern, "the answer")
-        self.names = [rule.name for rule in self.rules] + [ANSWER] * (pattern is not None)
+        self.names = [rule.name for _, rule in self.rules] + [ANSWER] * (pattern is not None)
 
-    def marks(self, example_id: int, reply: str, offset: int = 0) -> list[Mark]:
+    def marks(self, example_id: int, text: str, spans: Mapping[str, Span | None]) -> list[Mark]:
+        """`spans` has those of the `reply` and of its parts in the text."""
         found = []
-        for rule in self.rules:
+        for part, rule in self.rules:
             value = self.task.cell(example_id, self.columns[rule.name]) if rule.column else None
-            spans = rule.find_all(reply, None if value is None else as_text(value))
-            found += [Mark(rule.name, (start + offset, end + offset)) for start, end in spans]
+            start, end = spans.get(part) or (0, 0)
+            places = rule.find_all(text[start:end], None if value is None else as_text(value))
+            found += [Mark(rule.name, span).moved(start) for span in places]
         return found
 
-    def answer(
-        self, right: Sequence[str], reply: str, ended: bool
-    ) -> tuple[str | None, bool | None, Span | None]:
-        """The prediction, whether it is right, and where a pattern found it. One that was cut short is none."""
-        nothing = None, False if right else None, None
-        if self.pattern is None:
-            verdicts = [self.task.judge(each, reply, ended) for each in right or [None]]
-            verdict = next((each for each in verdicts if each and each.correct), verdicts[0])
-            return (verdict.prediction, verdict.correct, None) if verdict else nothing
-        spans = matches(self.pattern, reply, "the answer")
-        if not spans or (not ended and _could_go_on(reply, spans[-1][1])):
-            return nothing
-        said = reply[slice(*spans[-1])].strip()
-        return said, any(self._agree(each, said) for each in right) if right else None, spans[-1]
 
-    def _agree(self, right: str, said: str) -> bool:
-        verdict = self.task.judge(right, said, True)
-        return bool(verdict and verdict.correct) or _same_number(said, right.strip())
+def read_answer(
+    judge: Callable[[str | None, str, bool], Verdict | None],
+    pattern: Any,
+    right: Sequence[str],
+    reply: str,
+    parts: Parts,
+    ended: bool,
+) -> tuple[str | None, bool | None, Span | None]:
+    """The prediction in a generated reply, whether it is right, and where a pattern found it.
+
+    It is in the response. One that was cut short is none, as is anything in the thoughts.
+    """
+    nothing = None, False if right else None, None
+    if not parts.response:
+        return nothing
+    start = parts.response[0]
+    if pattern is None:
+        verdicts = [judge(each, reply[start:], ended) for each in right or [None]]
+        verdict = next((each for each in verdicts if each and each.correct), verdicts[0])
+        return (verdict.prediction, verdict.correct, None) if verdict else nothing
+    spans = [(start + first, start + last) for first, last in matches(pattern, reply[start:], "the answer")]
+    # A pattern may itself name what comes before the response.
+    spans = spans or [
+        each
+        for each in matches(pattern, reply, "the answer")
+        if each[1] > start and not reply[each[0] : start].strip()
+    ]
+    if not spans or (not ended and _could_go_on(reply, spans[-1][1])):
+        return nothing
+    said = reply[slice(*spans[-1])].strip()
+
+    def agrees(answer: str) -> bool:
+        verdict = judge(answer, said, True)
+        return bool(verdict and verdict.correct) or _same_number(said, answer.strip())
+
+    return said, any(map(agrees, right)) if right else None, spans[-1]
 
 
 def _could_go_on(text: str, end: int) -> bool:

@@ -9,10 +9,11 @@ import polars as pl
 from ..schemas.examples import Example, Span, as_text
 from ..schemas.sites import Names
 from ..schemas.vocabulary import spell_out
-from ..system.errors import InputError
+from ..system.errors import InputError, listed
+from .conversations import CONVERSATION_COLUMNS, Conversations, text_of
 from .marking import OURS, PLACEHOLDER, Template, fill_own, short_name
-from .readers.fields import unpacked
-from .readers.records import MAX_RECORD, SEEN, TEXT_COLUMNS, Records, is_token_ids, parse_json
+from .readers.fields import has_roles, unpacked
+from .readers.records import MAX_RECORD, SEEN, TEXT_COLUMNS, Records, is_token_ids
 from .tagging import WORD_COLUMNS, Tagging
 
 ID_COLUMNS = ("input_ids", "token_ids")
@@ -48,10 +49,14 @@ class Wording:
         self.of_ids = is_token_ids(first) and (
             self.text in records.nested or str(self.text).lower() in ID_COLUMNS
         )
+        self.conversations = Conversations(records)
+        self.of_messages = (
+            self.text in records.nested or str(self.text).lower() == "messages" or has_roles(first)
+        )
         self.mask = next(iter(records.find(MASK)), None) if self.of_ids else None
         self.columns = [self.text, self.mask, *self.tagging.columns]
         """Those that are no labels."""
-        self.notes = self._unfilled() if self.text and not fill and self.text not in records.nested else []
+        self.notes = self._unfilled() if self.text and not fill and not self.of_messages else []
 
     @staticmethod
     def wanted(text_column: str | None, template: str | None, words: str | None) -> list[str]:
@@ -78,9 +83,9 @@ class Wording:
         elif self.of_ids:
             ids = self._token_ids(line, tokenizer)
             prompt = "".join(spell_out(tokenizer.backend_tokenizer, ids))
-        elif self.text.lower() == "messages" or self.text in self.records.nested:
-            messages = _conversation(self._cell(line, self.text))
-            prompt = [message["content"] for message in messages if message["role"] == "user"][-1]
+        elif self.of_messages:
+            messages = self.conversations.messages(line, self.text)
+            prompt = [text_of(message) for message in messages if message["role"] == "user"][-1]
         else:
             prompt = self._cell(line, self.text)
         if values and not self.template:
@@ -89,7 +94,13 @@ class Wording:
             raise InputError("the prompt is empty")
         if len(prompt) > MAX_RECORD:
             raise InputError(f"the prompt is over the limit of {MAX_RECORD:,} characters")
-        example = Example(prompt, marks=self.tagging.marks(line, prompt), messages=messages, token_ids=ids)
+        example = Example(
+            prompt,
+            marks=self.tagging.marks(line, prompt),
+            messages=messages,
+            token_ids=ids,
+            template_arguments=self.conversations.template_arguments(line),
+        )
         return example, {self.fields[name]: places for name, places in spans.items()}
 
     def plain(self, line: int) -> str:
@@ -123,7 +134,9 @@ class Wording:
     def _usual_column(self, words: str | None) -> tuple[str | None, str | None]:
         """The columns with the text and with the words. Words can stand in for the text."""
         records = self.records
-        found = records.find(*TEXT_COLUMNS) or ([] if words else records.find(*ID_COLUMNS))
+        found = records.find(*TEXT_COLUMNS) or (
+            [] if words else records.find(*ID_COLUMNS) or records.find(*CONVERSATION_COLUMNS)
+        )
         if len(found) == 1 or (words and not found):
             return next(iter(found), None), words
         for name in [] if found else records.find(*WORD_COLUMNS):
@@ -135,7 +148,7 @@ class Wording:
             else "No column is called prompt or text"
         )
         raise InputError(
-            f"{problem}. Name one of {', '.join(records.frame.columns)} with --text-column, or give a --template."
+            f"{problem}. Name one of {listed(records.frame.columns)} with --text-column, or give a --template."
         )
 
     def _unfilled(self) -> list[str]:
@@ -149,18 +162,3 @@ class Wording:
             f"Prompts such as {found[0][:60]!r} reach the model with their braces. To put a column's value there, "
             "give --fill COLUMN."
         ]
-
-
-def _conversation(text: str) -> list[dict[str, Any]]:
-    try:
-        messages = parse_json(text)
-        if all(isinstance(m["role"], str) and isinstance(m["content"], str) for m in messages) and any(
-            m["role"] == "user" for m in messages
-        ):
-            return messages
-    except (ValueError, TypeError, KeyError):
-        pass
-    raise InputError(
-        "text that is not plain must be a conversation: a list of objects with a text `role` and "
-        "`content`, one of them the user's"
-    )

@@ -1,6 +1,7 @@
 """`attribute`: what each head and MLP writes directly into a logit."""
 
 from collections.abc import Iterator
+from itertools import compress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -9,10 +10,11 @@ import polars as pl
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Site, format_numbers
-from ...schemas.vocabulary import decode_after, spell_answer, token_texts
-from ...store.runs import KEY, Run
+from ...schemas.vocabulary import token_texts
+from ...store.runs import Run
 from ...system.errors import InputError, require_at_least
 from ...system.terminal import track
+from ..common.answer_tokens import answers_at, first_tokens
 from ..common.asking import analysis
 from ..common.conclusions import Conclusion, Support
 from ..common.intervals import Jackknife
@@ -24,7 +26,8 @@ if TYPE_CHECKING:
     import altair as alt
 
 SHOWN = 15
-CONTEXT = 16
+Sides = list[list[int]]
+"""The tokens of the target, and of any answer that it is set against."""
 SCHEMA: dict[str, Any] = {"part": pl.String, "layer": pl.Int64, "head": pl.Int64}
 
 
@@ -58,6 +61,8 @@ class AttributionResult(Result):
         if params["against"]:
             measure += f" less that of {params['against']}"
         text = f"{measure} at {params['at']}{scope(params)} averages {with_interval(self.summary, 'logit')}."
+        if "preferred" in self.summary:
+            text += f" It is above zero in {self.summary['preferred']:,} of {self.summary['n']:,} samples."
         for verb, own in (
             ("add", parts.filter(pl.col("logit") > 0)),
             ("take away", parts.filter(pl.col("logit") < 0)),
@@ -132,57 +137,53 @@ def _inner(half: Site) -> Site:
     return Site("z" if half.name == "attn_out" else "neurons", half.layer)
 
 
-def _texts_before(run: Run, index: pl.DataFrame) -> list[str]:
-    """What a value is spelled after: the prompt, or at a generated token the end of the text so far."""
-    texts = index["prompt"].to_list()
-    if run.manifest.task.generation:
-        tokens = dict(
-            run.lines_of("tokens", index["example_id"]).group_by("example_id").agg("token_id").rows()
-        )
-        for line, (example, position, generated) in enumerate(index.select(*KEY, "generated").rows()):
-            if generated:
-                texts[line] = decode_after(run.tokenizer, [tokens[example][: position + 1][-CONTEXT:]])[0]
-    return texts
-
-
 def _first_tokens(
     run: Run, index: pl.DataFrame, labels: list[str], notes: list[str]
-) -> tuple[pl.DataFrame, np.ndarray]:
-    """The samples that can be scored, and (n, labels) the first token of each value as an answer."""
-    spelled = [
-        [spell_answer(run.tokenizer, prompt, value) or [-1] for value in values]
-        for prompt, *values in zip(
-            _texts_before(run, index), *(index[label] for label in labels), strict=True
-        )
-    ]
-    tokens = np.array([[each[0] for each in line] for line in spelled])
-    usable = (tokens >= 0).all(1) & (tokens[:, 1:] != tokens[:, :1]).all(1)
-    reason = f"{' or '.join(labels)} merges with the prompt's last token"
+) -> tuple[pl.DataFrame, list[Sides]]:
+    """The samples that can be scored, and the tokens with which each label's answer can begin there."""
+    answers = list(zip(*answers_at(run, index, labels, notes), strict=True))
+    tokens = [list(map(first_tokens, line)) for line in answers]
+    usable = np.array(
+        [all(line) and not any(set(line[0]) & set(each) for each in line[1:]) for line in tokens]
+    )
+    reason = (
+        f"{' or '.join(labels)} merges with the white space that ends the prompt, or follows open thoughts"
+    )
     if len(labels) > 1:
-        reason = f"{' and '.join(labels)} begin with the same token, or one merges with the prompt's last"
-    blank = [
-        each
-        for each in np.unique(tokens[tokens >= 0]).tolist()
-        if token_texts(run.tokenizer, [each])[0].isspace()
-    ]
-    if (spaced := np.isin(tokens, blank).any(1)).any():
+        reason = f"{' and '.join(labels)} begin with the same token, or {reason}"
+    starts = sorted({tokens[0] for line in answers for each in line for tokens in each if len(tokens) > 1})
+    blank = {
+        token
+        for token, text in zip(starts, token_texts(run.tokenizer, starts), strict=True)
+        if text.isspace()
+    }
+    spaced = np.array(
+        [any(len(own) > 1 and own[0] in blank for each in line for own in each) for line in answers]
+    )
+    if spaced.any():
         usable &= ~spaced
         reason += ", or is spelled with a bare space first (end such prompts with the space)"
     if not usable.any():
         raise InputError(f"In every sample, {reason}. So there is no logit to explain.")
     if not usable.all():
         notes.append(f"Left out {(~usable).sum():,} of {index.height:,} samples in which {reason}.")
-    if long := sum(kept and max(map(len, line)) > 1 for kept, line in zip(usable, spelled, strict=True)):
+    if long := sum(any(len(own) > 1 for each in line for own in each) for line in compress(answers, usable)):
         notes.append(f"In {long:,} samples a value takes several tokens, and only the first is explained.")
-    return index.filter(usable), tokens[usable]
+    return index.filter(usable), list(compress(tokens, usable))
 
 
-def _whole(run: Run, final_nd: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """(n, labels): the model's own logits."""
-    normalised = run.readout.normalise(final_nd)
-    return np.array(
-        [run.readout.logits(row[None], own)[0] for row, own in zip(normalised, tokens, strict=True)]
-    )
+def _logits(run: Run, final_nd: np.ndarray, tokens: list[Sides]) -> tuple[np.ndarray, np.ndarray]:
+    """(n,) the model's own logit or lead, and (n, width) the direction along which a part adds to it.
+
+    A set's logit is the log of the sum of its tokens' exponentials. Its direction is their mean, by probability.
+    """
+    whole, directions = np.zeros(len(final_nd)), np.zeros_like(final_nd)
+    for line, (final, normalised) in enumerate(zip(final_nd, run.readout.normalise(final_nd), strict=True)):
+        for sign, own in zip((1, -1), map(np.array, tokens[line]), strict=False):
+            logits = run.readout.logits(normalised[None], own)[0].astype(float)
+            whole[line] += sign * (total := np.logaddexp.reduce(logits))
+            directions[line] += sign * np.exp(logits - total) @ run.readout.directions(final[None], own)
+    return whole, directions
 
 
 class _Parts:
@@ -242,16 +243,13 @@ def _means(jack: Jackknife, values_nk: np.ndarray) -> pl.DataFrame:
 def _attribute(
     run: Run,
     index: pl.DataFrame,
-    tokens: np.ndarray,
+    tokens: list[Sides],
     layers: list[int],
     params: dict[str, Any],
     notes: list[str],
 ) -> Findings:
-    n_layers, signs = run.manifest.model.n_layers, [1, -1][: tokens.shape[1]]
-    final = run.values(Site("resid_post", n_layers - 1), index)
-    whole = _whole(run, final, tokens) @ np.array(signs, float)
-    directions = np.sum(
-        [sign * run.readout.directions(final, own) for sign, own in zip(signs, tokens.T, strict=True)], 0
+    whole, directions = _logits(
+        run, run.values(Site("resid_post", run.manifest.model.n_layers - 1), index), tokens
     )
     jack = Jackknife(related(run, index, params["at"], params["group"]))
     parts, found = _Parts(run, index, directions, jack), {}
@@ -264,6 +262,13 @@ def _attribute(
 
     summary = _means(jack, whole[:, None]).row(0, named=True) | {"n": index.height}
     share = pl.col("logit") / summary["logit"]
+    if params["against"]:
+        summary["preferred"] = int((whole > 0).sum())
+    if any(len(each) > 1 for line in tokens for each in line):
+        notes.append(
+            "An answer with several tokens to begin with has the logit of their summed probability. The parts explain "
+            "the mean logit, weighted by probability; what the number of likely tokens adds is in the remainder."
+        )
     if not params["against"]:
         share = pl.lit(None, pl.Float64)
         notes.append(

@@ -16,6 +16,7 @@ from ...schemas.sites import Site
 from ...store.disk.results import Saved, analysis_id, save_analysis, writing_results
 from ...store.labels.added import ALL_LABELS, ALL_MARKS, MARK
 from ...store.labels.tables import digest_of
+from ...store.outdated import Outdated
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import DamageError, InputError, require_choice
@@ -48,7 +49,8 @@ def _still_holds(saved: Saved, run: Run) -> bool:
     record = saved.record
     held = record.summary.get("layers_held", run.layers)
     whole = not record.summary.get("provisional") and set(run.layers) <= set(held)
-    return whole and not run.store.currency_of([record.id], [run]).why_stale(saved)
+    sound = record.answers_as_tokens or not Outdated(run, run.additions).of_result(record)
+    return whole and sound and not run.store.currency_of([record.id], [run]).why_stale(saved)
 
 
 def added_digests(run: Run) -> dict[str, str]:
@@ -99,6 +101,9 @@ class Result:
         if "kind" in vars(cls):
             Result.kinds[cls.kind] = cls
 
+    misread: str | None = None
+    """Why the answers that it rests on may be wrong."""
+
     def __init__(self, saved: Sequence[Saved]) -> None:
         self.saved = list(saved)
         record = self.saved[0].record
@@ -123,7 +128,7 @@ class Result:
             saved = cls._obtain(run, params, chosen, compute, recompute, reads)
         if is_step():  # of another analysis, which has now read it
             take_up(run, saved)
-        result = cls([saved])
+        result = cls([saved]).judged_by(Outdated(run, run.additions))
         result.notes += [each for each in run.cautions(reads) if each not in result.notes]
         return result
 
@@ -168,6 +173,7 @@ class Result:
             summary=found.summary,
             notes=list(dict.fromkeys([*found.notes, *read.notes, *run.cautions(reads)])),
             model=run.manifest.model_id,
+            answers_as_tokens=True,
             labels={name: digest for name, digest in run.additions.digests.items() if name.lower() in own},
             labels_of=None if run.labels_of.name == run.name else run.labels_of.name,
         )
@@ -182,7 +188,10 @@ class Result:
             if not isinstance(wanted, cls) or len(wanted.saved) > 1:
                 raise InputError(f"This needs the result of {cls.kind} on one run.")
             return wanted
-        return cls([find_saved(run.store, cls.kind, cls.kind, wanted)])
+        found = cls([find_saved(run.store, cls.kind, cls.kind, wanted)])
+        return (
+            found.judged_by(Outdated(run, run.additions)) if found.saved[0].record.run == run.name else found
+        )
 
     @classmethod
     def to_apply(cls, run: Run, wanted: "Result | str", other_model: bool) -> Self:
@@ -204,10 +213,15 @@ class Result:
     def table(self) -> pl.DataFrame:
         return self[next(name for name in self.shown if name in self.tables)]
 
+    def judged_by(self, outdated: Outdated) -> Self:
+        self.misread = outdated.of_result(self.saved[0].record)
+        self.notes += [f"This result is outdated: {self.misread}."] * bool(self.misread)
+        return self
+
     @property
     def outdated(self) -> bool:
-        """Whether an earlier version of its method made it."""
-        return any(each.record.version < self.version for each in self.saved)
+        """Whether an earlier version of its method made it, or of the run's answers."""
+        return bool(self.misread) or any(each.record.version < self.version for each in self.saved)
 
     @property
     def function_name(self) -> str:

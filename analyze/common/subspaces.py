@@ -6,7 +6,7 @@ import polars as pl
 from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_names, parse_numbers, sweep
 from ...store.disk.results import Saved
 from ...store.runs import Run
-from ...system.errors import InputError, require_choice
+from ...system.errors import InputError, listed, require_choice
 from .result import Result
 from .sources import find_saved, use
 
@@ -78,7 +78,5 @@ class Subspaces:
         marks = [name.removeprefix(prefix) for name in self.arrays if name.startswith(prefix)]
         mark = marks[0] if len(marks) == 1 else ",".join(parse_names(at))
         if mark not in marks:
-            raise InputError(
-                f"There is a subspace for each of {', '.join(marks)}. Choose one of those marks."
-            )
+            raise InputError(f"There is a subspace for each of {listed(marks)}. Choose one of those marks.")
         return self.arrays[prefix + mark]

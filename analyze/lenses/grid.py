@@ -11,7 +11,6 @@ from ...system.terminal import track
 from ..common.samples import with_site
 from .ranks import top_tokens
 from .spellings import Spellings
-from .targets import texts_of
 
 Normalised = Callable[[Site, pl.DataFrame], np.ndarray]
 """For a site and some samples, what the unembedding is applied to."""
@@ -28,8 +27,7 @@ def grid_table(
 ) -> pl.DataFrame:
     """`lens_grid`. `input` is the prompt's own token, and `spells` names the `labels` whose value a token is."""
     spellings, k = Spellings(run.tokenizer, run.readout.n_tokens), min(top_k, run.readout.n_tokens)
-    texts = {name: texts_of(index[name]) for name in labels}
-    known = spellings.of((text for each in texts.values() for text in each if text), first_token)
+    known = {name: spellings.of(run, index, name, first_token) for name in labels}
     samples = index.select("example_id", "position", "prompt", input="token")[
         np.repeat(range(index.height), k)
     ]
@@ -37,7 +35,7 @@ def grid_table(
     for site in track(sites, f"Lens on {run.name}"):
         tokens, probabilities = top_tokens(run.readout, normalised(site, index), k)
         spells = [
-            ", ".join(name for name in texts if token in known.get(texts[name][line] or "", ()))
+            ", ".join(name for name, own in known.items() if token in own[line].tokens)
             for line, best in enumerate(tokens.tolist())
             for token in best
         ]

@@ -1,10 +1,15 @@
-"""The tokens that spell a label's value."""
+"""The tokens that spell a label's value. A layer may hold a word in any of its forms, so the lens takes them all."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from functools import cache
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import polars as pl
 
 from ...schemas.vocabulary import token_texts
+from ...store.runs import Run
+from ..common.answer_tokens import known_ids
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -18,6 +23,15 @@ NUMBER_WORDS = {
     str(number): words.split(":")
     for number, words in zip([*range(20), *range(20, 101, 10)], f"{SMALL} {TENS}".split(), strict=True)
 }
+
+
+class Spelled(NamedTuple):
+    tokens: list[int]
+    """Empty if it cannot be scored."""
+    whole: bool
+    """Whether each of its texts is one token."""
+    size: tuple[int, bool, int]
+    """Equal for values that take as many tokens; and for numbers, that have as many digits and the same sign."""
 
 
 class Spellings:
@@ -49,7 +63,21 @@ class Spellings:
             return 1
         return min(len(self.tokenizer.encode(each, add_special_tokens=False)) for each in (text, f" {text}"))
 
-    def of(self, texts: Iterable[str], first_token: bool) -> dict[str, list[int]]:
-        """The tokens of each text that can be scored."""
-        found = {text: self.single(text) or (self.first(text) if first_token else []) for text in set(texts)}
-        return {text: tokens for text, tokens in found.items() if tokens}
+    def of(self, run: Run, index: pl.DataFrame, label: str, first_token: bool) -> list[Spelled]:
+        """A label at each sample. A list is all of its items' tokens, and a token of the text is itself alone."""
+        if (ids := known_ids(run, index, label)) is not None:
+            return [Spelled([] if each is None else [each], True, (0, False, 1)) for each in ids]
+        values = index[run.answers.whole(label)]
+
+        def spelled(value: Any) -> Spelled:
+            texts, numeric = [each.strip(" ") for each in run.answers.texts(value)], values.dtype.is_numeric()
+            single = list(map(self.single, texts))
+            tokens = [
+                own or (self.first(text) if first_token else [])
+                for own, text in zip(single, texts, strict=True)
+            ]
+            first = texts[0] if texts else ""
+            size = (len(first) * numeric, numeric and first.startswith("-"), self.length(first))
+            return Spelled(list(dict.fromkeys(chain(*tokens))) * all(tokens), all(single), size)
+
+        return list(map(cache(spelled), values))

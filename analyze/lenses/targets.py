@@ -1,14 +1,15 @@
 """What the lens looks for in each sample: its target and its controls, and how far to trust a hit."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import polars as pl
 from scipy import sparse
 
-from ...schemas.examples import as_text
 from ...schemas.sites import Site
+from ...store.answers import answer_label
 from ...store.labels.expressions import NEXT_TOKEN
 from ...store.runs import Run
 from ...system.errors import InputError
@@ -18,10 +19,6 @@ from .ranks import leaders
 from .spellings import Spellings
 
 DRAWS = 199
-
-
-def texts_of(column: pl.Series) -> list[str | None]:
-    return [None if value is None else as_text(value) for value in column]
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Targets:
     own: np.ndarray
     """(n, sets): whether a hit could be the model's own output, and so is counted apart."""
     sizes: np.ndarray
-    """Samples trade targets only where this is equal. See `_sizes`."""
+    """Samples trade targets only where this is equal."""
 
     @property
     def candidates(self) -> np.ndarray:
@@ -85,12 +82,6 @@ def _padded(lists: list[list[int]], filler: int) -> np.ndarray:
     return out
 
 
-def _answer_label(run: Run) -> str:
-    name = run.manifest.task.options.get("answer_column") or "answer"
-    run.look_for(name)
-    return name
-
-
 def _own_outputs(
     run: Run, index: pl.DataFrame, spellings: Spellings, candidates: np.ndarray
 ) -> np.ndarray | None:
@@ -105,33 +96,24 @@ def _own_outputs(
     return np.hstack(found) if found else None
 
 
-def _sizes(values: pl.Series, spellings: Spellings) -> np.ndarray:
-    """Equal for values that take as many tokens; and for numbers, that have as many digits and the same sign."""
-    texts, numeric = [text or "" for text in texts_of(values)], values.dtype.is_numeric()
-    shapes = {
-        text: (len(text) * numeric, numeric and text.startswith("-"), spellings.length(text))
-        for text in set(texts)
-    }
-    return np.unique([shapes[text] for text in texts], axis=0, return_inverse=True)[1].ravel()
-
-
 def find_targets(run: Run, index: pl.DataFrame, params: dict[str, Any], notes: list[str]) -> Targets:
     target, against, first_token = params["target"], params["against"], params["match"] == "first-token"
-    index, answer = drop_missing(index, [target], notes), _answer_label(run)
+    index, answer = drop_missing(index, [target], notes), answer_label(run) or "answer"
+    run.look_for(answer, "prediction")
     spellings = Spellings(run.tokenizer, run.readout.n_tokens)
     labels = [name for name in (target, against, answer) if name in index.columns]
-    known = spellings.of((text for name in labels for text in texts_of(index[name]) if text), first_token)
-    usable = pl.Series([text in known for text in texts_of(index[target])])
+    known = {name: spellings.of(run, index, name, first_token) for name in labels}
+    usable = pl.Series([bool(each.tokens) for each in known[target]])
     reason = "is blank" if first_token else "takes several tokens (see --match first-token)"
     if not usable.any():
         raise InputError(f"Every value of {target!r} {reason}.")
     if not usable.all():
         notes.append(f"Left out {(~usable).sum():,} of {index.height:,} samples whose {target} {reason}.")
-    index = index.filter(usable)
+    index, known = index.filter(usable), {name: list(compress(each, usable)) for name, each in known.items()}
 
-    sets = {"target": texts_of(index[target])}
-    sizes = _sizes(index[target], spellings)
-    if several := sum(not spellings.single(text or "") for text in sets["target"]):
+    sets = {"target": [each.tokens for each in known[target]]}
+    sizes = np.unique([each.size for each in known[target]], axis=0, return_inverse=True)[1].ravel()
+    if several := sum(not each.whole for each in known[target]):
         notes.append(
             f"In {several:,} of {index.height:,} samples the {target} takes several tokens, and only the first is "
             "looked for. Other values may begin with it too, so go by the gap above the shuffled targets, which "
@@ -142,20 +124,17 @@ def find_targets(run: Run, index: pl.DataFrame, params: dict[str, Any], notes: l
         order[sizes == size] = rng.permutation(order[sizes == size])
     sets["shuffled"] = [sets["target"][line] for line in order]
     if against:
-        answers = texts_of(index[answer]) if answer in index.columns and answer != against else sets["target"]
-        triples = zip(texts_of(index[against]), sets["target"], answers, strict=True)
-        sets["decoy"] = []
-        for decoy, *others in triples:
-            taken = {token for other in others for token in known.get(other or "", [])}
-            sets["decoy"].append(decoy if decoy in known and taken.isdisjoint(known[decoy]) else None)
-        if unscored := sets["decoy"].count(None):
+        answers = known[answer] if answer in known and answer != against else known[target]
+        sets["decoy"] = [
+            decoy.tokens if {*own.tokens, *right.tokens}.isdisjoint(decoy.tokens) else []
+            for decoy, own, right in zip(known[against], known[target], answers, strict=True)
+        ]
+        if unscored := sets["decoy"].count([]):
             notes.append(
                 f"The decoy leaves out {unscored:,} samples whose {against} is missing, has the token of the "
                 f"target or the answer, or {reason}."
             )
-    tokens = _padded(
-        [known.get(text or "", []) for line in zip(*sets.values(), strict=True) for text in line], -1
-    )
+    tokens = _padded([each for line in zip(*sets.values(), strict=True) for each in line], -1)
     tokens = tokens.reshape(index.height, len(sets), -1)
 
     # Where the label is the answer, the model's own output is the very thing that is looked for.

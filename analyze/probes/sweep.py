@@ -11,7 +11,8 @@ import polars as pl
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Names, Site, format_numbers, parse_names
-from ...schemas.tables import TABLES
+from ...schemas.tables import PREFERENCE, TABLES
+from ...schemas.turns import REPLY_PART
 from ...store.labels.expressions import NEXT_TOKEN
 from ...store.runs import Run
 from ...system.atomic import digest
@@ -197,6 +198,8 @@ def _common(indexes: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]
         *TABLES["tokens"],
         "mark",
         "mean_row",
+        *PREFERENCE,
+        REPLY_PART,
         "output",
         "error",
         NEXT_TOKEN,

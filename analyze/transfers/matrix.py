@@ -12,7 +12,7 @@ from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Site, format_numbers
 from ...store.runs import KEY, Run
-from ...system.errors import InputError, require_choice
+from ...system.errors import InputError, listed, require_choice
 from ...system.terminal import track
 from ..common.asking import analysis
 from ..common.result import Findings, fingerprint
@@ -219,7 +219,7 @@ def _cautions(probes: list[Training], center: bool) -> list[str]:
         counts = np.zeros((len(samples.names), len(classes)))
         np.add.at(counts, (samples.sets, samples.labels), 1)
         if lacking := [name for name, own in zip(samples.names, counts, strict=True) if not own.all()]:
-            notes.append(f"These sets lack a class, which their probes can never give: {', '.join(lacking)}.")
+            notes.append(f"These sets lack a class, which their probes can never give: {listed(lacking)}.")
         if center and np.ptp(counts / counts.sum(1, keepdims=True), axis=0).max() > 0.1:
             notes.append(
                 "The sets differ in their shares of the classes, so centring shifts them apart. Go by auroc."

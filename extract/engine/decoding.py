@@ -1,33 +1,29 @@
-"""What a model says after a batch of prompts: given continuations scored, and its own generated."""
+"""What a model says after a batch of prompts: given answers scored, and its own generated."""
 
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
-from ...schemas.examples import Verdict
-from ...schemas.vocabulary import decode_after
+from ...schemas.spelling import Answer
 from ..model.devices import to_device
 from .edits import SiteEdit
 from .passes import OUTPUT, Engine, Read
 
 T = TypeVar("T")
-Continuations = Sequence[Sequence[int]]
-Judge = Callable[[str | None, str, bool], Verdict | None]
 
 
 class Scores(NamedTuple):
     logits: Tensor
     """After each prompt: (prompts, vocabulary)."""
     logprobs: list[list[float]]
-    """For each prompt, the log-probability of each of its whole continuations."""
+    """For each prompt, the log-probability of each of its answers."""
     greedy: list[list[bool]]
-    """Likewise, whether greedy decoding would begin with that continuation."""
+    """Likewise, whether greedy decoding would begin with that answer."""
 
 
 class Limits(NamedTuple):
@@ -65,33 +61,35 @@ def stop_notes(counts: Mapping[Any, int], total: int, most: int, limits: Limits)
 
 
 class Decoder:
-    """A batch of prompts under some edits, with each prompt's continuations of several tokens."""
+    """A batch of prompts under some edits, with each prompt's answers, none of which is empty."""
 
     def __init__(
         self,
         engine: Engine,
         prompts: Sequence[np.ndarray],
-        continuations: Sequence[Continuations],
+        answers: Sequence[Sequence[Answer]],
         edits: Sequence[SiteEdit] = (),
         *,
         packed: bool,
         generates: bool = False,
     ) -> None:
-        self.engine, self.prompts, self.continuations, self.edits = engine, prompts, continuations, edits
+        self.engine, self.prompts, self.answers, self.edits = engine, prompts, answers, edits
         sequences, owners = list(prompts), list(range(len(prompts)))
         self._carriers: list[int] = []
-        """For each continuation, the sequence whose last slots predict it."""
-        for index, (prompt, options) in enumerate(zip(prompts, continuations, strict=True)):
-            for tokens in options:
-                self._carriers.append(index if len(tokens) == 1 else len(sequences))
-                if len(tokens) > 1:
-                    sequences.append(np.append(prompt, np.array(tokens[:-1], np.int32)))
-                    owners.append(index)
-        self._flat = [tokens for options in continuations for tokens in options]
+        """For each sequence of each answer, the one in the batch whose last slots predict it."""
+        for index, (prompt, own) in enumerate(zip(prompts, answers, strict=True)):
+            places: dict[tuple[int, ...], int] = {(): index}
+            for stem in stems(own):
+                places[stem] = len(sequences)
+                sequences.append(np.append(prompt, np.array(stem, np.int32)))
+                owners.append(index)
+            self._carriers += [places[tuple(tokens[:-1])] for answer in own for tokens in answer]
+        self._sizes = [len(answer) for own in answers for answer in own]
+        self._flat = [tokens for own in answers for answer in own for tokens in answer]
         self.batch = engine.batch(sequences, edits, packed=packed, owners=owners, extendable=generates)
 
     def _logits(self, reads: Sequence[Read], grad: bool) -> tuple[Tensor, np.ndarray]:
-        """Distinct logits, and the line of those after each prompt, and then before each token of a continuation."""
+        """Distinct logits, and the line of those after each prompt, and then before each token of an answer."""
         slots = self.batch.slots
         wanted = [path[-1:] for path in slots[: len(self.prompts)]]
         wanted += [
@@ -101,21 +99,23 @@ class Decoder:
         return self.engine.run(self.batch, [*reads, Read(OUTPUT, distinct)], self.edits, grad)[0], lines
 
     def logprobs(self) -> Tensor:
-        """Those of all the continuations in turn, with their gradients. Call it with gradients enabled."""
+        """Those of all the answers in turn, with their gradients. Call it with gradients enabled."""
         logits, lines = self._logits((), grad=True)
         chosen = pick(logits.log_softmax(-1), lines[len(self.prompts) :], self._flat)
-        return torch.stack([each.sum() for each in chosen.split(list(map(len, self._flat)))])
+        sums = torch.stack([each.sum() for each in chosen.split(list(map(len, self._flat)))])
+        return torch.stack([each.logsumexp(0) for each in sums.split(self._sizes)])
 
     def score(self, reads: Sequence[Read] = ()) -> Scores:
         """Run the prompts. Any further `reads` have sinks."""
         count, (logits, lines) = len(self.prompts), self._logits(reads, grad=False)
         sums, leads = score_tokens(logits, lines[count:], self._flat)
-        bounds = np.cumsum([0, *map(len, self.continuations)]).tolist()
-        spans = [slice(*pair) for pair in itertools.pairwise(bounds)]
+        of_answers, of_prompts = _spans(self._sizes), _spans(map(len, self.answers))
+        logprobs = [float(np.logaddexp.reduce(sums[span])) for span in of_answers]
+        greedy = [any(leads[span]) for span in of_answers]
         return Scores(
             logits[to_device(lines[:count], logits.device)],
-            [sums[span] for span in spans],
-            [leads[span] for span in spans],
+            [logprobs[span] for span in of_prompts],
+            [greedy[span] for span in of_prompts],
         )
 
     def generate(
@@ -141,7 +141,16 @@ class Decoder:
         return results
 
 
-def pick(logits: Tensor, lines: np.ndarray, tokens: Continuations) -> Tensor:
+def stems(answers: Sequence[Answer]) -> list[tuple[int, ...]]:
+    """What must follow a prompt through the model for its answers to be scored: all but their last tokens."""
+    return list(dict.fromkeys(tuple(tokens[:-1]) for each in answers for tokens in each if len(tokens) > 1))
+
+
+def _spans(sizes: Iterable[int]) -> list[slice]:
+    return [slice(*pair) for pair in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def pick(logits: Tensor, lines: np.ndarray, tokens: Sequence[Sequence[int]]) -> Tensor:
     """For each of the tokens in turn, its logit in its line."""
     flat = [token for each in tokens for token in each]
     return logits[to_device(lines, logits.device), to_device(flat, logits.device)]
@@ -153,7 +162,7 @@ def log_totals(logits: Tensor) -> Tensor:
 
 
 def score_tokens(
-    logits: Tensor, lines: np.ndarray, continuations: Continuations
+    logits: Tensor, lines: np.ndarray, continuations: Sequence[Sequence[int]]
 ) -> tuple[list[float], list[bool]]:
     """Each continuation's log-probability, and whether all its tokens lead. `lines` has the logits for each token."""
     sizes = list(map(len, continuations))
@@ -167,38 +176,3 @@ def score_tokens(
     return [float(each.sum()) for each in logprobs.split(sizes)], [
         bool(each.all()) for each in leading.split(sizes)
     ]
-
-
-class AnswerReader:
-    """Reads generated tokens as a task judges them."""
-
-    def __init__(self, tokenizer: Tokenizer, judge: Judge, max_new_tokens: int) -> None:
-        self.tokenizer, self.judge, self.max_new_tokens = tokenizer, judge, max_new_tokens
-        self._texts: dict[tuple[int, ...], str] = {}
-
-    def read(self, wanted: Sequence[str], tokens: list[int], ended: bool) -> Verdict | None:
-        """The answer, or None until it is long enough to tell whether it is one of `wanted`."""
-        allowed = self.max_new_tokens + max((len(each.encode()) for each in wanted), default=0)
-        if (key := tuple(tokens)) not in self._texts:
-            self._texts[key] = decode_after(self.tokenizer, [key])[0]
-        verdicts = [
-            self.judge(each, self._texts[key], ended or len(tokens) >= allowed) for each in wanted or [None]
-        ]
-        if None in verdicts:
-            return None
-        return max(
-            filter(None, verdicts), key=lambda verdict: (bool(verdict.correct), len(verdict.prediction))
-        )
-
-
-def best_choice(options: Continuations, logprobs: Sequence[float]) -> int:
-    """The likeliest answer. One that begins another, as 1 does 10, keeps only the chance that is its own."""
-    chances = np.exp(np.array(logprobs) - max(logprobs))
-    for short in sorted(range(len(options)), key=lambda i: -len(options[i])):
-        start = list(options[short])
-        chances[short] -= sum(
-            chances[i]
-            for i, tokens in enumerate(options)
-            if len(tokens) > len(start) and list(tokens[: len(start)]) == start
-        )
-    return int(chances.argmax())

@@ -4,21 +4,28 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from datetime import date
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
 from ...schemas.sites import Site
+from ...schemas.spelling import AnswerRules, Speller
+from ...schemas.turns import Turn
+from ...store.answers import answer_rules
 from ...store.disk.identity import OTHER_BEHAVIOUR
 from ...store.disk.journal import Journal
 from ...store.runs import Run
+from ...system.errors import InputError
 from ...system.terminal import progress, say
+from ...tasks.framing import Frame, Framer
 from ..model.attention import ungrouped
 from ..model.inner_checks import check_inside, layers_to_check
 from ..model.precision import in_float32, spare_for_edits
 from ..model.signatures import require_wide_weights, same_signature
 from ..model.widened import Widened
+from .answering import answer_logprobs
 from .batcher import Batcher
 from .gradients import site_gradients
 from .run_model import model_of, not_the_runs, prepare_row_check
@@ -50,7 +57,10 @@ class Editor:
         trust_remote_code: bool = False,
         journal: Journal | None = None,
         wide: bool = True,
+        like: "Editor | None" = None,
     ) -> None:
+        """A control spells answers `like` the editor of the run that it is a control for."""
+        self.like = like
         self.run, self.journal, self.wide = run, journal, wide
         self.loaded = model_of(run, model, device, trust_remote_code)
         self.noise_floor = 0.0
@@ -90,6 +100,35 @@ class Editor:
     def converts_weights(self) -> bool:
         """Whether it does so at each use, for want of room for a float32 copy."""
         return any(isinstance(weight, Widened) for weight in self.engine.adapter.model.parameters())
+
+    @cached_property
+    def speller(self) -> Speller:
+        if self.like:
+            return self.like.speller
+        return Speller(self.run.tokenizer, answer_rules(self.run) or AnswerRules(turn=self.turn()))
+
+    def turn(self) -> Turn:
+        """From the model's chat template, for a run that did not record it."""
+        task = self.run.manifest.task
+        if not task.options.get("chat"):
+            return Turn()
+        if self.loaded.tokenizer is None:
+            raise InputError(
+                "A chat needs the model's tokenizer: model=load_model(model, tokenizer=tokenizer)"
+            )
+        frame = Frame(True, task.options.get("chat_kwargs"), task.options.get("system"))
+        return Framer(
+            frame, self.loaded.tokenizer, date.fromisoformat(task.date) if task.date else date.today()
+        ).turn
+
+    def settle_joins(self, asked: Sequence[tuple[np.ndarray, str, Sequence[str]]]) -> list[str]:
+        """For some prompts' tokens and text, and their answers. Untrained weights have no say."""
+        if self.run.manifest.model.random_init:
+            return []
+        return self.speller.settle(
+            (asked[place] for place in np.random.default_rng(0).permutation(len(asked))),
+            partial(answer_logprobs, self.engine, self.batcher, self.loaded.limits.context),
+        )
 
     def make_room(self, gradients: bool = False) -> bool:
         """Trade time for the device's memory, if any way to is left. No result changes."""
@@ -163,7 +202,7 @@ class Editor:
                 return found
 
             found = self.batcher.run(sizes_of(variants), compute)
-        if variants and not self._measured and (variants[0].read or variants[0].continuations):
+        if variants and not self._measured and (variants[0].read or variants[0].answers):
             self._measured = True
             (plain,), base = self._outcomes([replace(variants[0], edits=())], packed=False), found[0].base
             gaps = np.subtract(plain.values + plain.logprobs, base.values + base.logprobs)

@@ -23,7 +23,7 @@ class _Probe:
         self.zeros: Tensor | None = None
 
     def __call__(self, values: Tensor) -> Tensor:
-        if self.zeros is None:  # in a plain batch, a prompt's continuations each have a copy of it
+        if self.zeros is None:  # in a plain batch, a prompt's answers each have a copy of it
             self.zeros = values.new_zeros(()).expand_as(values).requires_grad_()
         return (values.detach() if self.cut else values) + self.zeros
 
@@ -90,8 +90,8 @@ def _weighted(
 
 
 def _logprobs(engine: Engine, variants: Sequence[Variant], edits: Sequence[SiteEdit], packed: bool) -> Tensor:
-    prompts, continuations = [each.tokens for each in variants], [each.continuations for each in variants]
-    return Decoder(engine, prompts, continuations, edits, packed=packed).logprobs()
+    prompts, answers = [each.tokens for each in variants], [each.answers for each in variants]
+    return Decoder(engine, prompts, answers, edits, packed=packed).logprobs()
 
 
 def _numbers(engine: Engine, variants: Sequence[Variant], edits: Sequence[SiteEdit], packed: bool) -> Tensor:

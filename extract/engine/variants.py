@@ -13,9 +13,10 @@ from ...schemas.edits import Edit
 from ...schemas.examples import common_prefix
 from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
+from ...schemas.spelling import Answer
 from ...system.errors import ModelError
 from .batcher import Sizes
-from .decoding import Continuations, Decoder, Limits, log_totals, pick
+from .decoding import Decoder, Limits, log_totals, pick, stems
 from .edits import SiteEdit, compile_edit
 from .passes import OUTPUT, Engine, Read
 
@@ -29,7 +30,7 @@ class Variant:
 
     tokens: np.ndarray
     edits: Sequence[Edit] = ()
-    continuations: Continuations = ()
+    answers: Sequence[Answer] = ()
     read: Sequence[int] = ()
     """The tokens whose logits to return; for a toy model, the positions whose outputs."""
 
@@ -40,7 +41,11 @@ class Variant:
     @property
     def unedited(self) -> tuple[Any, ...]:
         """Equal for variants that share a baseline."""
-        return self.tokens.tobytes(), tuple(map(tuple, self.continuations)), tuple(self.read)
+        return (
+            self.tokens.tobytes(),
+            tuple(tuple(map(tuple, each)) for each in self.answers),
+            tuple(self.read),
+        )
 
 
 @dataclass(frozen=True)
@@ -61,9 +66,9 @@ def sizes_of(variants: Sequence[Variant]) -> Sizes:
     lines, previous = [], np.zeros(0)
     for variant in variants:
         length, common = len(variant.tokens), common_prefix(variant.tokens, previous)
-        extra = [len(tokens) - 1 for tokens in variant.continuations]
+        extra = list(map(len, stems(variant.answers)))
         own, baseline = max(length - variant.first_edited, 1) + sum(extra), length - common
-        copies = (1 + np.count_nonzero(extra)) * (2 if baseline else 1)
+        copies = (1 + len(extra)) * (2 if baseline else 1)
         lines.append((length + max(extra, default=0), common, own + baseline, copies))
         previous = variant.tokens
     return Sizes(*np.array(lines, int).reshape(-1, 4).T)
@@ -82,7 +87,7 @@ def digest_variants(variants: Sequence[Variant], purpose: object) -> str:
 
 def run_variants(engine: Engine, variants: Sequence[Variant], packed: bool) -> dict[str, Any]:
     """JSON: `outcomes` for the variants and then their baselines, and in `bases` the place of each one's."""
-    bases = {each.unedited: Variant(each.tokens, (), each.continuations, each.read) for each in variants}
+    bases = {each.unedited: Variant(each.tokens, (), each.answers, each.read) for each in variants}
     outcomes = OUTCOMES[engine.adapter.kind](engine, [*variants, *bases.values()], packed)
     places = {key: len(variants) + place for place, key in enumerate(bases)}
     return {
@@ -130,8 +135,8 @@ def _number_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) 
 
 
 def _text_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
-    prompts, continuations = [each.tokens for each in variants], [each.continuations for each in variants]
-    scores = Decoder(engine, prompts, continuations, site_edits(variants), packed=packed).score()
+    prompts, answers = [each.tokens for each in variants], [each.answers for each in variants]
+    scores = Decoder(engine, prompts, answers, site_edits(variants), packed=packed).score()
     logits, wanted = scores.logits, [each.read for each in variants]
     sizes, (tops, tokens) = list(map(len, wanted)), logits.max(-1)
     values = pick(logits, np.repeat(np.arange(len(sizes)), sizes), wanted).cpu().split(sizes)

@@ -4,10 +4,11 @@ import re
 from typing import NamedTuple, Self
 
 from ...schemas.sampling import Sampling
-from ...system.errors import InputError, require_at_least
+from ...schemas.spelling import JOINS
+from ...system.errors import InputError, require_at_least, require_choice
 from ...tasks.base import Task
 from ...tasks.framing import Frame
-from ...tasks.marking import REPLY, listed_marks
+from ...tasks.marking import IN_REPLY, listed_marks
 from ...tasks.registry import make_task
 from ...tasks.replies import ReplyRules
 from ..options import Options
@@ -26,13 +27,18 @@ class Asked(NamedTuple):
         frame = Frame.of(options.chat, options.chat_kwargs, options.system, options.prefix)
         sampling, marks = _sampling(options), listed_marks(options.mark)
         _require_plain_text(options)
+        require_choice("--join", options.join or "none", JOINS)
+        if options.against and (options.generate or not options.predict):
+            raise InputError(
+                "--against scores two answers right after the prompt: no --generate, and no --no-predict."
+            )
         task = make_task(
-            vars(options) | {"mark": [each for each in marks if not each.startswith(REPLY)] or None}
+            vars(options) | {"mark": [each for each in marks if not each.startswith(IN_REPLY)] or None}
         )
         if options.window:
             task.groups = {"*": DOCUMENT}
         task.notes += _backslashes(options)
-        in_reply = [each for each in marks if each.startswith(REPLY)]
+        in_reply = [each for each in marks if each.startswith(IN_REPLY)]
         replies = ReplyRules(task, in_reply, options.answer_pattern, options.mean_over, bool(sampling))
         return cls(task, frame, replies, sampling)
 

@@ -12,11 +12,14 @@ import pyarrow as pa
 import xxhash
 
 from ...schemas.examples import Example
+from ...schemas.tables import PREFERENCE
+from ...schemas.turns import REPLY_PART, Parts
 from ...system.errors import InputError
 from ...system.shelf import Shelf
 from ...system.terminal import progress
 from ...tasks.base import Labels, Task
 from ...tasks.tagging import mark_lines, note_on_sharing, sharing_a_token
+from ..engine.decoding import stems
 from .corpus import DOCUMENT, WINDOW, Corpus, with_free_names
 from .encoder import Encoded
 from .handlers import Handler
@@ -25,10 +28,11 @@ BATCH_EXAMPLES, BATCH_CHARACTERS = 1024, 2**20
 SHOWN = 5
 PROMPT_SCHEMA = pa.schema(
     {
-        "answers": pa.list_(pa.string()),
-        "choices": pa.list_(pa.string()),
-        "continuations": pa.list_(pa.list_(pa.int32())),
-        "content": pa.list_(pa.int32()),
+        **dict.fromkeys(("answers", "wrong", "choices"), pa.list_(pa.string())),
+        "scored": pa.list_(pa.list_(pa.list_(pa.int32()))),
+        "thinking": pa.bool_(),
+        "stems": pa.int64(),
+        **dict.fromkeys(("content", *Parts._fields), pa.list_(pa.int32())),
         "expected": pa.list_(pa.float64()),
     }
 )
@@ -51,6 +55,8 @@ class _Builder:
         self.state = xxhash.xxh3_128(json.dumps([self.task.name, table.columns]).encode())
         self.problems: dict[int, str] = {}
         self.counts: Counter[str] = Counter()
+        self.replied = False
+        self.unscored: Counter[str] = Counter()
         self.around: set[tuple[str, str] | None] = set()
         self.tokens, self.texts, self.highest = Shelf(), Shelf(), -np.inf
         self.sources, self.starts = array("q"), array("q", [0])
@@ -97,17 +103,24 @@ class _Builder:
         self.highest = max(self.highest, item.tokens.max())
 
         marked = [(mark.name, position) for mark, position in zip(example.marks, item.marks, strict=True)]
-        facts = [labels, len(item.tokens), marked, item.content, example.answer, example.choices]
+        (first, *others), choices = (
+            self.handler.named(example, example.answers) or [None],
+            self.handler.named(example, example.choices),
+        )
+        facts = [labels, len(item.tokens), marked, item.content, first, choices]
         # Only where there are any, so that other runs keep their digests.
-        facts += example.other_answers
+        facts += others
+        facts += filter(None, (self.handler.options.against, self.handler.options.join))
         facts += [mark.labels for mark in example.marks if mark.one_of_many and mark.labels]
         facts += [WINDOW] * self.cuts
         self.state.update(item.tokens.tobytes())
         self.state.update(json.dumps(facts, default=str).encode())
         if len(self.around) < 2 and not item.truncated:
             self.around.add(_around(example))
+        self.replied |= bool(item.parts)
         self.counts["truncated"] += item.truncated
-        self.counts["merged"] += item.merged
+        if item.unscored:
+            self.unscored[item.unscored] += 1
         self.counts["shared"] += sharing_a_token(example.marks, item.marks)
 
     def finish(self) -> Corpus:
@@ -119,6 +132,10 @@ class _Builder:
             labels = labels.select(
                 example_id=count, document_id=DOCUMENT, window=count.over(DOCUMENT)
             ).hstack(labels.drop(DOCUMENT).get_columns())
+        if self.handler.against:
+            labels = with_free_names(labels, PREFERENCE, notes)
+        if self.replied:
+            labels = with_free_names(labels, [REPLY_PART], notes)
         return Corpus(
             labels=labels,
             prompts=pl.concat(self.prompts, rechunk=True),
@@ -146,18 +163,17 @@ class _Builder:
             raise InputError(
                 f"{len(problems):,} of {self.table.height:,} examples cannot be used. {cure}\n{listed}"
             )
-        notes = list(task.notes)
+        notes = [*task.notes, *self.handler.notes()]
         if problems:
             notes.append(f"Skipped {len(problems):,} bad examples:\n{listed}")
         if counts["truncated"]:
             notes.append(
                 f"Truncated {counts['truncated']:,} prompts to the model's context; their answers are not judged."
             )
-        if counts["merged"]:
-            notes.append(
-                f"In {counts['merged']:,} examples the answer merges with the prompt's last token (often a final "
-                "space) or passes the context, so answer_logprob is null."
-            )
+        notes += [
+            f"In {count:,} examples an answer has no log-probability, since {reason}."
+            for reason, count in self.unscored.items()
+        ]
         return notes + note_on_sharing(counts["shared"])
 
 
@@ -169,12 +185,14 @@ def _around(example: Example) -> tuple[str, str] | None:
 
 
 def _prompt_line(item: Encoded) -> list[Any]:
-    example = item.example
+    example, question = item.example, item.question
     return [
-        [] if example.answer is None else [example.answer, *example.other_answers],
-        list(example.choices),
-        item.continuations,
+        *map(list, (example.answers, example.wrong, example.choices)),
+        question.scored,
+        question.thinking,
+        len(stems(question.scored)),
         list(item.content),
+        *(list(item.parts.get(name, ())) for name in Parts._fields),
         example.expected,
     ]
 

@@ -11,17 +11,19 @@ from tokenizers import Tokenizer
 
 from ...schemas.examples import Mark
 from ...schemas.sampling import Sampling
-from ...schemas.vocabulary import spell_out
+from ...schemas.turns import REPLY_PART, Parts, Turn
+from ...schemas.vocabulary import pieces_at, spell_out
 from ...system.errors import InputError
 from ...system.shelf import Shelf
 from ...tasks.base import Task
-from ...tasks.replies import ANSWER, ReplyRules
+from ...tasks.replies import ANSWER, ReplyRules, read_answer
+from ..engine.answering import answer_table
 from ..engine.decoding import Limits, stop_notes
-from .corpus import ANSWER_COLUMNS, Corpus, with_free_names
+from .corpus import Corpus, with_free_names
 
 GENERATED_MARKS = ("first_generated", "last_generated")
 COLUMNS = {"continuation": pl.String, "stopped": pl.String, "prompt_id": pl.Int64, "sample": pl.Int64}
-TAKEN = (*COLUMNS, "generated")
+TAKEN = (*COLUMNS, "generated", REPLY_PART)
 
 
 def require_free_names(task: Task) -> None:
@@ -37,6 +39,7 @@ def with_continuations(
     limits: Limits,
     rules: ReplyRules,
     tokenizer: Tokenizer,
+    turn: Turn,
     request: str,
 ) -> Corpus:
     """`continuations` has each prompt's samples in turn. `request` is a digest of all but them."""
@@ -45,23 +48,42 @@ def with_continuations(
     prompt_ids = prompts.labels["example_id"].to_numpy()[owners]
     samples = np.tile(np.arange(sampling.samples), len(prompts))
     ids = prompt_ids * sampling.samples + samples
-    described, answers, marks, spans = [], [], [], []
-    counts = Counter[Any]()
-    for i, (new, right) in enumerate(zip(continuations, lines["answers"].to_list(), strict=True)):
+    described, answers, marks = [], [], []
+    counts, spans = Counter[Any](), {name: [] for name in ("content", *Parts._fields)}
+    for i, (new, (right, thinking)) in enumerate(
+        zip(continuations, lines.select("answers", "thinking").rows(), strict=True)
+    ):
         stopped, first = limits.stopped(new, lengths[i], sampling.max_new_tokens), int(lengths[i])
         pieces = spell_out(tokenizer, new[:-1] if stopped == "end" else new)
-        text, ends = "".join(pieces), np.cumsum(list(map(len, pieces)))
-        prediction, correct, span = rules.answer(right, text, stopped == "end")
-        found = [*rules.marks(int(prompt_ids[i]), text), *([Mark(ANSWER, span)] if span else [])]
+        parts = turn.parts(text := "".join(pieces), thinking)
+        prediction, correct, span = read_answer(
+            rules.task.judge, rules.pattern, right, text, parts, stopped == "end"
+        )
+        found = rules.marks(int(prompt_ids[i]), text, {"reply": (0, len(text)), **parts._asdict()})
         places = [*zip(GENERATED_MARKS, (0, len(new) - 1), strict=True)]
-        places += [(mark.name, int(np.searchsorted(ends, mark.span[1]))) for mark in found]
+        places += [
+            (mark.name, pieces_at(pieces, mark.span)[-1])
+            for mark in [*found, *([Mark(ANSWER, span)] if span else [])]
+        ]
         marks += [(ids[i], name, first + place) for name, place in dict.fromkeys(places)]
         described.append((text, stopped, prompt_ids[i], samples[i]))
-        answers.append((prediction, correct, None))
-        spans.append([first, first + max(len(pieces), 1)])
-        counts.update([stopped], unanswered=prediction is None and bool(right), empty=not pieces)
+        answers.append((prediction, correct))
+        own = {name: pieces_at(pieces, each or (0, 0)) for name, each in parts._asdict().items()}
+        own["content"] = own.get(rules.mean_over) or range(max(len(pieces), 1))
+        for name, positions in own.items():
+            spans[name].append([first + positions.start, first + positions.stop] if positions else [])
+        counts.update(
+            [stopped],
+            unanswered=prediction is None and bool(right),
+            empty=not pieces,
+            thinking=not parts.response,
+        )
 
     notes = [*prompts.notes, *stop_notes(counts, len(ids), sampling.max_new_tokens, limits)]
+    if counts["thinking"]:
+        notes.append(
+            f"{counts['thinking']:,} of the texts end among their thoughts, and so have no response."
+        )
     if counts["unanswered"]:
         notes.append(f"{counts['unanswered']:,} of the texts have no finished answer, and count as wrong.")
     if counts["empty"]:
@@ -84,7 +106,11 @@ def with_continuations(
     state.update(starts.tobytes())
     return Corpus(
         labels=own.hstack(labels.get_columns()),
-        prompts=lines.with_columns(content=pl.Series(spans)) if rules.averaged else lines,
+        prompts=lines.with_columns(
+            pl.Series(name, each, pl.List(pl.Int32))
+            for name, each in spans.items()
+            if rules.averaged or name != "content"
+        ),
         marks=pl.concat([of_prompts.drop("_prompt"), of_replies], how="diagonal").sort(
             "example_id", maintain_order=True
         ),
@@ -98,5 +124,5 @@ def with_continuations(
         around=prompts.around,
         source_column="prompt_id",
         prompt_lengths=lengths,
-        answers=pl.DataFrame(answers, ANSWER_COLUMNS, orient="row"),
+        answers=answer_table(answers, False),
     )

@@ -8,11 +8,11 @@ import numpy as np
 import polars as pl
 
 from ...schemas.examples import common_prefix
+from ...schemas.turns import Parts
 from ...system.shelf import Shelf
 
 CHECKED_APART = 64
 """How far the self-checks follow a prompt once it has parted from the longest."""
-ANSWER_COLUMNS = {"prediction": pl.String, "correct": pl.Boolean, "answer_logprob": pl.Float64}
 DOCUMENT, WINDOW = "document_id", "window"
 
 
@@ -20,7 +20,7 @@ DOCUMENT, WINDOW = "document_id", "window"
 class Corpus:
     labels: pl.DataFrame
     prompts: pl.DataFrame
-    """A line for each of `labels`, with its `answers`, `choices`, `continuations`, `content` and `expected`."""
+    """A line for each of `labels`, with the columns of `building.PROMPT_SCHEMA`."""
     texts: Shelf
     """Each example's prompt."""
     marks: pl.DataFrame
@@ -61,18 +61,14 @@ class Corpus:
 
     def highest_tokens(self) -> np.ndarray:
         """Of the prompts, and of any answers or choices."""
-        scored = self.prompts["continuations"].explode().explode().drop_nulls().top_k(1)
+        scored = self.prompts["scored"].explode().explode().explode().drop_nulls().top_k(1)
         return np.append(np.array(self.highest, self.dtype), scored)
 
     @cached_property
-    def long_continuations(self) -> np.ndarray:
-        """For each example, how many of its answers or choices take several tokens."""
-        return (
-            self.prompts["continuations"]
-            .list.eval(pl.element().list.len() > 1)
-            .list.sum()
-            .to_numpy()
-            .astype(int)
+    def has_replies(self) -> bool:
+        """Whether its tokens have a `reply_part`."""
+        return self.prompt_lengths is not None or any(
+            self.prompts[part].list.len().sum() for part in Parts._fields
         )
 
     def check_sequences(self) -> list[np.ndarray]:

@@ -9,9 +9,12 @@ import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from ...schemas.examples import Example, Span
-from ...schemas.vocabulary import encode_after, last_token, spell_out, spelled_spans, token_spans
+from ...schemas.spelling import Question
+from ...schemas.vocabulary import last_token, spell_out, spelled_spans, token_spans
 from ...store.runs import Run
 from ...system.errors import InputError, ModelError
+
+UNASKED = Question((), (), [[], []], False)
 
 
 @dataclass
@@ -21,11 +24,12 @@ class Encoded:
     marks: list[int]
     """The position of each of the example's marks."""
     content: Span
-    continuations: list[list[int]] = field(default_factory=list)
-    """The tokens of each choice, or else of each accepted answer. Empty if a token would span prompt and answer."""
+    parts: dict[str, Span] = field(default_factory=dict)
+    """The positions of the thoughts and the response of a reply."""
     truncated: bool = False
-    merged: bool = False
-    """Whether it has an answer that cannot be scored."""
+    question: Question = UNASKED
+    unscored: str | None = None
+    """Why an answer of its has no tokens to score."""
 
 
 class Encoder:
@@ -74,21 +78,21 @@ class Encoder:
         except TypeError:
             return [None] * len(examples)
 
-    def _read(self, example: Example, encoding: Encoding | None) -> tuple[Encoding, list[int], list[Span]]:
-        """With the prompt's own tokens, and the characters of each."""
+    def _read(self, example: Example, encoding: Encoding | None) -> tuple[list[int], list[Span]]:
+        """The prompt's own tokens, and the characters of each."""
         try:
             own = encoding or self.tokenizer.encode(example.prompt or "", add_special_tokens=False)
         except TypeError:
             raise InputError("the prompt is not valid Unicode") from None
         if example.token_ids is None:
-            return own, own.ids, token_spans(own.offsets)
-        return own, list(example.token_ids), spelled_spans(spell_out(self.tokenizer, example.token_ids))
+            return own.ids, token_spans(own.offsets)
+        return list(example.token_ids), spelled_spans(spell_out(self.tokenizer, example.token_ids))
 
     def windows(self, example: Example, encoding: Encoding | None, size: int) -> list[Encoded]:
         """A text's tokens, cut into examples of `size`. Each starts as a prompt would, and has its own marks."""
         if example.templated:
             raise InputError("a chat cannot be cut into windows")
-        _, ids, offsets = self._read(example, encoding)
+        ids, offsets = self._read(example, encoding)
         given, prompt, found = example.token_ids is not None, str(example.prompt), []
         places = [last_token(offsets, mark.span) for mark in example.marks]
         if None in places:
@@ -113,7 +117,7 @@ class Encoder:
 
     def encode(self, example: Example, encoding: Encoding | None = None) -> Encoded:
         prompt = example.prompt or ""
-        encoding, ids, offsets = self._read(example, encoding)
+        ids, offsets = self._read(example, encoding)
         added, dropped = self.opening(ids, example.templated or example.token_ids is not None)
         if len(ids) <= dropped:
             raise InputError("the prompt is empty")
@@ -134,29 +138,18 @@ class Encoder:
                 raise InputError(f"the mark {name!r} is {'on no token' if found is None else 'cut off'}")
             return found + len(added) - dropped
 
-        start, end = example.content or (0, len(prompt))
-        inside = (i + len(added) - dropped for i, span in enumerate(offsets) if span[1] > start)
-        content_end = (
-            kept if end == len(prompt) or kept < length else position("content_end", (start, end)) + 1
-        )
-        content = min(max(next(inside, kept), 0), content_end - 1), content_end
+        def positions(span: Span) -> Span:
+            inside = (i + len(added) - dropped for i, own in enumerate(offsets) if own[1] > span[0])
+            end = kept if span[1] == len(prompt) or kept < length else position("content_end", span) + 1
+            return min(max(next(inside, kept), 0), end - 1), end
+
+        content = positions(example.content or (0, len(prompt)))
         marks = [position(mark.name, mark.span) for mark in example.marks]
         tokens = np.array([*added, *ids[dropped:]][:kept], np.int32)
         if kept < length:  # the answer belonged to the whole prompt
             return Encoded(Example(prompt[:cut], marks=example.marks), tokens, marks, content, truncated=True)
-
-        if self.generates:
-            return Encoded(example, tokens, marks, content)
-        texts = example.choices or (
-            [] if example.answer is None else [example.answer, *example.other_answers]
-        )
-        options = [encode_after(self.tokenizer, prompt, encoding.ids, text) for text in texts]
-        usable = [each for each in options if each and kept + len(each) - 1 <= (self.context or np.inf)]
-        if example.choices and len(usable) < len(options):
-            raise InputError("a choice merges with the prompt's last token, or does not fit in the context")
-        return Encoded(
-            example, tokens, marks, content, usable, merged=example.answer is not None and not usable
-        )
+        parts = {name: positions(span) for name, span in example.parts.items() if span[0] < span[1]}
+        return Encoded(example, tokens, marks, content, parts)
 
 
 def run_encoder(run: Run, tokenizer: Any, context: int | None, to_come: int) -> Encoder:

@@ -24,6 +24,7 @@ from ...store.readout import Readout
 from ...system.atomic import SCRATCH, write_sealed
 from ...system.errors import InputError, ModelError, StoreError
 from ...system.terminal import caution, format_bytes, say
+from ..engine.answering import accuracy, answer_notes
 from ..engine.passes import Engine
 from ..model.adapters import Adapter
 from ..model.attention import showing_patterns
@@ -37,6 +38,7 @@ from ..model.self_checks import abilities_of, check_model
 from ..model.signatures import make_signature, require_wide_weights, same_signature
 from .generating import Generating
 from .job import Job
+from .joins import choose_joins, keep_joins
 from .manifest import make_manifest
 from .parts import Computation
 from .spool import Spool
@@ -200,8 +202,11 @@ def _write_run(
     checks = check()
     readout = copy_readout(adapter, job.arrays)
     format = existing.format if existing else format_of(run_id, identity) or FORMAT
+    if not (existing and existing.task.answers):
+        choose_joins(job, Engine(adapter, abilities_of(checks)))
     manifest = make_manifest(job, adapter, run_id, format, identity, readout.info, checks)
     writer = RunWriter.begin(job.out, manifest, identity, job.options.overwrite)
+    keep_joins(job, writer.manifest.task.answers)
     if path := job.model.source.path:
         places = [str(path)]
         with suppress(ValueError):  # on Windows, no path leads from one drive to another
@@ -251,8 +256,11 @@ def _finish(job: Job, writer: RunWriter, readout: Readout) -> None:
     receipts = (writer.receipt(part) or {"outputs": []} for part in range(writer.manifest.layout.n_parts))
     tables = RunTables(job, {index: rest for receipt in receipts for index, *rest in receipt["outputs"]})
     writer.manifest.columns |= job.handler.run_columns(tables.tokens)
+    rules, scored = writer.manifest.task.answers, job.options.predict and not job.sampling
+    notes = answer_notes(tables.answers, rules.turn) if rules and scored else []
+    writer.manifest.task.notes += [note for note in notes if note not in writer.manifest.task.notes]
     writer.finish(tables.files() | job.handler.files(), readout.to_bytes, carrying_labels)
     writer.tidy()
-    judged = tables.answers["correct"].drop_nulls()
-    score = f": {judged.sum():,} of {len(judged):,} correct" if len(judged) else ""
-    say(f"{job.name} is complete{score}.")
+    for note in notes:
+        say(note)
+    say(f"{job.name} is complete{accuracy(tables.answers, job.handler.against)}.")

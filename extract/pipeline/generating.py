@@ -13,6 +13,7 @@ import polars as pl
 
 from ...schemas.manifest import FORMAT, Generation, Manifest, Settings
 from ...schemas.sampling import Sampling
+from ...schemas.turns import Parts
 from ...store.disk.identity import Identity
 from ...store.disk.journal import Journal
 from ...store.disk.layout import create_store, locked, run_folder, run_manifests, run_names
@@ -49,6 +50,7 @@ class Generating:
             predict=False,
         )
         asked = [prompts.digest, listed_marks(options.mark), options.answer_pattern, job.replies.averaged]
+        asked += [job.replies.mean_over] * (job.replies.mean_over in Parts._fields)
         source = replace(identity, settings=settings).digest(FORMAT)
         self.record = Generation(sampling=sampling, source=source, request=digest_json([source, asked]))
         self.journal, self.cancel = Journal(job.root, f"generate-{source}"), Event()
@@ -71,6 +73,7 @@ class Generating:
                 job.model.limits,
                 job.replies,
                 job.handler.tokenizer,
+                job.handler.speller.rules.turn,
                 self.record.request,
             )
         )

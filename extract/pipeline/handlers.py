@@ -11,29 +11,28 @@ import numpy as np
 import polars as pl
 
 from ...schemas.examples import Example
+from ...schemas.joining import usual_join
 from ...schemas.kinds import NUMBERS, TEXT
+from ...schemas.spelling import AnswerRules, Question, Speller
+from ...schemas.turns import REPLY_PART, Parts
 from ...schemas.vocabulary import token_texts
 from ...store.disk.layout import TOKENIZER
-from ...system.errors import InputError, ModelError
+from ...system.errors import InputError
+from ...tasks.answers import answer_texts, look_like_lists
 from ...tasks.base import Labels
-from ...tasks.framing import Frame
+from ...tasks.framing import Frame, Framer
+from ..engine.answering import AnswerReader, NonFiniteOutput, answer_batch, answer_table
 from ..engine.batches import Batch
-from ..engine.decoding import AnswerReader, Decoder, Limits, best_choice
+from ..engine.decoding import Limits
 from ..engine.passes import OUTPUT, Engine, Read
-from ..model.devices import to_device
 from ..model.loading import Source
 from ..options import Options
 from .asked import Asked
-from .corpus import ANSWER_COLUMNS, Corpus
+from .corpus import Corpus
 from .encoder import Encoded, Encoder
 
 Outputs = dict[int, list[Any]]
 """What the parts recorded for each example, by its index in the corpus."""
-
-
-class NonFiniteOutput(ModelError):
-    def __init__(self, where: str) -> None:
-        super().__init__(f"The model gives non-finite outputs{where}. Try --dtype float32.")
 
 
 class Work(NamedTuple):
@@ -49,19 +48,23 @@ class Work(NamedTuple):
     where: str
 
 
-class Answer(NamedTuple):
-    prediction: str | None = None
-    correct: bool | None = None
-    answer_logprob: float | None = None
-
-
 class Handler(ABC):
     def __init__(self, source: Source, asked: Asked, options: Options, today: date) -> None:
         self.source, self.options, self.today = source, options, today
         self.task, self.frame, self.replies, self.sampling = asked
+        self.against: str | None = None
+        """The label with the wrong answer, if one is scored."""
 
     def example(self, labels: Labels) -> Example:
         return self.task.example(labels, None)
+
+    def named(self, example: Example, texts: Sequence[str]) -> list[str]:
+        """Some of an example's answers as a run's digest has them. That cannot wait for the model to join them."""
+        return list(texts)
+
+    def notes(self) -> list[str]:
+        """On the examples so far."""
+        return []
 
     def tokenise(self, examples: Sequence[Example]) -> Sequence[Any]:
         """What `encode` can be given for each, so that it has less to do."""
@@ -80,7 +83,7 @@ class Handler(ABC):
 
     @abstractmethod
     def answers(self, corpus: Corpus, outputs: Outputs) -> pl.DataFrame:
-        """`ANSWER_COLUMNS` for each example."""
+        """`prediction` and the columns that follow it, for each example."""
 
     @abstractmethod
     def describe_tokens(
@@ -112,18 +115,43 @@ class TextHandler(Handler):
             raise InputError(
                 f"--window can be at most the model's context of {source.shape.context:,} tokens."
             )
+        answer = self.task.answer_label(self.task.options)
+        self.lists = answer not in self.task.table.columns or not look_like_lists(self.task.table[answer])
+        against = (
+            self.task.against_label(self.task.options) if options.predict and not self.sampling else None
+        )
+        turn = Framer(self.frame, source.tokenizer, today).turn
+        self.start(AnswerRules(join=options.join, turn=turn, against=against))
+
+    def start(self, rules: AnswerRules) -> None:
+        """Call it before a corpus is built."""
+        self.framer, self.speller = (
+            Framer(self.frame, self.source.tokenizer, self.today),
+            Speller(self.tokenizer, rules),
+        )
+        self.against = rules.against
 
     def example(self, labels: Labels) -> Example:
         example = self.task.example(labels, self.source.tokenizer)
+        if self.against and example.answers:
+            wrong = answer_texts(labels[self.against], self.lists, example.choices)
+            same = {each.strip() for each in wrong} == {each.strip() for each in example.answers}
+            example = replace(example, wrong=[] if same else wrong)
         in_chat = not self.sampling and bool(self.replies.rules or self.replies.averaged)
-        example = self.frame.apply(example, self.source.tokenizer, self.today, with_reply=in_chat)
-        if span := example.reply:
-            if span[0] == span[1]:
-                raise InputError("the assistant's turn is empty")
-            marks = self.replies.marks(labels["example_id"], str(example.prompt)[slice(*span)], span[0])
-            content = span if self.replies.averaged else example.content
+        example = self.framer.apply(example, with_reply=in_chat)
+        if example.reply:
+            spans = {"prompt": example.content, "reply": example.reply, **example.parts}
+            marks = self.replies.marks(labels["example_id"], str(example.prompt), spans)
+            content = spans.get(self.replies.mean_over, example.reply)
             example = replace(example, marks=[*example.marks, *marks], content=content)
         return example
+
+    def named(self, example: Example, texts: Sequence[str]) -> list[str]:
+        encode = None if example.templated else self.speller.encode
+        return [usual_join(str(example.prompt), text, encode) + text for text in texts]
+
+    def notes(self) -> list[str]:
+        return self.framer.notes()
 
     def tokenise(self, examples: Sequence[Example]) -> Sequence[Any]:
         return self.encoder.tokenise(examples)
@@ -131,49 +159,38 @@ class TextHandler(Handler):
     def encode(self, example: Example, tokenised: Any) -> list[Encoded]:
         if self.options.window:
             return self.encoder.windows(example, tokenised, self.options.window)
-        return [self.encoder.encode(example, tokenised)]
+        item = self.encoder.encode(example, tokenised)
+        example, prompt = item.example, str(item.example.prompt)
+        texts = [(), (), ()] if self.sampling else [example.answers, example.wrong, example.choices]
+        room = (self.encoder.context or np.inf) - len(item.tokens) + 1
+        item.question = self.speller.question(prompt, texts[0], texts[1], texts[2], room)
+        right, wrong, *choices = item.question.scored
+        if not all(choices):
+            raise InputError(f"a choice cannot be scored, since {self.speller.why_empty(prompt)}")
+        if (texts[0] and not right) or (texts[1] and not wrong):
+            item.unscored = self.speller.why_empty(prompt)
+        return [item]
 
     def show(self, inputs: np.ndarray) -> list[str]:
         return list(map(repr, token_texts(self.tokenizer, inputs.tolist())))
 
     def predict(self, engine: Engine, limits: Limits, work: Work) -> list[Sequence[Any]]:
-        lines = work.lines
-        free = [i for i in work.predicted if not lines[i]["choices"]]
-        continuations: list[Any] = [[] for _ in lines]
-        for i in work.predicted:
-            continuations[i] = lines[i]["continuations"]
-        decoder = Decoder(engine, work.sequences, continuations, packed=work.packed, generates=bool(free))
-        logits, logprobs, _ = decoder.score(work.reads(decoder.batch))
-        if not logits.amax(-1).isfinite().all():
-            raise NonFiniteOutput(work.where)
-
-        reader = AnswerReader(self.tokenizer, self.task.judge, self.task.max_new_tokens)
-        verdicts = decoder.generate(
-            free,
-            logits[to_device(free, logits.device)],
-            limits,
-            lambda i, *text: reader.read(lines[i]["answers"], *text),
+        questions: list[Question | None] = [None] * len(work.lines)
+        for place in work.predicted:
+            questions[place] = Question(*(work.lines[place][name] for name in Question._fields))
+        reader = AnswerReader(self.tokenizer, self.task, self.speller.rules.turn)
+        return list(
+            answer_batch(
+                engine, limits, reader, work.sequences, questions, work.packed, work.reads, work.where
+            )
         )
-        answers: list[Sequence[Any]] = []
-        for i in work.predicted:
-            choices, right = lines[i]["choices"], lines[i]["answers"]
-            if not choices:
-                answers.append(
-                    Answer(verdicts[i].prediction, verdicts[i].correct, max(logprobs[i], default=None))
-                )
-                continue
-            best = choices[best_choice(continuations[i], logprobs[i])]
-            logprob = max((logprobs[i][choices.index(each)] for each in right), default=None)
-            answers.append(Answer(best.strip(), best in right if right else None, logprob))
-        return answers
 
     def answers(self, corpus: Corpus, outputs: Outputs) -> pl.DataFrame:
         if corpus.answers is not None and self.options.predict:
             return corpus.answers
         if not outputs:
-            return pl.DataFrame(schema=ANSWER_COLUMNS).clear(len(corpus))
-        lines = [tuple(Answer(*outputs.get(index, ()))) for index in range(len(corpus))]
-        return pl.DataFrame(lines, ANSWER_COLUMNS, orient="row")
+            return answer_table([], False).clear(len(corpus))
+        return answer_table([outputs.get(index, ()) for index in range(len(corpus))], bool(self.against))
 
     def describe_tokens(
         self, table: pl.DataFrame, corpus: Corpus, outputs: Outputs, examples: slice
@@ -182,15 +199,28 @@ class TextHandler(Handler):
         distinct, places = np.unique(tokens, return_inverse=True)
         texts = pl.Series(token_texts(self.tokenizer, distinct.tolist()))
         table = table.with_columns(token_id=tokens.astype(np.int64), token=texts[places])
-        if corpus.prompt_lengths is None:
+        lengths = np.diff(corpus.starts)[examples]
+        if corpus.prompt_lengths is not None:
+            firsts = np.repeat(corpus.prompt_lengths[examples], lengths)
+            table = table.with_columns(generated=table["position"] >= pl.Series(firsts))
+        if not corpus.has_replies:
             return table
-        firsts = np.repeat(corpus.prompt_lengths[examples], np.diff(corpus.starts)[examples])
-        return table.with_columns(generated=table["position"] >= pl.Series(firsts))
+        part = pl.lit(None, pl.String)
+        for name in Parts._fields:
+            spans = corpus.prompts[name][examples].list
+            first, end = (
+                spans.get(side, null_on_oob=True)[np.repeat(range(len(lengths)), lengths)] for side in (0, 1)
+            )
+            part = (
+                pl.when(pl.col("position").is_between(first, end, "left")).then(pl.lit(name)).otherwise(part)
+            )
+        return table.with_columns(part.alias(REPLY_PART))
 
     def task_facts(self, corpus: Corpus) -> dict[str, Any]:
         bos = bool(corpus.sequence(0)[0] in (self.encoder.own_start[:1] or [self.encoder.bos_id]))
         return {
             "bos": bos,
+            "answers": self.speller.rules,
             "date": self.today.isoformat() if self.frame.uses_date(self.source.tokenizer) else None,
         }
 
@@ -224,7 +254,7 @@ class NumberHandler(Handler):
         return [[each.tolist()] for each in outputs[:, 0].float().cpu().split(list(map(len, slots)))]
 
     def answers(self, corpus: Corpus, outputs: Outputs) -> pl.DataFrame:
-        return pl.DataFrame(schema=ANSWER_COLUMNS).clear(len(corpus))
+        return answer_table([], False).clear(len(corpus))
 
     def describe_tokens(
         self, table: pl.DataFrame, corpus: Corpus, outputs: Outputs, examples: slice

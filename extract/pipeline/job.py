@@ -4,9 +4,12 @@ import re
 from datetime import date
 from pathlib import Path
 
+import polars as pl
+
 from ...schemas.manifest import Generation
 from ...schemas.sampling import Sampling
 from ...schemas.sites import READABLE, SITES, STREAM, choose_layers, parse_marks, parse_sites, stored_sites
+from ...schemas.turns import Parts
 from ...store.disk.folder import Folder
 from ...store.disk.layout import run_manifests
 from ...store.disk.writers import require_run_name
@@ -74,8 +77,8 @@ class Job:
             )
 
         self.handler = HANDLERS[source.kind](source, asked, options, self._date())
-        table = sample_table(task.table, options.sample, options.seed)
-        corpus = build_corpus(table, self.handler)
+        self.table = sample_table(task.table, options.sample, options.seed)
+        corpus = build_corpus(self.table, self.handler)
         self.arrays = stored_sites(self.layers, self.sites)
         self.widths = Widths.of(self.arrays, shape.width, self.inner)
         to_come = [*GENERATED_MARKS, *self.replies.names] if self.sampling else []
@@ -107,7 +110,20 @@ class Job:
                 )
             if absent := len(corpus) - marked.get(name, 0):
                 corpus.notes.append(f"The mark {name!r} is not in {absent:,} of the {len(corpus):,} replies.")
+        if "mean" in self.at and (absent := self.unaveraged(corpus).sum()):
+            if absent == len(corpus):
+                raise InputError(
+                    f"No reply has {self.replies.mean_over}, so --mean-over has nothing to average."
+                )
+            corpus.notes.append(
+                f"{absent:,} of the {len(corpus):,} replies have no {self.replies.mean_over}, and so no mean."
+            )
         self._plan(corpus, self.at)
+
+    def unaveraged(self, corpus: Corpus) -> pl.Series:
+        """Which examples lack the part of a reply that the mean is over."""
+        part = self.replies.mean_over
+        return corpus.prompts[part if part in Parts._fields else "content"].list.len() == 0
 
     def _plan(self, corpus: Corpus, at: list[str]) -> None:
         model, options = self.model, self.options

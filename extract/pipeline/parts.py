@@ -16,13 +16,14 @@ from ...store.disk.vouchers import Vouchers
 from ...store.disk.writers import RunWriter
 from ...system.errors import OutOfMemory
 from ...system.terminal import progress, say
+from ..engine.answering import NonFiniteOutput
 from ..engine.batcher import Batcher, Sizes
 from ..engine.batches import Batch
 from ..engine.passes import Engine, Read
 from ..model.cpu import Cancelled, count_workers, share_out
 from ..model.devices import launch_rank, to_device
 from .exact_reads import coarse_sites, flagged_reads
-from .handlers import NonFiniteOutput, Work
+from .handlers import Work
 from .job import Job
 from .spool import Spool
 from .writer_pool import Delivery, PoolSize, WriterPool
@@ -114,7 +115,7 @@ class Computation:
         shared = np.where(np.diff(ranks, prepend=-2) == 1, plan.shared[ranks], 0)
         copies = np.ones(len(ranks), int)
         if self.predicts:
-            copies += self.corpus.long_continuations[plan.order[ranks]]
+            copies += self.corpus.prompts["stems"][plan.order[ranks]].to_numpy()
         reached = 0
 
         def compute(span: slice, packed: bool) -> list[Any]:

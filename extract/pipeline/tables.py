@@ -55,7 +55,10 @@ class RunTables:
         )
         table = labels.select("example_id", pl.Series("prompt", list(texts), pl.String))
         table = table.hstack(self.answers[examples]).hstack(labels.drop("example_id").get_columns())
-        return table.with_columns(mean_row=self.ranks[examples]) if self.job.plan.means else table
+        if not self.job.plan.means:
+            return table
+        averaged = ~self.job.unaveraged(self.corpus)[examples]
+        return table.with_columns(mean_row=pl.when(averaged).then(pl.Series(self.ranks[examples])))
 
     def _write(self, path: Path, groups: Iterator[pl.DataFrame]) -> None:
         tables = (group.select(pl.lit(self.job.name).alias("run"), pl.all()).to_arrow() for group in groups)

@@ -17,11 +17,12 @@ from ...schemas.kinds import TEXT
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Names, Numbers, Site, choose_layers, format_numbers, parse_names
 from ...schemas.units import Units, format_units, parse_units, require_within
+from ...store.answers import answer_label
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
 from ..cases import Case, draw, inner_of, load_cases, matching_ids, partners, require_in_prompt
-from ..experiment import Loading, answer_label, experiment
+from ..experiment import Loading, experiment
 from ..patching.measures import MEASURES
 from .replacements import mean_values, read_spots, spots_of
 from .result import VERBS, AblationResult
@@ -80,6 +81,7 @@ def ablate(
     sets = [chosen, *_random_sets(sum(map(len, chosen.values())), pool, inner.count(kind), controls, seed)]
 
     labels = [answer or answer_label(run) or "prediction", *filter(None, [against])]
+    run.look_for(*labels)
     (run,) = with_near_duplicates([run], {"where": where})
     cases = _choose_cases(run, labels, params, notes)
     references = [] if mode == "zero" else _references(run, cases, params)
@@ -97,9 +99,10 @@ def ablate(
             if against
             else f"the log-probability of {labels[0]}"
         )
-        return Findings(
-            _tables(cases, sets, before, changes, jack), {"kind": kind, "measure": measure}, notes
-        )
+        summary: dict[str, Any] = {"kind": kind, "measure": measure}
+        if against:
+            summary["preferred"] = [int((each > 0).sum()) for each in (before, before + changes[:, 0])]
+        return Findings(_tables(cases, sets, before, changes, jack), summary, notes)
 
     ids = [[case.id for case in each] for each in (cases, references)]
     return experiment(
@@ -135,10 +138,14 @@ def _choose_cases(run: Run, labels: list[str], params: dict[str, Any], notes: li
         require_choice("label", label, run.examples.columns)
     chosen = matching_ids(run, params["where"])
     answers = dict(
-        zip(run.examples["example_id"], zip(*map(run.examples.get_column, labels), strict=True), strict=True)
+        zip(
+            run.examples["example_id"],
+            zip(*(run.examples[run.answers.whole(each)] for each in labels), strict=True),
+            strict=True,
+        )
     )
     usable = [
-        each for each in _marked(run, chosen, params["at"]) if MEASURES[TEXT].tells_apart(answers[each])
+        each for each in _marked(run, chosen, params["at"]) if MEASURES[TEXT].tells_apart(run, answers[each])
     ]
     needs = f"different values of {' and '.join(labels)}" if len(labels) > 1 else f"a value of {labels[0]}"
     if params["at"] != "all":
@@ -219,6 +226,8 @@ def _measure(
         range(len(sets)), key=lambda place: min(sets[place])
     )  # a batch skips the layers below its edits
     before, changes = np.zeros(len(cases)), np.zeros((len(cases), len(sets)))
+    whole = list(map(editor.run.answers.whole, labels))
+    asking = measure.asking(editor, [(case, [case.labels[label] for label in whole]) for case in cases])
     for line, case in enumerate(track(cases, "Ablating")):
         spots = spots_of(case, marks)
         if params["mode"] == "resample":
@@ -227,7 +236,7 @@ def _measure(
             values = {site: np.stack([means[site, spot] for spot, _ in spots]) for site in sites}
         else:
             values = dict.fromkeys(sites, np.zeros(width, np.float32))
-        asking, variants = measure.asking(case, [case.labels[label] for label in labels]), []
+        variants = []
         for place in order:
             edits = [
                 Edit(
@@ -240,7 +249,7 @@ def _measure(
                 )
                 for layer, numbers in sets[place].items()
             ]
-            variants.append(Variant(case.tokens, edits, **asking))
+            variants.append(Variant(case.tokens, edits, **asking[line]))
         found = editor.outcomes(variants, None)
         before[line] = measure.of(found[0].base)
         changes[line, order] = [measure.of(each) - measure.of(each.base) for each in found]

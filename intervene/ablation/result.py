@@ -36,17 +36,19 @@ class AblationResult(Result):
             f"{self.action} takes {summary['measure']} from "
             f"{row['before']:z.2f} to {row['after']:z.2f}: a change of {with_interval(row, 'effect')}."
         )
+        if preferred := summary.get("preferred"):
+            text += f" The right answer leads in {preferred[0]} of {row['n']} examples, and then in {preferred[1]}."
         if row["p_value"] is None:
             return f"{text} No random set was tried."
         others = f"{self.params['controls']} random sets of {row['size']:,}"
         if row["p_value"] <= LEVEL:
-            return f"{text} That stands out among {others} ({p_text(row['p_value'])})."
+            return f"{text} The change stands out among {others} ({p_text(row['p_value'])})."
         if 1 / (1 + self.params["controls"]) > LEVEL:
             return f"{text} {others.capitalize()} are too few to test that: it takes --controls 19."
         copies = self["ablate_null"].filter(units=row["units"]).height
         if (1 + copies) / (1 + self.params["controls"]) > LEVEL:
             return f"{text} There are too few other sets to test that: {copies} of the {others} are this one."
-        return f"{text} That is not distinguishable from what {others} do ({p_text(row['p_value'])})."
+        return f"{text} The change is not distinguishable from what {others} do ({p_text(row['p_value'])})."
 
     def conclusion(self) -> Conclusion:
         row = self.table.row(0, named=True)

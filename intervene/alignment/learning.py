@@ -49,7 +49,7 @@ class Learner:
 
         self.run, self.index, self.pairs, self.seed = editor.run, index, pairs, seed
         edited = pairs.samples(index)[0].group_by("_pair", maintain_order=True).agg("position")["position"]
-        found = SCORING[self.run.kind].lessons(load_cases(self.run, pairs.own.tolist()), pairs)
+        found = SCORING[self.run.kind].lessons(editor, load_cases(self.run, pairs.own.tolist()), pairs)
         lessons = [
             Lesson(inputs, own, *rest) for (inputs, *rest), own in zip(found, edited.to_list(), strict=True)
         ]

@@ -59,7 +59,7 @@ class Pairing:
         self.ids = self.lines["example_id"].to_numpy()
         self.named = partners(run, donor) if donor else None
         self.rule = (
-            Rule(lambda line, value: line[counterfactual], general=False)
+            Rule(lambda line, value: line[run.answers.whole(counterfactual)], general=False)
             if counterfactual
             else find_rule(run, self.lines, target, given)
         )
@@ -70,6 +70,7 @@ class Pairing:
         )
         self.group, self.value = codes(lines[group]), codes(lines[target])
         self.held_out = run.scoped_sql().matches(lines, held_out_half(group, seed)).to_numpy()
+        run.look_for("prediction", "correct")
         self.wrong = lines["correct"].not_().fill_null(False).to_numpy()
         self.rival, self.takes = rival, ~np.isin(self.ids, only_donors)
         self.gives = _unusual(lines, target, rival) if rival else np.ones(lines.height, bool)

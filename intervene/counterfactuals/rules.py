@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from ...schemas.examples import as_text
-from ...schemas.tables import RESERVED
+from ...schemas.tables import PREFERENCE, RESERVED
+from ...store.answers import answer_label
 from ...store.labels.added import ALL_LABELS
 from ...store.runs import Run
 from ...system.errors import InputError
 from ...tasks.registry import task_class
-from ..experiment import answer_label
 
 MAX_LABELS = 12
 TEMPLATE = "_template"
@@ -58,7 +58,7 @@ def find_rule(run: Run, lines: pl.DataFrame, target: str, given: Sequence[str]) 
         keyed = lines.drop_nulls(key)
         has_twin = keyed.select(pl.col(answer).n_unique().over(key) > 1).to_series()
         if 4 * has_twin.sum() >= lines.height and _decide(keyed, [*key, target], answer):
-            return _twins(keyed, key, target, answer)
+            return _twins(keyed, key, target, run.answers.whole(answer))
     raise NoCounterfactual(
         f"No counterfactual is known for {target}: no examples were found that differ in it alone. {CURE}"
     )
@@ -84,7 +84,8 @@ def _keys(
     labels = [
         name
         for name, dtype in run.examples.schema.items()
-        if name not in (*RESERVED, *run.derived, target, answer) and not dtype.is_nested()
+        if name not in (*RESERVED, *PREFERENCE, *run.derived, target, answer, run.answers.right)
+        and not dtype.is_nested()
     ]
     labels = sorted(labels, key=lambda name: lines[name].n_unique())[:MAX_LABELS]
     keys = [list(key) for size in (1, 2) for key in combinations(labels, size)]

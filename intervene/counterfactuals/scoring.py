@@ -1,7 +1,9 @@
 """How near an edit brings a model to the counterfactual, for a language model and for a toy."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import combinations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,12 +12,13 @@ import polars as pl
 
 from ...analyze.common.intervals import Jackknife, number, ratio
 from ...schemas.edits import Edit
-from ...schemas.examples import as_text
 from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
+from ...store.answers import answer_label
 from ...store.runs import Run
+from ...tasks.readers.fields import unpacked
+from ..answers import answers, says, spell
 from ..cases import Case, load_cases
-from ..experiment import answer_label, answers, says
 from .pairs import Pairs
 from .rules import Line
 
@@ -83,7 +86,7 @@ class Scoring(ABC):
     def answer_label(self, run: Run) -> str | None: ...
 
     def answer(self, run: Run, line: Line) -> Any:
-        return line[self.answer_label(run) or "prediction"]
+        return line[run.answers.whole(self.answer_label(run) or "prediction")]
 
     @abstractmethod
     def expected(self, run: Run, goal: Any, value: Any, mine: Line, theirs: Line) -> Expected: ...
@@ -105,7 +108,9 @@ class Scoring(ABC):
         """The score of an edit that only confuses the model."""
 
     @abstractmethod
-    def lessons(self, cases: list[Case], pairs: Pairs) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def lessons(
+        self, editor: "Editor", cases: list[Case], pairs: Pairs
+    ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """To train on each pair: the input, the positions at which to read, and what should be there."""
 
     @abstractmethod
@@ -145,20 +150,29 @@ class TextScoring(Scoring):
 
     def expected(self, run: Run, goal: Any, value: Any, mine: Line, theirs: Line) -> Expected:
         def said(line: Line) -> Any:
-            return line["prediction"] if line["correct"] is False else self.answer(run, line)
+            right = self.answer(run, line)
+            among = line["correct"] and len(run.answers.texts(right)) > 1
+            return line["prediction"] if among or line["correct"] is False else right
 
-        found = goal, said(theirs), value, said(mine), self.answer(run, mine)
-        return Expected(*(None if each is None else as_text(each) for each in found))
+        def as_one_text(value: Any) -> str | None:
+            texts = [each.strip(" ") for each in run.answers.texts(value)]
+            return (
+                json.dumps(texts, ensure_ascii=False)
+                if len(texts) > 1
+                else next(iter(texts), None if value is None else "")
+            )
+
+        return Expected(*map(as_one_text, (goal, said(theirs), value, said(mine), self.answer(run, mine))))
 
     def grade(self, seen: Expected) -> int:
-        seen = _folded(seen)
-        if seen.goal in (None, seen.unchanged, seen.right):
+        if seen.goal is None or _overlap(seen.goal, seen.unchanged) or _overlap(seen.goal, seen.right):
             return 0
-        return 1 + (len(set(seen[:4])) == 4)
+        return 2 - any(_overlap(*pair) for pair in combinations(seen[:4], 2))
 
     def tells(self, seen: Expected) -> bool:
-        seen = _folded(seen)
-        return None not in seen[:2] and seen.donors not in (seen.goal, seen.unchanged)
+        return None not in seen[:2] and not (
+            _overlap(seen.donors, seen.goal) or _overlap(seen.donors, seen.unchanged)
+        )
 
     def inability(self, asked: pl.DataFrame) -> str | None:
         judged = asked.drop_nulls("correct")
@@ -177,11 +191,12 @@ class TextScoring(Scoring):
     def chance(self, pairs: Pairs) -> float:
         return 1 / max(pairs.expected[GOAL].n_unique(), 2)
 
-    def lessons(self, cases: list[Case], pairs: Pairs) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        goals = [
-            np.array(case.spell(goal), np.int32)
-            for case, goal in zip(cases, pairs.expected[GOAL], strict=True)
-        ]
+    def lessons(
+        self, editor: "Editor", cases: list[Case], pairs: Pairs
+    ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Of several right answers, the first is taught."""
+        spelled = spell(editor, list(zip(cases, pairs.expected[GOAL], strict=True)))
+        goals = [np.array(each[0], np.int32) for each in spelled]
         return [
             (np.append(case.tokens, goal[:-1]), len(case.tokens) - 1 + np.arange(len(goal)), goal)
             for case, goal in zip(cases, goals, strict=True)
@@ -216,15 +231,25 @@ class TextScoring(Scoring):
         from ...extract.engine.variants import Variant
 
         edits = edits_of(editor.run, pairs, trials)
-        goals = [case.spell(pairs.expected[GOAL][pair]) for pair, _, case, _ in edits[:: len(trials)]]
+        goals = spell(
+            editor, [(case, pairs.expected[GOAL][pair]) for pair, _, case, _ in edits[:: len(trials)]]
+        )
         variants = [Variant(case.tokens, [edit], [goals[pair]]) for pair, _, case, edit in edits]
         found = editor.outcomes(variants, "Choosing a site")
         merits = [1.0 if each.greedy[0] else np.exp(each.logprobs[0]) for each in found]
         return np.reshape(merits, (len(pairs), -1)).mean(0).tolist()
 
 
-def _folded(seen: Expected) -> Expected:
-    return Expected(*(each and each.strip().casefold() for each in seen))
+@lru_cache(2**12)
+def _members(value: str | None) -> frozenset[str | None]:
+    found = unpacked(value)
+    several = isinstance(found, list) and len(found) > 1 and all(isinstance(each, str) for each in found)
+    return frozenset(each and each.strip().casefold() for each in (found if several else [value]))
+
+
+def _overlap(one: str | None, other: str | None) -> bool:
+    """Whether one output could be taken for both."""
+    return not _members(one).isdisjoint(_members(other))
 
 
 class NumberScoring(Scoring):
@@ -262,7 +287,9 @@ class NumberScoring(Scoring):
         """That of predicting zero, when the old and new answers are unrelated."""
         return 1 - 0.5**0.5
 
-    def lessons(self, cases: list[Case], pairs: Pairs) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def lessons(
+        self, editor: "Editor", cases: list[Case], pairs: Pairs
+    ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         parts = pairs.expected.partition_by("pair")
         return [
             (case.tokens, part["position"].to_numpy(), part[GOAL].to_numpy())

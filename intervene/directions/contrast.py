@@ -22,19 +22,20 @@ from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import SITES, Site, choose_layers, format_numbers, parse_names, require_site
 from ...store.runs import Run
-from ...system.errors import InputError, require_choice
+from ...system.errors import InputError, listed, require_choice
 from ...tasks.prompts import Prompts
 from ...tasks.readers.sheets import NoTextColumn
 from ..experiment import Loading, obtain_with_model
 from ..steering.changes import class_toward
 from ..texts.new_prompts import NewPrompts
 from .agreement import agreement
+from .questions import Replies
 from .result import DirectionResult, export_format
 
 if TYPE_CHECKING:
     from ..experiment import OpenEditor
 
-OF_A_FILE = ("positive", "negative", "chat", "chat_kwargs", "system", "encoding")
+OF_A_FILE = ("positive", "negative", "chat", "chat_kwargs", "system", "encoding", "question")
 OF_A_LABEL = ("target", "value", "group", "where")
 
 
@@ -64,6 +65,14 @@ def direction(
     trust_remote_code: o.Trust = False,
     recompute: o.Recompute = False,
     encoding: o.Encoding = None,
+    question: Annotated[
+        str | None,
+        Flag(
+            "Its column that the two texts are replies to. Default: question, if they lack it.",
+            "COLUMN",
+            optional=True,
+        ),
+    ] = None,
 ) -> DirectionResult:
     """Measure a direction to steer with. Pairs in `prompts` go through the run's model; a `target` needs none.
 
@@ -77,8 +86,8 @@ def direction(
         raise InputError("Give a file of pairs with --prompts, or a label of the run with --target.")
     if prompts is not None and any(each is not None for each in (value, group, where)):
         raise InputError("--value, --group and --where go with --target.")
-    if prompts is None and any(each is not None for each in (chat, chat_kwargs, system, encoding)):
-        raise InputError("--chat, --chat-kwargs, --system and --encoding go with --prompts.")
+    if prompts is None and any(each is not None for each in (chat, chat_kwargs, system, encoding, question)):
+        raise InputError("--chat, --chat-kwargs, --system, --encoding and --question go with --prompts.")
     every = range(require_run(run).manifest.model.n_layers)
     chosen = run.choose_layers(layers) if prompts is None else choose_layers(layers, every)
     sites = [Site(site, layer) for layer in chosen]
@@ -150,6 +159,14 @@ def _of_pairs(
             f"The pairs need the columns {' and '.join(columns)}, and the first row has: {error.first}. Name others "
             "with --positive and --negative."
         ) from None
+    records, notes = tasks[0].records, []
+    if (question := params.get("question")) is None and (question := _unused_question(tasks)):
+        params["question"] = question
+        notes.append(f"Each side is taken as the reply to {question}. For whole texts, give --question ''.")
+    if question:
+        chat = run.manifest.task.options.get("chat") if params["chat"] is None else params["chat"]
+        source = {"prompts": prompts, "text_column": question, "encoding": params.get("encoding")}
+        tasks = [Replies(chat, name, **source) for name in columns]
     sides = [NewPrompts(run, task, *framing) for task in tasks]
     valid = ["last", "mean"] + ["content_end"] * sides[0].frame.chat
     require_choice("--at for new text", params["at"] if more else at, valid)
@@ -166,17 +183,37 @@ def _of_pairs(
         same = np.split(distinct_rows([text.tokens for text in texts])[1], 2)
         if (same[0] == same[1]).all():
             raise InputError("In every pair the two texts are the same, so they give no direction.")
+        if sorted(same[0]) == sorted(same[1]):
+            raise InputError(
+                "The two sides hold the same texts in another order, so their differences cancel. If they are "
+                "replies, name the column that they reply to with --question."
+            )
         return _findings(run, sites, differences, norms, columns[0], _sharing(*same), params["seed"], notes)
 
-    notes = list(sides[0].notes)
-    if others := [
-        name for name in tasks[0].records.frame.columns if name not in map(tasks[0].column, columns)
-    ]:
+    notes += sides[0].notes
+    if not question and (
+        others := [name for name in records.frame.columns if name not in map(records.column, columns)]
+    ):
         notes.append(
-            f"Each side is taken as a whole text, and these columns are not used: {', '.join(others)}."
+            f"Each side is taken as a whole text, and these columns are not used: {listed(others)}. If the sides "
+            "are replies to one of them, name it with --question."
         )
     chosen = [side.digest for side in sides]
     return obtain_with_model(DirectionResult, run, params, chosen, compute, loading, recompute, ())
+
+
+def _unused_question(sides: list[Prompts]) -> str | None:
+    """A column of that name, unless the sides are whole texts that hold it already."""
+    records, texts = sides[0].records, [str(side.wording.text) for side in sides]
+    for name in records.find("question"):
+        asked, *replies = (str(records.cell(0, each)).strip() for each in (name, *texts))
+        if (
+            name not in texts
+            and not any(side.wording.of_messages for side in sides)
+            and asked not in replies[0]
+        ):
+            return name
+    return None
 
 
 def _sharing(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:

@@ -7,22 +7,27 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from ...schemas.examples import as_text
 from ...schemas.kinds import NUMBERS, TEXT
+from ...store.runs import Run
+from ..answers import spell
 from ..cases import Case
 
 if TYPE_CHECKING:
+    from ...extract.engine.editor import Editor
     from ...extract.engine.variants import Outcome
+
+Asked = Sequence[tuple[Case, Sequence[Any]]]
+"""Cases, each with its right answer and any wrong one."""
 
 
 class Measure(ABC):
     @abstractmethod
-    def tells_apart(self, answers: Sequence[Any]) -> bool:
+    def tells_apart(self, run: Run, answers: Sequence[Any]) -> bool:
         """Whether a pair with these answers can be measured."""
 
     @abstractmethod
-    def asking(self, case: Case, answers: Sequence[Any]) -> dict[str, Any]:
-        """What a variant of `case` has to read."""
+    def asking(self, editor: "Editor", asked: Asked) -> list[dict[str, Any]]:
+        """What a variant of each case has to read."""
 
     @abstractmethod
     def signs(self, answers: Sequence[Any]) -> list[float]:
@@ -38,11 +43,14 @@ class Measure(ABC):
 
 
 class LogitDifference(Measure):
-    def tells_apart(self, answers: Sequence[Any]) -> bool:
-        return None not in answers and len(set(map(as_text, answers))) == len(answers)
+    def tells_apart(self, run: Run, answers: Sequence[Any]) -> bool:
+        return all(map(run.answers.texts, answers)) and not any(
+            run.answers.same(answers[0], each) for each in answers[1:]
+        )
 
-    def asking(self, case: Case, answers: Sequence[Any]) -> dict[str, Any]:
-        return {"continuations": [case.spell(each) for each in answers]}
+    def asking(self, editor: "Editor", asked: Asked) -> list[dict[str, Any]]:
+        spelled = iter(spell(editor, [(case, each) for case, answers in asked for each in answers]))
+        return [{"answers": [next(spelled) for _ in answers]} for _, answers in asked]
 
     def signs(self, answers: Sequence[Any]) -> list[float]:
         return [1.0, -1.0][: len(answers)]
@@ -52,11 +60,12 @@ class LogitDifference(Measure):
 
 
 class LastPrediction(Measure):
-    def tells_apart(self, answers: Sequence[Any]) -> bool:
+    def tells_apart(self, run: Run, answers: Sequence[Any]) -> bool:
         return True
 
-    def asking(self, case: Case, answers: Sequence[Any]) -> dict[str, Any]:
-        return {"read": [case.run.tokens.filter(example_id=case.id).drop_nulls("expected")["position"][-1]]}
+    def asking(self, editor: "Editor", asked: Asked) -> list[dict[str, Any]]:
+        predicting = editor.run.tokens.drop_nulls("expected")
+        return [{"read": [predicting.filter(example_id=case.id)["position"][-1]]} for case, _ in asked]
 
     def signs(self, answers: Sequence[Any]) -> list[float]:
         return [1.0]

@@ -10,10 +10,10 @@ import polars as pl
 from ...analyze.common.samples import find_examples
 from ...schemas.examples import common_prefix
 from ...schemas.sites import parse_names
+from ...store.answers import answer_label
 from ...store.runs import Run
-from ...system.errors import InputError, require_choice
+from ...system.errors import InputError, listed, require_choice
 from ..cases import Case, draw, load_cases, matching_ids, partners, require_in_prompt
-from ..experiment import answer_label
 from .measures import MEASURES
 
 Places = dict[str, tuple[list[int], list[int]]]
@@ -82,6 +82,7 @@ def make_pairs(
     label, against = params["answer"] or answer_label(run) or "prediction", params["against"]
     if against:
         run.tokenizer  # noqa: B018 - a toy run has none, and says so
+    run.look_for(label)
     for name in filter(None, (label, against)):
         require_choice("label", name, run.examples.columns)
     marks, noise = parse_names(params["at"]), parse_names(params["noise"])
@@ -92,16 +93,14 @@ def make_pairs(
         notes.append(f"Left out {len(cases) - len(even)} pairs whose two prompts differ in length.")
         cases = even
     by_position = not marks and len({len(case.tokens) for pair in cases for case in pair}) == 1
-    built = []
+    built, whole = [], run.answers.whole
     for clean, corrupted in cases:
-        answers = [clean.labels[label]]
+        answers = [clean.labels[whole(label)]]
         if against or not noise:
-            answers.append(clean.labels[against] if against else corrupted.labels[label])
+            answers.append(clean.labels[whole(against)] if against else corrupted.labels[whole(label)])
         noisy = sorted({position for mark in noise for position in clean.marks.get(mark, [])})
         if noise and not noisy:
-            raise InputError(
-                f"There is no mark {params['noise']} in {clean}. It has {', '.join(clean.marks)}."
-            )
+            raise InputError(f"There is no mark {params['noise']} in {clean}. It has {listed(clean.marks)}.")
         built.append(
             Pair(
                 clean,
@@ -111,7 +110,7 @@ def make_pairs(
                 answers,
             )
         )
-    usable = [each for each in built if MEASURES[run.kind].tells_apart(each.answers)]
+    usable = [each for each in built if MEASURES[run.kind].tells_apart(run, each.answers)]
     if not usable and (against or noise):
         wanted = f"different values of {label!r} and {against!r}" if against else f"a value of {label!r}"
         raise InputError(f"The source, which is the clean example, needs {wanted}.")

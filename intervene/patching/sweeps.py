@@ -57,6 +57,11 @@ def make_trials(editor: Editor, pairs: Sequence[Pair], params: dict[str, Any]) -
     """Those whose two sides differ in the measure."""
     measure, trials = MEASURES[editor.run.kind], []
     spread = _embedding_spread(editor) if params["noise"] else 0
+    asking = iter(
+        measure.asking(
+            editor, [(case, pair.answers) for pair in pairs for case in (pair.clean, pair.corrupted)]
+        )
+    )
     for pair in pairs:
         noise = []
         if pair.noisy:
@@ -66,7 +71,7 @@ def make_trials(editor: Editor, pairs: Sequence[Pair], params: dict[str, Any]) -
             values = np.float32(params["noise_scale"] * spread * drawn)
             noise = [Edit(site="resid_pre", layer=0, at=pair.noisy, operation="add", values=values)]
         clean, corrupted = (
-            Side(case, Variant(case.tokens, edits, **measure.asking(case, pair.answers)))
+            Side(case, Variant(case.tokens, edits, **next(asking)))
             for case, edits in ((pair.clean, []), (pair.corrupted, noise))
         )
         if params["direction"] == "restore":

@@ -12,8 +12,8 @@ from ...schemas.edits import Edit
 from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
 from ...system.errors import InputError
+from ..answers import answers, right_answer, says, spell
 from ..cases import Case, load_cases
-from ..experiment import answers, right_answer, says
 from .changes import Change
 
 Trial = tuple[Site, Change]
@@ -65,13 +65,15 @@ def _try_text(
     answered: Container[int] | None,
 ) -> pl.DataFrame:
     run, owners, variants = editor.run, [], []
+    watched = [(case, right_answer(case) if watch is None else watch) for case in cases]
+    watched = [each for each in watched if run.answers.texts(each[1])]
+    tokens = {case.id: [answer] for (case, _), answer in zip(watched, spell(editor, watched), strict=True)}
     for case, own in zip(cases, edits, strict=True):
-        watched = right_answer(case) if watch is None else watch
-        spelled = [] if watched is None else [case.spell(watched)]
+        spelled = tokens.get(case.id, [])
         owners += [case] * (1 + len(own))
         variants += [Variant(case.tokens, each, spelled) for each in [[], *([edit] for edit in own)]]
     found = editor.outcomes(variants, "Editing")
-    step, watching = 1 + len(edits[0]), all(each.continuations for each in variants)
+    step, watching = 1 + len(edits[0]), all(each.answers for each in variants)
     asked = [
         i
         for i in range(len(variants))

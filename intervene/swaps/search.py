@@ -10,10 +10,10 @@ from ...extract.engine.editor import Editor
 from ...extract.engine.variants import Outcome, Variant
 from ...schemas.edits import Edit
 from ...schemas.examples import as_text
+from ...schemas.spelling import Answer
 from ...schemas.vocabulary import token_texts
-from ...system.errors import InputError
+from ..answers import answers, right_answer, says, spell
 from ..cases import Case
-from ..experiment import answers, right_answer, says
 
 MAX_CANDIDATES = 100
 MAX_REFINED = 128
@@ -46,11 +46,11 @@ class Search:
         self.watched = {
             name: text for name, text in self.watched.items() if name == "target" or self._can_spell(text)
         }
-        self.by_logit = all(len(case.spell(text)) == 1 for text in self.watched.values())
+        self.by_logit = all(map(_is_one_token, self._spell(list(self.watched.values()))))
 
     def variants(self, subsets: Sequence[Sequence[int]], texts: Sequence[str]) -> list[Variant]:
-        spelled = [self.case.spell(text) for text in texts]
-        blank = Variant(self.case.tokens, (), spelled, [tokens[0] for tokens in spelled])
+        spelled = self._spell(texts)
+        blank = Variant(self.case.tokens, (), spelled, [answer[0][0] for answer in spelled])
         return [
             replace(blank, edits=[replace(self.edit, dimensions=subset)] if len(subset) else [])
             for subset in subsets
@@ -80,7 +80,11 @@ class Search:
             self.exchanged,
         }
         pool = [text for text in pool if text not in related and self._can_spell(text)]
-        pool = [text for text in pool if not self.by_logit or len(self.case.spell(text)) == 1]
+        pool = [
+            text
+            for text, each in zip(pool, self._spell(pool), strict=True)
+            if not self.by_logit or _is_one_token(each)
+        ]
         if not pool or not count:
             return []
         start = self.measure(
@@ -137,8 +141,12 @@ class Search:
             k = least(skipped[:: 1 + len(skipped) // MAX_REFINED]) or k
         return [lines[each] for each in sorted(lines)], k
 
+    def _spell(self, texts: Sequence[str]) -> list[Answer]:
+        return spell(self.editor, [(self.case, text) for text in texts])
+
     def _can_spell(self, text: str) -> bool:
-        try:
-            return bool(text.strip() and self.case.spell(text))
-        except InputError:
-            return False
+        return bool(self.editor.speller.spell(self.case.labels["prompt"], self.case.run.answers.texts(text)))
+
+
+def _is_one_token(answer: Answer) -> bool:
+    return len(answer) == len(answer[0]) == 1

@@ -14,13 +14,13 @@ from ...analyze.common.samples import require_run
 from ...analyze.common.sentences import LEVEL, last_words, named_site, p_text
 from ...schemas import options as o
 from ...schemas.edits import Edit
-from ...schemas.examples import as_text
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import SITES, Names, format_numbers, parse_names, require_site
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
+from ..answers import spell
 from ..cases import Case, draw, load_cases, matching_ids, named_cases
-from ..experiment import Loading, answer_label, experiment
+from ..experiment import Loading, experiment
 from .ranking import rank_test
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ def swap(
     if prompt is not None or example is not None:
         cases = named_cases(run, example, prompt)
         for case in cases:
-            if problem := _unusable(case.labels, target, answer_label(run)):
+            if problem := _unusable(run, case.labels, target):
                 raise InputError(f"The {target} of {case} {problem}, so there is nothing to aim at.")
         stored = set(run.examples["example_id"]) >= {case.id for case in cases}
         params |= (
@@ -153,12 +153,9 @@ def swap(
             else {"prompt": cases[0].labels["expression"]}
         )
     else:
-        chosen, answer = (
-            run.examples.filter(pl.col("example_id").is_in(matching_ids(run, where))),
-            answer_label(run),
-        )
+        chosen = run.examples.filter(pl.col("example_id").is_in(matching_ids(run, where)))
         usable = [
-            row["example_id"] for row in chosen.iter_rows(named=True) if not _unusable(row, target, answer)
+            row["example_id"] for row in chosen.iter_rows(named=True) if not _unusable(run, row, target)
         ]
         if not usable:
             raise InputError(f"In every chosen example, {target} is missing or equals the true answer.")
@@ -170,10 +167,9 @@ def swap(
         params |= {"where": where, "sample": sample}
     require_site(site, SITES)
     edits = [case.place(Edit(site=site, layer=layer, at=marks, operation="swap")) for case in cases]
-    for case in cases:
-        case.spell(case.labels[target])
 
     def work(editor: "Editor") -> Findings:
+        spell(editor, [(case, case.labels[target]) for case in cases])  # all of them choose any join
         found = [_search(editor, case, edit, params) for case, edit in zip(cases, edits, strict=True)]
         tables = {
             name: pl.concat([each[name] for each in found], how="diagonal_relaxed") for name in found[0]
@@ -201,10 +197,12 @@ def swap(
     return experiment(SwapResult, run, params, [case.id for case in cases], work, loading, recompute)
 
 
-def _unusable(labels: dict[str, Any], target: str, answer: str | None) -> str | None:
-    if labels.get(target) is None:
-        return "is missing"
-    return "equals the true answer" if answer and as_text(labels[target]) == as_text(labels[answer]) else None
+def _unusable(run: Run, labels: dict[str, Any], target: str) -> str | None:
+    aims, right = (
+        {text.strip() for text in run.answers.texts(labels.get(name or ""))}
+        for name in (target, run.answers.right)
+    )
+    return "is missing" if not aims else "equals the true answer" if aims & right else None
 
 
 def _search(editor: "Editor", case: Case, edit: Edit, params: dict[str, Any]) -> dict[str, pl.DataFrame]:

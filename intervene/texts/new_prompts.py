@@ -11,7 +11,9 @@ from ...schemas.examples import Example
 from ...store.runs import Run
 from ...system.atomic import digest_json
 from ...system.errors import InputError
-from ...tasks.framing import Frame
+from ...system.inputs import Inputs, note
+from ...tasks.conversations import text_of
+from ...tasks.framing import Frame, Framer
 from ...tasks.prompts import Prompts
 from ..cases import Case
 
@@ -75,6 +77,7 @@ class NewPrompts:
         own = run.manifest.task.options
         if chat is None:
             chat = bool(own.get("chat")) or any(each.messages for each in self.examples)
+        self.inherited = system is None
         if chat == bool(own.get("chat")):
             system = own.get("system") if system is None else system
             chat_kwargs = own.get("chat_kwargs") if chat_kwargs is None else chat_kwargs
@@ -82,7 +85,10 @@ class NewPrompts:
 
     @property
     def digest(self) -> str:
-        return digest_json([asdict(self.frame), [(each.prompt, each.messages) for each in self.examples]])
+        texts = [
+            [each.prompt, each.messages, *filter(None, [each.template_arguments])] for each in self.examples
+        ]
+        return digest_json([asdict(self.frame), texts])
 
     def params(self, prompt: Any) -> dict[str, Any]:
         """The arguments that give them again, with no local path."""
@@ -90,6 +96,10 @@ class NewPrompts:
         own = {"chat": frame.chat, "chat_kwargs": frame.chat_kwargs, "system": frame.system}
         if self.run.manifest.task.options.get("system") and not frame.system:
             own["system"] = ""
+        if self.inherited and any(
+            each.messages[0]["role"] == "system" for each in self.examples if each.messages
+        ):
+            own["system"] = None
         if isinstance(prompt, str):
             return own | {"prompt": prompt}
         return own | {
@@ -107,16 +117,20 @@ class NewPrompts:
             )
         encoder, texts = run_encoder(self.run, theirs, editor.loaded.limits.context, to_come), []
         day = date.fromisoformat(task.date) if task.date else date.today()
+        framer = Framer(self.frame, theirs, day, self.inherited)
         for number, example in enumerate(self.examples):
             try:
                 answered = bool(example.messages) and example.messages[-1]["role"] == "assistant"
-                framed = self.frame.apply(example, theirs, day, with_reply=answered)
+                framed = framer.apply(
+                    example, with_reply=answered and bool(text_of(example.messages[-1]).strip())
+                )
                 found = encoder.encode(replace(framed, content=framed.reply or framed.content))
             except InputError as error:
                 raise self._refusal(number, error) from None
             marks = {mark.name: [place] for mark, place in zip(found.example.marks, found.marks, strict=True)}
             marks["last"] = [len(found.tokens) - 1]
             texts.append(Text(number, str(example.prompt), found.tokens, marks, slice(*found.content)))
+        note(Inputs(notes=framer.notes()))
         return texts
 
     def _refusal(self, number: int, error: InputError) -> InputError:

@@ -8,6 +8,9 @@ from typing import Any
 
 import polars as pl
 
+from ...schemas.manifest import LabelSummary, Manifest
+from ...schemas.spelling import AnswerRules
+from ...schemas.tables import SCORED
 from ...system.atomic import digest_json
 from ...system.errors import DamageError
 from ..disk.results import Saved
@@ -23,6 +26,8 @@ KEYS = {
 ALL_LABELS, ALL_MARKS = "*", MARK + "*"
 """What a result has read if it chose among all there were."""
 WITHDRAWN = "withdrawn"
+RESCORED = "answer_logprob"
+"""Each record of `rescore` holds this, and no other record does."""
 
 
 def shown(name: str) -> str:
@@ -124,7 +129,10 @@ class Added:
         if not self.touches(name, table.columns):
             return table
         order = list(table.columns)
-        table = table.drop(column for column in order if column in self.digests)
+        # Two copies of a store may have been rescored in different ways, and then the run's own scores are left.
+        table = table.drop(
+            each for each in order if each in (self.current if each in SCORED else self.digests)
+        )
         if name == "marks":
             gone = [each.removeprefix(MARK) for each in self.digests if each.startswith(MARK)]
             table = table.filter(~pl.col("mark").is_in(pl.Series(gone, dtype=pl.String).implode()))
@@ -163,6 +171,12 @@ class Added:
 
     def _held_by(self, saved: Saved) -> list[str]:
         return [name for name in saved.record.summary["holds"] if self.current.get(name) is saved]
+
+
+def rules_in(manifest: Manifest, added: Added) -> AnswerRules | None:
+    """Those of `rescore`, or else of extraction, if that recorded any."""
+    saved = added.current.get(RESCORED)
+    return LabelSummary(**saved.record.summary).answers if saved else manifest.task.answers
 
 
 def _read(saved: Saved, table: str, skip_damaged: bool) -> pl.DataFrame | None:

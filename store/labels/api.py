@@ -11,7 +11,7 @@ from ...catalog.parsing import is_query, without_paths
 from ...schemas import options as o
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Names
-from ...system.errors import InputError
+from ...system.errors import InputError, listed
 from ...system.terminal import caution
 from ...tasks.marking import listed_marks
 from ..catalog import Catalog
@@ -20,8 +20,6 @@ from ..disk.results import writing_results
 from .saving import Saver
 from .sources import additions_of
 from .tables import LabelledRun
-
-SHOWN = 5
 
 
 def label(
@@ -77,16 +75,12 @@ def label(
     store, notes = run.store, []
     with writing_results(store.results), locked(store.results, "label"):
         run.require_current()
-        saver, before = Saver(run, notes), _current_results(store)
+        saver, before = Saver(run, notes), current_results(store)
         additions, read = additions_of(saver, params, source)
         summary = saver.save(additions, params | {"sql": sql and without_paths(sql)}, read)
         added = store.added_to(run, skip_damaged=True)
     notes += [added.withdrawal(name) for name in added.withdrawn if name not in saver.added.withdrawn]
-    if gone := sorted(before - _current_results(store)):
-        notes.append(
-            f"These results read what has changed, and leave the catalog and the report: {', '.join(gone[:SHOWN])}"
-            f"{f' and {len(gone) - SHOWN:,} more' if len(gone) > SHOWN else ''}. Their commands renew them."
-        )
+    notes += note_on_withdrawn(before - current_results(store))
     run.forget_labels()
     store.refresh_catalog()
     for note in notes:
@@ -94,6 +88,13 @@ def label(
     return summary
 
 
-def _current_results(store: Catalog) -> set[str]:
+def note_on_withdrawn(results: set[str]) -> list[str]:
+    return [
+        f"These results read what has changed, and leave the catalog and the report: {listed(sorted(results))}. Their "
+        "commands renew them."
+    ] * bool(results)
+
+
+def current_results(store: Catalog) -> set[str]:
     runs = store.all_run_files()
     return {each.record.id for each in store.analyses(runs, store.currency(runs, skip_damaged=True))}

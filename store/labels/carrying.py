@@ -8,7 +8,7 @@ import polars as pl
 
 from ...catalog.parsing import is_query, parse
 from ...schemas.manifest import Manifest
-from ...schemas.tables import RESERVED, RUN_TABLES
+from ...schemas.tables import PREFERENCE, RESERVED, RUN_TABLES
 from ...system.atomic import remove
 from ...system.errors import InputError, MidstreamError
 from ...system.inputs import Inputs
@@ -18,7 +18,7 @@ from ..disk.folder import Folder
 from ..disk.layout import locked, run_folder, run_manifests
 from ..disk.results import Saved
 from ..run_sql import Access
-from .added import KEYS, KIND, MARK, PLACES, keyed, shown
+from .added import KEYS, KIND, MARK, PLACES, RESCORED, Added, keyed, shown
 from .own_text import OwnText
 from .saving import GENERATED, Additions, Saver
 from .sources import additions_of
@@ -52,7 +52,10 @@ class Carrier:
     def __init__(self, old: LabelledRun, new: LabelledRun) -> None:
         self.old, self.new, self.store = old, new, old.store
         self.currency = self.store.currency_of((), [old], skip_damaged=True)
-        self.added = self.currency.added(old.name)
+        added = self.currency.added(old.name)  # the new run has its own scores
+        self.added = Added(
+            [each for each in added.records if RESCORED not in each.record.summary["holds"]], added.stale
+        )
         self.left = dict.fromkeys(self.added.rivals, "It was set in two ways.")
         """Why, for each that is not carried."""
         self.partly: dict[str, tuple[int, Saved]] = {}
@@ -180,9 +183,11 @@ class Carrier:
         moved = both.filter(
             pl.col("text") != pl.col("text_right"), pl.col("text_right").is_in(old["text"].implode())
         )
-        own = set(self.old.own_columns("examples")) & set(self.new.own_columns("examples")) - RESERVED - set(
-            GENERATED
-        )
+        own = set(self.old.own_columns("examples")) & set(self.new.own_columns("examples")) - {
+            *RESERVED,
+            *GENERATED,
+            *PREFERENCE,
+        }
         return (
             pairs if moved.height else pl.concat([pairs, kept.filter(self._agree(kept, list(own)))]).unique()
         )

@@ -7,13 +7,16 @@ from typing import Any
 import polars as pl
 
 from ...schemas.manifest import Analysis
-from ...schemas.tables import RESERVED, label_name
+from ...schemas.spelling import AnswerRules
+from ...schemas.tables import PREFERENCE, RESERVED, label_name
+from ...system.atomic import digest_json
 from ...system.errors import DamageError, InputError
 from ...system.inputs import Inputs
 from ...tasks.marking import OURS
+from ...tasks.replies import ANSWER
 from ..disk.results import analysis_id, save_analysis
 from ..run_sql import Access, RunSql
-from .added import ALL_LABELS, ALL_MARKS, KEYS, KIND, MARK, PLACES, keyed
+from .added import ALL_LABELS, ALL_MARKS, KEYS, KIND, MARK, PLACES, RESCORED, keyed, rules_in
 from .expressions import NEXT_TOKEN
 from .tables import LabelledRun, digest_of
 
@@ -42,6 +45,8 @@ class Saver:
         self._tables = {name: self.added.apply(name, run.own_table(name), skip_damaged=True) for name in KEYS}
         self._names = {column.lower(): column for table in self._tables.values() for column in table.columns}
         self._names |= {name.lower(): name for name in self.added.digests}
+        rules = rules_in(run.manifest, self.added)
+        self._against = rules and rules.against
         self.sql = RunSql(run.store, run.name, run.id, self.added, self.table, self.columns, access)
 
     def table(self, name: str) -> pl.DataFrame:
@@ -90,6 +95,34 @@ class Saver:
         frame = pl.DataFrame(lines, SUMMARY | {"changed": pl.Boolean, "known": pl.Boolean}, orient="row")
         return frame.select(*SUMMARY, status=status.otherwise(pl.lit("added")))
 
+    def renew(
+        self, scores: pl.DataFrame, places: pl.DataFrame | None, rules: AnswerRules, params: dict[str, Any]
+    ) -> None:
+        """Save `scores` in place of the columns of `examples`, and `places` in place of the mark `answer`.
+
+        What has not changed is left, with the results that read it.
+        """
+        held = self.added.digests
+        names = [
+            name
+            for name in scores.columns[1:]
+            if name == RESCORED
+            or name in held
+            or self._differs("examples", _filled(scores, "examples", name))
+        ]
+        holds = {name: digest_of(_filled(scores, "examples", name)) for name in names}
+        holds[RESCORED] = digest_json([holds[RESCORED], rules.model_dump()])
+        tables, homes = (
+            {f"{KIND}_examples": scores.select("example_id", *names)},
+            dict.fromkeys(names, "examples"),
+        )
+        if places is not None and not self.table("marks").filter(mark=ANSWER).select(places.columns).equals(
+            places
+        ):
+            tables[PLACES], holds[MARK + ANSWER], homes[MARK + ANSWER] = places, digest_of(places), "marks"
+        if any(held.get(name) != digest or name not in self.added.current for name, digest in holds.items()):
+            self._write(tables, holds, homes, params, Inputs({self.run.name: self.run.id}), rules)
+
     def _named(self, table: str, frame: pl.DataFrame) -> pl.DataFrame:
         """Under the names that extraction would give. A copy of one of the run's own columns is no label."""
         columns = {name: frame[name] for name in frame.columns if name in KEYS[table]}
@@ -109,7 +142,8 @@ class Saver:
 
     def _is_computed(self, name: str) -> bool:
         generated = self.run.manifest.task.generation and name in GENERATED
-        return bool(generated) or name in self.run.own_table("tokens").columns
+        compared = self._against and name in PREFERENCE
+        return bool(generated or compared) or name in self.run.own_table("tokens").columns
 
     def _is_copy(self, table: str, frame: pl.DataFrame, name: str) -> bool:
         """As in a table that began as the result of a query. Numbers may have been rounded on the way."""
@@ -188,9 +222,13 @@ class Saver:
 
     def _may_replace(self, label: str, values: pl.DataFrame) -> bool:
         answer = self.run.manifest.task.options.get("answer_column", "answer")
-        if label == label_name(answer or "") and label in self.run.own_table("examples").columns:
+        judged = {
+            label_name(answer or ""): "`correct` and `answer_logprob`",
+            self._against: "`preferred` and `against_logprob`",
+        }
+        if label in judged and label in self.run.own_table("examples").columns:
             self.notes.append(
-                f"{label} is left as it is, since `correct` and `answer_logprob` were judged by it. Give the new "
+                f"{label} is left as it is, since {judged[label]} were judged by it. Give the new "
                 "values another name, or extract again."
             )
             return False
@@ -205,6 +243,7 @@ class Saver:
         homes: dict[str, str],
         params: dict[str, Any],
         read: Inputs,
+        rules: AnswerRules | None = None,
     ) -> None:
         run, damaged = self.run, self._damaged()
         earlier = [each.record for each in self.added.records if each.record.id not in damaged]
@@ -219,6 +258,8 @@ class Saver:
         }
         summary["replaces"] = replaces + [each for each in damaged if each != name]
         summary["number"] = 1 + max((each.summary["number"] for each in earlier), default=0)
+        if rules:
+            summary["answers"] = rules.model_dump()
         record = Analysis(
             format=run.manifest.format,
             id=name,

@@ -20,6 +20,7 @@ from ..catalog import Catalog
 from ..disk.folder import Folder
 from ..disk.layout import TOKENIZER
 from ..disk.run_files import RunFiles
+from ..outdated import Outdated
 from ..run_sql import Access, RunSql
 from .added import KEYS, MARK, Added
 from .expressions import derive
@@ -85,7 +86,7 @@ class LabelledRun(RunFiles):
     @cached_property
     def additions(self) -> Added:
         added = self.store.added_to(self)
-        for text in added.notes():
+        for text in [*added.notes(), *Outdated(self, added).notes(self.store)]:
             caution(text)
         return added
 

@@ -17,7 +17,7 @@ from ...store import Run
 PASSES, FAILS, UNTESTED, DESCRIBES = "passes", "fails", "not tested", "describes"
 NOT_SHOWN = "not shown at these sites"
 VALUE_EDIT, PATCH, ALIGNED, ERASURE = "value edit", "patch from a donor", "learned subspace", "erasure"
-OUTCOMES = re.compile(r"\b(correct|prediction|answer_logprob)\b", re.IGNORECASE)
+OUTCOMES = re.compile(r"\b(correct|prediction|answer_logprob|against_logprob|preferred)\b", re.IGNORECASE)
 
 
 def line(criterion: int, test: str, verdict: str, site: Site | None = None, **figures: Any) -> dict[str, Any]:

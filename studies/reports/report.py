@@ -17,10 +17,12 @@ from ...schemas.kinds import TEXT
 from ...schemas.options import Flag
 from ...schemas.sites import Numbers, format_numbers, parse_numbers
 from ...store import Run, Store, open_store
+from ...store.answers import answer_rules
 from ...store.catalog import of_runs
 from ...store.currency import Currency
 from ...store.disk.results import Saved
-from ...store.labels.added import KIND
+from ...store.labels.added import KIND, RESCORED
+from ...store.outdated import Outdated
 from ...store.stores import StoreLike
 from ...system.atomic import write_bytes
 from ...system.errors import StoreError
@@ -34,6 +36,10 @@ from .findings import Finding, findings_of
 from .page import Page
 
 LEADING, EXPLORED = 5, 3
+MISREAD = (
+    "These numbers are left out of the conclusions, since {}. The command below renews them, after `rescore` if the "
+    "run itself is outdated."
+)
 OUTDATED = (
     "An earlier version of this method made these numbers, and its controls and intervals can mislead. They are "
     "left out of the conclusions. The command below renews them."
@@ -107,13 +113,16 @@ def _results(page: Page, store: Store, runs: list[Run]) -> tuple[list[Result], R
     saved = [each for each in store.analyses(runs, currency) if each.record.kind != KIND]
     inner = {part for each in saved for part in each.record.summary.get("parts", ())}
     kinds, results = result_kinds(), []
+    outdated = {run.name: Outdated(run, currency.added(run.name)) for run in runs}
+    for note in (note for each in outdated.values() for note in each.notes(Path(str(store)).name)):
+        page.text(note, "note")
     _withdrawn(page, currency, runs, saved)
     for each in sorted(saved, key=lambda each: json.dumps(list(each.record.params.values()))):
         record = each.record
         if record.kind not in kinds:
             page.text(f"{record.id} is not shown: this version of midstream does not know its kind.", "note")
         elif record.id not in inner and record.kind != RegressionResult.kind:
-            results.append(kinds[record.kind]([each]))
+            results.append(kinds[record.kind]([each]).judged_by(outdated[record.run]))
     studied = [each for each in saved if each.record.kind == RegressionResult.kind]
     newest = {each.record.run: each for each in sorted(studied, key=lambda each: each.record.version)}
     kept = [each for each in studied if each.record.version == newest[each.record.run].record.version]
@@ -150,10 +159,15 @@ def _renewed(old: Result, results: Sequence[Result]) -> bool:
 def _introduction(run: Run) -> str:
     model, judged = run.manifest.model, run.examples["correct"].drop_nulls()
     text = f"{run.name}: {model.name}, with {model.n_layers} layers, on {run.examples.height:,} examples."
+    if Outdated(run, run.additions).reason:
+        return text
     if len(judged):
         text += (
             f" It answers {judged.sum():,} of {len(judged):,} correctly ({judged.sum() / len(judged):.0%})."
         )
+    rules = answer_rules(run)
+    if rules and rules.against and len(compared := run.examples["preferred"].drop_nulls()):
+        text += f" It prefers the right answer to `{rules.against}` in {compared.sum() / len(compared):.0%}."
     return text
 
 
@@ -255,7 +269,8 @@ def _making(page: Page, run: Run, store: str) -> None:
             options = {
                 "from" if name == "source" else name: value for name, value in added.record.params.items()
             }
-            page.command(command(["midstream", "label", store], {"run": run.name} | options))
+            verb = "rescore" if RESCORED in names else "label"
+            page.command(command(["midstream", verb, store], {"run": run.name} | options))
 
 
 def _beside_the_paper(page: Page, run: Run, results: list[Result]) -> None:
@@ -273,7 +288,7 @@ def _beside_the_paper(page: Page, run: Run, results: list[Result]) -> None:
 
 def _result(page: Page, run: Run, result: Result, store: str) -> None:
     if result.outdated:
-        page.text(OUTDATED, "note")
+        page.text(MISREAD.format(result.misread) if result.misread else OUTDATED, "note")
     elif sentence := result.sentence():
         page.text(sentence)
     subject = (result.about and result.params[result.about]) or "result"

@@ -27,6 +27,13 @@ def unpacked(cell: Any) -> Any:
     return cell
 
 
+def has_roles(value: Any) -> bool:
+    """Whether it is a conversation."""
+    return isinstance(value, list) and any(
+        isinstance(each, dict) and ("role" in each or {"from", "value"} <= each.keys()) for each in value
+    )
+
+
 def split_field(name: str, columns: Iterable[str]) -> tuple[str, list[str]] | None:
     """The column that a name reaches into, and the keys that follow."""
     for column in sorted(columns, key=len, reverse=True):

@@ -44,6 +44,8 @@ class Reading:
     long: Sequence[str] = ()
     """Columns, in lower case, that are read a cell at a time, and that a stream may keep out of memory."""
     encoding: str | None = None
+    named: Sequence[str] = ()
+    """Further columns that the user has named."""
 
     def __post_init__(self) -> None:
         require_choice("--decimal sign", self.decimal or ".", ".,")
@@ -78,6 +80,8 @@ class Records:
     notes: list[str] = field(default_factory=list)
     nested: set[str] = field(default_factory=set)
     """The columns that held lists or objects, and now hold their JSON."""
+    padded: set[str] = field(default_factory=set)
+    """Those of them that had one type for all lines, which gives each object the keys of all others, as nulls."""
     fields: set[str] = field(default_factory=set)
     """The columns that were taken from inside others."""
     split: str | None = None
@@ -239,6 +243,7 @@ def from_frame(frame: pl.DataFrame, records: Records) -> pl.DataFrame:
             columns.append(column.dt.to_string())
         elif kind.is_nested():
             records.nested.add(column.name)
+            records.padded.add(column.name)
             texts = [None if value is None else _as_json(value) for value in column.to_list()]
             columns.append(pl.Series(column.name, texts, pl.String))
         elif kind.is_integer():

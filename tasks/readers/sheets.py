@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ...system.errors import InputError, first_line, require_choice
+from ...system.errors import InputError, first_line, listed, require_choice
 from .records import MAX_RECORD, MAX_UNPACKED_BYTES, TEXT_COLUMNS, Reading, Records
 
 HEADER_WITHIN = 50
@@ -110,15 +110,23 @@ def _table(rows: Rows, start: int, header: list[str], unit: str, last: bool = Tr
     return Records(frame, unit, np.array(places), untyped=True, problems=problems, notes=notes)
 
 
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    """The limit on a cell is the whole process's, so it is put back before any other code runs."""
+    limit = csv.field_size_limit(MAX_RECORD)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(limit)
+
+
 def _csv_rows(
     lines: Lines, delimiter: str, padded: bool = False, literal: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     reader = csv.reader(lines(), delimiter=delimiter, strict=True, skipinitialspace=padded, quoting=quoting)
     line = 1
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     try:
-        for cells in reader:
+        while (cells := _next_row(reader)) is not None:
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -250,7 +258,7 @@ def read_workbook(data: bytes, reading: Reading) -> Records:
     }
     headers = {name: found for name, rows in sheets.items() if (found := _find_header(rows, reading))}
     if len(headers) > 1:
-        raise InputError(f"Several sheets hold prompts. Choose one with --split: {', '.join(headers)}.")
+        raise InputError(f"Several sheets hold prompts. Choose one with --split: {listed(headers)}.")
     if not headers:
         raise _no_header(next((row for rows in sheets.values() for _, row in rows if any(row)), []), reading)
     ((name, header),) = headers.items()

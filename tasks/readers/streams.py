@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ...system.errors import InputError, require_choice
+from ...system.errors import InputError, listed, require_choice
 from ...system.shelf import Shelf
 from .records import SEEN, Reading, Records, from_frame, sample_keys
 from .structures import from_polars, read_object
@@ -19,9 +19,7 @@ ID, KEY, PLACE, PROBLEM = "\0id", "\0key", "\0place", "\0problem"
 
 def choose_split(splits: Collection[Any], split: str | None) -> str:
     if split is None and len(splits) > 1:
-        raise InputError(
-            f"The dataset has several splits. Choose one with --split: {', '.join(map(str, splits))}."
-        )
+        raise InputError(f"The dataset has several splits. Choose one with --split: {listed(splits)}.")
     require_choice("split", split or next(iter(splits)), splits)
     return split or next(iter(splits))
 
@@ -42,8 +40,9 @@ def gather(blocks: Iterable[Records], reading: Reading) -> Records:
     draw, frames, count, kinds = sample_keys(reading.seed), [], 0, {}
     records: Records | None = None
     for block in (each for each in blocks if each.frame.height):
-        records = records or replace(block, nested=set(), notes=[], shelved={})
+        records = records or replace(block, nested=set(), padded=set(), notes=[], shelved={})
         records.nested |= block.nested
+        records.padded |= block.padded
         records.notes += [note for note in block.notes if note not in records.notes]
         if block.decimal != records.decimal and not reading.decimal:
             raise InputError(

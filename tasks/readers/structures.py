@@ -2,14 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ...system.errors import InputError, require_choice
+from ...system.errors import InputError, listed, require_choice
+from .fields import has_roles
 from .records import MAX_RECORD, Reading, Records, from_frame, from_objects, is_token_ids, parse_json
+
+INDEX = "index"
+"""The column that holds the keys of a JSON object."""
 
 
 def read_lines(text: str, parse: bool, first: int = 1) -> Records:
@@ -71,10 +76,6 @@ def _is_pandas(value: Any) -> bool:
     return type(value).__module__.partition(".")[0] == "pandas"
 
 
-def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(each, dict) and "role" in each for each in value)
-
-
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
@@ -90,7 +91,7 @@ def _cells(column: Any) -> Any:
 
 def _from_columns(columns: Mapping[str, list[Any]], **fields: Any) -> Records:
     if len({len(cells) for cells in columns.values()}) > 1:
-        lengths = ", ".join(f"{name} has {len(cells):,}" for name, cells in columns.items())
+        lengths = listed(f"{name} has {len(cells):,}" for name, cells in columns.items())
         raise InputError(f"The columns differ in length: {lengths}.")
     rows = zip(*columns.values(), strict=True)
     return from_objects([dict(zip(columns, row, strict=True)) for row in rows], **fields)
@@ -100,6 +101,8 @@ def _from_mapping(content: dict[Any, Any], reading: Reading) -> Records:
     values = list(content.values())
     if values and all(isinstance(each, dict) for each in values) and (rows := _keyed_rows(content, reading)):
         return from_objects(rows)
+    if INDEX in reading.wanted and INDEX not in content and not any(_lists_of_records(content, reading)):
+        return from_objects([{INDEX: key, "value": value} for key, value in content.items()])
     if {"columns", "data"} <= content.keys() <= {"columns", "data", "index"}:  # as pandas writes
         names, rows = content["columns"], _listed(content["data"])
         if isinstance(names, list) and all(isinstance(row, list) and len(row) == len(names) for row in rows):
@@ -108,13 +111,13 @@ def _from_mapping(content: dict[Any, Any], reading: Reading) -> Records:
     tables = dict(_lists_of_records(content, reading))
     is_record = only_lists or Reading().is_header(content)  # and not a heading over a list of them
     if reading.is_header(content) and (is_record or not tables):
-        one_text = is_token_ids(content.get("input_ids")) or any(map(_is_conversation, values))
+        one_text = is_token_ids(content.get("input_ids")) or any(map(has_roles, values))
         return _from_columns(content) if only_lists and not one_text else from_objects([content])
     if reading.split is not None:
         require_choice("list of records", reading.split, tables)
         return from_objects(tables[reading.split], split=reading.split)
     if len(tables) > 1:
-        raise InputError(f"Several lists hold records. Choose one with --split: {', '.join(tables)}.")
+        raise InputError(f"Several lists hold records. Choose one with --split: {listed(tables)}.")
     if tables:
         return from_objects(*tables.values())
     lists = [each for each in values if isinstance(each, list)]
@@ -126,18 +129,33 @@ def _from_mapping(content: dict[Any, Any], reading: Reading) -> Records:
 
 def _keyed_rows(content: dict[Any, dict[Any, Any]], reading: Reading) -> list[dict[Any, Any]] | None:
     """From columns that are keyed by an index, as pandas writes them; or from records that are."""
-    first = next(iter(content.values()))
+    first, named = next(iter(content.values())), [*reading.wanted, *reading.named]
+    others = [name for name in named if name.lower() != INDEX]
+
+    def has_columns(keys: Iterable[Any]) -> bool:
+        return replace(reading, wanted=others if reading.wanted else ()).is_header(keys) or (
+            bool(others) and replace(reading, wanted=others).is_header(keys)
+        )
+
     aligned = all(each.keys() == first.keys() for each in content.values())
-    numbered = aligned and bool(first) and all(str(key).isdecimal() for key in first)
-    if numbered or (aligned and reading.is_header(content)):
+    by_column = aligned and (
+        has_columns(content) or (bool(first) and _numbered(first) and not _numbered(content))
+    )
+    if by_column:
         rows = {key: {name: column[key] for name, column in content.items()} for key in first}
-    elif reading.is_header(first):
+    elif has_columns(first) or not (has_columns(content) or any(_lists_of_records(content, reading))):
         rows = content
     else:
         return None
-    if all(str(key).isdecimal() for key in rows):
+    counted = _numbered(rows) and (by_column or list(map(int, rows)) == list(range(len(rows))))
+    if counted and others == named:
         return list(rows.values())
-    return [{"index": key} | row for key, row in rows.items()]
+    name = INDEX + "_" * any(INDEX in row for row in rows.values())
+    return [{name: key} | row for key, row in rows.items()]
+
+
+def _numbered(keys: Iterable[Any]) -> bool:
+    return all(str(key).isdecimal() for key in keys)
 
 
 def _lists_of_records(content: dict[Any, Any], reading: Reading, path: str = "") -> Iterator[tuple[str, Any]]:

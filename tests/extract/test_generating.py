@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import polars as pl
 import pytest
+import regex
 import torch
 from scipy.stats import chisquare
 
@@ -15,10 +16,11 @@ from midstream.extract.pipeline import parts
 from midstream.intervene import patch, run_edits, steer
 from midstream.schemas import InputError, StoreError
 from midstream.schemas.sampling import Sampling
+from midstream.schemas.turns import Turn
 from midstream.schemas.vocabulary import spell_out
 from midstream.store import verify
-from midstream.tasks.prompts import Prompts
-from midstream.tasks.replies import ReplyRules
+from midstream.tasks.judging import judge_words
+from midstream.tasks.replies import read_answer
 from support import models
 from support.files import contents
 
@@ -186,8 +188,8 @@ def test_marks_and_the_answer_are_found_in_the_continuation(llama, tmp_path):
     ],
 )
 def test_an_answer_is_the_last_finished_match(pattern, right, reply, ended, expected):
-    rules = ReplyRules(Prompts(prompts=["a"]), [], pattern, None, True)
-    assert rules.answer([right] if right else [], reply, ended)[:2] == expected
+    pattern, parts = pattern and regex.compile(pattern), Turn().parts(reply)
+    assert read_answer(judge_words, pattern, [right] if right else [], reply, parts, ended)[:2] == expected
 
 
 def test_a_character_of_several_tokens_belongs_to_its_last():

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 from midstream.extract import extract
-from midstream.extract.engine.decoding import best_choice
+from midstream.extract.engine.answering import best_choice
 from midstream.extract.pipeline import job
 from midstream.intervene import run_edits
 from midstream.schemas import InputError, ModelError
@@ -111,8 +111,8 @@ def test_choices_are_scored_whole(llama, tmp_path):
 
 
 def test_a_choice_that_extends_another_can_win():
-    assert best_choice([[1], [1, 0], [2]], np.log([0.7, 0.6, 0.2])) == 1
-    assert best_choice([[1], [1, 0], [1, 0, 0]], np.log([0.9, 0.4, 0.3])) == 0
+    assert best_choice([[[1]], [[1, 0]], [[2]]], np.log([0.7, 0.6, 0.2])) == 1
+    assert best_choice([[[1]], [[1, 0]], [[1, 0, 0]]], np.log([0.9, 0.4, 0.3])) == 0
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ class Digits(Arithmetic):
         self.prompts, self.table = prompts, pl.DataFrame({"example_id": range(len(prompts))})
 
     def example(self, labels, tokenizer):
-        return Example(self.prompts[labels["example_id"]], answer="12")
+        return Example(self.prompts[labels["example_id"]], answers=["12"])
 
 
 @settings(max_examples=12)

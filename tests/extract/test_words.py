@@ -137,7 +137,7 @@ def test_answers_are_scored_as_the_joined_text_is(llama, model, tmp_path, capsys
     frame = pl.DataFrame(rows, ["prompt", "answer"], orient="row")
     run = extract(model, prompts=frame, answer_column="answer", out=tmp_path / "s").run()
     expected = [logprob(prompt, answers[0]) for prompt, answers in rows[:3]]
-    expected.append(max(logprob("a is", " two"), logprob("a is", " ten")))
+    expected.append(np.logaddexp(logprob("a is", " two"), logprob("a is", " ten")))
     assert run.examples["answer_logprob"].to_list() == pytest.approx(expected, abs=1e-3)
     assert run.examples["answer"].to_list() == ["b", "b", "\tb", "two"]
 

@@ -67,10 +67,10 @@ def test_many_worked_examples_are_right_and_outside_the_set():
     assert all(eval(expression) == pytest.approx(int(answer)) for expression, answer in lines.items())
 
 
-@pytest.mark.parametrize(("name", "end", "answer"), [(models.SMOL, "= ", "23"), (models.GPT2, "=", " 23")])
+@pytest.mark.parametrize(("name", "end", "answer"), [(models.SMOL, "= ", "23"), (models.GPT2, "=", "23")])
 def test_the_final_space_follows_the_tokenizer(name, end, answer):
     example = Arithmetic().example(labels("3 + 4 * 5"), AutoTokenizer.from_pretrained(name))
-    assert (example.prompt, example.answer) == (f"3 + 4 * 5 {end}", answer)
+    assert (example.prompt, example.answers) == (f"3 + 4 * 5 {end}", [answer])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from midstream.schemas import InputError
-from midstream.schemas.joining import as_continuation
+from midstream.schemas.joining import as_written, usual_join
 from midstream.tasks.arithmetic import Arithmetic
 from midstream.tasks.prompts import Prompts
 from midstream.tasks.readers.texts import decode, detect
@@ -138,7 +138,7 @@ def test_a_nested_field_is_named_like_a_column(saved):
             name, content, template="{fact.who} is in", answer_column="fact.true[0].str", mark="s=fact.who"
         )
         (example,) = examples(task)
-        assert (example.prompt, example.answer, marked(example)) == ("Lin is in", " Oslo", [("s", "Lin")])
+        assert (example.prompt, example.answers, marked(example)) == ("Lin is in", ["Oslo"], [("s", "Lin")])
     (example,) = examples(Prompts(prompts=rows, text_column="fact.ask", fill="fact.who"))
     assert (example.prompt, marked(example)) == ("Lin lives in", [("who", "Lin")])
     for options in (dict(text_column="fact.nobody"), dict(text_column="fact.ask", answer_column="fact")):
@@ -217,7 +217,8 @@ def test_an_answer_joins_its_prompt_as_text_would(prompt, answer, joined):
         """It has one token for `=y`."""
         return list(text.replace("=y", "\0").encode())
 
-    assert as_continuation(prompt, answer, encode) == joined
+    text = as_written(prompt, answer)
+    assert usual_join(prompt, text, encode) + text == joined
 
 
 def test_worked_examples_leave_the_run():
@@ -237,7 +238,7 @@ def test_arithmetic_with_a_template_and_wider_operands():
     task = Arithmetic(operands="0-999", sample=50, shots=1, template="Q: {expression}\nA:")
     for example, row in zip(examples(task, models.tokenizer()), task.table.to_dicts(), strict=True):
         assert example.prompt == f"Q: (10 + 2) * 3\nA: 36\n\nQ: {row['expression']}\nA: "
-        assert float(example.answer) == pytest.approx(eval(row["expression"]))
+        assert float(*example.answers) == pytest.approx(eval(row["expression"]))
         assert [text for _, text in marked(example)[:3]] == [str(row[name]) for name in "abc"]
     fewer = Arithmetic(operands="0-999", sample=9).table
     assert task.table.height == 50 and fewer.join(task.table, on=["example_id", "expression"]).height == 9

@@ -1,0 +1,192 @@
+"""`rescore`: renew a run's answers. Its activations stay as they are."""
+
+from typing import Annotated, Any
+
+import numpy as np
+import polars as pl
+
+from ..schemas import options as o
+from ..schemas.options import Flag
+from ..schemas.spelling import JOINS, AnswerRules, Speller
+from ..schemas.tables import PREFERENCE
+from ..schemas.turns import Turn
+from ..schemas.vocabulary import pieces_at, spell_out
+from ..store.answers import answer_rules
+from ..store.disk.layout import locked
+from ..store.disk.results import writing_results
+from ..store.labels.api import current_results, note_on_withdrawn
+from ..store.labels.saving import Saver
+from ..store.runs import Run
+from ..system.errors import InputError, listed, require_choice
+from ..system.terminal import caution, hushed, progress, say
+from ..tasks.marking import compile_pattern
+from ..tasks.registry import task_class
+from ..tasks.replies import ANSWER, read_answer
+
+PLACES = {"example_id": pl.Int64, "mark": pl.String, "position": pl.Int64}
+
+
+def rescore(
+    run: Run,
+    *,
+    join: o.Join = None,
+    against: Annotated[
+        str | None, Flag("The label with a wrong answer, to see which of the two the model prefers.", "LABEL")
+    ] = None,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    trust_remote_code: o.Trust = False,
+) -> pl.DataFrame:
+    """Ask the run's model for its answers again, and return each column's mean before and after.
+
+    Generated texts are read again as they are, with no model. The scores are saved like labels, beside the run.
+    """
+    from .engine.answering import accuracy
+
+    if not isinstance(run, Run):
+        raise InputError(f"This takes a run, not {type(run).__name__}: open_store(path).run()")
+    require_choice("--join", join or "none", JOINS)
+    run.tokenizer  # noqa: B018 - a toy run has none, and says so
+    with hushed():
+        run.refresh()
+        before, known, notes = run.examples, answer_rules(run), list[str]()
+    task, places = run.manifest.task, None
+    rules = AnswerRules(join=join or (known and known.join), turn=known.turn if known else Turn())
+    if task.generation and against:
+        raise InputError(
+            "--against scores two answers right after the prompt, and this run has generated text."
+        )
+    if task.generation:
+        scores, places = _read_again(run, rules)
+    else:
+        rules.against = (
+            against or (known and known.against) or task_class(task.name).against_label(task.options)
+        )
+        _require_own(run, rules.against, bool(known and known.against))
+        scores, rules = _ask_again(run, rules, bool(known), notes, model, device, trust_remote_code)
+    scores, store = before.select("example_id").hstack(scores), run.store
+    with writing_results(store.results), locked(store.results, "label"):
+        run.require_current()
+        earlier = current_results(store)
+        Saver(run, notes).renew(scores, places, rules, {"join": rules.join, "against": rules.against})
+    run.forget_labels()
+    store.refresh_catalog()
+    old = [
+        line["analysis_id"]
+        for line in store.contents().lines["analyses"]
+        if line["outdated"] and line["run"] == run.name
+    ]
+    notes = notes + [f"These results are outdated, and their commands renew them: {listed(old)}."] * bool(old)
+    for note in notes + note_on_withdrawn(earlier - current_results(store)):
+        caution(note)
+    say(f"{run.name} is rescored{accuracy(scores, rules.against)}.")
+    return _changes(before, scores)
+
+
+def _require_own(run: Run, against: str | None, has_columns: bool) -> None:
+    """A label that was added could change, and leave `preferred` behind."""
+    if against:
+        own = [name for name in run.own_columns("examples")[1:] if name not in run.additions.digests]
+        require_choice("label that the run was extracted with", against, own)
+        if not run.answers.right:
+            raise InputError(
+                "--against sets a wrong answer against the right one, and this run has no right one."
+            )
+        if not has_columns and (taken := set(PREFERENCE) & set(map(str.lower, run.columns("examples")))):
+            raise InputError(f"The run has a label called {min(taken)}, and --against needs that name.")
+
+
+def _ask_again(
+    run: Run,
+    rules: AnswerRules,
+    has_turn: bool,
+    notes: list[str],
+    model: Any,
+    device: str | None,
+    trusted: bool,
+) -> tuple[pl.DataFrame, AnswerRules]:
+    from .engine.answering import AnswerReader, answer_batch, answer_notes, answer_table, sizes_with
+    from .engine.editor import Editor
+
+    labels, lines = run.answers, run.examples.to_dicts()
+    tokens = [np.array(each, np.int32) for each in _tokens(run.tokens)]
+    with Editor(run, model=model, device=device, trust_remote_code=trusted, wide=False) as editor:
+        rules.turn = rules.turn if has_turn else editor.turn()
+        editor.speller = speller = Speller(run.tokenizer, rules)
+        limits, texts = editor.loaded.limits, []
+        for line, own in zip(lines, tokens, strict=True):
+            right, wrong = (line.get(name or "") for name in (labels.right, rules.against))
+            if (
+                len(own) == limits.context
+                and line["correct"] is None
+                and run.manifest.options.get("truncate", True)
+            ):
+                right = None  # the prompt was cut, and the answer belonged to the whole
+            wrong = None if right is None or labels.same(right, wrong) else wrong
+            texts.append((labels.texts(right), labels.texts(wrong), list(labels.choices)))
+        notes += editor.settle_joins(
+            [
+                (own, line["prompt"], sum(each, []))
+                for own, line, each in zip(tokens, lines, texts, strict=True)
+            ]
+        )
+        questions = [
+            speller.question(line["prompt"], *each, room=(limits.context or np.inf) - len(own) + 1)
+            for own, line, each in zip(tokens, lines, texts, strict=True)
+        ]
+        for line, question in zip(lines, questions, strict=True):
+            if not all(question.scored[2:]):
+                raise InputError(
+                    f"A choice of example {line['example_id']} cannot be scored, since "
+                    f"{speller.why_empty(line['prompt'])}."
+                )
+        reader = AnswerReader(run.tokenizer, task_class(run.manifest.task.name), rules.turn)
+        with progress(f"Rescoring {run.name}", len(lines)) as advance, editor.engine.hooks.attached():
+
+            def compute(span: slice, packed: bool) -> list[Any]:
+                found = answer_batch(editor.engine, limits, reader, tokens[span], questions[span], packed)
+                advance(len(found))
+                return found
+
+            found = editor.batcher.run(sizes_with(tokens, [each.scored for each in questions]), compute)
+    scores = answer_table(found, bool(rules.against))
+    notes += answer_notes(scores, rules.turn)
+    return scores, speller.rules
+
+
+def _read_again(run: Run, rules: AnswerRules) -> tuple[pl.DataFrame, pl.DataFrame | None]:
+    """With the places of the mark `answer`, if a pattern finds it."""
+    from .engine.answering import answer_table
+
+    text, judge = run.manifest.options.get("answer_pattern"), task_class(run.manifest.task.name).judge
+    pattern, scores, places = text and compile_pattern(text, "the answer"), [], []
+    firsts = run.marks.filter(mark="first_generated")["position"]
+    for line, new, first in zip(
+        run.examples.to_dicts(), _tokens(run.tokens.filter("generated")), firsts, strict=True
+    ):
+        pieces = spell_out(run.tokenizer, new[:-1] if (ended := line["stopped"] == "end") else new)
+        parts = rules.turn.parts(reply := "".join(pieces), rules.turn.is_thinking(line["prompt"]))
+        right = run.answers.texts(line.get(run.answers.right or ""))
+        *score, span = read_answer(judge, pattern, right, reply, parts, ended)
+        scores.append(score)
+        places += [(line["example_id"], ANSWER, first + pieces_at(pieces, span)[-1])] if span else []
+    return answer_table(scores, False), pl.DataFrame(places, PLACES, orient="row") if pattern else None
+
+
+def _tokens(table: pl.DataFrame) -> list[list[int]]:
+    return table.group_by("example_id", maintain_order=True).agg("token_id")["token_id"].to_list()
+
+
+def _changes(before: pl.DataFrame, after: pl.DataFrame) -> pl.DataFrame:
+    lines = []
+    for new in after.get_columns()[1:]:
+        old = before.get_column(new.name, default=pl.repeat(None, len(new), dtype=new.dtype, eager=True))
+        same = (
+            old.is_close(new, abs_tol=1e-3).fill_null(False) | old.eq_missing(new)
+            if new.dtype.is_float()
+            else old.eq_missing(new)
+        )
+        means = [None if new.dtype == pl.String else each.mean() for each in (old, new)]
+        lines.append((new.name, int((~same).sum()), *means))
+    schema = {"column": pl.String, "changed": pl.Int64, "mean_before": pl.Float64, "mean_after": pl.Float64}
+    return pl.DataFrame(lines, schema, orient="row")
