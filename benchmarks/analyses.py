@@ -26,10 +26,10 @@ def time_lens(run: Run, every: int, repeats: int, k: int = 10) -> None:
     """Ours also ranks shuffled targets, attributes, tests and saves."""
     where = f"intermediate between 0 and 9 and example_id % {every} = 0"
     index = run.samples(at="last", where=where)
-    known = Spellings(run.tokenizer, run.readout.n_tokens).of(map(str, range(10)), False)
+    spellings = Spellings(run.tokenizer, run.readout.n_tokens)
     spells = torch.zeros(10, run.readout.n_tokens, dtype=torch.bool)
     for digit in range(10):
-        spells[digit, list(known[str(digit)])] = True
+        spells[digit, spellings.single(str(digit))] = True
     targets, unembedding = (
         torch.tensor(index["intermediate"]),
         torch.tensor(run.readout.tensors["unembedding"]),

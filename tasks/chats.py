@@ -148,14 +148,14 @@ class ChatTemplate:
         last = messages[-1]
         endings = [{OPEN: True}] if last["role"] != "assistant" else [{CONTINUE: True}, {}]
         for ending in [{}] if "tool_calls" in last and last["role"] == "assistant" else endings:
-            for form in _forms(messages):
+            for form in _forms(messages, self._takes_text):
                 try:
                     chat = Chat(self, form, options := {**ending, **arguments}, self.render(form, options))
                     self._require_whole(chat)
                     return chat
                 except InputError as error:
                     problems.append(error)
-        raise next((each for each in problems if "leaves out" in str(each)), problems[-1])
+        raise next((each for each in problems[::-1] if "leaves out" in str(each)), problems[-1])
 
     def turn(self, system: str | None) -> Turn:
         """Told from a short conversation of our own."""
@@ -176,15 +176,20 @@ class ChatTemplate:
         return turn
 
     def _after_asking(self, messages: list[Message], options: Mapping[str, Any]) -> str:
-        for form in _forms(messages):
-            with suppress(InputError):
-                if after := self.render(form, options).partition(ASKED)[2]:
-                    return after
+        with suppress(InputError):
+            return self.render(next(_forms(messages, self._takes_text)), options).partition(ASKED)[2]
         return ""
 
     @cached_property
+    def _takes_text(self) -> bool:
+        """Some templates take only lists of parts."""
+        with suppress(InputError):
+            return ASKED in self.render([{"role": "user", "content": ASKED}], {})
+        return True
+
+    @cached_property
     def _takes(self) -> tuple[bool, bool]:
-        """Whether it shows thoughts that are in a field, and whether it passes those in the text on as they are."""
+        """Whether it shows thoughts that are in a field, and whether those in the text come out the same."""
         inline = f"{THINK[0]} \n\n{THOUGHT}\n\n {THINK[1]}\n\n\n {SAID}"
         apart, within = (
             self._after_asking(
@@ -192,7 +197,9 @@ class ChatTemplate:
             )
             for each in ({"content": SAID} | dict.fromkeys(THOUGHT_FIELDS[:2], THOUGHT), {"content": inline})
         )
-        return THOUGHT in apart, inline in within and within.count(THINK[1]) == 1 and THINK[1] in apart
+        return THOUGHT in apart, inline in within and THOUGHT.join(THINK) + SAID in apart and within.count(
+            THINK[1]
+        ) == 1
 
     def _thoughts_in_place(self, message: Message) -> Message:
         """Thoughts go where the template looks for them: in a field, or at the start of the text."""
@@ -246,8 +253,8 @@ def _as_text(message: Message) -> Message:
     return message | {"content": text_of(message)}
 
 
-def _forms(messages: list[Message]) -> Iterator[list[Message]]:
-    """As it is given; and then for templates that want only text, only parts, or arguments of one kind."""
+def _forms(messages: list[Message], takes_text: bool) -> Iterator[list[Message]]:
+    """As it is given; and then for templates that want only text, or arguments of one kind."""
 
     def as_parts(message: Message) -> Message:
         own = message["content"]
@@ -267,7 +274,7 @@ def _forms(messages: list[Message]) -> Iterator[list[Message]]:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     seen = []
-    for content in (dict, _as_text, as_parts):
+    for content in (dict, _as_text) if takes_text else (as_parts,):
         for convert in (lambda value: value, unpacked, as_json):
             if (form := [with_arguments(content(each), convert) for each in messages]) not in seen:
                 seen.append(form)

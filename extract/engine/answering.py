@@ -1,6 +1,7 @@
 """A model's answer to each of a batch of prompts, judged, and the probability that it gives the right one."""
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -53,17 +54,29 @@ class AnswerReader:
     def read(self, wanted: Sequence[str], thinking: bool, tokens: list[int], ended: bool) -> Verdict | None:
         """The answer, or None until it is long enough to tell whether it is one of `wanted`."""
         allowed = self.task.max_new_tokens + max((len(each.encode()) for each in wanted), default=0)
-        if (key := tuple(tokens)) not in self._texts:
-            self._texts[key] = decode_after(self.tokenizer, [key])[0]
-        text = self._texts[key]
-        response = self.turn.parts(text, thinking).response
-        marked = not response or bool(text[: response[0]].strip())
-        ended = ended or len(tokens) >= allowed + MARKER_TOKENS * marked
-        if not response:
+        text = self._text(tokens)
+        if not (response := self.turn.parts(text, thinking).response):
             return Verdict(None, None) if ended or len(tokens) >= MARKER_TOKENS else None
-        text = text[response[0] :] if marked else text
+        if text[: response[0]].strip():
+            ended = ended or len(tokens) >= allowed + MARKER_TOKENS
+            waits = not ended and self.turn.could_be_marker(text[response[0] :])
+            return None if waits else self._judge(wanted, text[response[0] :], ended)
+        ended = ended or len(tokens) >= allowed
         if not ended and text.strip() and self.turn.could_be_marker(text):
             return None
+        for start in takewhile(
+            self.turn.could_be_marker, (self._text(tokens[:n]) for n in range(1, len(tokens)))
+        ):
+            if verdict := self._judge(wanted, start, False):  # it was no marker after all
+                return verdict
+        return self._judge(wanted, text, ended)
+
+    def _text(self, tokens: list[int]) -> str:
+        if (key := tuple(tokens)) not in self._texts:
+            self._texts[key] = decode_after(self.tokenizer, [key])[0]
+        return self._texts[key]
+
+    def _judge(self, wanted: Sequence[str], text: str, ended: bool) -> Verdict | None:
         verdicts = [self.task.judge(each, text, ended) for each in wanted or [None]]
         if None in verdicts:
             return None

@@ -111,9 +111,8 @@ def test_spellings():
     spellings = Spellings(gpt2.backend_tokenizer, len(gpt2))
     assert {"11", " 11", " eleven", " Eleven"} <= {gpt2.decode(token) for token in spellings.single("11")}
     assert " tenth" in {gpt2.decode(token) for token in spellings.single("10")}
-    texts = ["Paris", "Ouagadougou", "Antananarivo", "Antofagasta"]
-    assert set(spellings.of(texts, False)) == {"Paris"}
-    assert {gpt2.decode(token) for token in spellings.of(texts, True)["Antofagasta"]} == {"Ant", " Ant"}
+    assert [bool(spellings.single(each)) for each in ("Paris", "Ouagadougou")] == [True, False]
+    assert {gpt2.decode(token) for token in spellings.first("Antofagasta")} == {"Ant", " Ant"}
 
 
 def test_one_examples_grid(store, live):

@@ -66,7 +66,7 @@ def test_waits_grow_neither_with_the_edits_nor_with_the_layers(tmp_path):
             extract(loaded, sample=2, out=tmp_path / str(n_layers)).run(),
             np.arange(5, 11, dtype=np.int32),
         )
-        variants = [Variant(tokens, edits(n), [[7, 8]], [9]) for n in range(n_variants)]
+        variants = [Variant(tokens, edits(n), [[[7, 8]]], [9]) for n in range(n_variants)]
         requests = [Request(tokens, 0, edits(n)) for n in range(n_variants)]
         with Editor(run, model=loaded) as editor:
             editor.open_up([Site("v", 2)])
@@ -90,7 +90,7 @@ def test_waits_grow_neither_with_the_edits_nor_with_the_layers(tmp_path):
 @apart
 def test_an_edits_result_comes_to_the_host_without_the_vocabulary(llama, tmp_path):
     with Editor(extract(llama, sample=2, out=tmp_path / "s").run()) as editor:
-        variants = [Variant(np.arange(5, 11, dtype=np.int32), edits(n)[:1], [[7]], [9]) for n in range(30)]
+        variants = [Variant(np.arange(5, 11, dtype=np.int32), edits(n)[:1], [[[7]]], [9]) for n in range(30)]
         state.bytes_to_host = 0
         editor.outcomes(variants, None)
     assert 0 < state.bytes_to_host < 2 * 4 * models.VOCABULARY, state.bytes_to_host

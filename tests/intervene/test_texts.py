@@ -212,11 +212,11 @@ def test_pairs_of_chats_are_averaged_over_the_assistants_turn(runs, model, tmp_p
 
 
 def test_a_file_of_pairs_with_other_columns_is_explained(runs, model, tmp_path):
-    (path := tmp_path / "pairs.csv").write_text("question,good,bad\ntwo,six,ten\n")
-    with pytest.raises(InputError, match="question,good,bad.*--positive and --negative"):
+    (path := tmp_path / "pairs.csv").write_text("topic,good,bad\ntwo,six,ten\n")
+    with pytest.raises(InputError, match="topic,good,bad.*--positive and --negative"):
         direction(runs[0], prompts=path)
     assert (
-        "not used: question"
+        "not used: topic"
         in direction(runs[0], prompts=path, positive="good", negative="bad", model=model).notes[0]
     )
 

@@ -6,7 +6,7 @@ import torch
 from polars.testing import assert_frame_equal
 
 from midstream.analyze import probe
-from midstream.extract import extract, load_model, train
+from midstream.extract import extract, load_model, rescore, train
 from midstream.intervene import (
     ablate,
     align,
@@ -53,6 +53,10 @@ def results(model, folder, device=None, device_map=None):
     extracted("extract: generating", sample=6, generate=4)
     extracted("extract: untrained", sample=150, random_init=True, predict=False)
     extracted("extract: choices", prompts=["two is", "ten is 1"], choices="True,False sixth")
+    years = [{"prompt": "1742 to 17", "right": [50, 60], "wrong": 30}]
+    years = extracted("extract: a join to choose", prompts=years, answer_column="right")
+    rescore(years, against="wrong", device=device)
+    found["rescore"] = [years.examples]
 
     source, target = run.examples.unique("answer", maintain_order=True)["example_id"][:2]
     pair, few = dict(source=source, target=target, at="last"), dict(sample=4, controls=2)

@@ -1,5 +1,6 @@
 """Tiny random models of every family, and plain transformers to compare with."""
 
+import copy
 from contextlib import ExitStack
 from functools import cache, partial
 
@@ -252,3 +253,33 @@ def hooked_text(model, ids, count, changes, positions):
         while len(text) < len(ids) + count and text[len(ids) :][-1:] != [COMMON["eos_token_id"]]:
             text.append(int(model(torch.tensor([text]), use_cache=False).logits[0, -1].argmax()))
     return text[len(ids) :]
+
+
+def scripted(script, template=CHAT_TEMPLATE, added=()):
+    """A model and its tokenizer. After each text of `script` it says the next token given there, and after any other
+    token that of `None`, with a chance near 1."""
+    own = copy.deepcopy(tokenizer())
+    own.add_tokens(list(added))
+    own.chat_template = template
+    model = build(vocab_size=len(own), num_hidden_layers=1, initializer_range=0.01, tie_word_embeddings=False)
+    embed, head = model.model.embed_tokens.weight.data, model.lm_head.weight.data.zero_()
+    model.model.norm.weight.data.fill_(1)
+    embed[:, 0] = 1
+    for place, (before, after) in enumerate(sorted(script.items(), key=lambda each: each[0] is not None)):
+        (following,) = own.encode(after)
+        head[following, place] = 3
+        if before is not None:
+            embed[own.encode(before)[-1]] = torch.eye(len(embed[0]))[place]
+    return model, own
+
+
+def saying(*tokens, **options):
+    """A scripted model that says these, whatever the prompt, and then stops."""
+    return scripted(dict(zip([None, *tokens], [*tokens, "</s>"], strict=True)), **options)
+
+
+@torch.no_grad()
+def logprob(model, prompt, following):
+    """Of some tokens after others."""
+    scores = model(torch.tensor([[*prompt, *following]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    return scores[range(len(following)), following].sum().item()
