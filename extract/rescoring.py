@@ -62,14 +62,17 @@ def rescore(
         rules.against = (
             against or (known and known.against) or task_class(task.name).against_label(task.options)
         )
-        _require_own(run, rules.against, bool(known and known.against))
+        if rules.against and rules.against != (known and known.against):
+            _require_own(run, rules.against, bool(known and known.against))
         scores, rules = _ask_again(run, rules, bool(known), notes, model, device, trust_remote_code)
     scores, store = before.select("example_id").hstack(scores), run.store
-    with writing_results(store.results), locked(store.results, "label"):
-        run.require_current()
-        earlier = current_results(store)
-        Saver(run, notes).renew(scores, places, rules, {"join": rules.join, "against": rules.against})
+    changes, earlier = _changes(before, scores), current_results(store)
+    if changes["changed"].sum() or rules != known:
+        with writing_results(store.results), locked(store.results, "label"):
+            run.require_current()
+            Saver(run, notes).renew(scores, places, rules, {"join": rules.join, "against": rules.against})
     run.forget_labels()
+    notes += store.added_to(run).notes()
     store.refresh_catalog()
     old = [
         line["analysis_id"]
@@ -80,20 +83,19 @@ def rescore(
     for note in notes + note_on_withdrawn(earlier - current_results(store)):
         caution(note)
     say(f"{run.name} is rescored{accuracy(scores, rules.against)}.")
-    return _changes(before, scores)
+    return changes
 
 
-def _require_own(run: Run, against: str | None, has_columns: bool) -> None:
+def _require_own(run: Run, against: str, has_columns: bool) -> None:
     """A label that was added could change, and leave `preferred` behind."""
-    if against:
-        own = [name for name in run.own_columns("examples")[1:] if name not in run.additions.digests]
-        require_choice("label that the run was extracted with", against, own)
-        if not run.answers.right:
-            raise InputError(
-                "--against sets a wrong answer against the right one, and this run has no right one."
-            )
-        if not has_columns and (taken := set(PREFERENCE) & set(map(str.lower, run.columns("examples")))):
-            raise InputError(f"The run has a label called {min(taken)}, and --against needs that name.")
+    own = [name for name in run.own_columns("examples")[1:] if name not in run.additions.digests]
+    require_choice("label that the run was extracted with", against, own)
+    if not run.answers.right:
+        raise InputError(
+            "--against sets a wrong answer against the right one, and this run has no right one."
+        )
+    if not has_columns and (taken := set(PREFERENCE) & set(map(str.lower, run.columns("examples")))):
+        raise InputError(f"The run has a label called {min(taken)}, and --against needs that name.")
 
 
 def _ask_again(
@@ -122,8 +124,9 @@ def _ask_again(
                 and run.manifest.options.get("truncate", True)
             ):
                 right = None  # the prompt was cut, and the answer belonged to the whole
-            wrong = None if right is None or labels.same(right, wrong) else wrong
-            texts.append((labels.texts(right), labels.texts(wrong), list(labels.choices)))
+            texts.append(
+                (labels.texts(right), labels.wrong(wrong, labels.texts(right)), list(labels.choices))
+            )
         notes += editor.settle_joins(
             [
                 (own, line["prompt"], sum(each, []))

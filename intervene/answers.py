@@ -64,6 +64,8 @@ def answers(
     from ..extract.engine.answering import AnswerReader, best_choice
 
     run, distinct = editor.run, {case.id: case for case in cases}
+    turn = editor.speller.rules.turn
+    reader = AnswerReader(run.tokenizer, task_class(run.manifest.task.name), turn)
     if choices := run.answers.choices:
         spelled = iter(spell(editor, [(case, choice) for case in distinct.values() for choice in choices]))
         own = {case: [next(spelled) for _ in choices] for case in distinct}
@@ -71,10 +73,14 @@ def answers(
             replace(each, answers=own[case.id], read=()) for case, each in zip(cases, variants, strict=True)
         ]
         found = zip(asked, editor.outcomes(asked, title), strict=True)
-        return [choices[best_choice(variant.answers, outcome.logprobs)] for variant, outcome in found]
+        said = [
+            THINKING
+            if reader.opens_thoughts(outcome.top_token)
+            else choices[best_choice(variant.answers, outcome.logprobs)]
+            for variant, outcome in found
+        ]
+        return _unless_only_thoughts(run, said)
 
-    turn = editor.speller.rules.turn
-    reader = AnswerReader(run.tokenizer, task_class(run.manifest.task.name), turn)
     wanted = {
         case.id: [
             text
@@ -95,6 +101,10 @@ def answers(
         return judged(cases[i].id, tuple(tokens), ended)
 
     said = editor.generate(variants, read, title, first, digest_json([wanted[case.id] for case in cases]))
+    return _unless_only_thoughts(run, said)
+
+
+def _unless_only_thoughts(run: Run, said: list[str]) -> list[str]:
     if said and all(each == THINKING for each in said) and not run.manifest.model.random_init:
         raise InputError(
             "The model starts by thinking, so it gives no answer for an edit to change. Extract the run with thinking "

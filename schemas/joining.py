@@ -40,7 +40,7 @@ def usual_join(prompt: str, text: str, encode: Encode | None = None) -> str:
     if is_parted(prompt, text):
         return ""
     end, last = prompt[-8:], prompt[-1]
-    opens_quote = last == '"' and prompt.rpartition("\n")[2].count('"') % 2 and not end[-2:-1].isalnum()
+    opens_quote = last == '"' and (end[-2:-1] == " " or (prompt.count('"') % 2 and not end[-2:-1].isalnum()))
     if _has_no_spaces(last) or opens_quote or OPEN_END.search(prompt, max(len(prompt) - 8, 0)):
         return ""
     if CLOSING_START.match(text) and last.isalnum():

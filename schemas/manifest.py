@@ -300,6 +300,8 @@ class LabelSummary(BaseModel):
     number: int
     answers: AnswerRules | None = None
     """In one that `rescore` saved."""
+    joins: str = ""
+    """There, a digest of how they spell answers, if that is not as the run did."""
 
 
 class Read(BaseModel):

@@ -35,6 +35,13 @@ class AnswerRules(BaseModel):
     against: str | None = None
     """The label with the wrong answer."""
 
+    def departures(self) -> list[object]:
+        """All that can make an answer's tokens other than its text suggests."""
+        chosen = {
+            kind: own for kind, own in self.joins.items() if "?" in kind[-1:] or own != [" " * (" " in kind)]
+        }
+        return [each for each in (self.join, sorted(chosen.items()), self.turn.lead) if each]
+
 
 class Question(NamedTuple):
     """What the model is asked after one prompt."""
@@ -49,8 +56,15 @@ class Question(NamedTuple):
 
 def answer_of(sequences: Iterable[Sequence[int]]) -> Answer:
     """A text that goes on with `New York` also goes on with `New`, and must not count twice."""
-    distinct = dict.fromkeys(map(tuple, sequences))
-    return [each for each in distinct if not any(each[:size] in distinct for size in range(1, len(each)))]
+    distinct = list(dict.fromkeys(map(tuple, sequences)))
+    longer = extending(distinct, distinct)
+    return [each for each in distinct if each not in longer]
+
+
+def extending(short: Answer, long: Answer) -> Answer:
+    """The sequences of one answer that go on from one of another's, as `12` does from `1`."""
+    starts = set(map(tuple, short))
+    return [each for each in long if any(tuple(each[:size]) in starts for size in range(1, len(each)))]
 
 
 class Speller:
@@ -137,7 +151,7 @@ class Speller:
             )
             for side in (0, 1)
         ]
-        example = f"Answers such as {first.text[:40]!r} after {first.prompt[-40:]!r}"
+        example = f"Answers such as {first.text[:40]!r} after {'…' * (len(first.prompt) > 40) + first.prompt[-40:]!r}"
         if all(clear):
             return joins, [
                 f"{example} count both with a space and with none: of {len(trials)} examples, the model clearly "

@@ -45,12 +45,9 @@ class Turn(BaseModel):
         return bool(self.opening) and prompt.endswith(self.opening)
 
     def is_thinking(self, prompt: str) -> bool:
-        """Whether a prompt ends among thoughts. A marker that the user's own turn mentions does not count."""
-        own = prompt[prompt.rfind(self.opening) :] if self.opening and self.opening in prompt else ""
-        return any(
-            prompt.rstrip().endswith(start) or (start in own and end not in own.rpartition(start)[2])
-            for start, end in self.markers
-        )
+        """Whether a prompt ends among thoughts. In a chat, a marker that the user's turn mentions does not count."""
+        own = prompt[max(prompt.rfind(self.opening), 0) :] if self.opening else prompt
+        return any(start in own and end not in own.rpartition(start)[2] for start, end in self.markers)
 
     def could_be_marker(self, text: str) -> bool:
         """Whether a text that goes on may turn out to be a marker, and no answer."""

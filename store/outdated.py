@@ -4,6 +4,7 @@ Then a space went before most answers, a list counted as its likeliest item or a
 and thoughts were read as the answer. All that is told from a run's tables, with no model.
 """
 
+import re
 import shlex
 from contextlib import suppress
 from functools import cached_property
@@ -16,11 +17,12 @@ from ..schemas.manifest import Analysis
 from ..schemas.tables import SCORED
 from ..schemas.turns import THINK, THOUGHT_MARKERS, Turn
 from ..system.errors import DamageError
-from ..tasks.answers import ACCEPTED, answer_texts, is_list, look_like_lists
+from ..tasks.answers import ACCEPTED, AnswerStyle, answer_texts, is_list
+from ..tasks.readers.records import MAX_RECORD
 from ..tasks.registry import TASKS
 from .disk.layout import TOKENIZER
 from .disk.run_files import RunFiles
-from .labels.added import KIND, RESCORED, Added
+from .labels.added import JOINS, KIND, RESCORED, Added
 from .unrecorded import mentioned
 
 JOIN = "a space may have been put before its answers, or left out, wrongly"
@@ -31,6 +33,8 @@ TOKENS = "tokens were spelled again from their text"
 SPELLING = ("attribute", "patch", "ablate")
 JUDGING = ("steer", "erase", "swap", "align", "evidence")
 """These kinds of result also read what the model says."""
+AFTER_TAG = re.compile(r"\|>\w+\Z")
+"""As in `<|start|>assistant`."""
 CONTRADICTION = -7
 """Answers that greedy decoding gives do not have a median log-probability below this."""
 
@@ -80,7 +84,9 @@ class Outdated:
             return LISTS
         if kind == "lens" or (kind == "steer" and "max_new_tokens" in params):
             return None
-        if self._joins_in_doubt(labels, [str(params["watch"])] if params.get("watch") else []):
+        if self.added.digest(JOINS) or self._joins_in_doubt(
+            labels, [str(params["watch"])] if params.get("watch") else []
+        ):
             return JOIN
         return self._as_extracted if kind in JUDGING or self._as_extracted in (JOIN, THOUGHTS) else None
 
@@ -124,18 +130,16 @@ class Outdated:
     def _has_lists(self, label: str) -> bool:
         if label == self.answer:
             return any(len(answer_texts(each, True)) > 1 for each in self._column(label + ACCEPTED).unique())
-        return any(map(is_list, self._column(label).unique())) and not look_like_lists(
-            self._column(self.answer or "")
-        )
+        sets = AnswerStyle(self._column(self.answer or ""), False, ()).lists
+        return sets and any(map(is_list, self._column(label).unique()))
 
     def _joins_in_doubt(self, labels: list[str], texts: list[str]) -> bool:
-        ends = self._lines["prompt"].str.tail(8)
+        ends = self._lines["prompt"].str.tail(16)
         pairs = {(end, text) for end in ends.unique() for text in texts}
         for label in labels:
             starts = self._column(label).cast(pl.String).str.strip_chars().str.head(1)
             pairs |= set(pl.DataFrame({"end": ends, "start": starts}).drop_nulls().unique().rows())
-        chat = self.task.options.get("chat")
-        return any(is_doubtful(end, text) or (chat and not end[-1].isspace()) for end, text in pairs)
+        return any(is_doubtful(end, text) or AFTER_TAG.search(end) for end, text in pairs)
 
     def _contradicts_itself(self) -> bool:
         said = self._lines.filter(pl.col("prediction") == self._column(self.answer or "").cast(pl.String))
@@ -144,7 +148,13 @@ class Outdated:
 
     def _has_thoughts(self) -> bool:
         lines, starts = self._lines, [start for start, _ in THOUGHT_MARKERS]
-        if any(map(Turn().is_thinking, lines["prompt"].str.tail(64).unique())):
+        reach = 24 if self.task.options.get("chat") else MAX_RECORD  # a user's turn may mention a marker
+        if any(
+            map(
+                Turn().is_thinking,
+                lines["prompt"].filter(lines["prompt"].str.contains_any(starts)).str.tail(reach),
+            )
+        ):
             return True
         if self.task.generation:
             return bool(lines["continuation"].str.contains_any([*starts, THINK[1]]).any())

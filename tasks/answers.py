@@ -1,5 +1,6 @@
 """The right answers that a user's records give, and the choices."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from ..schemas.joining import INDENTED, as_written
 from ..schemas.sites import Names, parse_names
 from ..system.errors import InputError, listed
 from .readers.fields import field_names, unpacked
-from .readers.records import Records
+from .readers.records import SEEN, Records
 from .wording import Wording
 
 ACCEPTED = "_accepted"
@@ -31,10 +32,48 @@ def is_list(cell: Any) -> bool:
     return isinstance(unpacked(cell), list)
 
 
-def look_like_lists(cells: pl.Series) -> bool:
-    """If the right answers do, a task's answers are such text as `[1, 2]`, and no list in it is a set."""
-    first = cells.drop_nulls()[:100]
-    return len(first) > 0 and all(map(is_list, first))
+def accepted_label(lines: pl.DataFrame, answer: str | None) -> str | None:
+    """The label with whole lists of right answers, if some examples' lines have one."""
+    cells = lines.get_column(f"{answer}{ACCEPTED}", default=pl.Series())
+    return cells.name if answer and any(map(is_list, cells[:SEEN])) else None
+
+
+class AnswerStyle:
+    """How a run writes its right answers, and so how the value of any other label is read as one."""
+
+    def __init__(self, right: pl.Series, listed: bool, choices: Sequence[str]) -> None:
+        """`right` has some of them. If they are `listed`, it has the first of each list."""
+        self.choices, cells = choices, right.drop_nulls()[:SEEN].to_list()
+        self.lists = listed or not (cells and all(isinstance(unpacked(each), list | dict) for each in cells))
+        """False where the answers are themselves such text as `[1, 2]`."""
+        texts = [each for each in cells if isinstance(each, str)]
+        self._truth = next((each for each in texts if each.lower() in ("true", "false")), "True")
+        places = {len(each.partition(".")[2]) for each in texts if re.fullmatch(r"-?\d+(\.\d+)?", each)}
+        self._decimals = places.pop() if len(places) == 1 else 0
+
+    def texts(self, value: Any) -> list[str]:
+        """A label that was given a type has lost its spelling, as in `TRUE` and `1.50`, and gets the right answers'."""
+        if isinstance(value, bool):
+            case = str.upper if self._truth.isupper() else str.lower if self._truth.islower() else str.title
+            value = case(str(value))
+        elif isinstance(value, float) and self._decimals and round(value, self._decimals) == value:
+            value = f"{value:.{self._decimals}f}"
+        found = unpacked(value) if self.lists else None
+        if isinstance(found, dict) or (
+            isinstance(found, list) and any(isinstance(each, list | dict) for each in found)
+        ):
+            raise InputError(
+                f"the answer {str(value)[:60]} holds objects or lists. Name its field with the text, as in NAME.text"
+            )
+        return answer_texts(value, self.lists, self.choices)
+
+    def same(self, one: Any, other: Any) -> bool:
+        return {each.strip() for each in self.texts(one)} == {each.strip() for each in self.texts(other)}
+
+    def wrong(self, value: Any, right: Sequence[str]) -> list[str]:
+        """The texts to set against some right ones."""
+        texts = self.texts(value) if right else []
+        return [] if {each.strip() for each in texts} == {each.strip() for each in right} else texts
 
 
 class Answers:
@@ -57,8 +96,7 @@ class Answers:
             self.notes.append(
                 f"{self.column} holds lists, and any one item of a list counts as the right answer."
             )
-        self.literal = not self.listed and look_like_lists(cells)
-        if self.literal:
+        if not self.listed and len(cells) and all(map(is_list, cells[:100])):
             self.notes.append(
                 f"An answer such as {cells[0][:60]} is taken as that very text. For a list of accepted answers, "
                 f"use JSON or Parquet; for its first, --answer-column '{self.column}[0]'."

@@ -11,9 +11,9 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from ..schemas.examples import Span
-from ..schemas.turns import THINK, Turn
+from ..schemas.turns import THINK, THOUGHT_MARKERS, Turn
 from ..system.errors import InputError, ModelError, first_line
-from .conversations import LISTS, Message, text_of
+from .conversations import LISTS, NOT_FOR_TEMPLATES, OPTIONS, Message, are_objects, text_of
 from .readers.fields import unpacked
 
 PLACEHOLDER = "\ue000midstream\ue001"
@@ -23,6 +23,18 @@ ASKED, THOUGHT, SAID = (f"Midstream{each}Text" for each in ("Asked", "Thought", 
 PYTHON_WORDS = ("None", "'text': ")
 """A template that takes only strings prints these for a null, and for a list of parts."""
 CONTINUE, OPEN = "continue_final_message", "add_generation_prompt"
+
+
+class LeftOut(InputError):
+    """A template wrote a conversation, but not all of it."""
+
+
+class Thoughts(NamedTuple):
+    """How a template takes them."""
+
+    in_a_field: bool
+    in_the_text: bool
+    """Whether they then come out as they do from a field."""
 
 
 class Piece(NamedTuple):
@@ -144,6 +156,12 @@ class ChatTemplate:
 
         A last turn of the assistant's is left open to go on, unless it has tool calls or the template cannot do that.
         """
+        if barred := arguments.keys() & {*NOT_FOR_TEMPLATES, "chat_template"}:
+            raise InputError(f"its {OPTIONS} cannot set {min(barred)}")
+        if odd := [name for name in LISTS if name in arguments and not are_objects(arguments[name])]:
+            raise InputError(
+                f"its {odd[0]} are not a list of objects in JSON (to run it without, rename that column)"
+            )
         messages, problems = list(map(self._thoughts_in_place, messages)), []
         last = messages[-1]
         endings = [{OPEN: True}] if last["role"] != "assistant" else [{CONTINUE: True}, {}]
@@ -155,7 +173,7 @@ class ChatTemplate:
                     return chat
                 except InputError as error:
                     problems.append(error)
-        raise next((each for each in problems[::-1] if "leaves out" in str(each)), problems[-1])
+        raise next((each for each in problems[::-1] if isinstance(each, LeftOut)), problems[-1])
 
     def turn(self, system: str | None) -> Turn:
         """Told from a short conversation of our own."""
@@ -188,8 +206,7 @@ class ChatTemplate:
         return True
 
     @cached_property
-    def _takes(self) -> tuple[bool, bool]:
-        """Whether it shows thoughts that are in a field, and whether those in the text come out the same."""
+    def _thoughts(self) -> Thoughts:
         inline = f"{THINK[0]} \n\n{THOUGHT}\n\n {THINK[1]}\n\n\n {SAID}"
         apart, within = (
             self._after_asking(
@@ -197,9 +214,10 @@ class ChatTemplate:
             )
             for each in ({"content": SAID} | dict.fromkeys(THOUGHT_FIELDS[:2], THOUGHT), {"content": inline})
         )
-        return THOUGHT in apart, inline in within and THOUGHT.join(THINK) + SAID in apart and within.count(
-            THINK[1]
-        ) == 1
+        return Thoughts(
+            THOUGHT in apart,
+            inline in within and THOUGHT.join(THINK) + SAID in apart and within.count(THINK[1]) == 1,
+        )
 
     def _thoughts_in_place(self, message: Message) -> Message:
         """Thoughts go where the template looks for them: in a field, or at the start of the text."""
@@ -210,11 +228,12 @@ class ChatTemplate:
             {key: value for key, value in message.items() if key not in THOUGHT_FIELDS},
         )
         if apart := next((str(message[name]) for name in THOUGHT_FIELDS if message.get(name)), None):
-            if self._takes[0]:
+            if self._thoughts.in_a_field:
                 return rest | dict.fromkeys(THOUGHT_FIELDS[:2], apart)
             return rest | {"content": apart.join(THINK) + text}
         thoughts, response = Turn().parts(text)
-        if thoughts and response and self._takes == (True, False):
+        opened = text.lstrip().startswith(tuple(start for start, _ in THOUGHT_MARKERS))
+        if opened and thoughts and response and self._thoughts.in_a_field and not self._thoughts.in_the_text:
             return (
                 rest
                 | dict.fromkeys(THOUGHT_FIELDS[:2], text[slice(*thoughts)])
@@ -235,7 +254,7 @@ class ChatTemplate:
                 raise InputError("the chat template prints a message's content as Python would")
         for name in (name for name in LISTS if name in options):
             if name not in self.options and self.render(messages, options | {name: None}) == chat.prompt:
-                raise InputError(
+                raise LeftOut(
                     f"the chat template leaves out its {name} (to run it without, rename that column)"
                 )
         last = max((place for place, each in enumerate(messages) if each["role"] == "assistant"), default=-1)
@@ -243,7 +262,7 @@ class ChatTemplate:
         dropped = chat.dropped()
         if lost := [each for each in dropped if each.kind != "thoughts" or each.message == last]:
             place, kind = lost[0]
-            raise InputError(
+            raise LeftOut(
                 f"the chat template leaves out the {kind} of message {place + 1} ({messages[place]['role']})"
             )
         self.earlier_thoughts += bool(dropped)

@@ -11,6 +11,8 @@ Message = dict[str, Any]
 CONVERSATION_COLUMNS = ("conversations", "conversation")
 """Like `messages`, where no column has a usual name."""
 SYSTEM, OPTIONS, LISTS = "system", "chat_template_kwargs", ("tools", "documents")
+FUNCTIONS = "functions"
+"""An older name for tools."""
 NOT_FOR_TEMPLATES = {"tokenize", "conversation", "return_dict", "return_tensors"}
 ROLES = {
     "human": "user",
@@ -35,7 +37,9 @@ class Conversations:
 
     def __init__(self, records: Records) -> None:
         self.records = records
-        self.columns = {name: found[0] for name in (SYSTEM, OPTIONS, *LISTS) if (found := records.find(name))}
+        self.columns = {
+            name: found[0] for name in (SYSTEM, OPTIONS, FUNCTIONS, *LISTS) if (found := records.find(name))
+        }
 
     def messages(self, line: int, column: str, whole: bool = True) -> list[Message]:
         """A `whole` one has a user's turn, and starts with the record's system message."""
@@ -55,18 +59,25 @@ class Conversations:
             raise InputError(f"it has one system message in {column}, and another in {self.columns[SYSTEM]}")
         return messages
 
-    def template_arguments(self, line: int) -> dict[str, Any]:
-        """A column of one of these names that holds anything else, such as a word, is just a label."""
+    def template_arguments(self, line: int, of_messages: bool) -> dict[str, Any]:
+        """A column of one of these names that holds something else, such as a word, is just a label.
+
+        One that looks meant for the template, and will not do, is passed on to be refused there.
+        """
         found = {name: self._value(line, column) for name, column in self.columns.items()}
         arguments = dict(options) if isinstance(options := found.get(OPTIONS), dict) else {}
-        if barred := arguments.keys() & {*NOT_FOR_TEMPLATES, "chat_template"}:
-            raise InputError(f"its {OPTIONS} cannot set {min(barred)}")
+        if of_messages and not found.get("tools") and are_objects(functions := found.get(FUNCTIONS)):
+            found["tools"] = [{"type": "function", "function": each} for each in functions or ()]
         for name in LISTS:
             value = [found[name]] if isinstance(found.get(name), dict) else found.get(name)
-            if isinstance(value, list) and are_objects(items := list(map(unpacked, value))):
+            if (
+                isinstance(value, list)
+                and value
+                and (are_objects(items := list(map(unpacked, value))) or of_messages)
+            ):
                 arguments[name] = items
             elif isinstance(value, str) and value.lstrip().startswith(("[{", '{"')):
-                raise InputError(f"its {name} are not valid JSON")
+                arguments[name] = value
         return arguments
 
     def _value(self, line: int, column: str) -> Any:
@@ -96,7 +107,7 @@ def _message(given: dict[str, Any]) -> Message:
         if not are_objects(calls):
             raise InputError("its tool_calls are not a list of objects")
         message["tool_calls"] = calls
-    content = message.setdefault("content", None)
+    content = message.setdefault("content", message.get("refusal"))
     if content is None and "content" not in given and (odd := message.keys() & {"text", "value", "parts"}):
         raise InputError(f"a message of its conversation has `{min(odd)}` in the place of `content`")
     if isinstance(content, list):

@@ -119,18 +119,18 @@ class Framer:
         thoughts, text = (
             found and found[0] for found in (chat.find(Piece(place, kind)) for kind in ("thoughts", "text"))
         )
+        parts = {}
+        if text and (
+            response := self.turn.parts(chat.prompt[slice(*text)]).response
+        ):  # after any empty thoughts
+            parts["response"] = text[0] + response[0], text[0] + response[1]
         if not thoughts:
-            response = (
-                text and self.turn.parts(chat.prompt[slice(*text)]).response
-            )  # it may start with empty thoughts
-            return text, {
-                "response": (text[0] + response[0], text[0] + response[1])
-            } if text and response else {}
+            return text, parts
         before = chat.prompt[: thoughts[0]].rstrip()
         opener = next((start for start, _ in self.turn.markers if before.endswith(start)), None)
         own = chat.prompt[slice(*thoughts)]
         first = thoughts[0] + len(own) - len(own.lstrip())
-        parts = {"thoughts": (first, first + len(own.strip()))} | ({"response": text} if text else {})
+        parts["thoughts"] = first, first + len(own.strip())
         return (len(before) - len(opener) if opener else thoughts[0], (text or thoughts)[1]), parts
 
 

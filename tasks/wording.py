@@ -51,7 +51,9 @@ class Wording:
         )
         self.conversations = Conversations(records)
         self.of_messages = (
-            self.text in records.nested or str(self.text).lower() == "messages" or has_roles(first)
+            self.text in records.nested
+            or str(self.text).lower() == "messages"
+            or (has_roles(first) and str(self.text).lower() not in TEXT_COLUMNS)
         )
         self.mask = next(iter(records.find(MASK)), None) if self.of_ids else None
         self.columns = [self.text, self.mask, *self.tagging.columns]
@@ -99,7 +101,7 @@ class Wording:
             marks=self.tagging.marks(line, prompt),
             messages=messages,
             token_ids=ids,
-            template_arguments=self.conversations.template_arguments(line),
+            template_arguments=self.conversations.template_arguments(line, bool(messages)),
         )
         return example, {self.fields[name]: places for name, places in spans.items()}
 

@@ -9,7 +9,7 @@ import polars as pl
 from tokenizers import Tokenizer
 
 from ...schemas.examples import Verdict
-from ...schemas.spelling import Answer, Question
+from ...schemas.spelling import Answer, Question, extending
 from ...schemas.tables import SCORED
 from ...schemas.turns import Turn
 from ...schemas.vocabulary import decode_after
@@ -26,6 +26,7 @@ TYPES = {
     "correct": pl.Boolean,
     "answer_logprob": pl.Float64,
     "against_logprob": pl.Float64,
+    "preferred": pl.Boolean,
 }
 MARKER_TOKENS = 8
 """How many more tokens a reply may take that starts with markers, as empty thoughts do."""
@@ -42,6 +43,7 @@ class Scored(NamedTuple):
     correct: bool | None = None
     answer_logprob: float | None = None
     against_logprob: float | None = None
+    preferred: bool | None = None
 
 
 class AnswerReader:
@@ -71,6 +73,10 @@ class AnswerReader:
                 return verdict
         return self._judge(wanted, text, ended)
 
+    def opens_thoughts(self, token: int) -> bool:
+        """Whether a first token shows that no choice was about to come, unless the template's lead skips thoughts."""
+        return not self.turn.lead.strip() and not self.turn.parts(self._text([token])).response
+
     def _text(self, tokens: list[int]) -> str:
         if (key := tuple(tokens)) not in self._texts:
             self._texts[key] = decode_after(self.tokenizer, [key])[0]
@@ -96,7 +102,11 @@ def answer_batch(
     """A line for each prompt that has a question. The same pass serves any further `reads`."""
     asked = {place: each for place, each in enumerate(questions) if each}
     free = [place for place, each in asked.items() if not each.choices]
-    answers = [list(filter(None, each.scored)) if each else [] for each in questions]
+    scored = {
+        place: [*each.scored, extending(*each.scored[:2]), extending(*each.scored[1::-1])]
+        for place, each in asked.items()
+    }
+    answers = [list(filter(None, scored.get(place, ()))) for place in range(len(prompts))]
     decoder = Decoder(engine, prompts, answers, packed=packed, generates=bool(free))
     logits, logprobs, _ = decoder.score(reads(decoder.batch))
     if not logits.amax(-1).isfinite().all():
@@ -107,30 +117,38 @@ def answer_batch(
         limits,
         lambda place, *text: reader.read(asked[place].answers, asked[place].thinking, *text),
     )
-    lines = []
+    lines, tops = [], logits.argmax(-1).tolist() if len(free) < len(asked) else []
     for place, question in asked.items():
         found = iter(logprobs[place])
-        right, wrong = (next(found) if each else None for each in question.scored[:2])
-        if question.choices:
-            best = question.choices[best_choice(question.scored[2:], list(found))]
-            verdicts[place] = Verdict(best.strip(), best in question.answers if question.answers else None)
-        lines.append(Scored(verdicts[place].prediction, verdicts[place].correct, right, wrong))
+        right, wrong, *choices, past_right, past_wrong = (
+            next(found) if each else -np.inf for each in scored[place]
+        )
+        if not question.choices:
+            verdict = verdicts[place]
+        elif reader.opens_thoughts(tops[place]):
+            verdict = Verdict(None, None)
+        else:
+            best = question.choices[best_choice(question.scored[2:], choices)]
+            verdict = Verdict(best.strip(), best in question.answers if question.answers else None)
+        # An answer that begins the other keeps only the chance that is its own.
+        preferred = bool(np.logaddexp(right, past_wrong) > np.logaddexp(wrong, past_right))
+        compared = all(question.scored[:2]) and (
+            verdict.prediction is not None or bool(reader.turn.lead.strip())
+        )
+        known = [
+            value if answer else None for value, answer in zip((right, wrong), question.scored, strict=False)
+        ]
+        lines.append(
+            Scored(verdict.prediction, verdict.correct, known[0], known[1], preferred if compared else None)
+        )
     return lines
 
 
 def best_choice(choices: Sequence[Answer], logprobs: Sequence[float]) -> int:
     """The likeliest. One that begins another, as 1 does 10, keeps only the chance that is its own."""
-
-    def begins(short: Answer, long: Answer) -> bool:
-        return any(
-            len(each) > len(start) and list(each[: len(start)]) == list(start)
-            for each in long
-            for start in short
-        )
-
     chances = np.exp(np.array(logprobs) - max(logprobs))
     for short in sorted(range(len(choices)), key=lambda i: -len(choices[i][0])):
-        chances[short] -= sum(chances[i] for i, each in enumerate(choices) if begins(choices[short], each))
+        chances[short] -= sum(chances[i] for i, each in enumerate(choices) if extending(choices[short], each))
     return int(chances.argmax())
 
 
@@ -166,9 +184,7 @@ def answer_table(lines: Sequence[Sequence[object]], against: bool) -> pl.DataFra
     table = pl.DataFrame(
         [tuple(each) + (None,) * (len(TYPES) - len(each)) for each in lines], TYPES, orient="row"
     )
-    if not against:
-        return table.select(SCORED)
-    return table.with_columns(preferred=pl.col("answer_logprob") > pl.col("against_logprob"))
+    return table if against else table.select(SCORED)
 
 
 def accuracy(answers: pl.DataFrame, against: str | None) -> str:

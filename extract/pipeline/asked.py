@@ -7,8 +7,10 @@ from ...schemas.sampling import Sampling
 from ...schemas.spelling import JOINS
 from ...system.errors import InputError, require_at_least, require_choice
 from ...tasks.base import Task
+from ...tasks.conversations import SYSTEM
 from ...tasks.framing import Frame
 from ...tasks.marking import IN_REPLY, listed_marks
+from ...tasks.prompts import Prompts
 from ...tasks.registry import make_task
 from ...tasks.replies import ReplyRules
 from ..options import Options
@@ -38,6 +40,15 @@ class Asked(NamedTuple):
         if options.window:
             task.groups = {"*": DOCUMENT}
         task.notes += _backslashes(options)
+        if (
+            options.chat
+            and isinstance(task, Prompts)
+            and task.records.find(SYSTEM)
+            and not task.wording.of_messages
+        ):
+            task.notes.append(
+                "The column system is only a label here. For the model to see it, give conversations."
+            )
         in_reply = [each for each in marks if each.startswith(IN_REPLY)]
         replies = ReplyRules(task, in_reply, options.answer_pattern, options.mean_over, bool(sampling))
         return cls(task, frame, replies, sampling)

@@ -18,7 +18,7 @@ from ...schemas.turns import REPLY_PART, Parts
 from ...schemas.vocabulary import token_texts
 from ...store.disk.layout import TOKENIZER
 from ...system.errors import InputError
-from ...tasks.answers import answer_texts, look_like_lists
+from ...tasks.answers import AnswerStyle, accepted_label
 from ...tasks.base import Labels
 from ...tasks.framing import Frame, Framer
 from ..engine.answering import AnswerReader, NonFiniteOutput, answer_batch, answer_table
@@ -116,7 +116,11 @@ class TextHandler(Handler):
                 f"--window can be at most the model's context of {source.shape.context:,} tokens."
             )
         answer = self.task.answer_label(self.task.options)
-        self.lists = answer not in self.task.table.columns or not look_like_lists(self.task.table[answer])
+        first, choices = (
+            self.task.table.get_column(answer or "", default=pl.Series()),
+            self.task.options.get("choices"),
+        )
+        self.style = AnswerStyle(first, bool(accepted_label(self.task.table, answer)), choices or ())
         against = (
             self.task.against_label(self.task.options) if options.predict and not self.sampling else None
         )
@@ -133,10 +137,8 @@ class TextHandler(Handler):
 
     def example(self, labels: Labels) -> Example:
         example = self.task.example(labels, self.source.tokenizer)
-        if self.against and example.answers:
-            wrong = answer_texts(labels[self.against], self.lists, example.choices)
-            same = {each.strip() for each in wrong} == {each.strip() for each in example.answers}
-            example = replace(example, wrong=[] if same else wrong)
+        if self.against:
+            example = replace(example, wrong=self.style.wrong(labels[self.against], example.answers))
         in_chat = not self.sampling and bool(self.replies.rules or self.replies.averaged)
         example = self.framer.apply(example, with_reply=in_chat)
         if example.reply:

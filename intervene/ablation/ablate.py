@@ -16,6 +16,7 @@ from ...schemas.edits import Edit
 from ...schemas.kinds import TEXT
 from ...schemas.options import Flag, saved_arguments
 from ...schemas.sites import Names, Numbers, Site, choose_layers, format_numbers, parse_names
+from ...schemas.spelling import extending
 from ...schemas.units import Units, format_units, parse_units, require_within
 from ...store.answers import answer_label
 from ...store.runs import Run
@@ -90,7 +91,11 @@ def ablate(
 
     def work(editor: "Editor") -> Findings:
         size = inner.width(site) // inner.count(kind)
-        before, changes = _measure(editor, cases, references, labels, sets, (site, size), params)
+        whole = list(map(run.answers.whole, labels))
+        asking = MEASURES[TEXT].asking(
+            editor, [(case, [case.labels[label] for label in whole]) for case in cases]
+        )
+        before, changes = _measure(editor, cases, references, asking, sets, (site, size), params)
         jack = Jackknife(
             codes(pl.Series([case.labels[default_group(run, at) or "example_id"] for case in cases]))
         )
@@ -100,7 +105,9 @@ def ablate(
             else f"the log-probability of {labels[0]}"
         )
         summary: dict[str, Any] = {"kind": kind, "measure": measure}
-        if against:
+        # An answer that begins the other leads whatever the model does.
+        both = [each["answers"] for each in asking]
+        if against and not any(extending(right, wrong) or extending(wrong, right) for right, wrong in both):
             summary["preferred"] = [int((each > 0).sum()) for each in (before, before + changes[:, 0])]
         return Findings(_tables(cases, sets, before, changes, jack), summary, notes)
 
@@ -209,7 +216,7 @@ def _measure(
     editor: "Editor",
     cases: list[Case],
     references: list[Case],
-    labels: list[str],
+    asking: list[dict[str, Any]],
     sets: list[Units],
     unit: tuple[str, int],
     params: dict[str, Any],
@@ -226,8 +233,6 @@ def _measure(
         range(len(sets)), key=lambda place: min(sets[place])
     )  # a batch skips the layers below its edits
     before, changes = np.zeros(len(cases)), np.zeros((len(cases), len(sets)))
-    whole = list(map(editor.run.answers.whole, labels))
-    asking = measure.asking(editor, [(case, [case.labels[label] for label in whole]) for case in cases])
     for line, case in enumerate(track(cases, "Ablating")):
         spots = spots_of(case, marks)
         if params["mode"] == "resample":

@@ -10,6 +10,7 @@ import polars as pl
 
 from ...analyze.common.samples import codes, drop_missing
 from ...schemas.sites import Names
+from ...schemas.tables import SCORED
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ...tasks.registry import task_class
@@ -70,7 +71,7 @@ class Pairing:
         )
         self.group, self.value = codes(lines[group]), codes(lines[target])
         self.held_out = run.scoped_sql().matches(lines, held_out_half(group, seed)).to_numpy()
-        run.look_for("prediction", "correct")
+        run.look_for(*SCORED)
         self.wrong = lines["correct"].not_().fill_null(False).to_numpy()
         self.rival, self.takes = rival, ~np.isin(self.ids, only_donors)
         self.gives = _unusual(lines, target, rival) if rival else np.ones(lines.height, bool)

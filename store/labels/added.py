@@ -26,13 +26,15 @@ KEYS = {
 ALL_LABELS, ALL_MARKS = "*", MARK + "*"
 """What a result has read if it chose among all there were."""
 WITHDRAWN = "withdrawn"
+JOINS = "*joins"
+"""What a result has read if it spelled answers. Its digest is empty unless `rescore` has changed how."""
 RESCORED = "answer_logprob"
 """Each record of `rescore` holds this, and no other record does."""
 
 
 def shown(name: str) -> str:
     """A label's or a mark's name in a sentence."""
-    special = {ALL_LABELS: "the set of labels", ALL_MARKS: "the set of marks"}
+    special = {ALL_LABELS: "the set of labels", ALL_MARKS: "the set of marks", JOINS: "the join of answers"}
     return special.get(name) or (
         f"the mark {name.removeprefix(MARK)}" if name.startswith(MARK) else f"the label {name}"
     )
@@ -93,6 +95,12 @@ class Added:
 
     def digest(self, name: str) -> str:
         """Of a label or a mark in any letter case, as SQL takes it. It is empty if none of that name was added."""
+        if name == JOINS:
+            return (
+                LabelSummary(**self.current[RESCORED].record.summary).joins
+                if RESCORED in self.current
+                else ""
+            )
         if name in (ALL_LABELS, ALL_MARKS):
             own = {
                 key: value

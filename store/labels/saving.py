@@ -259,7 +259,11 @@ class Saver:
         summary["replaces"] = replaces + [each for each in damaged if each != name]
         summary["number"] = 1 + max((each.summary["number"] for each in earlier), default=0)
         if rules:
-            summary["answers"] = rules.model_dump()
+            same = rules.departures() == (run.manifest.task.answers or AnswerRules()).departures()
+            summary |= {
+                "answers": rules.model_dump(),
+                "joins": "" if same else digest_json(rules.departures()),
+            }
         record = Analysis(
             format=run.manifest.format,
             id=name,

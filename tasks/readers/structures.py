@@ -131,25 +131,23 @@ def _keyed_rows(content: dict[Any, dict[Any, Any]], reading: Reading) -> list[di
     """From columns that are keyed by an index, as pandas writes them; or from records that are."""
     first, named = next(iter(content.values())), [*reading.wanted, *reading.named]
     others = [name for name in named if name.lower() != INDEX]
-
-    def has_columns(keys: Iterable[Any]) -> bool:
-        return replace(reading, wanted=others if reading.wanted else ()).is_header(keys) or (
-            bool(others) and replace(reading, wanted=others).is_header(keys)
-        )
-
+    sought = replace(reading, wanted=[name for name in reading.wanted if name in others] or others)
+    outer, inner = (sought.is_header(keys) and bool(others or not named) for keys in (content, first))
     aligned = all(each.keys() == first.keys() for each in content.values())
-    by_column = aligned and (
-        has_columns(content) or (bool(first) and _numbered(first) and not _numbered(content))
-    )
-    if by_column:
+    as_pandas = bool(first) and _numbered(first) and not _numbered(content) and others == named
+    if by_column := aligned and not inner and (outer or as_pandas):
         rows = {key: {name: column[key] for name, column in content.items()} for key in first}
-    elif has_columns(first) or not (has_columns(content) or any(_lists_of_records(content, reading))):
+    elif inner or not (outer or any(_lists_of_records(content, reading))):
         rows = content
     else:
         return None
-    counted = _numbered(rows) and (by_column or list(map(int, rows)) == list(range(len(rows))))
-    if counted and others == named:
-        return list(rows.values())
+    numbers = list(map(int, rows)) if _numbered(rows) else None
+    if (
+        numbers
+        and others == named
+        and (by_column or numbers in ([*range(len(rows))], [*range(1, len(rows) + 1)]))
+    ):
+        return list(rows.values())  # the keys only count them
     name = INDEX + "_" * any(INDEX in row for row in rows.values())
     return [{name: key} | row for key, row in rows.items()]
 

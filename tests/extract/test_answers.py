@@ -310,3 +310,50 @@ def test_a_model_that_goes_on_thinking_is_not_judged(tmp_path):
     assert "starts by thinking" in " ".join(run.manifest.task.notes)
     with pytest.raises(InputError, match="starts by thinking"):
         steer(run, layer=0, direction=np.zeros(32) + 1e-3, strengths=1, controls=1, model=model)
+
+
+def test_an_answer_that_begins_the_other_is_not_preferred_for_that(tmp_path):
+    model, tokenizer = models.saying("1", "2")
+    rows = [{"prompt": "It is ", "right": right, "wrong": wrong} for right, wrong in ((12, 1), (1, 12))]
+    model = load_model(model, tokenizer=tokenizer)
+    run = extract(model, prompts=rows, answer_column="right", against="wrong", out=tmp_path / "s").run()
+    assert run.examples["correct", "preferred"].rows() == [(True, True), (False, False)]
+    assert (
+        "leads in"
+        not in ablate(run, heads="0.0", mode="zero", controls=0, against="wrong", model=model).sentence()
+    )
+
+
+@pytest.mark.parametrize(("right", "wrong"), [("TRUE", "FALSE"), ("2.50", "1.50")])
+def test_a_wrong_answer_keeps_its_spelling_and_a_rescore_that_changes_nothing_withdraws_nothing(
+    right, wrong, llama, tmp_path
+):
+    (tmp_path / "p.csv").write_text(f"prompt,right,wrong\nIt is,{right},{wrong}\n")
+    run = extract(llama, prompts=tmp_path / "p.csv", answer_column="right", out=tmp_path / "s").run()
+    ablate(run, heads="0.0", mode="zero", controls=0)
+    rescore(run, against="wrong")
+    encode = models.tokenizer().encode
+    expected = models.logprob(models.load(llama), encode("It is"), encode(f" {wrong}"))
+    assert run.examples["against_logprob"][0] == pytest.approx(expected, abs=1e-4)
+    assert run.store.sql("from analyses where kind = 'ablate'").height == 1
+
+
+def test_objects_are_refused_as_wrong_answers(llama):
+    with pytest.raises(InputError, match="holds objects"):
+        extract(
+            llama,
+            prompts=[{"prompt": "a", "right": "b", "wrong": {"text": "c"}}],
+            answer_column="right",
+            against="wrong",
+            dry_run=True,
+        )
+
+
+def test_thoughts_count_neither_among_choices_nor_after_plain_text_that_opened_them(thinker, tmp_path):
+    run = extract(thinker, out=tmp_path / "s", choices="7,9", **SUMS).run()
+    assert run.examples["prediction", "correct"].rows() == [(None, None)] * 2
+    rows = [{"prompt": "3 + 4 <think>It is 7", "sum": "?"}]
+    run = extract(
+        thinker, prompts=rows, answer_column="sum", generate=1, answer_pattern="(.)", out=tmp_path / "t"
+    ).run()
+    assert "end among their thoughts" in " ".join(run.manifest.task.notes)

@@ -78,6 +78,11 @@ def test_rescore_renews_the_answers_and_leaves_the_runs_files(old):
     assert "preferred" not in new.examples.columns and not new.additions.records
 
 
+def test_a_join_that_rescore_changes_outdates_earlier_results(old):
+    rescore(old.run("words"), join="none", model=TINY)
+    assert "space" in outdated(old)["words", "attribute", "answer", "wrong"]
+
+
 def test_generated_answers_are_read_again_with_no_model(tmp_path, monkeypatch):
     model, tokenizer = models.saying("<think>", "7", "?", "</think>", "N", added=["<think>", "</think>"])
     options = dict(

@@ -120,6 +120,8 @@ def test_sharegpt_is_read_with_no_flag():
     ("row", "text", "cause"),
     [
         (AGENTS[0], BARE, "leaves out its tools"),
+        ({"messages": [user("a")], "functions": [TOOLS[0]["function"]]}, BARE, "leaves out its tools"),
+        ({"messages": [user("a")], "tools": ["tide"]}, AGENT, "not a list of objects"),
         (AGENTS[2], BARE, r"leaves out the tool call of message 2 \(assistant\)"),
         ([user("a"), assistant("<think>b</think>c")], FORGETFUL, "leaves out the thoughts of message 2"),
         (
@@ -225,6 +227,16 @@ def test_the_keys_of_an_object_are_a_column_whatever_the_flags(content, options,
         ("Hull", 3),
         ("Brest", 2),
     ]
+
+
+def test_a_key_may_have_the_name_of_a_column(tmp_path):
+    (tmp_path / "a.json").write_text(
+        json.dumps({"text": {"2019": 1}, "run": {"2019": 2}, "blue": {"2019": 3}})
+    )
+    for options in ({}, {"answer_column": "2019"}):
+        assert Prompts(prompts=tmp_path / "a.json", template="{index} is", **options).table[
+            "index"
+        ].to_list() == ["text", "run", "blue"]
 
 
 def test_an_error_lists_no_more_than_a_screen_of_names():
