@@ -69,6 +69,7 @@ SCENARIOS = {
     ),
     **{words.split()[0]: (words.replace(" ", " {out} ", 1), True, RESULTS) for words in ANALYSES},
     "label": (f"{LABEL} '(a + b) * c as extra, position % 2 as odd'", True, RESULTS),
+    "rescore": ("rescore {out} --run first --against swapped_answer", True, RESULTS),
     "export": (f"{EXPORT} 'a > 2'", True, "nothing"),
     "pull": ("pull me/acts --out {out}", False, "runs/*/[!.]*/*/*/c.*"),
     "train": ("train --out {out} --depths 1 --widths 2,4,8 --steps 300", False, "*/toy.json"),

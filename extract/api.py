@@ -7,9 +7,10 @@ from ..schemas.manifest import Codec
 from ..schemas.options import require_sound, takes
 from ..store.disk.folder import Folder
 from ..store.disk.layout import require_destination
+from ..store.outdated import Outdated
 from ..store.stores import Store, open_store
 from ..system.errors import InputError, require_at_least, require_choice
-from ..system.terminal import say
+from ..system.terminal import caution, say
 from .options import Options
 from .pipeline.asked import Asked
 
@@ -61,6 +62,9 @@ def extract(options: Options) -> Store:
         return Store(Folder(path.resolve()), Folder(path.resolve()), str(path))
     store = open_store(path)
     store.extracted = names
+    for run in map(store.run_files, names):
+        for note in Outdated(run, store.added_to(run, skip_damaged=True)).notes(path):
+            caution(note)
     store.refresh_catalog()
     return store
 

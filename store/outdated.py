@@ -28,7 +28,7 @@ from .unrecorded import mentioned
 JOIN = "a space may have been put before its answers, or left out, wrongly"
 LISTS = "a list of answers was not scored as a set"
 THOUGHTS = "the model's thoughts were taken for its answer"
-WORDS = "answers before a possessive or a change of script were judged wrong"
+WORDS = "answers before a possessive or a change of script may have been judged wrong"
 TOKENS = "tokens were spelled again from their text"
 SPELLING = ("attribute", "patch", "ablate")
 JUDGING = ("steer", "erase", "swap", "align", "evidence")
@@ -88,7 +88,16 @@ class Outdated:
             labels, [str(params["watch"])] if params.get("watch") else []
         ):
             return JOIN
-        return self._as_extracted if kind in JUDGING or self._as_extracted in (JOIN, THOUGHTS) else None
+        if kind in JUDGING:
+            return self._as_extracted or (WORDS if self._could_run_on() else None)
+        return self._as_extracted if self._as_extracted in (JOIN, THOUGHTS) else None
+
+    def _could_run_on(self) -> bool:
+        """Whether an edited model may have put `'s` or Chinese after an answer. Its words were not all kept."""
+        answers = self._column(self.answer or "prediction").cast(pl.String)
+        names = answers.str.contains(r"^\p{Lu}") & ~answers.str.contains("(?i)^(yes|no|true|false|.)$")
+        wide = self._lines["prompt"].str.contains(r"[\p{Han}\p{Hangul}\p{Hiragana}]")
+        return not self.task.options.get("choices") and bool(names.any() or wide.any())
 
     @cached_property
     def _as_extracted(self) -> str | None:

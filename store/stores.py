@@ -106,11 +106,11 @@ def info(store: StoreLike) -> pl.DataFrame:
                     saved["run"] == run.name and saved["kind"] != KIND for saved in contents.lines["analyses"]
                 ),
                 "bytes": _size(run),
-                "outdated": line["outdated"],
             }
+            | ({"outdated": line["outdated"]} if line["outdated"] else {})
         )
     store.refresh_catalog()
-    return pl.DataFrame(lines)
+    return pl.DataFrame(lines, infer_schema_length=None)
 
 
 def _size(run: Run) -> int:

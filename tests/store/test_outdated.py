@@ -1,6 +1,7 @@
 """A store from before answers were tokens opens, says which of its numbers that affects, and is renewed."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -44,6 +45,9 @@ def test_only_what_is_affected_is_marked(old, tmp_path, capsys):
     old.sql("from examples, ablate_results")
     printed = capsys.readouterr().err
     assert "midstream rescore" in printed and "These results are outdated" in printed
+    rows = [{"prompt": f"from 17{a} to 17", "answer": b, "wrong": a} for a, b in [(42, 50), (63, 65)]]
+    extract(TINY, out=old.root.root, run="years", prompts=rows, answer_column="answer", sites="resid_post")
+    assert re.search("already complete.*midstream rescore", capsys.readouterr().err, re.DOTALL)
     assert (
         report(old, out=tmp_path / "r.html").read_text().count("are left out of the conclusions, since") == 3
     )
