@@ -59,11 +59,7 @@ def rescore(
     if task.generation:
         scores, places = _read_again(run, rules)
     else:
-        rules.against = (
-            against or (known and known.against) or task_class(task.name).against_label(task.options)
-        )
-        if rules.against and rules.against != (known and known.against):
-            _require_own(run, rules.against, bool(known and known.against))
+        rules.against = _against(run, against, known and known.against)
         scores, rules = _ask_again(run, rules, bool(known), notes, model, device, trust_remote_code)
     scores, store = before.select("example_id").hstack(scores), run.store
     changes, earlier = _changes(before, scores), current_results(store)
@@ -86,16 +82,21 @@ def rescore(
     return changes
 
 
-def _require_own(run: Run, against: str, has_columns: bool) -> None:
-    """A label that was added could change, and leave `preferred` behind."""
+def _against(run: Run, given: str | None, before: str | None) -> str | None:
+    """It must be the run's own label. One that was added could change, and leave `preferred` behind."""
     own = [name for name in run.own_columns("examples")[1:] if name not in run.additions.digests]
-    require_choice("label that the run was extracted with", against, own)
+    taken = set() if before else set(PREFERENCE) & set(map(str.lower, run.columns("examples")))
+    if not given:
+        usual = task_class(run.manifest.task.name).against_label(run.manifest.task.options)
+        return before or (usual if usual in own and not taken else None)
+    require_choice("label that the run was extracted with", given, own)
     if not run.answers.right:
         raise InputError(
             "--against sets a wrong answer against the right one, and this run has no right one."
         )
-    if not has_columns and (taken := set(PREFERENCE) & set(map(str.lower, run.columns("examples")))):
+    if taken:
         raise InputError(f"The run has a label called {min(taken)}, and --against needs that name.")
+    return given
 
 
 def _ask_again(
@@ -115,24 +116,16 @@ def _ask_again(
     with Editor(run, model=model, device=device, trust_remote_code=trusted, wide=False) as editor:
         rules.turn = rules.turn if has_turn else editor.turn()
         editor.speller = speller = Speller(run.tokenizer, rules)
-        limits, texts = editor.loaded.limits, []
+        limits, texts, asked = editor.loaded.limits, [], []
+        truncated = any(note.startswith("Truncated ") for note in run.manifest.task.notes)
         for line, own in zip(lines, tokens, strict=True):
-            right, wrong = (line.get(name or "") for name in (labels.right, rules.against))
-            if (
-                len(own) == limits.context
-                and line["correct"] is None
-                and run.manifest.options.get("truncate", True)
-            ):
-                right = None  # the prompt was cut, and the answer belonged to the whole
-            texts.append(
-                (labels.texts(right), labels.wrong(wrong, labels.texts(right)), list(labels.choices))
-            )
-        notes += editor.settle_joins(
-            [
-                (own, line["prompt"], sum(each, []))
-                for own, line, each in zip(tokens, lines, texts, strict=True)
-            ]
-        )
+            cut = truncated and len(own) == limits.context and line["correct"] is None
+            right = (
+                [] if cut else labels.texts(line.get(labels.right or ""))
+            )  # it belonged to the whole prompt
+            texts.append((right, labels.wrong(line.get(rules.against or ""), right), list(labels.choices)))
+            asked.append((own, line["prompt"], sum(texts[-1], [])))
+        notes += editor.settle_joins(asked)
         questions = [
             speller.question(line["prompt"], *each, room=(limits.context or np.inf) - len(own) + 1)
             for own, line, each in zip(tokens, lines, texts, strict=True)

@@ -57,15 +57,11 @@ class Outdated:
         ] * bool(self.reason)
 
     def of_result(self, record: Analysis) -> str | None:
-        if record.kind == KIND or self.task.answers and record.answers_as_tokens:
+        if record.kind == KIND or self.task.answers or self.run.manifest.kind != TEXT:
             return None
         if self.reason and (mentioned(record.params, SCORED) or record.kind in ("align", "evidence")):
             return f"it rests on the run's answers, and {self.reason}"
-        if (
-            record.answers_as_tokens
-            or self.run.manifest.kind != TEXT
-            or record.kind not in (*SPELLING, *JUDGING, "lens")
-        ):
+        if record.answers_as_tokens or record.kind not in (*SPELLING, *JUDGING, "lens"):
             return None
         with suppress(DamageError):
             return self._of_its_own_answers(record)
@@ -82,11 +78,10 @@ class Outdated:
             labels.append(self.answer or "prediction")
         if any(map(self._has_lists, labels)):
             return LISTS
-        if kind == "lens" or (kind == "steer" and "max_new_tokens" in params):
+        if kind == "lens":
             return None
-        if self.added.digest(JOINS) or self._joins_in_doubt(
-            labels, [str(params["watch"])] if params.get("watch") else []
-        ):
+        watched = [str(params["watch"])] if params.get("watch") else []
+        if self.added.digest(JOINS) or self._joins_in_doubt(labels, watched):
             return JOIN
         if kind in JUDGING:
             return self._as_extracted or (WORDS if self._could_run_on() else None)
@@ -101,29 +96,23 @@ class Outdated:
 
     @cached_property
     def _as_extracted(self) -> str | None:
-        manifest = self.run.manifest
-        scores = (
-            self.answer
-            or self.task.options.get("choices")
-            or self.task.generation
-            or self.task.options.get("chat")
-        )
-        if (
-            self.task.answers
-            or not (scores and manifest.complete and manifest.settings.predict)
-            or manifest.kind != TEXT
+        manifest, task, answer = self.run.manifest, self.task, self.answer or ""
+        scores = answer or task.generation or task.options.get("choices") or task.options.get("chat")
+        if task.answers or not (
+            scores and manifest.complete and manifest.settings.predict and manifest.kind == TEXT
         ):
             return None
         with suppress(DamageError):
             if self._has_thoughts():
                 return THOUGHTS
-            labels, choices = [self.answer or ""], self.task.options.get("choices") or []
-            if not self.task.generation and (
-                self._joins_in_doubt(labels, choices) or self._contradicts_itself()
-            ):
-                return JOIN
-            if not self.task.generation and self._has_lists(self.answer or ""):
-                return LISTS
+            if not task.generation:
+                if (
+                    self._joins_in_doubt([answer], task.options.get("choices") or [])
+                    or self._contradicts_itself()
+                ):
+                    return JOIN
+                if self._has_lists(answer):
+                    return LISTS
             return WORDS if self._is_misjudged() else None
         return None
 
@@ -158,12 +147,8 @@ class Outdated:
     def _has_thoughts(self) -> bool:
         lines, starts = self._lines, [start for start, _ in THOUGHT_MARKERS]
         reach = 24 if self.task.options.get("chat") else MAX_RECORD  # a user's turn may mention a marker
-        if any(
-            map(
-                Turn().is_thinking,
-                lines["prompt"].filter(lines["prompt"].str.contains_any(starts)).str.tail(reach),
-            )
-        ):
+        ends = lines["prompt"].filter(lines["prompt"].str.contains_any(starts)).str.tail(reach)
+        if any(map(Turn().is_thinking, ends)):
             return True
         if self.task.generation:
             return bool(lines["continuation"].str.contains_any([*starts, THINK[1]]).any())

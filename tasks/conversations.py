@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..system.errors import InputError
+from ..system.errors import InputError, listed
 from .readers.fields import unpacked
 from .readers.records import Records
 
@@ -45,11 +45,13 @@ class Conversations:
         """A `whole` one has a user's turn, and starts with the record's system message."""
         found = self._value(line, column)
         messages = list(map(_message, found)) if are_objects(found) else []
-        if not messages or (whole and all(each["role"] != "user" for each in messages)):
+        if not messages:
             raise InputError(
                 "text that is not plain must be a conversation: a list of objects with `role` and `content`, or "
-                "`from` and `value`, one of them the user's"
+                "`from` and `value`"
             )
+        if whole and "user" not in (roles := dict.fromkeys(each["role"] for each in messages)):
+            raise InputError(f"a conversation needs a message of the role user, and this has {listed(roles)}")
         system = self.records.cell(line, self.columns[SYSTEM]) if whole and SYSTEM in self.columns else None
         if not isinstance(system, str) or not system.strip():
             return messages
@@ -101,6 +103,8 @@ def _message(given: dict[str, Any]) -> Message:
             message["tool_calls"] = [{"type": "function", "function": each} for each in message["tool_calls"]]
     if not isinstance(message.get("role"), str):
         raise InputError("a message of its conversation has neither `role` nor `from`")
+    if (role := message["role"].strip().lower()) in (SYSTEM, "user", "assistant", "tool"):
+        message["role"] = role
     if isinstance(call := message.pop("function_call", None), dict):
         message.setdefault("tool_calls", [{"type": "function", "function": call}])
     if calls := unpacked(message.pop("tool_calls", None)):

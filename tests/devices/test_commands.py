@@ -53,6 +53,7 @@ def test_a_toy_gives_the_cpus_numbers(toys_on_cpu, tmp_path):
     assert state.peak[0]
 
 
+@pytest.mark.thorough
 @apart
 def test_the_studies_give_the_cpus_numbers(llama, tmp_path):
     precedence.ENOUGH_CORRECT, Arithmetic.judge = 0, staticmethod(lambda *_: Verdict("0", True))

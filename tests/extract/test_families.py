@@ -23,7 +23,8 @@ def test_every_site_and_the_readout_equal_plain_transformers(family, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [pytest.param(models.SMOL, marks=pytest.mark.thorough), models.GPT2])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", [models.SMOL, models.GPT2])
 def test_real_models_equal_plain_transformers(name, tmp_path):
     run = extract(name, out=tmp_path / "s.zarr", sample=3, dtype="float32").run()
     assert run.manifest.shared and len(run.manifest.model.revision) == 40

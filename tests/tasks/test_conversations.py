@@ -120,6 +120,7 @@ def test_sharegpt_is_read_with_no_flag():
     ("row", "text", "cause"),
     [
         (AGENTS[0], BARE, "leaves out its tools"),
+        ([{"role": " Assistant", "content": "a"}], BARE, "role user, and this has assistant$"),
         ({"messages": [user("a")], "functions": [TOOLS[0]["function"]]}, BARE, "leaves out its tools"),
         ({"messages": [user("a")], "tools": ["tide"]}, AGENT, "not a list of objects"),
         (AGENTS[2], BARE, r"leaves out the tool call of message 2 \(assistant\)"),
