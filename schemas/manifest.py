@@ -34,13 +34,6 @@ ResultChecksums = dict[Annotated[str, Field(pattern=r"^([a-z_]+\.parquet|arrays\
 Dtype = Literal["float32", "bfloat16", "float16"]
 Codec = Literal["lz4", "zstd", "none"]
 READOUT = "readout.safetensors"
-SINCE_FORMAT_2: dict[str, Any] = {
-    "settings": {"sites"},
-    "model": {"inner", "whole_mlp"},
-    "task": {"generation", "around", "answers"},
-    "layout": {"part_keys"},
-    **dict.fromkeys(("arrays", "signature", "options", "batch_tokens"), True),
-}
 
 
 class Settings(BaseModel):
@@ -264,10 +257,6 @@ class Manifest(BaseModel):
             raise ValueError("its arrays are not those of its settings")
         return self
 
-    def as_json(self) -> dict[str, Any]:
-        """A run of format 1 stays one, through any resuming or repair."""
-        return self.model_dump(mode="json", exclude=SINCE_FORMAT_2 if self.format == 1 else None)
-
     @property
     def codec(self) -> Codec:
         return next(iter(self.arrays.values())).codec if self.arrays else "lz4"
@@ -282,12 +271,8 @@ class Manifest(BaseModel):
         return ModelId(**known, dtype=self.settings.dtype, weights=self.settings.weights)
 
     @property
-    def is_toy(self) -> bool:
-        return self.model.family == "toy"
-
-    @property
     def kind(self) -> ModelKind:
-        return NUMBERS if self.is_toy else TEXT
+        return NUMBERS if self.model.family == "toy" else TEXT
 
 
 class LabelSummary(BaseModel):

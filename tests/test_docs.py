@@ -1,6 +1,8 @@
 """The docs' tables, queries and commands, held to the code."""
 
+import ast
 import importlib
+import inspect
 import json
 import re
 import shlex
@@ -9,9 +11,11 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+import typer
 import xxhash
 
 from midstream.analyze import lens, probe
+from midstream.cli.app import make_app
 from midstream.extract import extract
 from midstream.extract.pipeline.plan import choose_part_rows
 from midstream.schemas.manifest import FORMAT, Manifest
@@ -20,6 +24,7 @@ from midstream.store import open_store
 from support import models
 
 ROOT = Path(__file__).parents[1]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def page(name):
@@ -163,3 +168,50 @@ def test_the_python_page_imports_and_describes_every_public_name():
         assert set(re.findall(r"`(\w+)", "".join(re.findall(r"^\|[^|]*", text, re.MULTILINE)))) == set(public)
         assert set(public) <= set(imported)
     assert len(sections) == 12
+
+
+@pytest.fixture(scope="module")
+def program():
+    return typer.main.get_command(make_app(lambda name: True))
+
+
+def examples_in_the_manual(language):
+    found = (re.findall(rf"```{language}\n(.*?)```", path.read_text(), re.DOTALL) for path in MANUAL)
+    return [block for each in found for block in each]
+
+
+def test_every_command_in_the_manual_is_taken_as_it_stands(program):
+    lines = "".join(examples_in_the_manual("sh")).replace("\\\n", "").splitlines()
+    ours = [shlex.split(line, comments=True) for line in lines if line.startswith(("midstream ", "extract "))]
+    assert len(ours) > 80
+    for words in ours:
+        command, words = program, words[words[0] == "midstream" : words.index(">") if ">" in words else None]
+        while hasattr(command, "commands"):
+            command, words = command.commands[words[0]], words[1:]
+        command.make_context(command.name, words)
+
+
+def test_every_flag_that_the_manual_names_exists(program):
+    commands = [*program.commands.values(), *program.commands["study"].commands.values()]
+    flags = {
+        flag for command in commands for each in command.params for flag in each.opts + each.secondary_opts
+    }
+    of_benchmarks = "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py"))
+    for path in MANUAL:
+        named = set(re.findall(r"`(--[a-z-]+)", path.read_text()))
+        assert {each for each in named - flags - {"--help"} if f'"{each}"' not in of_benchmarks} == set(), (
+            path.name
+        )
+
+
+def test_every_call_in_the_manual_fits_its_function():
+    exec(blocks("python.md", "python")[0], public := {})
+    calls = [
+        node
+        for block in examples_in_the_manual("python")
+        for node in ast.walk(ast.parse(block))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in public
+    ]
+    assert len(calls) > 15
+    for call in calls:
+        inspect.signature(public[call.func.id]).bind(*call.args, **{each.arg: each for each in call.keywords})

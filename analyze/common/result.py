@@ -163,7 +163,6 @@ class Result:
             found.summary.pop("layers_held", None)
         own = read.labels.get(run.labels_of.name, {})
         record = Analysis(
-            format=run.manifest.format,
             id=name,
             kind=cls.kind,
             version=cls.version,

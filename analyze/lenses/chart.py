@@ -96,7 +96,7 @@ def _by_layer(frame: pl.DataFrame, params: dict[str, Any], title: str) -> Any:
     }
     tips = ("site", "layer", "detected", "n", "share", "ci_low", "ci_high", "shuffled", "decoy")
     (frame, x), extra = with_layer_axis(frame), []
-    if "own_output" in frame.columns and frame["own_output"].sum():
+    if frame["own_output"].sum():
         names["every"], extra = "with its own output", ["every"]
         frame = frame.with_columns(
             every=(pl.col("detected") + pl.col("own_output")) / (pl.col("n") + pl.col("n_own_output"))

@@ -80,7 +80,7 @@ class LensResult(Result):
             f"{with_interval(own, 'share', '.0%')}; shuffled targets "
             f"{figure(rows['shuffled']['share'], '.0%')}{decoy}."
         )
-        if (p_value := own.get("p_value")) is None:
+        if (p_value := own["p_value"]) is None:
             text += " That is not tested."
         elif p_value > LEVEL:
             text += f" That is not distinguishable from shuffled targets ({p_text(p_value)})."
@@ -91,7 +91,7 @@ class LensResult(Result):
         if own["detected"] and "head" in site_keys(self.table):
             best = highest(pooled(self.table).filter(within=1), "detected")
             text += f" No site has more hits than {named_site(best)}, with {best['detected']:,}."
-        if own.get("own_output"):
+        if own["own_output"]:
             text += (
                 f" Not counted: {own['own_output']:,} hits whose token also begins the model's own output."
             )

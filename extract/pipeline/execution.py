@@ -18,7 +18,7 @@ from ...store.disk.identity import Identity
 from ...store.disk.layout import LOCAL, readout_path, run_folder, run_manifests
 from ...store.disk.shards import ShardShape, read_whole
 from ...store.disk.vouchers import Vouchers
-from ...store.disk.writers import RunWriter, choose_id, format_of
+from ...store.disk.writers import RunWriter, choose_id
 from ...store.labels.carrying import carrying_labels
 from ...store.readout import Readout
 from ...system.atomic import SCRATCH, write_sealed
@@ -198,13 +198,17 @@ def _write_run(
         RunWriter.begin(job.out, existing, identity, overwrite=False).tidy()
         say(f"{job.name} is already complete.")
         return
+    if existing and existing.format < FORMAT:
+        raise StoreError(
+            f"The run {job.name!r} is {'damaged' if existing.complete else 'unfinished'}, and of format "
+            f"{existing.format}, which is no longer written. Compute it anew with --overwrite, or name another --run."
+        )
     _require_disk(job, run_folder(job.root, job.name, run_id).path())
     checks = check()
     readout = copy_readout(adapter, job.arrays)
-    format = existing.format if existing else format_of(run_id, identity) or FORMAT
     if not (existing and existing.task.answers):
         choose_joins(job, Engine(adapter, abilities_of(checks)))
-    manifest = make_manifest(job, adapter, run_id, format, identity, readout.info, checks)
+    manifest = make_manifest(job, adapter, run_id, identity, readout.info, checks)
     writer = RunWriter.begin(job.out, manifest, identity, job.options.overwrite)
     keep_joins(job, writer.manifest.task.answers)
     if path := job.model.source.path:

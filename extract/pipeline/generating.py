@@ -51,7 +51,7 @@ class Generating:
         )
         asked = [prompts.digest, listed_marks(options.mark), options.answer_pattern, job.replies.averaged]
         asked += [job.replies.mean_over] * (job.replies.mean_over in Parts._fields)
-        source = replace(identity, settings=settings).digest(FORMAT)
+        source = replace(identity, settings=settings).digest()
         self.record = Generation(sampling=sampling, source=source, request=digest_json([source, asked]))
         self.journal, self.cancel = Journal(job.root, f"generate-{source}"), Event()
         self.spool: Spool | None = None

@@ -24,15 +24,13 @@ def make_manifest(
     job: Job,
     adapter: Adapter,
     run_id: str,
-    format: int,
     identity: Identity,
     readout: ReadoutInfo,
     checks: dict[str, float | None],
 ) -> Manifest:
     source, options = job.model.source, job.options
-    codec = "lz4" if format == 1 else cast(Codec, options.codec)
+    codec = cast(Codec, options.codec)
     return Manifest(
-        format=format,
         name=job.name,
         id=run_id,
         settings=identity.settings,

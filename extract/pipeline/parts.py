@@ -40,8 +40,7 @@ class Computation:
         self.corpus, self.plan, self.limits = job.corpus, job.plan, job.model.limits
         self.manifest, self.layout = writer.manifest, writer.manifest.layout
         self.arrays = self.layout.arrays(self.manifest.sites)
-        keeps = engine.abilities.exact and self.manifest.format > 1
-        self.coarse = coarse_sites(job.dtype, job.layers, job.sites) if keeps else []
+        self.coarse = coarse_sites(job.dtype, job.layers, job.sites) if engine.abilities.exact else []
         self.owners = self.plan.owners(self.layout)
         # Bits can depend on the shapes of batches, so a resumed run keeps the size that it began with.
         tokens = job.options.batch_tokens or self.manifest.batch_tokens

@@ -16,7 +16,7 @@ TIPS = ("effect", "ci_low", "ci_high", "estimate", "exact", "n")
 
 
 def patch_chart(table: pl.DataFrame, summary: dict[str, Any], params: dict[str, Any]) -> Any:
-    frame = table.with_columns(pl.col("place").replace(summary.get("positions", {})))
+    frame = table.with_columns(pl.col("place").replace(summary["positions"]))
     panels = [_panel(part, str(site)) for (site,), part in frame.partition_by("site", as_dict=True).items()]
     chart = alt.concat(*panels, columns=3)
     if any(SITE_KINDS[site].unit for site in frame["site"].unique()):
@@ -24,10 +24,10 @@ def patch_chart(table: pl.DataFrame, summary: dict[str, Any], params: dict[str, 
     giver, taker = summary["prompts"]
     details = [f"The mean over {summary['pairs']} pairs"]
     if giver and summary["pairs"] == 1:
-        details = [f"In {_end(giver)}"] if params.get("noise") else [f"From {_end(giver)} into {_end(taker)}"]
-    if params.get("noise"):
+        details = [f"In {_end(giver)}"] if params["noise"] else [f"From {_end(giver)} into {_end(taker)}"]
+    if params["noise"]:
         details[0] += f", corrupted by noise on {params['noise']}"
-    restoring = params.get("direction", "restore") == "restore"
+    restoring = params["direction"] == "restore"
     details.append(
         "0 is the corrupted prompt's output, and 1 the clean one's"
         if restoring
@@ -35,7 +35,7 @@ def patch_chart(table: pl.DataFrame, summary: dict[str, Any], params: dict[str, 
     )
     if "agreement" in summary:
         details.append(f"Estimated from the gradient; {summary['agreement']['cells']} cells are exact")
-    title = f"Patching the paths into {params['into']}" if params.get("into") else "Activation patching"
+    title = f"Patching the paths into {params['into']}" if params["into"] else "Activation patching"
     return titled(chart, title, details)
 
 

@@ -37,8 +37,8 @@ class PatchResult(Result):
             )
         ]
 
-    def sentence(self) -> str | None:
-        return " ".join(filter(None, (self._of_the_best(), self._of_the_estimates()))) or None
+    def sentence(self) -> str:
+        return " ".join(filter(None, (self._of_the_best(), self._of_the_estimates())))
 
     def _of_the_estimates(self) -> str | None:
         if not (found := self.summary.get("agreement")):
@@ -56,12 +56,11 @@ class PatchResult(Result):
             f"{found['same_sign']}, and is off by up to {found['largest_error']:.2f}.{correlation}"
         )
 
-    def _of_the_best(self) -> str | None:
-        if "tested" not in (best := self.summary.get("best") or {}):
-            return None
+    def _of_the_best(self) -> str:
+        best = self.summary["best"]
         position = "all positions" if best["place"] == "all" else f"position {best['place']}"
         place, effect = f"{named_site(best)}, {position}", with_interval(best, "effect")
-        verb = f"patching the path into {self.params['into']}" if self.params.get("into") else "patching"
+        verb = f"patching the path into {self.params['into']}" if self.params["into"] else "patching"
         end = "the source" if self.params["direction"] == "restore" else "the corrupted prompt"
         if not best["tested"]:
             pairs = f"these {best['n']} pairs, too few for a test" if best["several"] else "this one pair"
@@ -79,10 +78,10 @@ class PatchResult(Result):
         return text
 
     def conclusion(self) -> Conclusion | None:
-        if "tested" not in (best := self.summary.get("best") or {}) or best["effect"] is None:
+        if (best := self.summary["best"])["effect"] is None:
             return None
         place = named_site(best) + ("" if best["place"] == "all" else f" at `{best['place']}`")
-        if self.params.get("into"):
+        if self.params["into"]:
             place = f"the path from {place} into {self.params['into']}"
         numbers = f"{best['effect']:z.0%}", "of the way to the other prompt's output"
         if not best["tested"]:

@@ -44,9 +44,7 @@ class SteerResult(Result):
             "the squared error" if "mse_after" in self.table.columns else f"the log-probability of {watched}"
         )
 
-    def sentence(self) -> str | None:
-        if "line" not in self.summary:
-            return None
+    def sentence(self) -> str:
         own, random = self.table.slice(self.summary["line"], 2).to_dicts()
         params, p_value = self.params, self.summary["p_value"]
         text = f"Editing {named_site(params)}"
@@ -67,9 +65,7 @@ class SteerResult(Result):
             return f"{text} That is too few directions for a test: it takes 19."
         return f"{text} That is not distinguishable from a random direction ({p_text(p_value)}{family})."
 
-    def conclusion(self) -> Conclusion | None:
-        if "line" not in self.summary:
-            return None
+    def conclusion(self) -> Conclusion:
         own, params = self.table.row(self.summary["line"], named=True), self.params
         numbers = figure(own["changed"], ".0%") if own["effect"] is None else f"{own['effect']:+.3g}"
         of = "of answers change" if own["effect"] is None else f"is the change in {self.measure}"

@@ -74,7 +74,7 @@ class SwapResult(Result):
     def verdict(self) -> str:
         """The target must come sooner than by both controls: its dimensions matter, and it is not any answer."""
         own, *controls = self["swap_summary"].to_dicts()
-        if not own["reached"] or "p_value" not in own:
+        if not own["reached"]:
             return ""
         if len(controls) < 2:
             return "Without both controls, that says nothing of what those dimensions hold."

@@ -33,10 +33,8 @@ class Identity:
     def of(cls, manifest: Manifest) -> "Identity":
         return cls(manifest.settings, manifest.model.config, manifest.signature)
 
-    def digest(self, format: int) -> str:
+    def digest(self) -> str:
         """The end of a new run's id. Rounding can give an alterable model another on another machine."""
-        if format == 1:
-            return digest_json(self.settings.model_dump(exclude={"sites"}))[:12]
         behaviour: list[Any] = []
         if signature := self.signature:
             values = [round(value, 4) + 0.0 for value in signature.values] if self.alterable else None

@@ -134,7 +134,7 @@ class ShardWriter:
             if self.pending is not None and (filled := self.rows % len(self.pending)):
                 self.pending[filled:] = BFLOAT16_NAN if self.pending.dtype == np.uint16 else np.nan
                 file.write(self._encode(self.pending))
-            tail = self.checksums.tobytes() if self.shape.has_checksums else b""
+            tail = self.checksums.tobytes()
             tail += self.index.tobytes() + _crc(self.index.tobytes())
             file.write(tail)
             if file.tell() != self.size + len(tail):
@@ -149,7 +149,7 @@ class ShardWriter:
 
     def _encode(self, chunk: np.ndarray) -> bytes | memoryview:
         if self.compressor:
-            quick = chunk.dtype == np.uint16 and self.shape.array.codec == "lz4" and self.shape.has_checksums
+            quick = chunk.dtype == np.uint16 and self.shape.array.codec == "lz4"
             compressed = (quick and compress_as_float32(chunk)) or self.compressor.encode(as_float32(chunk))
             data = compressed + _crc(compressed)
         else:

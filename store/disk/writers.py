@@ -63,8 +63,10 @@ def choose_id(root: Folder, name: str, identity: Identity, overwrite: bool) -> s
         if manifest:
             differences = identity.differences(manifest)
         else:
-            differences = [] if format_of(run_id, identity) else ["other settings"]
-        if not differences and not (overwrite and (manifest is None or manifest.complete)):
+            differences = [] if run_id.endswith(identity.digest()) else ["other settings"]
+        if not differences and not (
+            overwrite and (manifest is None or manifest.complete or manifest.format < FORMAT)
+        ):
             return run_id
         if overwrite or (manifest and manifest.complete):
             break
@@ -73,14 +75,7 @@ def choose_id(root: Folder, name: str, identity: Identity, overwrite: bool) -> s
             f"The run {name!r} already exists, with {' and '.join(differences)}. "
             "Name a new run with --run, or replace this one with --overwrite."
         )
-    return f"{max(map(generation, earlier), default=0) + 1}-{identity.digest(FORMAT)}"
-
-
-def format_of(run_id: str, identity: Identity) -> int | None:
-    """The format in which this identity gives that id, if any does."""
-    # An id of format 1 says nothing of sites, or of what an alterable model computes.
-    formats = [FORMAT] if identity.settings.sites or identity.alterable else [FORMAT, 1]
-    return next((each for each in formats if run_id.endswith(identity.digest(each))), None)
+    return f"{max(map(generation, earlier), default=0) + 1}-{identity.digest()}"
 
 
 class RunWriter:
@@ -112,9 +107,9 @@ class RunWriter:
                         remove(run_folder(root, name, other).path())
                 with replacing(folder.path()) as new:
                     new.mkdir()
-                    write_sealed(new / MANIFEST, writer.manifest.as_json())
+                    write_sealed(new / MANIFEST, writer.manifest.model_dump(mode="json"))
             elif read_manifest(folder) is None:
-                write_sealed(folder.path(MANIFEST), writer.manifest.as_json())
+                write_sealed(folder.path(MANIFEST), writer.manifest.model_dump(mode="json"))
             for file, content in writer._metadata.items():
                 ensure_file(folder.path(file), content)
             folder.path("parts").mkdir(exist_ok=True)
@@ -144,8 +139,7 @@ class RunWriter:
     def describe_part(self, part: int) -> list[Any]:
         """Which rows a part holds, and how. If a manifest is lost, the run can come back cut in another way."""
         manifest, layout = self.manifest, self.manifest.layout
-        cut = [manifest.id, part, layout.part_rows, layout.chunk_rows, layout.part_means]
-        return cut if manifest.format == 1 else [*cut, manifest.codec]
+        return [manifest.id, part, layout.part_rows, layout.chunk_rows, layout.part_means, manifest.codec]
 
     def is_done(self, part: int) -> bool:
         """This reads all of the part's shards."""
@@ -184,12 +178,10 @@ class RunWriter:
                 if not (receipt := self.receipt(part)):
                     raise DamageError(f"Part {part} of {self.manifest.name!r} is missing. {self.folder.cure}")
                 listings[SHARDS] |= receipt["files"]
-                listings[TAILS] |= receipt.get("tails", {})
+                listings[TAILS] |= receipt["tails"]
                 exact |= receipt.get("exact", {})
             if self._listed_shards() == listings[SHARDS]:  # another rank was first
                 return
-            if self.manifest.format == 1:
-                del listings[TAILS]
             if len(exact) == self.manifest.layout.n_parts:
                 parts = [self.folder.checked(name, checksum) for name, checksum in exact.items()]
                 contents = {**contents, EXACT: partial(write_exact, parts)}
@@ -206,7 +198,7 @@ class RunWriter:
             write_readout(self.root, manifest, content)
             remove(self.folder.path(OMITTED))
             with completing(self.root, manifest):
-                write_sealed(self.folder.path(MANIFEST), manifest.as_json())
+                write_sealed(self.folder.path(MANIFEST), manifest.model_dump(mode="json"))
 
     def tidy(self) -> None:
         """After the run is whole: remove what it replaced, and what killed writers left."""
@@ -273,8 +265,7 @@ class PartWriter:
         sealed = dict(zip(names, finish_shards([self.shards[array] for array in expected]), strict=True))
         files = {name: each.checksum for name, each in sealed.items()}
         receipt = {"part": self.run.describe_part(self.part), "files": files, "outputs": outputs}
-        if manifest.format > 1:
-            receipt["tails"] = {name: [each.size, each.tail] for name, each in sealed.items()}
+        receipt["tails"] = {name: [each.size, each.tail] for name, each in sealed.items()}
         if self.exact:
             write_bytes(
                 self.run.folder.path(name := f"parts/{self.part}.exact"), data := self.exact.to_bytes()

@@ -265,7 +265,6 @@ class Saver:
                 "joins": "" if same else digest_json(rules.departures()),
             }
         record = Analysis(
-            format=run.manifest.format,
             id=name,
             kind=KIND,
             version=VERSION,

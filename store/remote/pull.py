@@ -127,7 +127,7 @@ def _pull_run(remote: Remote, root: Folder, run: Run, layers: list[int]) -> None
             with replacing(folder.path()) as new:
                 new.mkdir()
                 write_sealed(new / LOCAL, {"pulled": True})
-                write_sealed(new / MANIFEST, manifest.as_json() | {"complete": False})
+                write_sealed(new / MANIFEST, manifest.model_dump(mode="json") | {"complete": False})
         elif (local := read_manifest(folder)) and local.complete:
             if local.files != manifest.files and not was_pulled(folder):
                 if Ledger.read(root, remote.url).without:  # what is there is this run, less some columns

@@ -28,7 +28,7 @@ def evidence_chart(
     outcomes: pl.DataFrame | None,
     sites: pl.DataFrame | None,
     target: str,
-    conclusion: str | None,
+    conclusion: str,
 ) -> Any:
     frame = (
         table.drop("run", "analysis_id")
@@ -58,7 +58,7 @@ def evidence_chart(
         panels.append(outcomes_panel(outcomes))
     if sites is not None:
         panels.append(_search_panel(sites, table.filter(criterion=4).drop_nulls("site")))
-    title = f"Is {target} used?" + (f" {conclusion.capitalize()}" if conclusion else "")
+    title = f"Is {target} used? {conclusion.capitalize()}"
     return titled(alt.vconcat(*panels).resolve_scale(color="independent"), title)
 
 

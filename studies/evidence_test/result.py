@@ -1,4 +1,4 @@
-"""The result of `evidence`: its verdicts, and the sentence that says them."""
+"""The result of `evidence`: its conclusion, and the sentence that says it."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +8,11 @@ from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure, named_site, p_text, with_interval
 from .causal import CARRIED, UNSHOWN, UNTESTABLE, USED
-from .inquiry import DESCRIBES, FAILS, NOT_SHOWN, PASSES, UNTESTED, VALUE_EDIT
+from .inquiry import FAILS, PASSES, VALUE_EDIT
 
 if TYPE_CHECKING:
     import altair as alt
 
-CRITERIA = {1: "encoded", 2: "tracks performance", 3: "explains variance", 4: "causal"}
 INPUT_TESTS = ("beats the inputs", "adds to the inputs and the answer")
 SCHEMA: dict[str, Any] = {
     "criterion": pl.Int64,
@@ -25,27 +24,6 @@ SCHEMA: dict[str, Any] = {
     **dict.fromkeys(("detail", "at"), pl.String),
     **dict.fromkeys(("strength", "p_value", "near_miss", "whole"), pl.Float64),
 }
-
-
-def verdicts_of(table: pl.DataFrame, conclusion: str) -> pl.DataFrame:
-    first, (second,), (third,), edits = (
-        set(table.filter(criterion=number)["verdict"]) for number in CRITERIA
-    )
-    encoded = FAILS if FAILS in first else first.pop() if len(first) == 1 else "passes as far as tested"
-    causal = PASSES if conclusion == USED else NOT_SHOWN if edits - {UNTESTED, DESCRIBES} else UNTESTED
-    if causal == PASSES:
-        whole = "passes in full"
-    else:
-        whole = (
-            "use is not shown" if causal == NOT_SHOWN or FAILS in (encoded, second) else "not fully tested"
-        )
-    return pl.DataFrame(
-        {
-            "criterion": [*CRITERIA, None],
-            "name": [*CRITERIA.values(), "the whole test"],
-            "verdict": [encoded, second, third, causal, whole],
-        }
-    )
 
 
 class EvidenceResult(Result):
@@ -61,12 +39,10 @@ class EvidenceResult(Result):
     order = 0
     about = "target"
     version = 4
-    shown = ("evidence_results", "evidence_outcomes", "evidence_verdicts")
+    shown = ("evidence_results", "evidence_outcomes")
 
     def sentence(self) -> str:
-        question, conclusion = f"Is {self.params['target']} used?", self.summary.get("conclusion")
-        if conclusion is None:
-            return f"{question} An earlier version of the test said: {self.summary['verdict']}."
+        question, conclusion = f"Is {self.params['target']} used?", self.summary["conclusion"]
         if conclusion == UNTESTABLE:
             return f"{question} Not testable: {self.summary['reason'].rstrip('.')}."
         edits = self.table.filter(criterion=4)
@@ -85,16 +61,16 @@ class EvidenceResult(Result):
     def _decisive(self) -> dict[str, Any] | None:
         """The edit that the conclusion rests on, if one was scored."""
         edits = self.table.filter(criterion=4).drop_nulls("score")
-        carried = self.summary.get("conclusion") == CARRIED
+        carried = self.summary["conclusion"] == CARRIED
         lines = edits.filter(verdict=PASSES) if carried else edits.filter(test=VALUE_EDIT)
         return lines.row(0, named=True) if lines.height else None
 
-    def conclusion(self) -> Conclusion | None:
-        target, conclusion, row = f"`{self.params['target']}`", self.summary.get("conclusion"), self._decisive
+    def conclusion(self) -> Conclusion:
+        target, conclusion, row = f"`{self.params['target']}`", self.summary["conclusion"], self._decisive
         if conclusion == UNTESTABLE:
             return Conclusion(Support.NOT_SHOWN, f"Whether the model uses {target} could not be tested.")
         if row is None:
-            return conclusion and Conclusion(Support.NOT_SHOWN, f"The model is not shown to use {target}.")
+            return Conclusion(Support.NOT_SHOWN, f"The model is not shown to use {target}.")
         if row["metric"] == "progress":
             numbers = (
                 figure(row["score"]),
@@ -135,9 +111,7 @@ class EvidenceResult(Result):
         outcomes, sites = (
             self[name] if name in self.tables else None for name in ("evidence_outcomes", "evidence_sites")
         )
-        return evidence_chart(
-            self.table, outcomes, sites, self.params["target"], self.summary.get("conclusion")
-        )
+        return evidence_chart(self.table, outcomes, sites, self.params["target"], self.summary["conclusion"])
 
 
 def _found(row: dict[str, Any]) -> str:

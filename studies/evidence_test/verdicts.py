@@ -1,6 +1,6 @@
 """`evidence`: does the model use a quantity?"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import polars as pl
 
@@ -31,7 +31,7 @@ from ...tasks.registry import task_class
 from .causal import CausalTest, untested
 from .criteria import describe
 from .inquiry import OUTCOMES, Inquiry
-from .result import SCHEMA, EvidenceResult, verdicts_of
+from .result import SCHEMA, EvidenceResult
 from .search import stream_of
 
 MAX_MARKS = 8
@@ -138,12 +138,7 @@ def evidence(
             fourth, without_model = untested(str(error)), True
         notes.extend(fourth.notes)
         table = pl.DataFrame([*lines, *fourth.lines], SCHEMA)
-        verdicts = verdicts_of(table, fourth.conclusion)
-        summary = {
-            "conclusion": fourth.conclusion,
-            "reason": fourth.reason,
-            "verdict": verdicts["verdict"][-1],
-        }
+        summary: dict[str, Any] = {"conclusion": fourth.conclusion, "reason": fourth.reason}
         if scoring.can_move_answers and not all(run.has(stream_of(site)) for site in swept):
             notes.append(
                 "The stream is not stored, so a site was judged alone, and the answer may be formed where that "
@@ -154,7 +149,7 @@ def evidence(
         notes.append(
             f"Covariates: {', '.join(covariates) or 'none'}. Halves and folds keep each {unit} together."
         )
-        tables = {"evidence_results": table, "evidence_verdicts": verdicts, **fourth.tables}
+        tables = {"evidence_results": table, **fourth.tables}
         return Findings(tables, summary, notes)
 
     key = [fingerprint(index, "example_id", "position"), control and control.id]

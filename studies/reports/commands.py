@@ -7,9 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from ...analyze.common.result import Result
-from ...schemas.manifest import Manifest
 from ...schemas.options import options_of
-from ...schemas.sites import format_numbers
 from ...store import Run
 
 
@@ -49,34 +47,3 @@ def result_command(result: Result, store: str, run: Run) -> str:
         if name in result.params and result.params[name] != option.default:
             options[name] = result.params[name]
     return command(["midstream", result.function_name.replace("_", "-"), store], options)
-
-
-def extract_command(run: Run, store: str) -> str:
-    return command(["extract"], (run.manifest.options or _options_of_format_1(run.manifest)) | {"out": store})
-
-
-def _options_of_format_1(manifest: Manifest) -> dict[str, Any]:
-    """It recorded no options as such, and nothing of --skip-bad or --truncate but a note."""
-    model, task, settings = manifest.model, manifest.task, manifest.settings
-    options: dict[str, Any] = {
-        "model": model.name,
-        "revision": model.revision,
-        "run": manifest.name,
-        "task": task.name,
-    }
-    options |= {name: value for name, value in task.options.items() if value}
-    options |= {"sample": task.sample, "seed": task.seed or None, "bos": task.bos, "dtype": settings.dtype}
-    if "choices" in options:
-        options["choices"] = ",".join(options["choices"])
-    if len(settings.layers) < model.n_layers:
-        options["layers"] = format_numbers(settings.layers)
-    if settings.at != ["all"]:
-        options["at"] = ",".join(settings.at)
-    if not settings.predict:
-        options["predict"] = False
-    if model.random_init:
-        options["random_init"] = True
-    for name, word in (("skip_bad", "Skipped "), ("truncate", "Truncated ")):
-        if any(note.startswith(word) for note in task.notes):
-            options[name] = True
-    return options

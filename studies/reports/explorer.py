@@ -143,7 +143,7 @@ def _probes(run: Run, results: Sequence[Result], index: pl.DataFrame) -> list[di
     """For the probes that give one number or class, the output at their best site for each line of `index`."""
     found: list[dict[str, Any]] = []
     for result in results:
-        if len(found) < PROBES and isinstance(result, ProbeResult) and not result.outdated:
+        if len(found) < PROBES and isinstance(result, ProbeResult):
             params, plain = result.params, "dimensions" not in result.summary and not result.params["by"]
             if plain and params["kind"] in ("linear", "logistic", "means") and "probe" not in params:
                 with suppress(InputError):  # it has no weights that apply alone, or this copy lacks its layer

@@ -29,7 +29,7 @@ from ...system.errors import StoreError
 from ...system.terminal import caution, format_bytes, say
 from ..papers.claims import COLUMNS, PRECEDENCE, REGRESSION, precedence_rows, regression_rows
 from ..papers.regression_result import RegressionResult
-from .commands import command, extract_command, result_command, result_kinds
+from .commands import command, result_command, result_kinds
 from .comparisons import comparable, comparison_chart
 from .explorer import explorer_data, saved_data
 from .findings import Finding, findings_of
@@ -80,7 +80,7 @@ def report(
         _explorer(
             page,
             run,
-            [result for each in own[run.name] for result in each.results],
+            [result for each in own[run.name] for result in each.results if not result.outdated],
             wanted,
             len(explored) > 1,
         )
@@ -217,11 +217,12 @@ def _regression(page: Page, result: RegressionResult, store: str) -> None:
     page.heading(f"{result.title} (outdated)" if result.outdated else result.title, "regression")
     if result.outdated:
         page.text(OUTDATED, "note")
-    page.text(f"Beside {REGRESSION}. Models are named (layers, width).")
-    page.rows(("Question", *COLUMNS), regression_rows(models, result["regression_curves"]))
-    for number, (name, (_, caption)) in enumerate(result.figures().items(), 1):
-        with page.folded(f"Figure {number}: {name}", anchor=f"regression-{name}"):
-            page.figure(f"regression-{name}", partial(result.figure, name), caption)
+    else:
+        page.text(f"Beside {REGRESSION}. Models are named (layers, width).")
+        page.rows(("Question", *COLUMNS), regression_rows(models, result["regression_curves"]))
+        for number, (name, (_, caption)) in enumerate(result.figures().items(), 1):
+            with page.folded(f"Figure {number}: {name}", anchor=f"regression-{name}"):
+                page.figure(f"regression-{name}", partial(result.figure, name), caption)
     page.table(models.drop("run", "analysis_id"), folded=True)
     grid = {f"{axis}s": format_numbers(models[axis].unique()) for axis in ("depth", "width", "seed")}
     page.command(command(["midstream", "study", "regression"], {"out": store} | result.params | grid))
@@ -262,7 +263,8 @@ def _making(page: Page, run: Run, store: str) -> None:
     page.text(f"{_introduction(run)} Its width is {run.width}, in {run.manifest.settings.dtype}.")
     for note in run.manifest.task.notes:
         page.text(note, "note")
-    page.command(extract_command(run, store))
+    if run.manifest.options:  # a run of format 1 recorded none
+        page.command(command(["extract"], run.manifest.options | {"out": store}))
     for added in run.additions.records:
         if names := [name for name, holder in run.additions.current.items() if holder is added]:
             page.text(f"Added after extraction: {', '.join(names)}.")
@@ -289,13 +291,14 @@ def _beside_the_paper(page: Page, run: Run, results: list[Result]) -> None:
 def _result(page: Page, run: Run, result: Result, store: str) -> None:
     if result.outdated:
         page.text(MISREAD.format(result.misread) if result.misread else OUTDATED, "note")
-    elif sentence := result.sentence():
-        page.text(sentence)
-    subject = (result.about and result.params[result.about]) or "result"
-    page.figure(
-        f"{result.kind}-{subject}-{run.name}", result.chart, "" if result.outdated else result.caption
-    )
-    for frame in result.displays() if page.has_room else ():
+        frames = Result.displays(result)  # as they were saved, which may not be as its kind now expects
+    else:
+        if sentence := result.sentence():
+            page.text(sentence)
+        subject = (result.about and result.params[result.about]) or "result"
+        page.figure(f"{result.kind}-{subject}-{run.name}", result.chart, result.caption)
+        frames = result.displays()
+    for frame in frames if page.has_room else ():
         page.table(frame, folded=True)
     for note in result.notes:
         page.text(note, "note")

@@ -36,25 +36,22 @@ def toy_run(kind, folder):
     ],
 )
 @pytest.mark.slow
-def test_only_the_model_that_uses_the_quantity_passes_in_full(kind, encoded, conclusion, tmp_path):
+def test_only_the_model_that_uses_the_quantity_is_said_to(kind, encoded, conclusion, tmp_path):
     run, model = toy_run(kind, tmp_path)
     result = evidence(run, target="w", where="context < 12", sample=30, model=model)
-    found = result["evidence_verdicts"]["verdict"].to_list()
-    assert found[0] == ("passes" if encoded else "fails")
-    assert found[3] == ("passes" if conclusion == "used" else "not shown at these sites")
-    assert found[4] == ("passes in full" if kind == "uses" else "use is not shown")
-    assert result.summary["conclusion"] == conclusion and conclusion in result.sentence().lower()
-    assert result.chart().to_dict() and (conclusion != "used" or found[1] == "passes")
+    first, second = (set(result.table.filter(criterion=number)["verdict"]) for number in (1, 2))
+    assert ("fails" not in first) == encoded
+    assert result.summary["conclusion"] == conclusion
+    assert result.sentence().startswith(f"Is w used? {conclusion.capitalize()}")
+    assert result.chart().to_dict()["title"]["text"] == f"Is w used? {conclusion.capitalize()}"
+    assert conclusion != "used" or second == {"passes"}
 
 
 def test_without_the_model_the_fourth_criterion_waits_for_it(tmp_path):
     run, model = toy_run("uses", tmp_path)
     options = dict(target="w", where="context < 12")
-    assert evidence(run, **options)["evidence_verdicts"]["verdict"][3:].to_list() == [
-        "not tested",
-        "not fully tested",
-    ]
-    assert evidence(run, model=model, **options).summary["verdict"] == "passes in full"
+    assert evidence(run, **options).summary["conclusion"] == "not testable"
+    assert evidence(run, model=model, **options).summary["conclusion"] == "used"
 
 
 @pytest.mark.parametrize("mode", ["overwrite", "difference"])
@@ -95,7 +92,7 @@ def test_arithmetic_cases_have_the_right_counterfactuals_and_distinct_outcomes(s
         rewritten = own["expression"][:start] + str(donor["intermediate"]) + own["expression"][start + 5 :]
         assert eval(rewritten) == int(expected["counterfactual"]) != own["answer"]
     printed = cli("evidence", store, "--target", "intermediate", "--sample", 20).out
-    assert "donor's answer" in printed and "--random-init" in printed and "use is not shown" in printed
+    assert "donor's answer" in printed and "--random-init" in printed
     assert evidence(run, target="intermediate", sample=20).summary["reason"].startswith("the model cannot do")
 
 
@@ -139,7 +136,6 @@ def test_the_conclusion_is_right_on_a_model_built_by_hand(name, conclusion, tmp_
     )
     result = evidence(run, **options)
     assert result.summary["conclusion"] == conclusion
-    assert (result.summary["verdict"] == "passes in full") == (conclusion == "used")
     assert ("so few answers" in " ".join(result.notes)) == (name == "uses it for a yes or no")
     if conclusion == "used":
         assert "at last, in resid_post of layer 0" in result.sentence()

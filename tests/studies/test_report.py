@@ -71,18 +71,6 @@ def test_the_reports_commands_make_the_store_again(llama, tmp_path, monkeypatch,
     assert contents(Path("s.zarr")) == first
 
 
-def test_the_command_for_a_run_of_format_1_finds_it_complete(tmp_path, monkeypatch, cli):
-    monkeypatch.chdir(tmp_path)
-    for name in ("format-1.zarr", "tiny-llama"):
-        shutil.copytree(Path(__file__).parents[1] / "fixtures" / name, name)
-    (words,) = (
-        each
-        for each in commands_in(report("format-1.zarr"))
-        if each[:3] == ["extract", "--model", "tiny-llama"]
-    )
-    assert "language is already complete" in cli(*words).err
-
-
 def test_every_kind_of_result_describes_itself():
     kinds = result_kinds()
     assert {
@@ -133,6 +121,7 @@ def test_an_outdated_result_is_marked_until_its_command_renews_it(tmp_path, monk
     shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1.zarr", "s.zarr")
     before = report("s.zarr").read_text()
     assert "Probe: a (outdated)" in before and "A linear probe for a " not in before
+    assert "<th>score</th>" in before and "data-chart=" not in before
     (words,) = (each for each in commands_in(report("s.zarr")) if each[0] == "probe" and "a" in each)
     cli(*words)
     after = report("s.zarr").read_text()
