@@ -30,7 +30,7 @@ def test_a_claim_is_rarely_made_of_noise_and_often_of_a_planted_effect(name):
 
 
 def test_the_script_sees_a_test_that_is_too_eager(monkeypatch):
-    monkeypatch.setattr(scoresheet, "family_wise", lambda tests: [0.01] * len(tests))
+    monkeypatch.setattr(scoresheet, "family_p_values", lambda tests: [0.01] * len(tests))
     rates = calibration.run_cell("reverse probe, n = 60", 2, seed=0)
     assert rates.alarms == [True, True] and rates.misses()[0]
 

@@ -13,6 +13,7 @@ from ...store.answers import answer_label
 from ...store.labels.expressions import NEXT_TOKEN
 from ...store.runs import Run
 from ...system.errors import InputError
+from ..common.p_values import rank_p_value
 from ..common.samples import codes, drop_missing
 from ..common.shuffling import donors, varies_within
 from .ranks import leaders
@@ -67,7 +68,7 @@ class Targets:
 
         counted = ~spelled(self.outputs[lines])
         shares = (spelled(on_top.T[lines]) & counted).sum(1) / np.maximum(counted.sum(1), 1)
-        return float(np.mean(shares >= shares[0]))
+        return rank_p_value(shares)
 
 
 def _marked(tokens: np.ndarray, width: int) -> sparse.csr_array:

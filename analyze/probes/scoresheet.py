@@ -13,10 +13,11 @@ import polars as pl
 from ...schemas.sites import Site
 from ...system.errors import InputError
 from ..common.intervals import Jackknife, number, ratio
+from ..common.p_values import family_p_values
 from ..common.samples import codes
 from ..common.sentences import named_site
 from ..common.shuffling import donors
-from .controls.permutations import MAX_ROWS, MIN_ROWS, PermutationTest, family_wise, standardised
+from .controls.permutations import MAX_ROWS, MIN_ROWS, PermutationTest, standardised
 from .controls.uncertainty import margin, score_interval
 from .features import Features, covariates, unexplained
 from .folds import Folds
@@ -296,7 +297,8 @@ def scores_of(
 def with_p_values(scored: list[Scored]) -> list[dict[str, Any]]:
     """The lines of a whole sweep, which is the family of its p-values."""
     tested = [each for each in scored if each.statistic is not None]
-    for each, p_value in zip(tested, family_wise([each.statistic for each in tested]), strict=True):
+    p_values = family_p_values(np.array([each.statistic for each in tested])) if tested else []
+    for each, p_value in zip(tested, p_values, strict=True):
         for line in each.lines:
             line["p_value"] = p_value
     return [line for each in scored for line in each.lines]

@@ -79,6 +79,23 @@ def steering_by_a_vector(folder: Path, trials: int, seed: int) -> Rates:
     return rates
 
 
+def steering_in_groups(folder: Path, trials: int, seed: int) -> Rates:
+    """A group's prompts end in one word, which decides most of an edit's effect. Each trial steers ten groups."""
+    study, rates = Steering(folder, seed), Rates()
+    rng, groups = study.world.rng, np.repeat(np.arange(200), 5)
+    words = np.stack([rng.integers(200, size=len(groups)), groups], 1)
+    study.run = study.world.run({"prompt": study.world.prompts(words), "word": groups}, choices="3,7")
+    values = study.run.activations("resid_post", 1, at="last").values
+    with study.run.store.one_refresh():
+        for trial in range(trials):
+            vector = rng.standard_normal(32) * values.std() / 2
+            chosen = f"word in {tuple(rng.choice(200, 10, replace=False).tolist())}"
+            row = study.steer(direction=vector, where=chosen, group="word", controls=1, seed=trial)
+            truth = (study.logprobs(values + vector) - study.logprobs(values)).mean()
+            rates.add_interval("effect", row, truth, "effect ci_low ci_high")
+    return rates
+
+
 def erasure(folder: Path, trials: int, seed: int) -> Rates:
     """Each prompt's answer is the digit that the model favours. The planted label is how far it favours 7 over 3."""
     study, rates = Steering(folder, seed), Rates()
@@ -181,6 +198,7 @@ def swapping(folder: Path, trials: int, seed: int) -> Rates:
 CELLS = {
     "steering along a label's difference of means": steering_by_a_label,
     "steering along a random vector": steering_by_a_vector,
+    "steering, 10 groups of 5": steering_in_groups,
     "erasure, 20 examples": erasure,
     "patching, 20 pairs with small gaps": patching,
     "swap, 3 prompts with 3 controls of each kind": swapping,

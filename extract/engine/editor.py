@@ -259,4 +259,7 @@ class Editor:
         ]
 
     def _recall(self, variants: Sequence[Variant], purpose: object, compute: Callable[[], Any]) -> Any:
-        return self.recall(digest_variants(variants, purpose), compute) if self.journal else compute()
+        """A function has no digest that holds from one process to the next, so what it gives is not kept."""
+        if not self.journal or any(edit.function for each in variants for edit in each.edits):
+            return compute()
+        return self.recall(digest_variants(variants, purpose), compute)

@@ -8,7 +8,7 @@ import polars as pl
 
 from ...analyze.common.asking import analysis
 from ...analyze.common.intervals import Jackknife
-from ...analyze.common.near_duplicates import with_near_duplicates
+from ...analyze.common.p_values import rank_p_value
 from ...analyze.common.result import Findings
 from ...analyze.common.samples import codes, default_group, require_run
 from ...schemas import options as o
@@ -60,12 +60,13 @@ def ablate(
     device: o.Device = None,
     trust_remote_code: o.Trust = False,
     recompute: o.Recompute = False,
+    group: o.Group = None,
 ) -> AblationResult:
     """Replace some `heads` or `neurons` together, and measure the answer's log-probability, or its lead over `against`.
 
     The run need not store them. docs/patching.md describes each option.
     """
-    params = saved_arguments(ablate, locals())
+    params = saved_arguments(ablate, locals(), apart=["group"] * (group is None))
     require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
     require_choice("mode", mode, VERBS)
     require_at_least(0, controls=controls, seed=seed)
@@ -83,7 +84,7 @@ def ablate(
 
     labels = [answer or answer_label(run) or "prediction", *filter(None, [against])]
     run.look_for(*labels)
-    (run,) = with_near_duplicates([run], {"where": where})
+    require_choice("label of an example", group or "example_id", run.examples.columns)
     cases = _choose_cases(run, labels, params, notes)
     references = [] if mode == "zero" else _references(run, cases, params)
     if mode == "resample":
@@ -97,7 +98,7 @@ def ablate(
         )
         before, changes = _measure(editor, cases, references, asking, sets, (site, size), params)
         jack = Jackknife(
-            codes(pl.Series([case.labels[default_group(run, at) or "example_id"] for case in cases]))
+            codes(pl.Series([case.labels[group or default_group(run, at) or "example_id"] for case in cases]))
         )
         measure = (
             f"the logit of {labels[0]} less that of {against}"
@@ -279,8 +280,7 @@ def _tables(
     }
     if len(sets) > 1:
         # The same set, drawn again, differs by rounding alone, and is a tie.
-        as_large = (np.abs(effects) >= abs(effects[0])) | (np.array(names) == names[0])
-        lines[0]["p_value"] = float(as_large.mean())
+        lines[0]["p_value"] = rank_p_value(np.abs(np.where(np.array(names) == names[0], effects[0], effects)))
         mean, (low, high) = effects[1:].mean(), np.quantile(effects[1:], [0.025, 0.975])
         lines.append(
             {

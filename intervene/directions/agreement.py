@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ...analyze.common.p_values import rank_p_value
+
 FLIPS = 999
 FEWEST = 6
 """With fewer pairs, no flip of signs is as rare as 5%."""
@@ -29,6 +31,6 @@ def agreement(differences: Sequence[np.ndarray], seed: int) -> list[dict[str, An
         held_out.append(float(np.mean(np.sign(along)) + 1) / 2)
     highest = np.max(cosines, axis=0)
     return [
-        {"cosine": float(own[0]), "held_out": share, "p_value": float(np.mean(highest >= own[0] - 1e-9))}
+        {"cosine": float(own[0]), "held_out": share, "p_value": rank_p_value(highest, own[0])}
         for own, share in zip(cosines, held_out, strict=True)
     ]

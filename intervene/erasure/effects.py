@@ -13,7 +13,6 @@ from ...schemas.sites import Site
 from ...store.runs import Run
 from ..cases import draw
 from ..steering.changes import Change
-from ..steering.null import relative
 from .leace import Eraser, Leace
 
 if TYPE_CHECKING:
@@ -98,9 +97,3 @@ def _harm(outputs: pl.DataFrame) -> tuple[str, pl.Expr]:
     if outputs["logprob_after"].is_not_null().any():
         return "fall in the answer's log-probability", pl.col("logprob_before") - pl.col("logprob_after")
     return "share of answers changed", (pl.col("after") != pl.col("before")).cast(pl.Float64)
-
-
-def family_p_values(harms: np.ndarray) -> list[float]:
-    """From (sites, erasers): the share of erasers that, at any site, stand out as far as the label's does at each."""
-    sizes = relative(harms - harms.mean(1, keepdims=True))
-    return [float(np.mean(sizes.max(0) >= own - 1e-9)) for own in sizes[:, 0]]

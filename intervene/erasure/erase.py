@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.asking import analysis
+from ...analyze.common.p_values import family_p_values, relative
 from ...analyze.common.result import Findings, fingerprint
 from ...analyze.common.samples import codes, require_run, row_keys
 from ...analyze.probes.features import Features, unit_of
@@ -25,7 +26,7 @@ from ...system.terminal import track
 from ...tasks.registry import task_class
 from ..counterfactuals.choices import editable_samples, held_out_half, sites_to_edit, usual_group
 from ..experiment import Loading, OpenEditor, obtain_with_model
-from .effects import MAX_ROWS, Erasing, family_p_values
+from .effects import MAX_ROWS, Erasing
 from .result import EraseResult, eraser_arrays
 
 MIN_GROUPS = 5
@@ -120,7 +121,8 @@ def erase(
                 arrays |= eraser_arrays(site, erasers[0])
         table = pl.DataFrame(lines).with_columns(pl.selectors.by_dtype(pl.Null).cast(pl.Float64))
         if harms:
-            table = table.with_columns(p_value=pl.Series(family_p_values(np.array(harms))))
+            standing = relative(np.array(harms) - np.mean(harms, 1, keepdims=True))
+            table = table.with_columns(p_value=pl.Series(family_p_values(standing)))
         notes.append(f"Fitted on half of the values of {together}; every figure is from the other half.")
         return Findings(
             {"erase_results": table}, {"provisional": bool(controls and not editor)}, notes, arrays

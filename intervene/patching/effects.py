@@ -1,16 +1,18 @@
 """Patching's effect over pairs: the mean change, over the mean gap."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from ...analyze.common.intervals import Jackknife
-from ...analyze.common.sentences import highest
 
 CELL = ["_unit", "place"]
 PAIR = ["example_id", "source_id"]
 FEWEST_TO_SPLIT = 6
+CANDIDATES = 3
+Cell = tuple[int, str]
 
 
 def couples_of(table: pl.DataFrame) -> np.ndarray:
@@ -61,27 +63,32 @@ def average(table: pl.DataFrame) -> pl.DataFrame:
 class Choice(NamedTuple):
     """The cell that does most, either way, and the pairs that may score it."""
 
-    cell: tuple[int, str]
+    cell: Cell
     scoring: np.ndarray
     """For each line of the table."""
     chosen_on: int
     """How many pairs chose it, if those are others."""
 
 
-def choose_cell(table: pl.DataFrame) -> Choice:
-    """Half of the pairs choose, and the others score. Were each left out in turn, all would make one lucky choice."""
+def candidates(table: pl.DataFrame, seed: int, among: Collection[Cell] | None = None) -> list[Choice]:
+    """Those of some cells that do most, either way, and the first most. Half of the pairs choose, and the others score.
+
+    Were each left out in turn, all would make one lucky choice.
+    """
     couples = couples_of(table)
     count, scoring = int(couples.max()) + 1, np.ones(table.height, bool)
     choosing = table
     if count >= FEWEST_TO_SPLIT and table.n_unique(CELL) > 1:
-        half = np.random.default_rng(0).permutation(count)[couples] >= count // 2
+        half = np.random.default_rng(seed).permutation(count)[couples] >= count // 2
         others = table.filter(~half).join(table.filter(half), on="place", how="semi", maintain_order="left")
         if others.height:
             choosing, scoring = others, half
     change, gap = ((pl.col(name) * pl.col("_way")).sum() for name in ("change", "gap"))
     merits = choosing.group_by(CELL, maintain_order=True).agg(merit=(change / gap).abs().fill_nan(None))
-    best = highest(merits, "merit")
-    return Choice((best["_unit"], best["place"]), scoring, 0 if scoring.all() else choosing.n_unique(PAIR))
+    ranked = merits.sort("merit", descending=True, nulls_last=True, maintain_order=True).select(CELL).rows()
+    ranked = [cell for cell in ranked if among is None or cell in among] or ranked
+    chosen_on = 0 if scoring.all() else choosing.n_unique(PAIR)
+    return [Choice(cell, scoring, chosen_on) for cell in ranked[:CANDIDATES]]
 
 
 def score_cell(table: pl.DataFrame, choice: Choice) -> dict[str, Any]:

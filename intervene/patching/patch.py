@@ -16,7 +16,7 @@ from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ..experiment import Loading, experiment
 from .cells import Cells, choose_cells
-from .effects import CELL, PAIR, Choice, agreement, average, choose_cell, couples_of, score_cell
+from .effects import CELL, PAIR, Cell, Choice, agreement, average, candidates, couples_of, score_cell
 from .measures import MEASURES
 from .pairs import Pair, choose_ids, make_pairs, position_names
 from .result import PatchResult
@@ -114,12 +114,13 @@ def _patch(
     if flat := len(pairs) - len(trials):
         notes.append(f"Left out {flat} pairs whose two examples give the same logit difference.")
     sweep, summary = Sweep(editor, cells, trials), {}
+    seed, informative = params.get("seed", 0), sweep.informative()
     if params["method"] == "exact":
         every = [np.ones((len(cells.units), len(each.places)), bool) for each in trials]
         table = _lines(sweep, sweep.exact(every), params)
-        results, choice = average(table), choose_cell(table)
+        results, choice = average(table), candidates(table, seed, informative)[0]
     else:
-        table, results, choice = _estimate(sweep, params)
+        table, results, choice = _estimate(sweep, params, seed, informative)
         summary["agreement"] = agreement(results)
         notes.append(
             "An estimate is of first order. It can miss a cell whose effect saturates, and is poor for large "
@@ -139,6 +140,19 @@ def _patch(
             "The pairs' mean gap cannot be told from zero, so effects that are shares of it have no interval, "
             "and can be far off. Choose more pairs, or ones that the model tells apart."
         )
+    eligible = results.filter(pl.Series([cell in informative for cell in results.select(CELL).rows()]))
+    if 0 < eligible.height < results.height:
+        notes.append(
+            "Some cells give the other prompt's output by construction, as the last layer does at the last token. "
+            "The sentence leaves those out."
+        )
+    largest = (
+        eligible.drop_nulls("effect")
+        .sort(pl.col("effect").abs(), descending=True, maintain_order=True)
+        .head(1)
+    )
+    if largest.height and largest.select(CELL).row(0) != choice.cell:
+        summary["largest"] = _named(largest, units).row(0, named=True)
     summary |= {
         "wrong_sign": wrong,
         "best": units.drop("_unit").row(best.pop("_unit"), named=True) | best,
@@ -180,13 +194,19 @@ def _lines(sweep: "Sweep", changes: list[np.ndarray], params: dict[str, Any]) ->
     return pl.concat(frames).with_columns(_way=way)
 
 
-def _estimate(sweep: "Sweep", params: dict[str, Any]) -> tuple[pl.DataFrame, pl.DataFrame, Choice]:
-    """Each pair's lines, each cell's, and the cell that the estimates choose. An exact effect replaces an estimate."""
+def _estimate(
+    sweep: "Sweep", params: dict[str, Any], seed: int, informative: set[Cell]
+) -> tuple[pl.DataFrame, pl.DataFrame, Choice]:
+    """Each pair's lines, each cell's, and the cell that does most. An exact effect replaces an estimate."""
     estimates = sweep.estimated()
     table = _lines(sweep, estimates, params)
-    results, choice = average(table), choose_cell(table)
+    results, promising = average(table), candidates(table, seed, informative)
     largest = results.sort(pl.col("effect").abs(), descending=True, nulls_last=True, maintain_order=True)
-    checked = {*largest.head(params["top"]).select(CELL).rows(), choice.cell} if params["top"] else set()
+    checked = (
+        {*largest.head(params["top"]).select(CELL).rows(), *(each.cell for each in promising)}
+        if params["top"]
+        else set()
+    )
     wanted = [np.zeros(each.shape, bool) for each in estimates]
     for trial, own in zip(sweep.trials, wanted, strict=True):
         for unit, place in checked:
@@ -201,5 +221,10 @@ def _estimate(sweep: "Sweep", params: dict[str, Any]) -> tuple[pl.DataFrame, pl.
         estimate=pl.col("change") / pl.col("gap"),
         exact=~np.isnan(exact),
     )
+    # Where other pairs score the choice, it is among cells that they had no part in picking.
+    eligible = (
+        {each.cell for each in promising} if promising[0].chosen_on or not checked else checked & informative
+    )
+    choice = candidates(table, seed, eligible)[0]
     done = [cell in checked for cell in results.select(CELL).rows()]
     return table, average(table).with_columns(estimate=results["effect"], exact=pl.Series(done)), choice

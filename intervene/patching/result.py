@@ -23,7 +23,7 @@ class PatchResult(Result):
         "output toward the first's."
     )
     order = 5
-    version = 3
+    version = 4
     shown = ("patch_results",)
 
     def displays(self) -> list[pl.DataFrame]:
@@ -38,7 +38,14 @@ class PatchResult(Result):
         ]
 
     def sentence(self) -> str:
-        return " ".join(filter(None, (self._of_the_best(), self._of_the_estimates())))
+        return " ".join(filter(None, (self._of_the_best(), self._of_the_largest(), self._of_the_estimates())))
+
+    def _of_the_largest(self) -> str | None:
+        if not (cell := self.summary.get("largest")):
+            return None
+        how = "an estimate" if cell.get("exact") is False else "the best of many, and so too large"
+        place = f"{named_site(cell)} at {cell['place']}"
+        return f"The table's largest is another, {place}: {cell['effect']:z.2f}, which is {how}."
 
     def _of_the_estimates(self) -> str | None:
         if not (found := self.summary.get("agreement")):

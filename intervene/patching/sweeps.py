@@ -10,7 +10,7 @@ import numpy as np
 from ...extract.engine.editor import Editor
 from ...extract.engine.variants import Values, Variant, digest_variants
 from ...schemas.edits import Edit
-from ...schemas.sites import SITES, Site
+from ...schemas.sites import SITES, STREAM, Site
 from ...system.terminal import progress, track
 from ..cases import Case, inner_of
 from .cells import Cells, Unit
@@ -102,6 +102,34 @@ class Sweep:
 
     def __init__(self, editor: Editor, cells: Cells, trials: list[Trial]) -> None:
         self.editor, self.cells, self.trials, self.measure = editor, cells, trials, MEASURES[editor.run.kind]
+
+    def informative(self) -> set[tuple[int, str]]:
+        """The cells that do not give the other prompt's output by construction, in at least one pair."""
+        cells = set[tuple[int, str]]()
+        for trial in self.trials:
+            for place, (_, taken) in zip(trial.places, trial.moves, strict=True):
+                whole = {site for site in self.cells.by_site if self._is_whole(trial, site, set(taken))}
+                cells |= {
+                    (u, place)
+                    for site, units in self.cells.by_site.items()
+                    if site not in whole
+                    for u in units
+                }
+        return cells
+
+    def _is_whole(self, trial: Trial, site: Site, taken: set[int]) -> bool:
+        """Whether these positions of the stream hold all by which the two prompts' outputs can differ."""
+        model, taker, giver = self.editor.run.manifest.model, trial.taker.variant, trial.giver.variant
+        if site.name not in STREAM or self.cells.receivers:
+            return False
+        last = taker.read[-1] if taker.read else len(taker.tokens) - 1
+        if site.layer == model.n_layers - 1 and site.name not in ("resid_pre", "resid_mid" * model.parallel):
+            return last in taken
+        if len(giver.tokens) != len(taker.tokens) or (site.name == "resid_mid" and model.parallel):
+            return False
+        differing = set(trial.pair.noisy or np.flatnonzero(giver.tokens != taker.tokens).tolist())
+        first = site == Site("resid_pre", 0)
+        return taken >= (differing if first else set(range(trial.pair.common, last + 1)))
 
     def exact(self, wanted: list[np.ndarray]) -> list[np.ndarray]:
         """`wanted` says which cells to patch in each trial. The others are NaN."""

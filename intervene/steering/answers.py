@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.result import Findings, fingerprint
-from ...analyze.common.samples import choose_samples
+from ...analyze.common.samples import choose_samples, default_group
 from ...analyze.common.subspaces import Subspaces, marks_of, project
 from ...schemas.sites import Names, format_numbers, parse_names
 from ...store.runs import Run
@@ -30,12 +30,14 @@ ANSWERED = 5
 
 def steer_answers(run: Run, aim: Aim, options: dict[str, Any], loading: Loading) -> SteerResult:
     (place,), notes, streams = aim.sites, list[str](), Streams(run)
-    params = {name: options[name] for name in ("ablate", "where", "watch", "by", "controls", "seed")}
+    params = {name: options[name] for name in ("ablate", "where", "watch", "by", "controls", "seed", "group")}
     params |= aim.params | {"layer": place.layer, "at": ",".join(parse_names(options["at"])) or None}
     at, by, seed = options["at"], options["by"], options["seed"]
     index = edited_samples(
         run, at, options["where"], options["example"], options["prompt"], options["sample"], seed
     )
+    group = options["group"] or default_group(run, at) or "example_id"
+    require_choice("label of an example", group, run.examples.columns)
     reference, within = (
         _reference(run, at, index),
         Subspaces.find(run, options["subspace"], options["other_model"]),
@@ -87,13 +89,15 @@ def steer_answers(run: Run, aim: Aim, options: dict[str, Any], loading: Loading)
         settings = pl.DataFrame(lines, types | {"norm": pl.Float64}, orient="row")
         answered = set(settings.filter(pl.col("direction") <= ANSWERED)["trial"])
         found = try_changes(editor, index, trials, options["watch"], answered=answered)
-        labels = run.examples.select("example_id", "prompt", *([pl.col(by).alias("_by")] if by else []))
+        labels = run.examples.select(
+            "example_id", "prompt", pl.col(group).alias("_group"), *([pl.col(by).alias("_by")] if by else [])
+        )
         outputs = settings.join(found, on="trial", maintain_order="right").join(
             labels, on="example_id", maintain_order="left"
         )
         tables, summary = summarise(outputs, by)
         tables["steer_outputs"] = outputs.filter(pl.col("direction") <= 1).drop(
-            "trial", "direction", "_by", strict=False
+            "trial", "direction", "_by", "_group", strict=False
         )
         return Findings(
             tables, summary | {"stream_norm": float(np.linalg.norm(stored, axis=1).mean())}, notes

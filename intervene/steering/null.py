@@ -57,13 +57,3 @@ def overlap_notes(null: np.ndarray, changes: list[Change], stored: np.ndarray) -
         f"The stream here varies mostly along the edit's own direction, so the random directions are much like it "
         f"(median cosine {cosine:.2f}). A large p-value then says little against it."
     ]
-
-
-def rank_among(sizes: np.ndarray) -> float:
-    """The share of directions whose effect is as large as the first's, that one included."""
-    return float(np.mean(sizes >= sizes[0] * (1 - 1e-6)))
-
-
-def relative(sizes: np.ndarray) -> np.ndarray:
-    """Sizes (lines, directions), each as a multiple of its line's root mean square."""
-    return sizes / np.maximum(np.sqrt(np.mean(sizes**2, axis=1, keepdims=True)), np.finfo(float).tiny)

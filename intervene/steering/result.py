@@ -7,10 +7,10 @@ import polars as pl
 
 from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.intervals import Jackknife, number
+from ...analyze.common.p_values import family_p_values, rank_p_value, relative
 from ...analyze.common.result import Result
-from ...analyze.common.samples import by_column, slices
+from ...analyze.common.samples import by_column, codes, slices
 from ...analyze.common.sentences import LEVEL, figure, named_site, p_text, with_interval
-from .null import rank_among, relative
 
 if TYPE_CHECKING:
     import altair as alt
@@ -24,7 +24,7 @@ class SteerResult(Result):
         "directions' effects: only an effect beyond it belongs to the direction itself."
     )
     order = 6
-    version = 2
+    version = 3
     shown = ("steer_results",)
 
     def displays(self) -> list[pl.DataFrame]:
@@ -91,7 +91,8 @@ class SteerResult(Result):
 def summarise(outputs: pl.DataFrame, by: str | None) -> tuple[dict[str, pl.DataFrame], dict[str, Any]]:
     """`effect` is the mean change in the watched answer's log-probability, or in a toy model's squared error.
 
-    `outputs` has a `direction`, which is 0 for the real one. The summary is of the line that stands out most.
+    `outputs` has a `direction`, which is 0 for the real one, and a `_group`. The summary is of the line that
+    stands out most.
     """
     col = pl.col
     if "after" in outputs.columns:
@@ -118,11 +119,11 @@ def summarise(outputs: pl.DataFrame, by: str | None) -> tuple[dict[str, pl.DataF
             nulls += [key | line for line in each[1:].to_dicts()]
 
             real, random = part.filter(direction=0), each["effect"][1:]
-            jack = Jackknife(real["example_id"].to_numpy())
+            jack = Jackknife(codes(real["_group"]))
             scores = jack.mean(
                 real["effect"].fill_null(0).to_numpy(), real["effect"].is_not_null().to_numpy()
             )
-            own = {"effect": number(scores[0]), **jack.interval(scores), "p_value": rank_among(sizes[-1])}
+            own = {"effect": number(scores[0]), **jack.interval(scores), "p_value": rank_p_value(sizes[-1])}
             spread = {"ci_low": random.quantile(0.025, "lower"), "ci_high": random.quantile(0.975, "higher")}
             shared = {"norm": real["norm"][0], "n": real["example_id"].n_unique()}
             for edit, figures, directions in (
@@ -143,4 +144,4 @@ def summarise(outputs: pl.DataFrame, by: str | None) -> tuple[dict[str, pl.DataF
         "steer_null": pl.DataFrame(nulls, schema_overrides=floats, infer_schema_length=None),
     }
     standing = relative(np.array(sizes))
-    return tables, {"line": 2 * int(standing[:, 0].argmax()), "p_value": rank_among(standing.max(0))}
+    return tables, {"line": 2 * int(standing[:, 0].argmax()), "p_value": min(family_p_values(standing))}

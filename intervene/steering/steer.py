@@ -21,8 +21,9 @@ from .result import SteerResult
 
 FOR_TEXTS = (
     *("prompts", "text_column", "max_new_tokens", "on", "temperature", "top_p", "samples"),
-    *("chat", "chat_kwargs", "system", "batch_size", "dtype", "encoding"),
+    *("chat", "chat_kwargs", "system", "encoding"),
 )
+"""Any of these asks for text."""
 
 
 @analysis
@@ -80,12 +81,13 @@ def steer(
     recompute: o.Recompute = False,
     other_model: o.OtherModel = False,
     encoding: o.Encoding = None,
+    group: o.Group = None,
 ) -> SteerResult | SteerTextResult:
     """Edit the stream, and report the model's answers to stored prompts, or the text that it generates.
 
     A reverse `probe` sets its label to `value`. Any other probe, or a `direction`, is added at each of
     `strengths`. `ablate` is zero, mean or direction. It generates if given a prompt that the run lacks, several
-    layers, or any option of generating. docs/steering.md describes each option.
+    layers, or any option that is about text. docs/steering.md describes each option.
     """
     options = dict(locals())
     aim, loading = Aim.of(require_run(run), options), Loading(model, device, trust_remote_code)
@@ -95,10 +97,17 @@ def steer(
         run.tokenizer  # noqa: B018 - a toy run has none, and says so
         caution("The run does not have this prompt, so text is generated after it.")
         generates = True
+    if generates and group is not None:
+        raise InputError("--group is for the interval of an effect on answers, and generated text has none.")
     if generates:
         require_at_least(0, controls=controls)
         defaults = {"at": at or "all", "controls": 1 if controls is None else controls}
         return steer_texts(run, aim, options | defaults, loading)
+    for flag, given in (("--batch-size", batch_size), ("--dtype", dtype)):
+        if given is not None:
+            raise InputError(
+                f"{flag} is for generating text. Leave it out, or ask for text with --max-new-tokens."
+            )
     require_at_least(1, controls=controls)
     return steer_answers(run, aim, options | {"at": at or "last", "controls": controls or 39}, loading)
 

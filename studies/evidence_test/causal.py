@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.p_values import rank_p_value
 from ...analyze.common.sentences import LEVEL
 from ...analyze.probes.choices import choose_kind
 from ...intervene.alignment import learning
@@ -198,7 +199,7 @@ class CausalTest:
         figures = scored[0] | dict(zip(beside, others, strict=True))
         figures |= {"metric": self.scoring.metric, "control": scores[1:].mean(), "n": len(pairs)}
         if controls == CONTROLS:
-            figures["p_value"] = np.mean(scores >= scores[0])
+            figures["p_value"] = rank_p_value(scores)
         mistaken = max(share_of(other, pairs, outputs[0])["score"] or 0 for other in (DONORS, VALUE))
         failure = _failure(figures, self.scoring.chance(pairs), mistaken)
         detail = failure or f"against {controls} random edits of the same norm"

@@ -6,7 +6,7 @@ import pytest
 
 from midstream.extract import extract, load_model
 from midstream.intervene import ablate, patch
-from midstream.intervene.patching.effects import choose_cell, score_cell
+from midstream.intervene.patching.effects import candidates, score_cell
 from midstream.schemas import InputError
 from support import models
 
@@ -117,7 +117,7 @@ def test_the_best_of_many_idle_cells_is_rarely_called_an_effect():
     cells = cells.with_columns(source_id=pl.col("example_id") + 20, place=pl.lit("all"), gap=3.0, _way=1.0)
     for _ in range(60):
         table = cells.with_columns(change=rng.standard_normal(cells.height))
-        best = score_cell(table, choose_cell(table))
+        best = score_cell(table, candidates(table, 0)[0])
         alarms += not best["ci_low"] <= 0 <= best["ci_high"]
     assert alarms <= 7 and (best["chosen_on"], best["n"]) == (10, 10)
 
@@ -175,7 +175,7 @@ def test_the_best_cell_can_work_against_the_answer():
     lines = pl.DataFrame({"example_id": range(8), "source_id": range(8, 16)}).join(
         pl.DataFrame({"_unit": [0, 1], "change": [0.01, -0.5]}), how="cross"
     )
-    assert choose_cell(lines.with_columns(place=pl.lit("last"), gap=1.0, _way=1.0)).cell == (1, "last")
+    assert candidates(lines.with_columns(place=pl.lit("last"), gap=1.0, _way=1.0), 0)[0].cell == (1, "last")
 
 
 def test_commands_draw_their_charts(llama, cli, tmp_path):

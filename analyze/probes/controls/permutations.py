@@ -1,8 +1,6 @@
 """A probe's p-value: a permutation test whose statistic needs no refitting."""
 
-from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -114,9 +112,3 @@ def standardised(statistics: np.ndarray) -> np.ndarray:
     """From (statistics, draws), the largest in each draw, in units of each one's spread over the draws."""
     centred = statistics - statistics.mean(1, keepdims=True)
     return (centred / safe_scale(centred.var(1), 1e4 * (statistics**2).mean(1))[:, None]).max(0)
-
-
-def family_wise(tests: Sequence[Any]) -> list[float]:
-    """For each of some `standardised` statistics, the share of draws in which the largest of all is as large."""
-    largest = np.max(tests, axis=0, initial=-np.inf)
-    return [float(np.mean(largest >= each[0] - 1e-4)) for each in tests]
