@@ -54,7 +54,7 @@ def results(model, folder, device=None, device_map=None):
     extracted("extract: untrained", sample=150, random_init=True, predict=False)
     extracted("extract: choices", prompts=["two is", "ten is 1"], choices="True,False sixth")
     years = [{"prompt": "1742 to 17", "right": [50, 60], "wrong": 30}]
-    years = extracted("extract: a join to choose", prompts=years, answer_column="right")
+    years = extracted("extract: joining", prompts=years, answer_column="right")
     rescore(years, against="wrong", device=device)
     found["rescore"] = [years.examples]
 
