@@ -63,7 +63,9 @@ def read_answer(
     nothing = None, False if right else None, None
     if not parts.response:
         return nothing
-    start = parts.response[0]
+    start = (
+        parts.response[0] if reply[: parts.response[0]].strip() else 0
+    )  # a task judges its own white space
     if pattern is None:
         verdicts = [judge(each, reply[start:], ended) for each in right or [None]]
         verdict = next((each for each in verdicts if each and each.correct), verdicts[0])

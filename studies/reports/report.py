@@ -165,8 +165,11 @@ def _introduction(run: Run) -> str:
         text += (
             f" It answers {judged.sum():,} of {len(judged):,} correctly ({judged.sum() / len(judged):.0%})."
         )
-    rules = answer_rules(run)
-    if rules and rules.against and len(compared := run.examples["preferred"].drop_nulls()):
+    rules, compared = (
+        answer_rules(run),
+        run.examples.get_column("preferred", default=pl.Series()).drop_nulls(),
+    )
+    if rules and rules.against and len(compared):  # a copy may have been published without it
         text += f" It prefers the right answer to `{rules.against}` in {compared.sum() / len(compared):.0%}."
     return text
 
