@@ -69,6 +69,9 @@ def test_the_studies_give_the_cpus_numbers(llama, tmp_path):
         tables = ("swap_results", "order_heads_results", "regression_models")
         query = "select * exclude (analysis_id) from {} order by all"
         found[device] = {name: [open_store(out).sql(query.format(name))] for name in tables}
+    # Rounding can move one of a p-value's 200 draws across the edge of a tie.
+    p_values = [each["order_heads_results"][0].drop_in_place("p_value") for each in found.values()]
+    assert p_values[0].to_list() == pytest.approx(p_values[1].to_list(), abs=1.5 / 200)
     assert_same(found["xg:0"], found["cpu"], within=1e-3)
     assert state.peak[0]
 
