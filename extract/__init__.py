@@ -1,24 +1,5 @@
 """The only code that loads, trains or runs a model."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from ..system.lazy import exports
-
-if TYPE_CHECKING:
-    from .api import extract
-    from .engine.loaded_model import LoadedModel, load_model
-    from .rescoring import rescore
-    from .restore_readout import restore
-    from .toys.grid import train
-
-__all__ = ["LoadedModel", "extract", "load_model", "rescore", "restore", "train"]
-__getattr__ = exports(
-    __name__,
-    {
-        "api": ["extract"],
-        "engine.loaded_model": ["LoadedModel", "load_model"],
-        "rescoring": ["rescore"],
-        "restore_readout": ["restore"],
-        "toys.grid": ["train"],
-    },
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -11,7 +11,7 @@ from ..schemas.edits import Edit
 from ..schemas.sites import Site
 from ..store.runs import Run
 from ..system.errors import InputError
-from .cases import load_cases
+from .common.cases import load_cases
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,20 @@
 
 from ..system.errors import DamageError, InputError, MidstreamError, ModelError, StoreError
 from .edits import Edit
+from .findings import Finding, Support
+from .options import Label, Options
 from .sites import SITES
 
-__all__ = ["SITES", "DamageError", "Edit", "InputError", "MidstreamError", "ModelError", "StoreError"]
+__all__ = [
+    "SITES",
+    "DamageError",
+    "Edit",
+    "Finding",
+    "InputError",
+    "Label",
+    "MidstreamError",
+    "ModelError",
+    "Options",
+    "StoreError",
+    "Support",
+]

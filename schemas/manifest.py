@@ -1,10 +1,11 @@
 """What a run and a saved analysis record about themselves. docs/format.md describes each field."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
+from .findings import Finding
 from .kinds import NUMBERS, TEXT, ModelKind
 from .sampling import Sampling
 from .sites import MAX_NUMBER, READABLE, SITES, Site, parse_sites, stored_sites
@@ -309,6 +310,7 @@ class Analysis(BaseModel):
     params: dict[str, Any]
     summary: dict[str, Any] = {}
     notes: list[str] = []
+    finding: Finding | None = None
     read: Read | None = None
     model: ModelId | None = None
     answers_as_tokens: bool = False
@@ -318,6 +320,13 @@ class Analysis(BaseModel):
     labels_of: str | None = None
     """The run that those were added to, if it is another."""
     files: ResultChecksums = {}
+
+    def asks(self, params: Mapping[str, Any]) -> bool:
+        """Whether these are its parameters, but for any that it lacks and that they do not use."""
+        unused = {
+            name for name, value in params.items() if value is None or value is False
+        } - self.params.keys()
+        return self.params == {name: value for name, value in params.items() if name not in unused}
 
     @model_validator(mode="after")
     def _says_what_it_adds(self) -> Self:

@@ -1,4 +1,4 @@
-"""A command's options stand once, in its function's signature.
+"""A command's options stand once, as a frozen dataclass or in its function's signature.
 
 Each is annotated with a `Flag`. The command line, a result's saved parameters and the command that repeats
 it are all read from there. Options that several commands share are declared here.
@@ -6,14 +6,16 @@ it are all read from there. Options that several commands share are declared her
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from numbers import Integral
-from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, dataclass_transform, get_args, get_origin
+from uuid import uuid4
 
 from ..system.errors import InputError
-from .sites import Names, Numbers, parse_names
+from .sites import Names, Numbers, parse_labels, parse_names
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,10 +32,9 @@ MOST = {
 class Flag:
     help: str
     metavar: str | None = None
+    """LABEL, LABELS and LABEL[=KEY] say that it names labels, each of which may be a SQL expression."""
     saved: bool = True
     """False for an option that changes no number, such as where the model is."""
-    optional: bool = False
-    """True for one that is saved only when it is given, so that results from before it existed are still found."""
     listed: bool = False
     """Whether it is a list of names, which is saved as `a,b`."""
     repeated: bool = False
@@ -64,12 +65,18 @@ def saved_arguments(
     """The arguments that decide a result, but for those that the caller deals with `apart`."""
     saved = {}
     for name, option in options_of(function).items():
-        unused = option.flag.optional and (arguments[name] is None or arguments[name] is False)
-        if option.flag.saved and name not in apart and not unused:
+        if option.flag.saved and name not in apart:
             saved[name] = arguments[name]
             if option.flag.listed:
-                saved[name] = ",".join(parse_names(saved[name])) or None
+                parse = parse_labels if option.flag.metavar == "LABELS" else parse_names
+                saved[name] = ",".join(parse(saved[name])) or None
     return saved
+
+
+def split_key(named: str) -> tuple[str, str | None]:
+    """`LABEL=KEY` as its two parts. An equals sign inside an expression parts nothing."""
+    match = re.fullmatch(r"(?s)(.+)=([^=()'\"]+)(?<! end)", named, re.IGNORECASE)
+    return (match[1], match[2]) if match else (named, None)
 
 
 def require_sound(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
@@ -100,8 +107,44 @@ def takes(options: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R
     return decorate
 
 
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class _Fields:
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+
+class Options(_Fields):
+    """The options of an analysis. A subclass is a frozen dataclass, whose fields are given by name."""
+
+    recompute: Annotated[bool, Flag("Do not return a saved result.", saved=False)] = False
+
+    def saved(self, *apart: str, **settled: Any) -> dict[str, Any]:
+        """The options that decide the result, without those `apart`, and with any values that are now `settled`.
+
+        Two functions cannot be compared, so one gets a name that no other result has.
+        """
+        values, kind = vars(self) | settled, type(self)
+        plain = {name: values[name] for name in values.keys() - options_of(kind).keys() - set(apart)}
+        return {
+            name: f"(the function {getattr(value, '__name__', '')} {uuid4().hex[:8]})"
+            if callable(value)
+            else value
+            for name, value in (saved_arguments(kind, values, apart) | dict(sorted(plain.items()))).items()
+        }
+
+    def labels(self) -> list[str]:
+        """The labels, or expressions, that it names."""
+        labels = [each for each in self.named("LABEL") if isinstance(each, str)]
+        labels += [name for each in self.named("LABELS") for name in parse_labels(each)]
+        return labels + [split_key(each)[0] for each in self.named("LABEL[=KEY]") if isinstance(each, str)]
+
+    def named(self, metavar: str) -> list[Any]:
+        options = options_of(type(self))
+        return [getattr(self, name) for name, option in options.items() if option.flag.metavar == metavar]
+
+
 _SAMPLE = Flag("Use a seeded sample of this many examples.", "N")
-NARROWING = Flag("Read only a seeded sample of this many examples.", "N", optional=True)
+NARROWING = Flag("Read only a seeded sample of this many examples.", "N")
 
 At = Annotated[Names | None, Flag("Marks, such as last or op1,op2; or mean, or all.", "MARKS", listed=True)]
 Where = Annotated[str | None, Flag("Keep the samples for which this SQL condition holds.", "SQL")]
@@ -109,10 +152,9 @@ Sites = Annotated[
     Names | None,
     Flag("Such as resid_post, attn_out, z or neurons. Default: the stream.", "SITES", listed=True),
 ]
-Heads = Annotated[
-    Names | None, Flag("Heads, as LAYER.HEAD: 9.6,10.0-3.", "HEADS", listed=True, optional=True)
-]
+Heads = Annotated[Names | None, Flag("Heads, as LAYER.HEAD: 9.6,10.0-3.", "HEADS", listed=True)]
 Neurons = Annotated[Names | None, Flag("Neurons, as LAYER.NEURON: 9.123,10.0-99.", "NEURONS", listed=True)]
+Label = Annotated[str, Flag("A label, or a SQL expression.", "LABEL")]
 Answer = Annotated[str | None, Flag("The label with each example's answer.", "LABEL")]
 Against = Annotated[str | None, Flag("The label with the wrong answer to measure against.", "LABEL")]
 Join = Annotated[
@@ -136,7 +178,7 @@ Prompts = Annotated[Any, Flag("Your prompts: txt, csv, tsv, json, jsonl, parquet
 Decimal = Annotated[str | None, Flag("The decimal sign, where a file's numbers are ambiguous.")]
 Encoding = Annotated[
     str | None,
-    Flag("A text file's encoding, such as cp1250 or euc-kr. Default: detected.", "NAME", optional=True),
+    Flag("A text file's encoding, such as cp1250 or euc-kr. Default: detected.", "NAME"),
 ]
 Columns = Annotated[
     Names | None, Flag("Names for the columns of a file with no header.", "NAMES", listed=True)
@@ -152,10 +194,9 @@ TextColumn = Annotated[str | None, Flag("The column with the text. Default: prom
 NewChat = Annotated[bool | None, Flag("Apply the chat template to new text. Default: as the run does.")]
 ChatKwargs = Annotated[Mapping[str, Any] | str | None, Flag("The chat template's options.", "JSON")]
 System = Annotated[str | None, Flag("A system message for every prompt.")]
-Recompute = Annotated[bool, Flag("Do not return a saved result.", saved=False)]
 
 OtherModel = Annotated[
-    bool, Flag("Apply what was made on another model, such as this one before fine-tuning.", optional=True)
+    bool, Flag("Apply what was made on another model, such as this one before fine-tuning.")
 ]
 Subspace = Annotated[Any, Flag("Keep to a subspace that align saved.", "ID[:RANK]")]
 EditedSites = Annotated[Names | None, Flag("The sites to try. Default: resid_post.", "SITES", listed=True)]
@@ -163,8 +204,11 @@ Edited = Annotated[int, Flag("How many examples to edit.", "N")]
 Inputs = Annotated[Names | None, Flag("The labels that state the input.", "LABELS", listed=True)]
 Group = Annotated[str | None, Flag("Keep each value of this label together.", "LABEL")]
 Untrained = Annotated[str | None, Flag("The untrained run. Default: one that matches.", "NAME")]
-Donor = Annotated[str | None, Flag("A label that names each example's donor.", "LABEL[=KEY]")]
-Counterfactual = Annotated[str | None, Flag("The answer under the donor's value.", "LABEL")]
+Donor = Annotated[str | None, Flag("A label that names each example's source.", "LABEL[=KEY]")]
+Corrupted = Annotated[
+    str | None, Flag("The label with each example's corrupted prompt, or that example's id.", "LABEL[=KEY]")
+]
+Counterfactual = Annotated[str | None, Flag("The answer under the source's value.", "LABEL")]
 
 MovedModel = Annotated[Any, Flag("Where the run's model is now, if it has moved.", saved=False)]
 Device = Annotated[

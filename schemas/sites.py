@@ -137,6 +137,20 @@ def parse_names(names: Names | None) -> list[str]:
     return list(dict.fromkeys(item.strip() for item in items if item.strip()))
 
 
+def parse_labels(labels: Names | None) -> list[str]:
+    """As `parse_names`, where each may be a SQL expression with commas of its own."""
+    if not isinstance(labels, str):
+        return parse_names(labels)
+    items, depth = [""], 0
+    for piece in re.findall(r"""(?s)'[^']*'|"[^"]*"|.""", labels):
+        depth += (piece in ("(", "[")) - (piece in (")", "]"))
+        if piece == "," and depth <= 0:
+            items.append("")
+        else:
+            items[-1] += piece
+    return parse_names(items)
+
+
 def parse_marks(at: Names | None) -> list[str]:
     """None stands for a default. An empty text is more likely a shell's variable that was not set."""
     if not (names := parse_names(at)) and isinstance(at, str):

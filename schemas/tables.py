@@ -21,6 +21,10 @@ TABLES = {
         "analysis_id VARCHAR, kind VARCHAR, params VARCHAR, summary VARCHAR, notes VARCHAR, version BIGINT,"
         "outdated VARCHAR"
     ),
+    "findings": _columns(
+        "analysis_id VARCHAR, kind VARCHAR, measure VARCHAR, estimate DOUBLE, ci_low DOUBLE, ci_high DOUBLE,"
+        "control DOUBLE, p_value DOUBLE, passed BOOLEAN, limited_by VARCHAR, sentence VARCHAR"
+    ),
     "probe_results": _columns(
         "analysis_id VARCHAR, target VARCHAR, site VARCHAR, layer BIGINT, metric VARCHAR, score DOUBLE,"
         "ci_low DOUBLE, ci_high DOUBLE, control DOUBLE, baseline DOUBLE, ceiling DOUBLE, n BIGINT,"

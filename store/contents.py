@@ -23,7 +23,7 @@ from .outdated import Outdated
 
 
 class Contents:
-    """The catalog at one moment. `runs`, `sites` and `analyses` come from the manifests."""
+    """The catalog at one moment. `runs`, `sites`, `analyses` and `findings` come from the records."""
 
     def __init__(self, runs: Sequence[RunFiles], analyses: Sequence[Saved], currency: Currency) -> None:
         self.analyses = analyses
@@ -45,6 +45,7 @@ class Contents:
                     {"run": run.name, **site.columns, "path": f"{run.folder.prefix}{group}/{site}"}
                     for group, site in run.manifest.layout.arrays(sites)
                 ]
+        self.steps = {part for saved in analyses for part in saved.record.summary.get("parts", ())}
         for saved in analyses:
             record = saved.record
             texts = {name: json.dumps(getattr(record, name)) for name in ("params", "summary", "notes")}
@@ -58,6 +59,11 @@ class Contents:
                     "outdated": self.outdated[record.run].of_result(record),
                 }
             )
+            if record.finding and record.id not in self.steps and not self.lines["analyses"][-1]["outdated"]:
+                figures = {name: getattr(record.finding, name) for name in list(TABLES["findings"])[3:]}
+                self.lines["findings"].append(
+                    {"run": record.run, "analysis_id": record.id, "kind": record.kind} | figures
+                )
             for table in saved.table_names:
                 # A result adds lines to its own kind's tables only.
                 if table.startswith(f"{record.kind}_") and record.kind != KIND:
@@ -78,9 +84,18 @@ class Contents:
             for saved, line in zip(self.analyses, self.lines["analyses"], strict=True)
             if line["outdated"] and set(saved.table_names) & set(tables)
         ]
-        return notes + [f"These results are outdated, and analyses.outdated says why: {listed(old)}."] * bool(
-            old
-        )
+        notes += [f"These results are outdated, and analyses.outdated says why: {listed(old)}."] * bool(old)
+        lacking = [
+            record.id
+            for record in (saved.record for saved in self.analyses if "findings" in tables)
+            if "finding" not in record.model_fields_set
+            and record.kind != KIND
+            and record.id not in self.steps
+        ]
+        return notes + [
+            f"These results were saved with no finding, and are not in that table: {listed(lacking)}. Run their "
+            "commands with --recompute."
+        ] * bool(lacking)
 
     def keys(self) -> dict[str, list[str]]:
         """A checksum of each piece of each table, which takes no file to be read."""

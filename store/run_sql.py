@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import duckdb
 import polars as pl
 
-from ..catalog.database import connect, connect_apart, seal
+from ..catalog.database import connect, connect_apart, quote_name, seal
 from ..catalog.parsing import Parsed, parse, with_names_quoted
 from ..catalog.query import UnknownColumn, compute, keep_where, run_query
 from ..schemas.tables import RUN_TABLES
@@ -20,7 +20,7 @@ from .catalog import Catalog
 from .contents import Contents
 from .labels.added import ALL_MARKS, KIND, Added
 
-__all__ = ["Access", "RunSql", "UnknownColumn"]
+__all__ = ["Access", "RunSql", "UnknownColumn", "quote_name"]
 T = TypeVar("T")
 EXPRESSIONS = "select\n{}\nfrom _samples"
 
@@ -138,7 +138,7 @@ class RunSql:
         results = [
             saved
             for saved in contents.analyses
-            if saved.record.kind != KIND and parsed.tables & {*saved.table_names, "analyses"}
+            if saved.record.kind != KIND and parsed.tables & {*saved.table_names, "analyses", "findings"}
         ]
         for saved in [each for each in results if each.record.id in parsed.texts] or results:
             note(saved.as_read(currency.read_by(saved)))

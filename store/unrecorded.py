@@ -84,7 +84,8 @@ def is_renewed(record: Analysis, saved: Iterable[Saved]) -> bool:
     return record.kind != KIND and any(
         new.read
         and not new.summary.get("provisional")
-        and (new.kind, new.version, new.run_id, new.run, new.params)
-        == (record.kind, record.version, record.run_id, record.run, record.params)
+        and (new.kind, new.version, new.run_id, new.run)
+        == (record.kind, record.version, record.run_id, record.run)
+        and record.asks(new.params)
         for new in (each.record for each in saved)
     )

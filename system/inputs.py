@@ -94,6 +94,11 @@ def note(read: Inputs) -> None:
         current.add(read)
 
 
+def remark(text: str) -> None:
+    """Add a note to the result of the work at hand."""
+    note(Inputs(notes=[text]))
+
+
 def note_file(path: Path) -> None:
     """Call it before the file is read, so that an edit in between leaves the result stale and not wrong."""
     if _current.get() and path.is_file():

@@ -57,6 +57,15 @@ def test_a_folder_imports_only_those_below_it(folder):
         assert "midstream" not in libraries and (folder == "extract" or "transformers" not in libraries), path
 
 
+def test_no_method_imports_another():
+    shared = {"common", "counterfactuals"}
+    methods = [path for path in FILES if path.parts[0] == "intervene" and len(path.parts) > 2]
+    assert len({path.parts[1] for path in methods} - shared) == 8
+    for path in methods:
+        folders = {name.split(".")[2] for name in imports(path)[0] if name.startswith("midstream.intervene.")}
+        assert folders <= ({"common"} if path.parts[1] == "common" else shared | {path.parts[1]}), path
+
+
 def test_no_modules_import_each_other_in_a_circle():
     graph = {module_name(path): imports(path)[0] for path in FILES}
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)

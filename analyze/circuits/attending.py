@@ -6,17 +6,17 @@ import numpy as np
 import polars as pl
 
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
+from ...schemas.findings import Finding, Support
+from ...schemas.options import Flag, Options
 from ...schemas.sites import Names, Site, format_numbers, parse_names
 from ...schemas.units import Units
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ...system.terminal import track
 from ..common.asking import analysis
-from ..common.conclusions import Conclusion, Support
 from ..common.intervals import Jackknife, number
-from ..common.result import Findings, Result, fingerprint
-from ..common.samples import choose_samples, codes, default_group, find_examples, related, require_run
+from ..common.result import Computed, Result, fingerprint
+from ..common.samples import choose_samples, codes, default_group, find_examples, related
 from ..common.sentences import highest, scope
 
 if TYPE_CHECKING:
@@ -51,9 +51,7 @@ class AttentionResult(Result):
         )
         return [last.sort("layer", "head").drop("example_id")]
 
-    def sentence(self) -> str | None:
-        if "attention_results" not in self.tables:
-            return None
+    def _sentence(self) -> str:
         said = []
         for part in self.table.partition_by("from_mark", "to_mark")[:3]:
             rows = part.sort("attention", descending=True, maintain_order=True).head(3).to_dicts()
@@ -64,15 +62,19 @@ class AttentionResult(Result):
             )
         return " ".join(said)
 
-    def conclusion(self) -> Conclusion | None:
+    def conclude(self) -> Finding | None:
         if "attention_results" not in self.tables:
             return None
         row = highest(self.table.partition_by("from_mark", "to_mark")[0], "attention")
-        return Conclusion(
+        return Finding(
+            self._sentence(),
             Support.DESCRIBED,
             f"Head {row['layer']}.{row['head']} attends most from `{row['from_mark']}` to `{row['to_mark']}`.",
             f"{row['attention']:.0%}",
             f"of its attention goes there; an even spread would give {row['even']:.0%}",
+            measure=f"attention of head {row['layer']}.{row['head']}, the highest of all",
+            estimate=row["attention"],
+            control=row["even"],
         )
 
     def chart(self) -> "alt.TopLevelMixin":
@@ -83,39 +85,37 @@ class AttentionResult(Result):
         )
 
 
-@analysis
-def attention(
-    run: Run,
-    *,
+class AttentionOptions(Options):
     at: Annotated[
         Names | None,
         Flag("Attend from these marks, or all. Default: last, or an example's all.", "MARKS", listed=True),
-    ] = None,
+    ] = None
     to: Annotated[
         Names | None,
         Flag("To these marks, or first, previous or self. Default: each mark.", "MARKS", listed=True),
-    ] = None,
-    where: o.Where = None,
-    layers: o.Layers = None,
-    heads: o.Heads = None,
-    group: o.Group = None,
-    example: o.ExampleIds = None,
-    prompt: o.Prompt = None,
-    recompute: o.Recompute = False,
-) -> AttentionResult:
+    ] = None
+    where: o.Where = None
+    layers: o.Layers = None
+    heads: o.Heads = None
+    group: o.Group = None
+    example: o.ExampleIds = None
+    prompt: o.Prompt = None
+
+
+@analysis(AttentionOptions)
+def attention(run: Run, options: AttentionOptions) -> AttentionResult:
     """Average each head's attention from one mark to another; or with `example` or `prompt`, give its patterns."""
-    kept, one = require_run(run).choose_layers(layers), example is not None or prompt is not None
+    at = options.at
+    kept, one = run.choose_layers(options.layers), options.example is not None or options.prompt is not None
     run.terms(Site("pattern", kept[0]))
-    chosen, at = run.choose_heads(heads, kept), at or ("all" if one else "last")
-    index = choose_samples(run, at, where, [group])
+    chosen, at = run.choose_heads(options.heads, kept), at or ("all" if one else "last")
+    index = choose_samples(run, at, options.where, [options.group])
     if index["position"].null_count():
         raise InputError("A pattern has no mean over an example. Choose a mark, or all.")
-    params = saved_arguments(attention, locals(), apart=("example", "prompt")) | {
-        "layers": format_numbers(kept)
-    }
+    params = options.saved("example", "prompt", at=at) | {"layers": format_numbers(kept)}
     if one:
-        ids = find_examples(run, example, prompt)
-        if len(ids) > 1 or to is not None:
+        ids = find_examples(run, options.example, options.prompt)
+        if len(ids) > 1 or options.to is not None:
             raise InputError(
                 "A picture is of one example, and of all that it attends to. Give one, and no --to."
             )
@@ -123,15 +123,15 @@ def attention(
             raise InputError(f"Example {ids[0]} has no sample at these marks that passes --where.")
         params["example"] = ids[0]
 
-    def compute() -> Findings:
+    def compute() -> Computed:
         return _patterns(run, index, chosen) if one else _averages(run, index, chosen, params)
 
     return AttentionResult.obtain(
-        run, params, fingerprint(index, "example_id", "position"), compute, recompute
+        run, params, fingerprint(index, "example_id", "position"), compute, options.recompute
     ).announce()
 
 
-def _patterns(run: Run, index: pl.DataFrame, heads: Units) -> Findings:
+def _patterns(run: Run, index: pl.DataFrame, heads: Units) -> Computed:
     size = int((index["position"] + 1).sum()) * sum(map(len, heads.values()))
     if size > MAX_LINES:
         raise InputError(
@@ -148,7 +148,7 @@ def _patterns(run: Run, index: pl.DataFrame, heads: Units) -> Findings:
         places = pl.DataFrame({"layer": [layer] * len(own), "head": own})
         lines = places.join(pairs.drop("row_id"), how="cross", maintain_order="left_right")
         frames.append(lines.with_columns(attention=weights[:, own].T.ravel().astype(float)))
-    return Findings({"attention_patterns": pl.concat(frames)})
+    return Computed({"attention_patterns": pl.concat(frames)})
 
 
 def _attended(run: Run, index: pl.DataFrame, name: str) -> pl.DataFrame:
@@ -162,7 +162,7 @@ def _attended(run: Run, index: pl.DataFrame, name: str) -> pl.DataFrame:
     return lines.filter(pl.col("key").is_between(0, pl.col("position")))
 
 
-def _averages(run: Run, index: pl.DataFrame, heads: Units, params: dict[str, Any]) -> Findings:
+def _averages(run: Run, index: pl.DataFrame, heads: Units, params: dict[str, Any]) -> Computed:
     marks, asked = run.marks["mark"].unique(maintain_order=True).to_list(), parse_names(params["to"])
     for name in asked:
         require_choice("mark to attend to", name, dict.fromkeys([*marks, *RELATIVE]))
@@ -189,7 +189,7 @@ def _averages(run: Run, index: pl.DataFrame, heads: Units, params: dict[str, Any
             f"No sample at {params['at']} has {params['to'] or 'a mark'} at or before it, and a token cannot attend "
             "to a later one. --at is the mark that attends, and --to the one attended to."
         )
-    return Findings({"attention_results": pl.DataFrame(lines, schema_overrides=BOUNDS)}, notes=notes)
+    return Computed({"attention_results": pl.DataFrame(lines, schema_overrides=BOUNDS)}, notes=notes)
 
 
 def _average(

@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
+from ...schemas.findings import Finding, Support
+from ...schemas.options import Flag, Options
 from ...schemas.sites import Site, format_numbers
 from ...schemas.vocabulary import token_texts
 from ...store.runs import Run
@@ -16,10 +17,9 @@ from ...system.errors import InputError, require_at_least
 from ...system.terminal import track
 from ..common.answer_tokens import answers_at, first_tokens
 from ..common.asking import analysis
-from ..common.conclusions import Conclusion, Support
 from ..common.intervals import Jackknife
-from ..common.result import Findings, Result, fingerprint
-from ..common.samples import choose_samples, drop_missing, related, require_run
+from ..common.result import Computed, Result, fingerprint
+from ..common.samples import choose_samples, drop_missing, related
 from ..common.sentences import part_name, scope, with_interval
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class AttributionResult(Result):
             frame = pl.concat([frame.head(SHOWN), sums], how="diagonal")
         return [frame, *neurons]
 
-    def sentence(self) -> str:
+    def _sentence(self) -> str:
         params, parts = self.params, self.largest.filter(pl.col("part") != "remainder")
         measure = f"The logit of {params['target']}"
         if params["against"]:
@@ -71,17 +71,24 @@ class AttributionResult(Result):
                 text += f" These {verb} most directly: {', '.join(named)}."
         return text
 
-    def conclusion(self) -> Conclusion | None:
+    def conclude(self) -> Finding:
         adding = self.largest.filter(pl.col("part") != "remainder", pl.col("logit") > 0).head(3)
+        total: dict[str, Any] = {name: self.summary.get(name) for name in ("ci_low", "ci_high")}
+        total |= {
+            "estimate": self.summary["logit"],
+            "measure": "logit difference" if self.params["against"] else "logit",
+        }
         if adding.is_empty():
-            return None
+            return Finding(self._sentence(), **total)
         names, params = list(map(part_name, adding.to_dicts())), self.params
         rival = f" rather than `{params['against']}`" if params["against"] else ""
-        return Conclusion(
+        return Finding(
+            self._sentence(),
             Support.DESCRIBED,
             f"The parts that write most directly for `{params['target']}`{rival} are {', '.join(names)}.",
             f"{adding['logit'][0]:+.2f}",
             f"logits come from {names[0]}; all parts together give {self.summary['logit']:+.2f}",
+            **total,
         )
 
     def chart(self) -> "alt.TopLevelMixin":
@@ -91,46 +98,47 @@ class AttributionResult(Result):
         return attribution_chart(self.table, self.largest, neurons, self.summary, self.params)
 
 
-@analysis
-def attribute(
-    run: Run,
-    *,
-    target: Annotated[str, Flag("The label whose logit to explain: a number or a word.", "LABEL")],
-    against: o.Against = None,
-    at: o.At = "last",
-    where: o.Where = None,
-    layers: o.Layers = None,
-    top: Annotated[int, Flag("How many neurons to list, if they are stored.", "N")] = 20,
-    group: o.Group = None,
-    recompute: o.Recompute = False,
-) -> AttributionResult:
+class AttributionOptions(Options):
+    target: Annotated[str, Flag("The label whose logit to explain: a number or a word.", "LABEL")]
+    against: o.Against = None
+    at: o.At = "last"
+    where: o.Where = None
+    layers: o.Layers = None
+    top: Annotated[int, Flag("How many neurons to list, if they are stored.", "N")] = 20
+    group: o.Group = None
+
+
+@analysis(AttributionOptions)
+def attribute(run: Run, options: AttributionOptions) -> AttributionResult:
     """Split the logit of `target`, or its lead over `against`, among the embedding, the heads and the MLPs.
 
     The parts and the remainder add up to the whole. docs/heads.md has the method.
     """
-    if not require_run(run).manifest.model.whole_mlp:
+    if not run.manifest.model.whole_mlp:
         raise InputError(
             "This model's layers scale the stream or add inputs of their own, so its output is not the sum of what "
             "attention and the MLPs wrote. Use `patch` instead."
         )
-    require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
-    require_at_least(0, top=top)
-    kept, notes = run.choose_layers(layers), []
+    run.tokenizer  # noqa: B018 - a toy run has none, and says so
+    require_at_least(0, top=options.top)
+    kept, notes = run.choose_layers(options.layers), []
     run.final_site("Attribution needs it for the final norm")
-    labels = [target, against] if against else [target]
-    index = drop_missing(choose_samples(run, at, where, [*labels, group]), labels, notes)
+    labels = [options.target, options.against] if options.against else [options.target]
+    index = drop_missing(
+        choose_samples(run, options.at, options.where, [*labels, options.group]), labels, notes
+    )
     if index["position"].null_count():
         raise InputError("A mean is not a position, so it has no logit. Choose a mark, or all.")
-    params = saved_arguments(attribute, locals()) | {"layers": format_numbers(kept)}
+    params = options.saved() | {"layers": format_numbers(kept)}
 
-    def compute() -> Findings:
+    def compute() -> Computed:
         samples, tokens = _first_tokens(run, index, labels, notes)
         return _attribute(run, samples, tokens, kept, params, notes)
 
     halves = [Site(name, layer) for layer in kept for name in ("attn_out", "mlp_out")]
     reads = [site for site in halves if run.has(site) and not run.has(_inner(site))]
     key = [fingerprint(index, "example_id", "position"), run.has(Site("resid_pre", 0))]
-    return AttributionResult.obtain(run, params, key, compute, recompute, reads).announce()
+    return AttributionResult.obtain(run, params, key, compute, options.recompute, reads).announce()
 
 
 def _inner(half: Site) -> Site:
@@ -247,7 +255,7 @@ def _attribute(
     layers: list[int],
     params: dict[str, Any],
     notes: list[str],
-) -> Findings:
+) -> Computed:
     whole, directions = _logits(
         run, run.values(Site("resid_post", run.manifest.model.n_layers - 1), index), tokens
     )
@@ -289,7 +297,7 @@ def _attribute(
             f"The neurons listed are the largest of {ranked.height:,} on these samples, so their intervals flatter "
             "them. They are part of their MLPs' lines."
         )
-    return Findings(tables, summary, notes)
+    return Computed(tables, summary, notes)
 
 
 def _what_is_missing(run: Run, places: pl.DataFrame) -> list[str]:

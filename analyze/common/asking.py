@@ -1,79 +1,95 @@
 """What every analysis does with its run and its arguments first."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, get_args, get_origin
 
-from ...schemas.options import NARROWING, Option, options_of, require_sound
+from ...schemas.options import NARROWING, Options, options_of, require_sound
 from ...schemas.sites import parse_names
 from ...store.rounding import Ruined
 from ...store.runs import Run
-from ...system.errors import require_at_least
+from ...system.errors import InputError, require_at_least
 from ...system.inputs import is_step, recording
 from ...system.terminal import caution
 from .near_duplicates import NEAR_DUPLICATES, with_near_duplicates
+from .samples import require_run
 
 P = ParamSpec("P")
+Given = TypeVar("Given", bound=Options)
+Runs = TypeVar("Runs")
 R = TypeVar("R")
 
 
-def analysis(function: Callable[P, R]) -> Callable[P, R]:
-    """Check the arguments, pass on the run with its labels as they are now, and record what the analysis reads.
+def analysis(
+    kind: Callable[P, Given],
+) -> Callable[[Callable[[Runs, Given], R]], Callable[Concatenate[Runs, P], R]]:
+    """Make `function(run, options)` one that takes the run and each option by name, and records what it reads.
 
-    Where a label is named, it may be a SQL expression or a nested field. The run then has a label of that name.
-    With a `Narrowing` option, it has only the examples that were sampled, from the first run if there are several.
+    It is given the run with its labels as they are now. Where a label is named, it may be a SQL expression or a
+    nested field, and the run then has a label of that name. With a `Narrowing` option, the run has only the
+    examples that were sampled, from the first run if there are several.
     """
-    signature, options = inspect.signature(function), options_of(function)
 
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        given = bound.arguments
-        require_sound(function, given)
-        several = isinstance(given["run"], Sequence) and not isinstance(given["run"], str)
-        runs: list[Any] = list(given["run"]) if several else [given["run"]]
-        if not runs or not all(isinstance(each, Run) for each in runs):
-            return function(*bound.args, **bound.kwargs)  # which says what it takes
-        with recording():
-            runs = _ready(runs, options, given)
-            while True:
-                given["run"] = runs if several else runs[0]
-                try:
-                    return function(*bound.args, **bound.kwargs)
-                except Ruined as ruined:
-                    if (spared := [each.sparing(ruined.sites) for each in runs]) == runs:
-                        raise
-                    runs = spared
+    def decorate(function: Callable[[Runs, Given], R]) -> Callable[Concatenate[Runs, P], R]:
+        own = inspect.signature(function)
+        first = next(iter(own.parameters.values())).replace(name="run")
+        signature = own.replace(parameters=[first, *_parameters(kind)])
+        compares = any(get_origin(each) is Sequence for each in get_args(first.annotation))
 
-    return call
+        @wraps(function)
+        def call(run: Any, *args: P.args, **kwargs: P.kwargs) -> R:
+            signature.bind(run, *args, **kwargs)
+            options = kind(*args, **kwargs)
+            require_sound(kind, vars(options))
+            several = compares and isinstance(run, Sequence) and not isinstance(run, str)
+            if not (runs := list(map(require_run, run if several else [run]))):
+                raise InputError("Give at least one run.")
+            with recording():
+                runs, options = _ready(runs, options)
+                while True:
+                    given: Any = runs if several else runs[0]
+                    try:
+                        return function(given, options)
+                    except Ruined as ruined:
+                        if (spared := [each.sparing(ruined.sites) for each in runs]) == runs:
+                            raise
+                        runs = spared
+
+        vars(call)["__signature__"] = signature
+        return call
+
+    return decorate
 
 
-def _ready(runs: list[Run], options: Mapping[str, Option], given: dict[str, Any]) -> list[Run]:
-    def named(*kinds: str) -> list[Any]:
-        return [given[name] for name, option in options.items() if option.flag.metavar in kinds]
+def _parameters(kind: Any) -> list[inspect.Parameter]:
+    """A class's own fields come before those that it inherits."""
+    parameters = inspect.signature(kind).parameters
+    names = dict.fromkeys(name for each in kind.__mro__ for name in inspect.get_annotations(each))
+    return [parameters[name] for name in names if name in parameters]
 
-    labels = [each for each in named("LABEL") if isinstance(each, str)]
-    labels += [name for each in named("LABELS") for name in parse_names(each)]
+
+def _ready(runs: list[Run], options: Given) -> tuple[list[Run], Given]:
+    labels, given, flags = options.labels(), vars(options), options_of(type(options))
     for run in runs:
         run.refresh()
         run.look_for(*labels)
-        run.look_for_marks(name for each in named("MARKS") for name in parse_names(each))
-    if any(option.flag is NARROWING for option in options.values()) and given["sample"] is not None:
+        run.look_for_marks(name for each in options.named("MARKS") for name in parse_names(each))
+    if any(option.flag is NARROWING for option in flags.values()) and given["sample"] is not None:
         require_at_least(1, sample=given["sample"])
         if sampled := runs[0].sampled(given["sample"], given["at"], given["where"], given["seed"]):
             runs = [run.narrowed(sampled) for run in runs]
     if not is_step():  # a step may be given names out of a store, and those are never run as SQL
         runs = [run.deriving(labels) for run in runs]
     label = given.get("target") or given.get("color")
-    usual = "at" in given and parse_names(given["at"]) == parse_names(options["at"].default)
+    usual = "at" in flags and parse_names(given["at"]) == parse_names(flags["at"].default)
     if usual and label in labels and (marks := _marks_with(runs[0], str(label))):
         caution(f"The last token has no {label}, so this is at the marks that do: --at {marks}.")
-        given["at"] = marks
+        options = replace(options, at=marks)  # type: ignore[arg-type]
     if "group" in given and given["group"] in (None, NEAR_DUPLICATES) and not is_step():
-        runs = with_near_duplicates(runs, given)
-    return runs
+        runs = with_near_duplicates(runs, vars(options))
+    return runs, options
 
 
 def _marks_with(run: Run, label: str) -> str:

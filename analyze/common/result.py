@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import polars as pl
 
+from ...schemas.findings import Finding
 from ...schemas.manifest import Analysis
+from ...schemas.options import Options
 from ...schemas.sites import Site
 from ...store.disk.results import Saved, analysis_id, save_analysis, writing_results
 from ...store.labels.added import ALL_LABELS, ALL_MARKS, MARK
@@ -22,7 +24,6 @@ from ...system.atomic import digest
 from ...system.errors import DamageError, InputError, require_choice
 from ...system.inputs import branch, is_step, read_so_far
 from ...system.terminal import caution, printable_lines
-from .conclusions import Conclusion
 from .sources import find_saved, take_up, use
 
 if TYPE_CHECKING:
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Findings:
-    """What an analysis computes. Each table's name starts with the analysis's kind."""
+class Computed:
+    """What an analysis computes. A table is in the catalog if its name starts with the analysis's kind and `_`."""
 
     tables: dict[str, pl.DataFrame]
     summary: dict[str, Any] = field(default_factory=dict)
@@ -51,6 +52,21 @@ def _still_holds(saved: Saved, run: Run) -> bool:
     whole = not record.summary.get("provisional") and set(run.layers) <= set(held)
     sound = record.answers_as_tokens or not Outdated(run, run.additions).of_result(record)
     return whole and sound and not run.store.currency_of([record.id], [run]).why_stale(saved)
+
+
+def _as_first_asked(
+    kind: type["Result"], run: Run, params: dict[str, Any], rest: list[Any]
+) -> tuple[str, dict[str, Any]]:
+    """A question's id and parameters. One that was answered before some of its options existed keeps those it had."""
+
+    def named(asked: dict[str, Any]) -> str:
+        return analysis_id(kind.kind, kind.version, run.name, run.id, [asked, *rest])
+
+    if named(params) not in run.store.analysis_folders():
+        for record in (each.record for each in run.store.saved(f"{kind.kind}-", skip_damaged=True)):
+            if record.asks(params) and record.id == named(record.params):
+                return record.id, record.params
+    return named(params), params
 
 
 def added_digests(run: Run) -> dict[str, str]:
@@ -74,7 +90,7 @@ def added_digests(run: Run) -> dict[str, str]:
 class Result:
     """One analysis, of one run or of several compared. All of it comes from what was saved.
 
-    A subclass that names a `kind` is all that the report needs in order to show that kind.
+    A subclass that names a `kind` is all that the report needs in order to show that kind. docs/extending.md has two.
     """
 
     kinds: ClassVar[dict[str, type["Result"]]] = {}
@@ -92,8 +108,8 @@ class Result:
     """The parameter that names the label which it studies."""
     marks_option: ClassVar[str | None] = None
     """The parameter without which it takes all of the run's marks."""
-    shown: ClassVar[tuple[str, ...]]
-    """The tables to show, of those that exist. The first is `table`."""
+    shown: ClassVar[tuple[str, ...]] = ()
+    """The tables to show, of those that exist; by default all. The first is `table`."""
     shown_when_null: ClassVar[tuple[str, ...]] = ()
     """Columns that say something even when they are all null."""
 
@@ -111,12 +127,20 @@ class Result:
         self.notes = list(dict.fromkeys(note for each in self.saved for note in each.record.notes))
 
     @classmethod
+    def of(
+        cls, run: Run, options: Options, compute: Callable[[], Computed], reads: Sequence[Site] = ()
+    ) -> Self:
+        """`obtain`, for an analysis whose options decide all that it does."""
+        sites = [Site(*each) for each in reads]
+        return cls.obtain(run, options.saved(), None, compute, options.recompute, sites).announce()
+
+    @classmethod
     def obtain(
         cls,
         run: Run,
         params: dict[str, Any],
         chosen: Any,
-        compute: Callable[[], Findings],
+        compute: Callable[[], Computed],
         recompute: bool,
         reads: Sequence[Site] = (),
     ) -> Self:
@@ -138,7 +162,7 @@ class Result:
         run: Run,
         params: dict[str, Any],
         chosen: Any,
-        compute: Callable[[], Findings],
+        compute: Callable[[], Computed],
         recompute: bool,
         reads: Sequence[Site],
     ) -> Saved:
@@ -146,7 +170,7 @@ class Result:
         run.require_unruined(reads)
         run.look_for(*[ALL_MARKS] * bool(cls.marks_option and not params.get(cls.marks_option)))
         added, paths = added_digests(run), read_so_far().paths
-        name = analysis_id(cls.kind, cls.version, run.name, run.id, [params, chosen, *filter(None, [added])])
+        name, params = _as_first_asked(cls, run, params, [chosen, *filter(None, [added])])
         if not recompute and (root := store.analysis_folders().get(name)):
             with suppress(DamageError):
                 saved = Saved.open(root, name)
@@ -176,7 +200,9 @@ class Result:
             labels={name: digest for name, digest in run.additions.digests.items() if name.lower() in own},
             labels_of=None if run.labels_of.name == run.name else run.labels_of.name,
         )
-        saved = save_analysis(store.results, record, found.tables, found.arrays, read)
+        saved = save_analysis(
+            store.results, record, found.tables, found.arrays, read, lambda own: cls([own]).conclude()
+        )
         store.refresh_catalog()
         return saved
 
@@ -210,7 +236,7 @@ class Result:
 
     @cached_property
     def table(self) -> pl.DataFrame:
-        return self[next(name for name in self.shown if name in self.tables)]
+        return self[next(name for name in self.shown or self.tables if name in self.tables)]
 
     def judged_by(self, outdated: Outdated) -> Self:
         self.misread = outdated.of_result(self.saved[0].record)
@@ -227,19 +253,27 @@ class Result:
         """The public function that, given `params`, repeats it."""
         return self.kind
 
-    def sentence(self) -> str | None:
-        """What it shows, computed from its tables."""
+    def conclude(self) -> Finding | None:
+        """Decide from the tables what was found. It is called as the result is saved, and kept in its record."""
         return None
 
-    def conclusion(self) -> Conclusion | None:
-        """The same in plain words. A result that has none is in a report's details only."""
-        return None
+    @cached_property
+    def finding(self) -> Finding | None:
+        kept = self.saved[0].record.finding if len(self.saved) == 1 else None
+        return kept or self.conclude()
+
+    def sentence(self) -> str | None:
+        return self.finding and self.finding.sentence
 
     def chart(self) -> "alt.TopLevelMixin":
-        raise NotImplementedError
+        raise InputError(f"{self.id} has no chart.")
+
+    @property
+    def has_chart(self) -> bool:
+        return type(self).chart is not Result.chart
 
     def lead_chart(self) -> "alt.TopLevelMixin":
-        """The part of the chart that shows its conclusion."""
+        """The part of the chart that shows its finding."""
         return self.chart()
 
     def save_chart(self, path: str | os.PathLike[str]) -> None:
@@ -250,7 +284,7 @@ class Result:
 
     def displays(self) -> list[pl.DataFrame]:
         """The tables for a person to read: without keys that every line shares, or empty columns."""
-        frames = [self[name].drop("analysis_id") for name in self.shown if name in self.tables]
+        frames = [self[name].drop("analysis_id") for name in self.shown or self.tables if name in self.tables]
         return [
             frame.select(
                 column
@@ -279,4 +313,5 @@ class Result:
         from .drawing import render
 
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
-        return render(self.chart(), "svg").decode() + self.displays()[0]._repr_html_() + notes
+        chart = render(self.chart(), "svg").decode() if self.has_chart else ""
+        return chart + self.displays()[0]._repr_html_() + notes

@@ -12,7 +12,7 @@ from ...schemas.sites import HEAD_SITES, Names, Numbers, Site, format_numbers, p
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
-from ...system.inputs import Inputs, note
+from ...system.inputs import remark
 from .near_duplicates import KEPT_TOGETHER, NEAR_DUPLICATES
 
 BY = "_by"
@@ -117,7 +117,7 @@ def default_group(run: Run, at: Names | None) -> str | None:
     named = {groups.get(mark, groups.get("*")) for mark in parse_names(at) or ["*"]}
     group = named.pop() if len(named) == 1 else None
     if group is None and NEAR_DUPLICATES in run.derived:
-        note(Inputs(notes=[KEPT_TOGETHER]))
+        remark(KEPT_TOGETHER)
         return NEAR_DUPLICATES
     group = "prompt_id" if run.samples_per_prompt > 1 and group in (None, "example_id") else group
     run.look_for(group)

@@ -14,6 +14,11 @@ def p_text(p_value: float) -> str:
     return f"p = {p_value:.2g}"
 
 
+def capitalised(text: str) -> str:
+    """Labels and initials within it keep their case."""
+    return text[:1].upper() + text[1:]
+
+
 def last_words(text: str, most: int) -> str:
     """The end of a text in at most `most` characters, from the start of a word if there is one."""
     if len(text) <= most:

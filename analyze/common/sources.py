@@ -5,7 +5,7 @@ from ...store.catalog import Catalog, of_runs
 from ...store.disk.results import Saved
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
-from ...system.inputs import Inputs, note
+from ...system.inputs import Inputs, note, remark
 
 
 def find_saved(store: Catalog, kind: str, what: str, name: str) -> Saved:
@@ -59,7 +59,7 @@ def require_same_model(name: str, theirs: ModelId | None, ours: ModelId, meant: 
             f"{name} is from {whose}, so it may mean nothing in {ours.name}. If that is meant, as for a fine-tuned "
             "copy of the same base model, give --other-model."
         )
-    note(Inputs(notes=[f"{name} is from {whose}. Its scores there need not hold in {ours.name}."]))
+    remark(f"{name} is from {whose}. Its scores there need not hold in {ours.name}.")
 
 
 def use(run: Run, saved: Saved, other_model: bool) -> None:

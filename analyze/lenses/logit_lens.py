@@ -6,20 +6,19 @@ import numpy as np
 import polars as pl
 
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
+from ...schemas.options import Flag, Options
 from ...schemas.sites import READABLE, Site, format_numbers
 from ...store.runs import KEY, Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
 from ..common.asking import analysis
-from ..common.result import Findings, fingerprint
+from ..common.result import Computed, fingerprint
 from ..common.samples import (
     choose_samples,
     default_group,
     find_examples,
     related,
     require_apart_from_heads,
-    require_run,
 )
 from .grid import Normalised, grid_table
 from .ranks import leaders, target_ranks
@@ -29,88 +28,92 @@ from .targets import find_targets
 from .tuned_result import TunedResult
 
 
-@analysis
-def lens(
-    run: Run,
-    *,
-    target: Annotated[str | None, Flag("The label to look for: a number or a word.", "LABEL")] = None,
-    at: o.At = "last",
-    where: o.Where = None,
-    sites: o.Sites = None,
-    layers: o.Layers = None,
-    heads: o.Heads = None,
-    top_k: Annotated[int, Flag("A target counts as detected within this rank.")] = 10,
-    exact: Annotated[bool, Flag("Give every rank in full, and log-probabilities. Slower.")] = False,
-    match: Annotated[str, Flag("whole, or first-token to score targets of several tokens.")] = "whole",
-    against: Annotated[str | None, Flag("A decoy label to look for as well.", "LABEL")] = None,
-    by: o.By = None,
-    group: Annotated[str | None, Flag("Samples with one value of this label are related.", "LABEL")] = None,
-    example: o.ExampleIds = None,
-    prompt: o.Prompt = None,
-    norm: Annotated[bool, Flag("Apply the final norm.")] = True,
+class LensOptions(Options):
+    target: Annotated[str | None, Flag("The label to look for: a number or a word.", "LABEL")] = None
+    at: o.At = "last"
+    where: o.Where = None
+    sites: o.Sites = None
+    layers: o.Layers = None
+    heads: o.Heads = None
+    top_k: Annotated[int, Flag("A target counts as detected within this rank.")] = 10
+    exact: Annotated[bool, Flag("Give every rank in full, and log-probabilities. Slower.")] = False
+    match: Annotated[str, Flag("whole, or first-token to score targets of several tokens.")] = "whole"
+    against: Annotated[str | None, Flag("A decoy label to look for as well.", "LABEL")] = None
+    by: o.By = None
+    group: Annotated[str | None, Flag("Samples with one value of this label are related.", "LABEL")] = None
+    example: o.ExampleIds = None
+    prompt: o.Prompt = None
+    norm: Annotated[bool, Flag("Apply the final norm.")] = True
     tuned: Annotated[
         Any, Flag("Use a lens that tune-lens saved, here or in another store.", "[STORE:]ID")
-    ] = None,
-    seed: o.Seed = 0,
-    recompute: o.Recompute = False,
-) -> LensResult:
+    ] = None
+    seed: o.Seed = 0
+
+
+@analysis(LensOptions)
+def lens(run: Run, options: LensOptions) -> LensResult:
     """Rank a label's value among all tokens at each layer, beside shuffled targets and a decoy.
 
     With `example` or `prompt`, gives that example's top tokens by layer instead, or with `at="all"` by layer and
     position, and marks any that spell `target` or `against`. docs/lens.md describes each option.
     """
-    require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
-    require_choice("match", match, ("whole", "first-token"))
-    require_at_least(1, top_k=top_k)
-    if target is None and example is None and prompt is None:
+    sites = options.sites
+    run.tokenizer  # noqa: B018 - a toy run has none, and says so
+    require_choice("match", options.match, ("whole", "first-token"))
+    require_at_least(1, top_k=options.top_k)
+    if options.target is None and options.example is None and options.prompt is None:
         raise InputError("The lens needs a --target label to look for, or an --example or --prompt to show.")
-    if tuned is not None and (heads is not None or not norm):
+    if options.tuned is not None and (options.heads is not None or not options.norm):
         raise InputError(
             "A tuned lens takes the stream through the final norm: no --heads, and no --no-norm."
         )
-    if translators := None if tuned is None else TunedResult.for_run(run, tuned):
-        chosen = translators.sweep(run, sites, layers)
+    if translators := None if options.tuned is None else TunedResult.for_run(run, options.tuned):
+        chosen = translators.sweep(run, sites, options.layers)
         kept = sorted({site.layer for site in chosen})
     else:
         kept, sites = (
-            run.choose_layers(layers),
-            run.choose_sites(sites or (None if heads is None else "head_out")),
+            run.choose_layers(options.layers),
+            run.choose_sites(sites or (None if options.heads is None else "head_out")),
         )
-        chosen = run.sweep_heads(sites, kept, heads, [name for name in READABLE if name != "pattern"])
-    require_apart_from_heads(by, chosen)
+        chosen = run.sweep_heads(sites, kept, options.heads, [name for name in READABLE if name != "pattern"])
+    require_apart_from_heads(options.by, chosen)
     attributed = not sites and not translators
     if attributed:  # after a gap in the layers, a target may have arrived earlier
         gaps = [Site("resid_pre", layer) for layer in kept if layer and layer - 1 not in kept]
         chosen = sorted(chosen + gaps, key=lambda site: site.order)
-    index = choose_samples(run, at, where, [target, against, by, group])
+    index = choose_samples(
+        run, options.at, options.where, [options.target, options.against, options.by, options.group]
+    )
     apart = ("example", "prompt", "exact", "by", "group", "seed", "tuned")
-    params = saved_arguments(lens, locals(), apart) | {"layers": format_numbers(kept)}
+    params = options.saved(*apart, sites=sites) | {"layers": format_numbers(kept)}
     if translators:
         params["tuned"] = translators.id
-    if of_examples := example is not None or prompt is not None:
-        ids = find_examples(run, example, prompt)
+    if of_examples := options.example is not None or options.prompt is not None:
+        ids = find_examples(run, options.example, options.prompt)
         if (index := index.filter(pl.col("example_id").is_in(ids))).is_empty():
             raise InputError(
                 f"Example {format_numbers(ids)} has no sample at these marks that passes --where."
             )
         params["example"] = format_numbers(ids)
     else:
-        params |= {"exact": exact, "by": by, "group": group, "seed": seed}
+        params |= {"exact": options.exact, "by": options.by, "group": options.group, "seed": options.seed}
 
     def normalised(site: Site, samples: pl.DataFrame) -> np.ndarray:
         values = run.added(site, samples)
         return run.readout.normalise(
-            translators.translate(values, *site) if translators else values, norm=norm
+            translators.translate(values, *site) if translators else values, norm=options.norm
         )
 
-    def compute() -> Findings:
+    def compute() -> Computed:
         if of_examples:
             labels, samples = (
-                list(filter(None, (target, against))),
+                list(filter(None, (options.target, options.against))),
                 index.unique(KEY, keep="first", maintain_order=True),
             )
-            table = grid_table(run, samples, chosen, normalised, top_k, labels, match != "whole")
-            findings = Findings({"lens_grid": table})
+            table = grid_table(
+                run, samples, chosen, normalised, options.top_k, labels, options.match != "whole"
+            )
+            findings = Computed({"lens_grid": table})
         else:
             findings = _detect(run, index, chosen, normalised, attributed, params)
         if translators:
@@ -120,9 +123,9 @@ def lens(
     # Where it says which half of a layer brought a target, it also decodes what each half added.
     reads = chosen + run.sweep("attn_out,mlp_out", kept) if attributed and not of_examples else chosen
     key: Any = fingerprint(index, "example_id", "position")
-    if of_examples or exact or match != "whole":  # an earlier release saved less for these
+    if of_examples or options.exact or options.match != "whole":  # an earlier release saved less for these
         key = [key, "in full"]
-    return LensResult.obtain(run, params, key, compute, recompute, reads).announce()
+    return LensResult.obtain(run, params, key, compute, options.recompute, reads).announce()
 
 
 def _detect(
@@ -132,7 +135,7 @@ def _detect(
     normalised: Normalised,
     attributed: bool,
     params: dict[str, Any],
-) -> Findings:
+) -> Computed:
     notes: list[str] = []
     targets = find_targets(run, chosen, params, notes)
     index, names, tokens = targets.index, targets.names, targets.tokens
@@ -184,7 +187,7 @@ def _detect(
         tables["lens_logprobs"] = logprob_table(targets, sites, logprobs)
     if run.manifest.model.parallel:
         notes.append("Attention and MLP run in parallel in this model: the MLP never saw resid_mid.")
-    return Findings(
+    return Computed(
         tables,
         {
             "n": index.height,

@@ -1,10 +1,11 @@
 """The result of `lens`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ..common.conclusions import Conclusion, Support
+from ...schemas.findings import Finding, Support
 from ..common.result import Result
 from ..common.samples import site_keys
 from ..common.sentences import LEVEL, figure, highest, named_site, p_text, pooled, scope, with_interval
@@ -64,9 +65,7 @@ class LensResult(Result):
     def _part(self) -> str:
         return "the first token of " if self.params["match"] != "whole" else ""
 
-    def sentence(self) -> str | None:
-        if self.is_grid:
-            return None
+    def _sentence(self) -> str:
         rows, own = self.counts, self.counts["target"]
         if not own["n"]:
             return (
@@ -99,9 +98,19 @@ class LensResult(Result):
             text += " This lens is trained to foresee the output, so a hit may be its own forecast."
         return text
 
-    def conclusion(self) -> Conclusion | None:
-        if self.is_grid or not (own := self.counts["target"])["n"]:
+    def conclude(self) -> Finding | None:
+        if self.is_grid:
             return None
+        if not (own := self.counts["target"])["n"]:
+            return Finding(self._sentence())
+        found = partial(
+            Finding,
+            self._sentence(),
+            measure="share of samples with the target on top somewhere",
+            estimate=own["share"],
+            control=self.counts["shuffled"]["share"],
+            **{name: own[name] for name in ("ci_low", "ci_high", "p_value")},
+        )
         controls = f"shuffled targets {figure(self.counts['shuffled']['share'], '.0%')}"
         if "decoy" in self.counts:
             controls += f", {self.params['against']} {figure(self.counts['decoy']['share'], '.0%')}"
@@ -109,12 +118,12 @@ class LensResult(Result):
         numbers = f"{own['share']:.0%}", f"of samples have it as the top token somewhere; {controls}"
         if own["p_value"] is None or own["p_value"] > LEVEL:
             words = f"The {self.name} is not shown to find {sought} more often than another sample's."
-            return Conclusion(Support.NOT_SHOWN, words, *numbers)
+            return found(Support.NOT_SHOWN, words, *numbers)
         peak = highest(pooled(self.table).filter(within=1), "detected")["layer"]
         words = f"The {self.name} finds {sought} inside the model, most often at layer {peak}."
         if self.params.get("tuned"):
             words = f"A lens trained to foresee the output gives {sought}, most often at layer {peak}."
-        return Conclusion(Support.READ, words, *numbers)
+        return found(Support.READ, words, *numbers)
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import lens_chart

@@ -13,9 +13,9 @@ from ...store.answers import answer_label
 from ...store.labels.expressions import NEXT_TOKEN
 from ...store.runs import Run
 from ...system.errors import InputError
-from ..common.p_values import rank_p_value
 from ..common.samples import codes, drop_missing
 from ..common.shuffling import donors, varies_within
+from ..common.statistics import rank_p_value
 from .ranks import leaders
 from .spellings import Spellings
 

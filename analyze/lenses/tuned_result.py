@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import polars as pl
 
+from ...schemas.findings import Finding, Support
 from ...schemas.sites import STREAM, Names, Numbers, Site, require_site, site_of
 from ...store.disk.identity import changed_keys
 from ...store.runs import Run
 from ...store.stores import open_store
 from ...system.errors import InputError
-from ..common.conclusions import Conclusion, Support
 from ..common.result import Result
 from ..common.sources import find_saved, take_up
 from .translators import translate
@@ -135,7 +135,7 @@ class TunedResult(Result):
             (pl.col("site") != "resid_post") | (pl.col("layer") < self.summary["model"]["n_layers"] - 1)
         )
 
-    def sentence(self) -> str:
+    def _sentence(self) -> str:
         table = self.tuned
         lower, shown = (table["gain"] > 0).sum(), (table["ci_low"] > 0).sum()
         return (
@@ -145,14 +145,18 @@ class TunedResult(Result):
             "trained to foresee the output, so it does not show what a layer has already computed."
         )
 
-    def conclusion(self) -> Conclusion:
+    def conclude(self) -> Finding:
         table = self.tuned
-        return Conclusion(
+        return Finding(
+            self._sentence(),
             Support.DESCRIBED,
             f"A lens trained to foresee the output comes nearer to it than the plain lens at "
             f"{(table['gain'] > 0).sum()} of {table.height} sites.",
             f"{table['kl'].mean():.2f}",
             f"nats from the output on average, on new texts; the plain lens {table['plain_kl'].mean():.2f}",
+            measure="mean KL divergence from the output",
+            estimate=table["kl"].to_numpy().mean(),
+            control=table["plain_kl"].to_numpy().mean(),
         )
 
     def chart(self) -> "alt.TopLevelMixin":

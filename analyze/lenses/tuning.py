@@ -7,15 +7,15 @@ import numpy as np
 import polars as pl
 
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
+from ...schemas.options import Flag, Options
 from ...schemas.sites import STREAM, Names, Site, format_numbers
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least
 from ...system.terminal import progress
 from ..common.asking import analysis
 from ..common.intervals import Jackknife, number
-from ..common.result import Findings, fingerprint
-from ..common.samples import choose_samples, codes, default_group, require_run
+from ..common.result import Computed, fingerprint
+from ..common.samples import choose_samples, codes, default_group
 from .translators import Descent, Moments, Teacher, translate
 from .tuned_result import TunedResult, model_of
 
@@ -26,41 +26,40 @@ CHOOSING, TESTED = 768, 2048
 MEMORY_BYTES = 2**30
 
 
-@analysis
-def tune_lens(
-    run: Run,
-    *,
-    at: o.At = "all",
-    where: o.Where = None,
+class TuningOptions(Options):
+    at: o.At = "all"
+    where: o.Where = None
     sites: Annotated[
         Names | None,
         Flag("Among resid_pre, resid_mid and resid_post. Default: the stream.", "SITES", listed=True),
-    ] = None,
-    layers: o.Layers = None,
-    steps: Annotated[int, Flag("Steps of descent after least squares, of 256 samples each.")] = 32,
-    group: o.Group = None,
-    seed: o.Seed = 0,
-    recompute: o.Recompute = False,
-) -> TunedResult:
+    ] = None
+    layers: o.Layers = None
+    steps: Annotated[int, Flag("Steps of descent after least squares, of 256 samples each.")] = 32
+    group: o.Group = None
+    seed: o.Seed = 0
+
+
+@analysis(TuningOptions)
+def tune_lens(run: Run, options: TuningOptions) -> TunedResult:
     """Fit an affine map for each site, after which the readout comes nearest to the model's own output.
 
     `lens(tuned=…)` then uses it on any run of the same model. docs/lens.md has the method.
     """
-    require_run(run).tokenizer  # noqa: B018 - a toy run has none, and says so
-    require_at_least(0, steps=steps)
+    run.tokenizer  # noqa: B018 - a toy run has none, and says so
+    require_at_least(0, steps=options.steps)
     final = run.final_site("A tuned lens learns from it")
-    kept = run.choose_layers(layers)
+    kept = run.choose_layers(options.layers)
     stored = [name for name in run.manifest.settings.sites if name in STREAM]
-    chosen = run.sweep(sites or (stored if run.choose_sites(None) else None), kept, STREAM)
-    index = choose_samples(run, at, where, [group])
+    chosen = run.sweep(options.sites or (stored if run.choose_sites(None) else None), kept, STREAM)
+    index = choose_samples(run, options.at, options.where, [options.group])
     if index["position"].null_count():
         raise InputError("A mean is not a position, so it has no output. Choose a mark, or all.")
-    together = group or default_group(run, at) or "example_id"
-    params = saved_arguments(tune_lens, locals()) | {"layers": format_numbers(kept)}
+    together = options.group or default_group(run, options.at) or "example_id"
+    params = options.saved() | {"layers": format_numbers(kept)}
 
-    def compute() -> Findings:
-        split = _split(index, together, seed)
-        found = _tune(run, chosen, final, split, steps)
+    def compute() -> Computed:
+        split = _split(index, together, options.seed)
+        found = _tune(run, chosen, final, split, options.steps)
         if split.train.height < 10 * run.width:
             found.notes.append(
                 f"It was fitted on {split.train.height:,} distinct samples, which is few for a width of {run.width}. "
@@ -69,7 +68,7 @@ def tune_lens(
         return found
 
     return TunedResult.obtain(
-        run, params, fingerprint(index, "example_id", "position"), compute, recompute, chosen
+        run, params, fingerprint(index, "example_id", "position"), compute, options.recompute, chosen
     ).announce()
 
 
@@ -99,7 +98,7 @@ def _split(index: pl.DataFrame, group: str, seed: int) -> Split:
     )
 
 
-def _tune(run: Run, sites: list[Site], final: Site, split: Split, steps: int) -> Findings:
+def _tune(run: Run, sites: list[Site], final: Site, split: Split, steps: int) -> Computed:
     """Sites are taken as many at a time as fit in memory, and those share the work on the model's own output."""
     fitted = list(dict.fromkeys(site.array for site in sites if site != final))
     if not fitted:
@@ -122,7 +121,7 @@ def _tune(run: Run, sites: list[Site], final: Site, split: Split, steps: int) ->
     lines = [site.columns | _score(jack, scores[site.array]) for site in sites]
     floats: dict[str, Any] = dict.fromkeys(("kl", "plain_kl", "gain", "ci_low", "ci_high"), pl.Float64)
     summary = {"model": model_of(run), "trained_on": split.train.height, "tested_groups": jack.count}
-    return Findings({"tuned_results": pl.DataFrame(lines, schema_overrides=floats)}, summary, arrays=arrays)
+    return Computed({"tuned_results": pl.DataFrame(lines, schema_overrides=floats)}, summary, arrays=arrays)
 
 
 def _candidates(

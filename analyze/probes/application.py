@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
+from ...schemas.options import Flag, Options
 from ...schemas.sites import Names
 from ...store.run_sql import Access, UnknownColumn
 from ...store.runs import Run
@@ -16,14 +16,13 @@ from ...system.errors import InputError
 from ...system.terminal import track
 from ..common.asking import analysis
 from ..common.near_duplicates import NEAR_DUPLICATES, with_near_duplicates
-from ..common.result import Findings, fingerprint
+from ..common.result import Computed, fingerprint
 from ..common.samples import (
     by_column,
     choose_samples,
     codes,
     drop_missing,
     link,
-    require_run,
     row_keys,
     site_keys,
     slices,
@@ -42,18 +41,18 @@ SavedProbe = Annotated[ProbeResult | str, Flag("A saved probe's analysis_id.", "
 ProbesMarks = Annotated[Names | None, Flag("Marks. Default: the probe's own.", "MARKS", listed=True)]
 
 
-@analysis
-def apply_probe(
-    run: Run,
-    *,
-    probe: SavedProbe,
-    at: ProbesMarks = None,
-    where: o.Where = None,
-    recompute: o.Recompute = False,
-    other_model: o.OtherModel = False,
-) -> ProbeResult:
+class ApplicationOptions(Options):
+    probe: SavedProbe
+    at: ProbesMarks = None
+    where: o.Where = None
+    other_model: o.OtherModel = False
+
+
+@analysis(ApplicationOptions)
+def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
     """Predict with a saved probe, fitting nothing. Samples that have its target are also scored."""
-    source = ProbeResult.to_apply(require_run(run), probe, other_model)
+    at = options.at
+    source = ProbeResult.to_apply(run, options.probe, options.other_model)
     if "probe" in source.params:
         raise InputError(
             f"{source.id} is itself an application of a probe. Give that one: {source.params['probe']}"
@@ -69,8 +68,8 @@ def apply_probe(
         with suppress(UnknownColumn):  # this run may lack what an expression needs
             run = run.deriving([label], Access.OWN_TABLES)
     if source.summary["group"] in (None, NEAR_DUPLICATES):
-        (run,) = with_near_duplicates([run], {"at": at, "where": where, "target": target, "by": by})
-    index = drop_missing(choose_samples(run, at, where, [by]), [by], notes)
+        (run,) = with_near_duplicates([run], {"at": at, "where": options.where, "target": target, "by": by})
+    index = drop_missing(choose_samples(run, at, options.where, [by]), [by], notes)
     if labelled := target in index.columns and index[target].null_count() < index.height:
         index = drop_missing(index, [target], notes)
         if not classes and not (index[target].dtype.is_numeric() or index[target].dtype == pl.Boolean):
@@ -88,14 +87,14 @@ def apply_probe(
     if not sites:
         raise InputError(f"The run {run.name!r} has none of the probe's layers, {params['layers']}.")
 
-    def compute() -> Findings:
+    def compute() -> Computed:
         parts, rows = list(slices(index, by)), row_keys(run, index)
         keys, sheets = [rows] + ([codes(index[group])] if group else []), []
         for number, (_, lines) in enumerate(parts if labelled else []):
             folds = Folds(np.zeros(len(lines), int), (0,), link([key[lines] for key in keys]))
-            options = {"sliced": True, "part": (number, len(parts)), "fitting": False}
+            settings = {"sliced": True, "part": (number, len(parts)), "fitting": False}
             sheets.append(
-                Scoresheet(question, index[lines], rows[lines], lambda _, own=folds: own, None, **options)
+                Scoresheet(question, index[lines], rows[lines], lambda _, own=folds: own, None, **settings)
             )
         scored, predictions = [], []
         for site in track(sites, f"Applying {source.id}"):
@@ -139,12 +138,12 @@ def apply_probe(
         tables = {"probe_results": table, "probe_predictions": pl.concat(predictions, how="diagonal")}
         if labelled:
             tables["probe_best"] = _at_the_best_site(table, source)
-        return Findings(tables, source.summary | {"n_layers": run.manifest.model.n_layers}, notes)
+        return Computed(tables, source.summary | {"n_layers": run.manifest.model.n_layers}, notes)
 
-    own = saved_arguments(apply_probe, locals()) | {"probe": source.id}
+    own = options.saved(at=at) | {"probe": source.id}
     own |= {name: params[name] for name in ("target", "kind", "by")}
     return ProbeResult.obtain(
-        run, own, fingerprint(index, "example_id", "position"), compute, recompute, sites
+        run, own, fingerprint(index, "example_id", "position"), compute, options.recompute, sites
     ).announce()
 
 

@@ -87,6 +87,24 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
     )
 
 
+def predictions_chart(predictions: pl.DataFrame, target: str) -> Any:
+    """For samples with no label, which have no score: what was predicted at each site."""
+    frame, y = with_depth(predictions), alt.Y("place:N", title="Layer and site", sort=None)
+    if "predicted_class" in frame.columns:
+        counts = frame.group_by("place", "predicted_class", maintain_order=True).len("samples")
+        colour = alt.Color("predicted_class:N", title=None)
+        chart = chart_of(counts).mark_bar().encode(alt.X("samples:Q", title="Samples"), y, colour)
+        return titled(chart, f"Predicted {target}")
+    quantiles = {"low": 0.05, "median": 0.5, "high": 0.95}
+    spread = frame.group_by("place", maintain_order=True).agg(
+        **{name: pl.quantile("predicted", each) for name, each in quantiles.items()}
+    )
+    base = chart_of(spread).encode(y)
+    chart = base.mark_rule(color=BLUE).encode(alt.X("low:Q", title="Prediction"), alt.X2("high:Q"))
+    chart += base.mark_circle(color=BLUE, size=60, opacity=1).encode(alt.X("median:Q", title="Prediction"))
+    return titled(chart, f"Predicted {target}", "The median, and the middle 90% of the samples")
+
+
 def head_maps(frame: pl.DataFrame, metric: str) -> Any:
     """A map for each site and `line`. Its title has what the colours must be held against."""
     scale, panels = alt.Scale(scheme="viridis", domain=[0, 1], clamp=True), []

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from scipy.special import log_softmax
 
 from .controls.permutations import MAX_COLUMNS
 from .solvers.fits import Fit
-from .solvers.logistic import log_softmax
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Question:
                 "balanced_class": names[fit.balanced(fold)[:, 0].argmax(1)],
             }
             if labelled:
-                error = -log_softmax(predicted)[np.arange(len(actual)), actual]
+                error = -log_softmax(predicted, 1)[np.arange(len(actual)), actual]
                 columns |= {"actual_class": names[actual], "error": error}
             return columns
         unit = self.unit if self.kind == "linear" else 1

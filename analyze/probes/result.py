@@ -1,16 +1,16 @@
 """A probe's result: its tables, its chart, and the fitted probes."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
 
+from ...schemas.findings import Finding, Support
 from ...schemas.sites import Site, make_site, site_of
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
-from ..common.conclusions import Conclusion, Support
 from ..common.result import Result
 from ..common.samples import by_column, site_keys
 from ..common.sentences import LEVEL, figure, named_site, p_text, scope, span, with_interval
@@ -196,7 +196,7 @@ class ProbeResult(Result):
             pl.col("metric").is_in(list(HEADLINES)), pl.col("degree").eq_missing(pl.col("degree").max())
         )
 
-    def sentence(self) -> str:
+    def _sentence(self) -> str:
         params = self.params
         if "probe_best" not in self.tables or not (rows := self.best.drop_nulls("score").to_dicts()):
             return f"A probe predicted {params['target']} for {self.table['n'][0]:,} samples."
@@ -229,9 +229,9 @@ class ProbeResult(Result):
         unscored = self.best.height - len(rows)
         return f"{text}; {unscored} cannot be scored." if unscored else f"{text}."
 
-    def conclusion(self) -> Conclusion | None:
+    def conclude(self) -> Finding:
         if "probe_best" not in self.tables or not (rows := self.best.drop_nulls("score").to_dicts()):
-            return None
+            return Finding(self._sentence())
         params, row, above = self.params, rows[0], len(list(filter(_above_chance, rows)))
         number, of = span(self.best["score"]), row["metric"].replace("_", " ").replace("r2", "R²")
         of += (
@@ -242,14 +242,23 @@ class ProbeResult(Result):
         subject = f"`{params['target']}`" + (f", beyond `{params['given']}`," if params.get("given") else "")
         if (count := self.best.height) > 1:
             words = f"A probe reads {subject} above chance in {above} of {count} slices; see each for its controls."
-            return Conclusion(Support.DESCRIBED, words, number, of)
+            return Finding(self._sentence(), Support.DESCRIBED, words, number, of)
+        figures = {name: row[name] for name in ("ci_low", "ci_high", "p_value")}
+        found = partial(
+            Finding,
+            self._sentence(),
+            measure=row["metric"],
+            estimate=row["score"],
+            control=row["chance"],
+            **figures,
+        )
         of += f"; chance {row['chance']:.2f}"
         if not above:
-            return Conclusion(
+            return found(
                 Support.NOT_SHOWN, f"No probe is shown to read {subject} at `{params['at']}`.", number, of
             )
         if params["kind"] == "reverse":
-            return Conclusion(
+            return found(
                 Support.READ,
                 f"Part of how layer {row['layer']} varies follows {subject} at `{params['at']}`.",
                 number,
@@ -257,15 +266,17 @@ class ProbeResult(Result):
             )
         words = f"A probe reads {subject} from layer {row['layer']}"
         if row["margin_low"] is None:
-            return Conclusion(Support.READ, f"{words}.", number, of)
+            return found(Support.READ, f"{words}.", number, of)
         of += f"; the inputs alone {row['baseline']:z.{3 if row['baseline'] > 0.99 else 2}f}"
         if row["margin_low"] > 0:
-            return Conclusion(Support.READ, f"{words}, better than from the inputs alone.", number, of)
+            return found(Support.READ, f"{words}, better than from the inputs alone.", number, of)
         how = "no better" if row["margin"] <= 0 else "is not shown to do so better"
-        return Conclusion(Support.NOT_SHOWN, f"{words}, but {how} than from the inputs alone.", number, of)
+        return found(Support.NOT_SHOWN, f"{words}, but {how} than from the inputs alone.", number, of)
 
     def chart(self) -> "alt.TopLevelMixin":
-        from .chart import probe_chart
+        from .chart import predictions_chart, probe_chart
 
+        if "probe" in self.params and "error" not in (predictions := self["probe_predictions"]).columns:
+            return predictions_chart(predictions, self.params["target"])
         depths = {each.record.run: each.record.summary["n_layers"] for each in self.saved}
         return probe_chart(self.table, self.params, depths)

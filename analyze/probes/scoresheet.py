@@ -13,10 +13,10 @@ import polars as pl
 from ...schemas.sites import Site
 from ...system.errors import InputError
 from ..common.intervals import Jackknife, number, ratio
-from ..common.p_values import family_p_values
 from ..common.samples import codes
 from ..common.sentences import named_site
 from ..common.shuffling import donors
+from ..common.statistics import family_p_values
 from .controls.permutations import MAX_ROWS, MIN_ROWS, PermutationTest, standardised
 from .controls.uncertainty import margin, score_interval
 from .features import Features, covariates, unexplained

@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Names, Site, format_numbers, parse_names
+from ...schemas.options import Flag, Options
+from ...schemas.sites import Names, Site, format_numbers, parse_labels
 from ...schemas.tables import PREFERENCE, TABLES
 from ...schemas.turns import REPLY_PART
 from ...store.labels.expressions import NEXT_TOKEN
@@ -20,7 +20,7 @@ from ...system.errors import InputError, require_choice
 from ...system.terminal import caution, track
 from ..common.asking import analysis
 from ..common.near_duplicates import NEAR_DUPLICATES
-from ..common.result import Findings, fingerprint
+from ..common.result import Computed, fingerprint
 from ..common.samples import (
     by_column,
     choose_samples,
@@ -52,89 +52,109 @@ from .scoresheet import Scoresheet, with_p_values
 from .vector_targets import VectorTarget, holds_lists
 
 
-@analysis
-def probe(
-    run: Run | Sequence[Run],
-    *,
-    target: Annotated[str, Flag("The label to read; or a site, such as resid_post_8.", "LABEL")],
-    at: o.At = "last",
-    where: o.Where = None,
-    sites: o.Sites = None,
-    layers: o.Layers = None,
-    heads: o.Heads = None,
+class ProbeOptions(Options):
+    target: Annotated[str, Flag("The label to read; or a site, such as resid_post_8.", "LABEL")]
+    at: o.At = "last"
+    where: o.Where = None
+    sites: o.Sites = None
+    layers: o.Layers = None
+    heads: o.Heads = None
     kind: Annotated[
         str | None, Flag("linear, logistic, means, taylor or reverse. Default: by the target.")
-    ] = None,
-    degree: Annotated[int | None, Flag("The highest power. Default: 5 for taylor, 2 for reverse.")] = None,
+    ] = None
+    degree: Annotated[int | None, Flag("The highest power. Default: 5 for taylor, 2 for reverse.")] = None
     given: Annotated[
         Names | None, Flag("Score only what these labels do not explain.", "LABELS", listed=True)
-    ] = None,
-    by: o.By = None,
-    group: Annotated[str | None, Flag("Keep each value of this label within one fold.", "LABEL")] = None,
-    cv: Annotated[str, Flag("grouped, or random for an 80/20 split.")] = "grouped",
-    test_where: Annotated[str | None, Flag("Hold out the samples for which this holds.", "SQL")] = None,
-    subspace: o.Subspace = None,
-    sample: o.Narrowing = None,
-    seed: o.Seed = 0,
-    recompute: o.Recompute = False,
-    other_model: o.OtherModel = False,
-) -> ProbeResult:
+    ] = None
+    by: o.By = None
+    group: Annotated[str | None, Flag("Keep each value of this label within one fold.", "LABEL")] = None
+    cv: Annotated[str, Flag("grouped, or random for an 80/20 split.")] = "grouped"
+    test_where: Annotated[str | None, Flag("Hold out the samples for which this holds.", "SQL")] = None
+    subspace: o.Subspace = None
+    sample: o.Narrowing = None
+    seed: o.Seed = 0
+    other_model: o.OtherModel = False
+
+
+@analysis(ProbeOptions)
+def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
     """Fit a probe at each site and score it on samples that it has not seen.
 
     Each score comes with an interval, a p-value, a control, a baseline and a ceiling. Several runs are
     compared on their common examples, with the same folds. docs/probes.md describes each option.
     """
+    sites, layers, kind, degree = options.sites, options.layers, options.kind, options.degree
     runs: list[Any] = list(run) if isinstance(run, Sequence) and not isinstance(run, str) and run else [run]
-    require_choice("cv", cv, ("grouped", "random"))
-    if test_where is not None and cv == "random":
+    require_choice("cv", options.cv, ("grouped", "random"))
+    if options.test_where is not None and options.cv == "random":
         raise InputError("--test-where and --cv random each choose the test samples. Give one.")
     notes: list[str] = []
-    labels = [target, *parse_names(given), by, group]
-    if vector := VectorTarget.find(require_run(runs[0]), target, kind):
-        if len(runs) > 1 or given or subspace or kind not in (None, "linear"):
+    labels = [options.target, *parse_labels(options.given), options.by, options.group]
+    if vector := VectorTarget.find(require_run(runs[0]), options.target, kind):
+        if len(runs) > 1 or options.given or options.subspace or kind not in (None, "linear"):
             raise InputError(
-                f"{target} is a vector: it takes a linear probe of one run, and no --given or --subspace."
+                f"{options.target} is a vector: it takes a linear probe of one run, and no --given or --subspace."
             )
-        indexes = [vector.numbered(choose_samples(runs[0], at, where, labels[1:]))]
+        indexes = [vector.numbered(choose_samples(runs[0], options.at, options.where, labels[1:]))]
     else:
-        indexes = [choose_samples(each, at, where, labels) for each in runs]
+        indexes = [choose_samples(each, options.at, options.where, labels) for each in runs]
     indexes = _common([drop_missing(index, labels, notes) for index in indexes], notes)
-    if in_text := is_running_text(runs[0], indexes[0], target):
-        indexes = without_shared_starts(indexes, by, notes)
+    if in_text := is_running_text(runs[0], indexes[0], options.target):
+        indexes = without_shared_starts(indexes, options.by, notes)
     first = indexes[0]
-    if within := Subspaces.find(runs[0], subspace, other_model):
+    if within := Subspaces.find(runs[0], options.subspace, options.other_model):
         if len(runs) > 1:
             raise InputError("A subspace belongs to one model, so --subspace takes one run.")
         sites, layers = within.defaults(sites, layers)
         notes.append(within.note)
-    if by and not all(index[by].equals(first[by]) for index in indexes):
-        raise InputError(f"The runs differ in {by}, so --by cannot split them alike. Probe each run alone.")
-    if kind is None and holds_lists(first[target]):
-        caution(f"Each list in {target} is taken as a class. To read it as a vector, add --kind linear.")
-    kind, degree = choose_kind(first[target], "linear" if vector else kind, degree)
-    held_out = None if test_where is None else runs[0].scoped_sql().matches(first, test_where).to_numpy()
-    if test_where and any(
-        (each.scoped_sql().matches(index, test_where).to_numpy() != held_out).any()
+    if options.by and not all(index[options.by].equals(first[options.by]) for index in indexes):
+        raise InputError(
+            f"The runs differ in {options.by}, so --by cannot split them alike. Probe each run alone."
+        )
+    if kind is None and holds_lists(first[options.target]):
+        caution(
+            f"Each list in {options.target} is taken as a class. To read it as a vector, add --kind linear."
+        )
+    kind, degree = choose_kind(first[options.target], "linear" if vector else kind, degree)
+    held_out = (
+        None
+        if options.test_where is None
+        else runs[0].scoped_sql().matches(first, options.test_where).to_numpy()
+    )
+    if options.test_where and any(
+        (each.scoped_sql().matches(index, options.test_where).to_numpy() != held_out).any()
         for each, index in zip(runs[1:], indexes[1:], strict=True)
     ):
         raise InputError("--test-where holds out different samples in the runs. Probe each run alone.")
-    keep_together = group or usual_group(runs[0], first, at, target, held_out, in_text, notes)
+    keep_together = options.group or usual_group(
+        runs[0], first, options.at, options.target, held_out, in_text, notes
+    )
     rows = [row_keys(each, index) for each, index in zip(runs, indexes, strict=True)]
     keys = rows + ([codes(first[keep_together])] if keep_together else [])
-    strata = codes(first[target])  # of the first run, so that the runs have the same folds
+    strata = codes(first[options.target])  # of the first run, so that the runs have the same folds
 
-    def compute(run: Run, index: pl.DataFrame, rows: np.ndarray, chosen: list[Site]) -> Findings:
-        classes = choose_classes(index[target], kind)
-        unit = 1.0 if classes or vector else unit_of(index[target].cast(pl.Float64).to_numpy())
+    def compute(run: Run, index: pl.DataFrame, rows: np.ndarray, chosen: list[Site]) -> Computed:
+        classes = choose_classes(index[options.target], kind)
+        unit = 1.0 if classes or vector else unit_of(index[options.target].cast(pl.Float64).to_numpy())
         index, vectors = vector.read(index, notes) if vector else (index, None)
         question = Question(
-            target, kind, classes, degree, parse_names(given), keep_together, seed, unit, vectors
+            options.target,
+            kind,
+            classes,
+            degree,
+            parse_labels(options.given),
+            keep_together,
+            options.seed,
+            unit,
+            vectors,
         )
-        sheets, parts = [], list(slices(first, by))
+        sheets, parts = [], list(slices(first, options.by))
         for number, (value, lines) in enumerate(parts):
             own = None if held_out is None else held_out[lines]
 
-            deal = partial(make_folds, [key[lines] for key in keys], cv=cv, held_out=own, seed=seed)
+            deal = partial(
+                make_folds, [key[lines] for key in keys], cv=options.cv, held_out=own, seed=options.seed
+            )
             try:
                 sheet = Scoresheet(
                     question,
@@ -147,14 +167,16 @@ def probe(
                 )
                 sheets.append((value, lines, sheet))
             except InputError as error:
-                raise type(error)(f"Where {by} is {value}: {error}" if by else str(error)) from None
-        bases = {site: within.basis(site, at) for site in chosen} if within else {}
-        found = _sweep(run, index, chosen, sheets, by, bases)
+                raise type(error)(
+                    f"Where {options.by} is {value}: {error}" if options.by else str(error)
+                ) from None
+        bases = {site: within.basis(site, options.at) for site in chosen} if within else {}
+        found = _sweep(run, index, chosen, sheets, options.by, bases)
         found.summary |= {"group": keep_together, "n_layers": run.manifest.model.n_layers}
-        found.notes += notes + cautions(sheets, rows, cv, found.summary)
+        found.notes += notes + cautions(sheets, rows, options.cv, found.summary)
         return found
 
-    asked = saved_arguments(probe, locals(), apart=["subspace"])
+    asked = options.saved("subspace", sites=sites, layers=layers, kind=kind, degree=degree)
     if within:
         asked["subspace"] = within.name
     asked["degree"] = degree if kind in ("taylor", "reverse") else None
@@ -167,13 +189,13 @@ def probe(
                 params["run"] = ",".join(other.name for other in runs)
             chosen = [fingerprint(index, "example_id", "position"), [other.id for other in runs]]
             chosen.append(digest(b"" if held_out is None else held_out.tobytes()))
-            chosen += [keep_together] * (in_text or bool(test_where and not group))
-            chosen += [kind] * has_two_numbers(first[target])
-            swept = each.sweep_heads(sites, kept, heads)
+            chosen += [keep_together] * (in_text or bool(options.test_where and not options.group))
+            chosen += [kind] * has_two_numbers(first[options.target])
+            swept = each.sweep_heads(sites, kept, options.heads)
             swept = vector.others(swept) if vector else swept
-            require_apart_from_heads(by, swept)
+            require_apart_from_heads(options.by, swept)
             work = partial(compute, each, index, own_rows, swept)
-            results.append(ProbeResult.obtain(each, params, chosen, work, recompute, swept))
+            results.append(ProbeResult.obtain(each, params, chosen, work, options.recompute, swept))
     together = ProbeResult([result.saved[0] for result in results])
     together.notes = list(dict.fromkeys(note for result in results for note in result.notes))
     return together.announce()
@@ -224,7 +246,7 @@ def _sweep(
     sheets: Sheets,
     by: str | None,
     bases: dict[Site, np.ndarray],
-) -> Findings:
+) -> Computed:
     question = sheets[0][2].question
     for _, _, sheet in track(sheets, "Fitting baselines"):
         for name, features in baselines(run, sheet.index, question.seed):
@@ -263,4 +285,4 @@ def _sweep(
         "probe_best": best_table(results_table(best), results, by),
         "probe_predictions": pl.concat(predictions, how="diagonal"),
     }
-    return Findings(tables, json.loads(json.dumps(summary, default=str)), arrays=arrays)
+    return Computed(tables, json.loads(json.dumps(summary, default=str)), arrays=arrays)

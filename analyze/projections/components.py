@@ -8,17 +8,17 @@ import polars as pl
 from scipy.linalg import eigh
 
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
+from ...schemas.findings import Finding, Support
+from ...schemas.options import Flag, Options
 from ...schemas.sites import Site, format_numbers, make_site, site_of
 from ...store.runs import KEY, Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
 from ..common.asking import analysis
-from ..common.conclusions import Conclusion, Support
 from ..common.intervals import ratio
 from ..common.outliers import first_token_note
-from ..common.result import Findings, Result, fingerprint
-from ..common.samples import choose_samples, drop_missing, require_run, site_keys, with_site
+from ..common.result import Computed, Result, fingerprint
+from ..common.samples import choose_samples, drop_missing, site_keys, with_site
 from ..common.sentences import named_site, scope, span
 from ..probes.features import Features, site_features
 from .points import Color, PictureLayers, colouring, pictured_layers
@@ -89,7 +89,7 @@ class PcaResult(Result):
         (table,) = super().displays()
         return [table if self.summary["apart"] else table.drop("fitted_explained", "n_fitted", strict=False)]
 
-    def sentence(self) -> str:
+    def _sentence(self) -> str:
         planes = self.planes
         place = named_site(planes.row(0, named=True)) if planes.height == 1 else f"{planes.height} sites"
         text = (
@@ -100,10 +100,11 @@ class PcaResult(Result):
             text += f" In the samples that they were fitted on, they hold {span(planes['fitted_explained'], '.0%')}."
         return text
 
-    def conclusion(self) -> Conclusion:
+    def conclude(self) -> Finding:
         coloured = f", coloured by `{self.params['color']}`" if self.params["color"] else ""
         words = f"This is how the activations at `{self.params['at']}` lie along their two main directions{coloured}."
-        return Conclusion(
+        return Finding(
+            self._sentence(),
             Support.DESCRIBED,
             words,
             span(self.planes["explained"], ".0%"),
@@ -116,30 +117,31 @@ class PcaResult(Result):
         return pca_chart(self["pca_points"], self.table, self.params, self.summary["apart"])
 
 
-@analysis
-def pca(
-    run: Run,
-    *,
-    color: Color = None,
-    at: o.At = "last",
-    where: o.Where = None,
-    sites: o.Sites = None,
-    layers: PictureLayers = None,
-    heads: o.Heads = None,
-    components: Annotated[int, Flag("How many components to keep.", "N")] = 10,
-    fit_where: Annotated[str | None, Flag("Fit on these samples, and show those of --where.", "SQL")] = None,
-    fit_run: Annotated[str | None, Flag("Fit on this run of the store, and show the other.", "NAME")] = None,
-    seed: o.Seed = 0,
-    recompute: o.Recompute = False,
-) -> PcaResult:
+class PcaOptions(Options):
+    color: Color = None
+    at: o.At = "last"
+    where: o.Where = None
+    sites: o.Sites = None
+    layers: PictureLayers = None
+    heads: o.Heads = None
+    components: Annotated[int, Flag("How many components to keep.", "N")] = 10
+    fit_where: Annotated[str | None, Flag("Fit on these samples, and show those of --where.", "SQL")] = None
+    fit_run: Annotated[str | None, Flag("Fit on this run of the store, and show the other.", "NAME")] = None
+    seed: o.Seed = 0
+
+
+@analysis(PcaOptions)
+def pca(run: Run, options: PcaOptions) -> PcaResult:
     """Project sites on their principal components; by default those of the first, middle and last layers."""
-    require_at_least(2, components=components)
-    kept, notes = pictured_layers(require_run(run), layers, heads), []
-    chosen = run.sweep_heads(sites, kept, heads)
-    index = drop_missing(choose_samples(run, at, where, [color]), [color], notes)
-    source = run if fit_run is None else Run.open(run.store, fit_run)
-    apart = fit_run is not None or fit_where is not None
-    fitting = choose_samples(source, at, fit_where, []) if apart else index
+    require_at_least(2, components=options.components)
+    kept, notes = pictured_layers(run, options.layers, options.heads), []
+    chosen = run.sweep_heads(options.sites, kept, options.heads)
+    index = drop_missing(
+        choose_samples(run, options.at, options.where, [options.color]), [options.color], notes
+    )
+    source = run if options.fit_run is None else Run.open(run.store, options.fit_run)
+    apart = options.fit_run is not None or options.fit_where is not None
+    fitting = choose_samples(source, options.at, options.fit_where, []) if apart else index
     if min(index.height, fitting.height) < 3:
         raise InputError(f"PCA needs 3 samples or more, and has {min(index.height, fitting.height)}.")
     for site in chosen:
@@ -148,20 +150,22 @@ def pca(
                 f"The runs differ in the width of {site.name}, so one cannot be shown on the other's axes."
             )
     if source.manifest.settings.weights != run.manifest.settings.weights:
-        notes.append(f"{fit_run} has other weights, so its directions may mean something else in {run.name}.")
-    params = saved_arguments(pca, locals()) | {"layers": format_numbers(kept)}
+        notes.append(
+            f"{options.fit_run} has other weights, so its directions may mean something else in {run.name}."
+        )
+    params = options.saved() | {"layers": format_numbers(kept)}
 
-    def compute() -> Findings:
-        drawn = np.sort(np.random.default_rng(seed).permutation(index.height)[:MAX_POINTS])
+    def compute() -> Computed:
+        drawn = np.sort(np.random.default_rng(options.seed).permutation(index.height)[:MAX_POINTS])
         if len(drawn) < index.height:
             notes.append(
                 f"pca_points has {MAX_POINTS:,} of the {index.height:,} samples. The variances are of all."
             )
-        samples = index.select(*KEY, "prompt", **colouring(index, color))[drawn]
+        samples = index.select(*KEY, "prompt", **colouring(index, options.color))[drawn]
         results, points, arrays = [], [], {}
         for site in track(chosen, f"PCA of {run.name}"):
             fitted_on = _features(source, site, fitting)
-            fit = principal_axes(fitted_on, min(components, fitted_on.n - 1, fitted_on.width))
+            fit = principal_axes(fitted_on, min(options.components, fitted_on.n - 1, fitted_on.width))
             own = _Spread.of(fit, fitted_on)
             shown = _Spread.of(fit, _features(run, site, index)) if apart else own
             notes.extend(first_token_note(fitting, own.squares, named_site(site.columns)))
@@ -181,10 +185,10 @@ def pca(
             "pca_results": pl.concat(results, how="diagonal"),
             "pca_points": pl.concat(points, how="diagonal"),
         }
-        return Findings(tables, {"apart": apart}, notes, arrays)
+        return Computed(tables, {"apart": apart}, notes, arrays)
 
     key = [fingerprint(index, *KEY), source.id, fingerprint(fitting, *KEY)]
-    return PcaResult.obtain(run, params, key, compute, recompute, chosen).announce()
+    return PcaResult.obtain(run, params, key, compute, options.recompute, chosen).announce()
 
 
 def _features(run: Run, site: Site, index: pl.DataFrame) -> Features:

@@ -8,26 +8,26 @@ import polars as pl
 from threadpoolctl import threadpool_limits
 
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
+from ...schemas.findings import Finding, Support
+from ...schemas.options import Flag, Options
 from ...schemas.sites import Site, format_numbers
 from ...store.runs import Run
 from ...system.errors import require_at_least
 from ...system.terminal import track
 from ..common.asking import analysis
-from ..common.conclusions import Conclusion, Support
 from ..common.intervals import Bootstrap, interval, number
 from ..common.near_duplicates import with_near_duplicates
-from ..common.result import Findings, Result, fingerprint
+from ..common.result import Computed, Result, fingerprint
 from ..common.samples import (
     choose_samples,
     codes,
     distinct_rows,
     drop_missing,
     related,
-    require_run,
     with_site,
 )
 from ..common.sentences import named_site, span, with_interval
+from ..common.statistics import held_out_half
 from ..common.subspaces import Subspaces
 from .points import Color, PictureLayers, colouring, pictured_layers
 
@@ -51,23 +51,20 @@ class UmapResult(Result):
     version = 3
     shown = ("umap_results",)
 
-    def sentence(self) -> str | None:
+    def conclude(self) -> Finding | None:
         if not (best := self.summary.get("best")):
             return None
         chosen = " (chosen on half of the samples, and scored on the others)" * (self.table.height > 1)
-        return (
+        return Finding(
             f"Clusters by {self.params['color']} at {self.params['at']} are clearest at {named_site(best)}{chosen}: "
-            f"silhouette {with_interval(best, 'silhouette')}; shuffled labels {best['control']:z.2f}."
-        )
-
-    def conclusion(self) -> Conclusion | None:
-        if not self.table["silhouette"].count():
-            return None
-        return Conclusion(
+            f"silhouette {with_interval(best, 'silhouette')}; shuffled labels {best['control']:z.2f}.",
             Support.DESCRIBED,
             f"This is how the activations at `{self.params['at']}` group by `{self.params['color']}`.",
             span(self.table["silhouette"]),
             "is their silhouette, where 0 is no separation and 1 is perfect",
+            measure="silhouette",
+            estimate=best["silhouette"],
+            **{name: best[name] for name in ("ci_low", "ci_high", "control")},
         )
 
     def chart(self) -> "alt.TopLevelMixin":
@@ -76,39 +73,45 @@ class UmapResult(Result):
         return umap_chart(self["umap_points"], self.table, self.params)
 
 
-@analysis
-def umap(
-    run: Run,
-    *,
-    color: Color = None,
-    at: o.At = "last",
-    where: o.Where = None,
-    sites: o.Sites = None,
-    layers: PictureLayers = None,
-    heads: o.Heads = None,
-    neighbors: Annotated[int, Flag("The size of UMAP's neighbourhoods.")] = 15,
-    subspace: o.Subspace = None,
-    seed: o.Seed = 0,
-    recompute: o.Recompute = False,
-    other_model: o.OtherModel = False,
-) -> UmapResult:
+class UmapOptions(Options):
+    color: Color = None
+    at: o.At = "last"
+    where: o.Where = None
+    sites: o.Sites = None
+    layers: PictureLayers = None
+    heads: o.Heads = None
+    neighbors: Annotated[int, Flag("The size of UMAP's neighbourhoods.")] = 15
+    subspace: o.Subspace = None
+    seed: o.Seed = 0
+    other_model: o.OtherModel = False
+
+
+@analysis(UmapOptions)
+def umap(run: Run, options: UmapOptions) -> UmapResult:
     """Embed sites in two dimensions, side by side; by default those of the first, middle and last layers."""
-    require_at_least(2, neighbors=neighbors)
-    if within := Subspaces.find(require_run(run), subspace, other_model):
+    sites, layers = options.sites, options.layers
+    require_at_least(2, neighbors=options.neighbors)
+    if within := Subspaces.find(run, options.subspace, options.other_model):
         sites, layers = within.defaults(sites, layers)
-    (run,) = with_near_duplicates([run], {"at": at, "where": where, "target": color}) if color else [run]
-    kept = pictured_layers(run, layers, heads)
-    chosen, notes = run.sweep_heads(sites, kept, heads), []
-    index = drop_missing(choose_samples(run, at, where, [color]), [color], notes)
-    params = saved_arguments(umap, locals(), apart=["subspace"]) | {"layers": format_numbers(kept)}
-    bases = {site: within.basis(site, at) for site in chosen} if within else {}
+    (run,) = (
+        with_near_duplicates([run], {"at": options.at, "where": options.where, "target": options.color})
+        if options.color
+        else [run]
+    )
+    kept = pictured_layers(run, layers, options.heads)
+    chosen, notes = run.sweep_heads(sites, kept, options.heads), []
+    index = drop_missing(
+        choose_samples(run, options.at, options.where, [options.color]), [options.color], notes
+    )
+    params = options.saved("subspace", sites=sites, layers=layers) | {"layers": format_numbers(kept)}
+    bases = {site: within.basis(site, options.at) for site in chosen} if within else {}
     if within:
         params["subspace"] = within.name
         notes.append(within.note)
 
-    def compute() -> Findings:
-        groups = related(run, index, at, None)
-        choosing = np.random.default_rng(seed).permutation(groups.max() + 1)[groups] % 2 == 0
+    def compute() -> Computed:
+        groups = related(run, index, options.at, None)
+        choosing = ~held_out_half(groups, options.seed)
         done = [
             _embed_site(run, site, index, bases.get(site), params, notes, choosing)
             for site in track(chosen, f"UMAP of {run.name}")
@@ -117,7 +120,7 @@ def umap(
         results = pl.DataFrame(
             [each.line for each in done], schema_overrides=floats, infer_schema_length=None
         )
-        return Findings(
+        return Computed(
             {
                 "umap_results": results,
                 "umap_points": pl.concat((each.points for each in done), how="diagonal"),
@@ -127,7 +130,7 @@ def umap(
         )
 
     return UmapResult.obtain(
-        run, params, fingerprint(index, "example_id", "position"), compute, recompute, chosen
+        run, params, fingerprint(index, "example_id", "position"), compute, options.recompute, chosen
     ).announce()
 
 

@@ -10,6 +10,7 @@ from ...schemas.sites import Site
 from ...system.errors import InputError
 from ..common.intervals import Jackknife, number
 from ..common.samples import link
+from ..common.statistics import held_out_half
 from ..probes.controls.uncertainty import score_interval
 from ..probes.features import Features
 from ..probes.folds import make_folds
@@ -106,7 +107,7 @@ class Training:
 def trainings(question: Question, samples: Samples) -> list[Training]:
     """Cells that train on the same samples share one."""
     groups, found = link(samples.keys), []
-    half = (np.random.default_rng([question.seed, 9]).permutation(groups.max() + 1) % 2 == 1)[groups]
+    half = held_out_half(groups, [question.seed, 9])
     for source, name in enumerate(samples.names):
         own, across = samples.sets == source, {}
         for other in range(len(samples.names)):

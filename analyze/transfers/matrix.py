@@ -9,13 +9,13 @@ import numpy as np
 import polars as pl
 
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
+from ...schemas.options import Flag, Options
 from ...schemas.sites import Site, format_numbers
 from ...store.runs import KEY, Run
 from ...system.errors import InputError, listed, require_choice
 from ...system.terminal import track
 from ..common.asking import analysis
-from ..common.result import Findings, fingerprint
+from ..common.result import Computed, fingerprint
 from ..common.samples import choose_samples, codes, drop_missing, require_run, row_keys, site_keys
 from ..probes.cautions import FEW_GROUPS
 from ..probes.choices import (
@@ -38,75 +38,86 @@ SCHEMA: dict[str, Any] = dict.fromkeys(
 )
 
 
-@analysis
-def transfer(
-    run: Run | Sequence[Run],
-    *,
-    target: Annotated[str, Flag("The label to read.", "LABEL")],
+class TransferOptions(Options):
+    target: Annotated[str, Flag("The label to read.", "LABEL")]
     across: Annotated[
         str | None, Flag("Each value of this label is a set. Default: each run is.", "LABEL")
-    ] = None,
-    at: o.At = "last",
-    where: o.Where = None,
-    sites: o.Sites = None,
-    layers: o.Layers = None,
-    heads: o.Heads = None,
-    kind: Annotated[str | None, Flag("linear, logistic or means. Default: by the target.")] = None,
-    center: Annotated[bool, Flag("First take each set's own mean from its activations.")] = False,
-    group: Annotated[str | None, Flag("Never train and test on one value of this label.", "LABEL")] = None,
-    seed: o.Seed = 0,
-    recompute: o.Recompute = False,
-) -> TransferResult:
+    ] = None
+    at: o.At = "last"
+    where: o.Where = None
+    sites: o.Sites = None
+    layers: o.Layers = None
+    heads: o.Heads = None
+    kind: Annotated[str | None, Flag("linear, logistic or means. Default: by the target.")] = None
+    center: Annotated[bool, Flag("First take each set's own mean from its activations.")] = False
+    group: Annotated[str | None, Flag("Never train and test on one value of this label.", "LABEL")] = None
+    seed: o.Seed = 0
+
+
+@analysis(TransferOptions)
+def transfer(run: Run | Sequence[Run], options: TransferOptions) -> TransferResult:
     """Train a probe on each value of `across`, or on each of several runs, and test it on every other.
 
     docs/transfer.md says what each cell is.
     """
+    kind = options.kind
     given = list(run) if isinstance(run, Sequence) and not isinstance(run, str) and run else [run]
     runs, notes = list(map(require_run, given)), []
-    if (across is None) == (len(runs) == 1):
+    if (options.across is None) == (len(runs) == 1):
         raise InputError(
             "Name the sets in one way: by a label, with --across; or as several runs, with --run a,b."
         )
     if len({each.name for each in runs}) < len(runs) or len({each.store.root.root for each in runs}) > 1:
         raise InputError("The runs must be different runs of one store.")
-    labels = [target, across, group]
-    indexes = [drop_missing(choose_samples(each, at, where, labels), labels, notes) for each in runs]
-    if in_text := is_running_text(runs[0], indexes[0], target):
+    labels = [options.target, options.across, options.group]
+    indexes = [
+        drop_missing(choose_samples(each, options.at, options.where, labels), labels, notes) for each in runs
+    ]
+    if in_text := is_running_text(runs[0], indexes[0], options.target):
         indexes = [without_shared_starts([index], None, notes)[0] for index in indexes]
-    together = group or usual_group(runs[0], indexes[0], at, target, None, in_text, notes)
-    values = _stacked(runs, indexes, target)
+    together = options.group or usual_group(
+        runs[0], indexes[0], options.at, options.target, None, in_text, notes
+    )
+    values = _stacked(runs, indexes, options.target)
     kind, _ = choose_kind(values, kind, None)
     require_choice("kind", kind, ("linear", "logistic", "means"))
-    names, sets = _sets(runs, indexes, across)
-    shared = sorted(set.intersection(*(set(each.choose_layers(layers)) for each in runs)))
+    names, sets = _sets(runs, indexes, options.across)
+    shared = sorted(set.intersection(*(set(each.choose_layers(options.layers)) for each in runs)))
     if not shared:
         raise InputError("The runs have no layer in common.")
-    chosen = runs[0].sweep_heads(sites, shared, heads)
+    chosen = runs[0].sweep_heads(options.sites, shared, options.heads)
     if any(each.width_of(site) != runs[0].width_of(site) for each in runs for site in chosen):
         raise InputError("The runs differ in width, so a probe of one cannot be applied to another.")
     if len({each.manifest.settings.weights for each in runs}) > 1:
         notes.append(
             "The runs differ in their weights or dtype. Unrelated models have no directions in common."
         )
-    params = saved_arguments(transfer, locals()) | {"layers": format_numbers(shared)}
+    params = options.saved(kind=kind) | {"layers": format_numbers(shared)}
     if len(runs) > 1:
         params["run"] = ",".join(each.name for each in runs)
 
-    def compute() -> Findings:
+    def compute() -> Computed:
         classes = choose_classes(values, kind)
         unit = 1.0 if classes else unit_of(values.cast(pl.Float64).to_numpy())
-        question = Question(target, kind, classes, 1, [], together, seed, unit)
+        question = Question(options.target, kind, classes, 1, [], together, options.seed, unit)
         actual = question.values(values.to_frame())
-        if center and not classes:
+        if options.center and not classes:
             actual = _centred(actual, sets)
-        probes = trainings(question, Samples(actual, sets, names, _keys(runs, indexes, target, together)))
-        tables = _sweep(runs, indexes, chosen, probes, center)
-        return Findings(tables, {"sets": names, "group": together}, notes + _cautions(probes, center))
+        probes = trainings(
+            question, Samples(actual, sets, names, _keys(runs, indexes, options.target, together))
+        )
+        tables = _sweep(runs, indexes, chosen, probes, options.center)
+        return Computed(tables, {"sets": names, "group": together}, notes + _cautions(probes, options.center))
 
-    used = list(dict.fromkeys([*KEY, *filter(None, (target, group))]))
+    used = list(dict.fromkeys([*KEY, *filter(None, (options.target, options.group))]))
     key = [[each.id, fingerprint(index, *used)] for each, index in zip(runs, indexes, strict=True)]
     return TransferResult.obtain(
-        runs[0], params, [key, together, *[kind] * has_two_numbers(values)], compute, recompute, chosen
+        runs[0],
+        params,
+        [key, together, *[kind] * has_two_numbers(values)],
+        compute,
+        options.recompute,
+        chosen,
     ).announce()
 
 

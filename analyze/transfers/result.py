@@ -1,10 +1,11 @@
 """The result of `transfer`."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import polars as pl
 
-from ..common.conclusions import Conclusion, Support
+from ...schemas.findings import Finding, Support
 from ..common.result import Result
 from ..common.samples import site_keys
 from ..common.sentences import figure, scope
@@ -52,7 +53,7 @@ class TransferResult(Result):
         cells = self.best.filter(ACROSS)
         return int((cells["ci_low"] > cells[column]).sum()), cells.height
 
-    def sentence(self) -> str:
+    def _sentence(self) -> str:
         params, (across, within, baseline), (above, cells) = self.params, self._means(), self._above("chance")
         below = self.best.filter(ACROSS, pl.col("ci_high") < pl.col("chance")).height
         text = (
@@ -66,24 +67,31 @@ class TransferResult(Result):
             text if baseline is None else f"{text} The inputs alone transfer with {baseline:z.2f} on average."
         )
 
-    def conclusion(self) -> Conclusion:
+    def conclude(self) -> Finding:
         """One cell among many can pass by luck, so it takes most of them."""
         (across, within, baseline), (above, cells) = self._means(), self._above("chance")
+        found = partial(
+            Finding,
+            self._sentence(),
+            measure=f"mean {self.best['metric'][0]} across sets",
+            estimate=self.best.filter(ACROSS).select(pl.mean("score")).item(),
+            control=self.best.select(pl.mean("chance")).item(),
+        )
         start = f"A probe for `{self.params['target']}` that is trained on one {self.sets}"
         of = f"on another set, on average; within a set {within}; chance {self.best['chance'].mean():.2f}"
         if baseline is not None:
             of += f"; the inputs alone {baseline:z.2f}"
         if 2 * above <= cells:
             words = f"{start} is shown to work on another in only {above} of {cells} cases."
-            return Conclusion(Support.NOT_SHOWN, words, across, of)
+            return found(Support.NOT_SHOWN, words, across, of)
         words = f"{start} beats chance on " + (
             "all the others" if above == cells else f"another in {above} of {cells} cases"
         )
         if baseline is not None and 2 * self._above("baseline")[0] <= cells:
-            return Conclusion(
+            return found(
                 Support.NOT_SHOWN, f"{words}, but is mostly not shown to beat the inputs alone.", across, of
             )
-        return Conclusion(Support.READ, f"{words}.", across, of)
+        return found(Support.READ, f"{words}.", across, of)
 
     def lead_chart(self) -> "alt.TopLevelMixin":
         from .chart import heat_map

@@ -98,12 +98,15 @@ class Decoder:
         distinct, lines = np.unique(np.concatenate(wanted), return_inverse=True)
         return self.engine.run(self.batch, [*reads, Read(OUTPUT, distinct)], self.edits, grad)[0], lines
 
-    def logprobs(self) -> Tensor:
-        """Those of all the answers in turn, with their gradients. Call it with gradients enabled."""
-        logits, lines = self._logits((), grad=True)
-        chosen = pick(logits.log_softmax(-1), lines[len(self.prompts) :], self._flat)
-        sums = torch.stack([each.sum() for each in chosen.split(list(map(len, self._flat)))])
-        return torch.stack([each.logsumexp(0) for each in sums.split(self._sizes)])
+    def logprobs(self) -> tuple[Tensor, Sequence[Tensor]]:
+        """The logits after each prompt, and its answers' log-probabilities. Call it with gradients enabled."""
+        count, (logits, lines) = len(self.prompts), self._logits((), grad=True)
+        totals = logits.new_zeros(0)
+        if self._flat:
+            chosen = pick(logits.log_softmax(-1), lines[count:], self._flat)
+            sums = torch.stack([each.sum() for each in chosen.split(list(map(len, self._flat)))])
+            totals = torch.stack([each.logsumexp(0) for each in sums.split(self._sizes)])
+        return logits[to_device(lines[:count], logits.device)], totals.split(list(map(len, self.answers)))
 
     def score(self, reads: Sequence[Read] = ()) -> Scores:
         """Run the prompts. Any further `reads` have sinks."""

@@ -65,7 +65,7 @@ class Editor:
         self.loaded = model_of(run, model, device, trust_remote_code)
         self.noise_floor = 0.0
         """How far an unedited result in a batch has been from that of a plain pass."""
-        self._measured = False
+        self._measured, self._opened = False, set[Site]()
 
     def __enter__(self) -> Self:
         manifest = self.run.manifest
@@ -146,10 +146,13 @@ class Editor:
 
     def open_up(self, sites: Collection[Site]) -> None:
         """Check any of these sites that lie inside attention or the MLP, and make them ready to be edited."""
-        adapter, names = self.engine.adapter, {site.name for site in sites}
-        check_inside(adapter, names, layers_to_check(adapter, sites))
-        if names & {"k", "v"}:
+        adapter, new = self.engine.adapter, set(sites) - self._opened
+        check_inside(adapter, {site.name for site in new}, layers_to_check(adapter, new))
+        if any(site.name in ("k", "v") for site in new) and not any(
+            site.name in ("k", "v") for site in self._opened
+        ):
             self._stack.enter_context(ungrouped(adapter))
+        self._opened |= new
 
     def read(self, variants: Sequence[Variant], sites: Sequence[Site]) -> list[Values]:
         """Some sites at every token of each variant."""
@@ -180,14 +183,14 @@ class Editor:
         variants: Sequence[Variant],
         firsts: Sequence[int],
         sites: Sequence[Site],
-        signs: Sequence[float],
         through: Sequence[Values] | None = None,
+        cut: Collection[Site] = (),
     ) -> list[Values]:
         """See `site_gradients`."""
 
         def compute(span: slice, packed: bool) -> list[Values]:
             own = through[span] if through else None
-            return site_gradients(self.engine, variants[span], firsts[span], sites, packed, signs, own)
+            return site_gradients(self.engine, variants[span], firsts[span], sites, packed, own, cut)
 
         sizes = sizes_of(variants)
         return self._gradient_batcher.run(sizes._replace(new=sizes.new + sizes.lengths - firsts), compute)
@@ -204,7 +207,8 @@ class Editor:
             found = self.batcher.run(sizes_of(variants), compute)
         if variants and not self._measured and (variants[0].read or variants[0].answers):
             self._measured = True
-            (plain,), base = self._outcomes([replace(variants[0], edits=())], packed=False), found[0].base
+            unedited = variants[0].baseline or replace(variants[0], edits=())
+            (plain,), base = self._outcomes([unedited], packed=False), found[0].base
             gaps = np.subtract(plain.values + plain.logprobs, base.values + base.logprobs)
             resolution = np.spacing(np.float32(np.abs(base.values + base.logprobs).max()))
             self.noise_floor = float(max(np.abs(gaps).max(), resolution))
@@ -240,7 +244,7 @@ class Editor:
                     limits,
                     lambda i, *rest: read(places[i], *rest),
                 )
-                found = self._recall(bare[span], ("generate", packed, purpose, places), work)
+                found = self.recall_for(bare[span], ("generate", packed, purpose, places), work)
                 advance(len(found))
                 return found
 
@@ -252,14 +256,14 @@ class Editor:
         return self.journal.recall(key, compute) if self.journal else compute()
 
     def _outcomes(self, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
-        found = self._recall(variants, packed, partial(run_variants, self.engine, variants, packed))
+        found = self.recall_for(variants, packed, partial(run_variants, self.engine, variants, packed))
         outcomes = [Outcome(**each) for each in found["outcomes"]]
         return [
             replace(own, base=outcomes[place]) for own, place in zip(outcomes, found["bases"], strict=False)
         ]
 
-    def _recall(self, variants: Sequence[Variant], purpose: object, compute: Callable[[], Any]) -> Any:
-        """A function has no digest that holds from one process to the next, so what it gives is not kept."""
-        if not self.journal or any(edit.function for each in variants for edit in each.edits):
+    def recall_for(self, variants: Sequence[Variant], purpose: object, compute: Callable[[], Any]) -> Any:
+        """`recall`, for work that these variants decide."""
+        if not self.journal or any(each.has_function for each in variants):
             return compute()
         return self.recall(digest_variants(variants, purpose), compute)

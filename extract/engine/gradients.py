@@ -1,6 +1,6 @@
 """How a measure of the output depends on every value of some sites, from one backward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,7 +12,10 @@ from ..model.devices import to_device
 from .decoding import Decoder
 from .edits import SiteEdit
 from .passes import OUTPUT, Engine, Read
-from .variants import Values, Variant, site_edits
+from .variants import Output, Values, Variant, site_edits
+
+Asked = tuple[Sequence[Tensor] | Tensor, Sequence[Tensor]]
+"""For each variant, its logits and its scores."""
 
 
 class _Probe:
@@ -34,19 +37,14 @@ def site_gradients(
     firsts: Sequence[int],
     sites: Sequence[Site],
     packed: bool,
-    signs: Sequence[float],
     through: Sequence[Mapping[Site, np.ndarray]] | None = None,
+    cut: Collection[Site] = (),
 ) -> list[Values]:
     """For each variant and site, the gradient (tokens, width), which is left at 0 before its position in `firsts`.
 
-    The measure is the sum, with `signs`, of what the variant asks for. With `through`, it is instead the sum
-    of those sites' values with those weights, and the gradient passes through no head's output.
+    It is that of the variant's measure; or with `through`, of the sum of those sites' values with those weights.
+    It passes through none of the sites in `cut`.
     """
-    cut = (
-        [Site("z", layer) for layer in range(sites[0].layer, max(site.layer for site in through[0]))]
-        if through
-        else []
-    )
     probes = {(i, site): _Probe(site in cut) for i in range(len(variants)) for site in {*sites, *cut}}
     edits = site_edits(variants) + [
         SiteEdit(site, i, range(firsts[i], len(variants[i].tokens)), probe)
@@ -57,8 +55,12 @@ def site_gradients(
         if through:
             total = _weighted(engine, variants, edits, packed, firsts, through)
         else:
-            asked = ASKED[engine.adapter.kind](engine, variants, edits, packed)
-            total = asked @ to_device(np.array([*signs] * len(variants), np.float32), asked.device)
+            logits, scores = ASKED[engine.adapter.kind](engine, variants, edits, packed)
+            outputs = [Output(own, each, each.detach()) for each, own in zip(logits, scores, strict=True)]
+            measures = [variant.measure for variant in variants if variant.measure]
+            total = torch.stack(
+                [each.function(own) for each, own in zip(measures, outputs, strict=True)]
+            ).sum()
         leaves = {
             key: probe.zeros for key, probe in probes.items() if probe.zeros is not None and key[1] in sites
         }
@@ -89,15 +91,16 @@ def _weighted(
     return torch.stack(terms).sum()
 
 
-def _logprobs(engine: Engine, variants: Sequence[Variant], edits: Sequence[SiteEdit], packed: bool) -> Tensor:
+def _logprobs(engine: Engine, variants: Sequence[Variant], edits: Sequence[SiteEdit], packed: bool) -> Asked:
     prompts, answers = [each.tokens for each in variants], [each.answers for each in variants]
     return Decoder(engine, prompts, answers, edits, packed=packed).logprobs()
 
 
-def _numbers(engine: Engine, variants: Sequence[Variant], edits: Sequence[SiteEdit], packed: bool) -> Tensor:
+def _numbers(engine: Engine, variants: Sequence[Variant], edits: Sequence[SiteEdit], packed: bool) -> Asked:
     batch = engine.batch([each.tokens for each in variants], edits, packed=packed)
     slots = [path[list(each.read)] for path, each in zip(batch.slots, variants, strict=True)]
-    return engine.run(batch, [Read(OUTPUT, np.concatenate(slots))], edits, grad=True)[0][:, 0]
+    (outputs,) = engine.run(batch, [Read(OUTPUT, np.concatenate(slots))], edits, grad=True)
+    return (own := outputs[:, 0].split(list(map(len, slots)))), own
 
 
 ASKED = {TEXT: _logprobs, NUMBERS: _numbers}

@@ -1,8 +1,9 @@
 """Running many differently edited variants of prompts in one batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,24 @@ Values = dict[Site, np.ndarray]
 """For each of some sites, (tokens, width)."""
 
 
+class Output(NamedTuple):
+    """What a measure is given. Where a gradient is wanted, the first two have theirs."""
+
+    scores: Tensor
+    """The log-probability of each of the variant's answers; for a toy model, the outputs that it reads."""
+    logits: Tensor
+    """After the prompt."""
+    unedited: Tensor
+    """The baseline's logits."""
+
+
+class Measure(NamedTuple):
+    function: Callable[[Output], Tensor]
+    """It gives one number."""
+    name: str | None
+    """What tells it from others in a journal. With none, what it gives is not kept."""
+
+
 @dataclass(frozen=True)
 class Variant:
     """A prompt, its edits (already placed), and what to read afterwards."""
@@ -33,24 +52,35 @@ class Variant:
     answers: Sequence[Answer] = ()
     read: Sequence[int] = ()
     """The tokens whose logits to return; for a toy model, the positions whose outputs."""
+    measure: Measure | None = None
+    baseline: "Variant | None" = None
+    """What it is compared with, in the same batch. By default that is itself with no edits."""
 
     @property
     def first_edited(self) -> int:
         return min((position for edit in self.edits for position in edit.positions), default=len(self.tokens))
 
+    @cached_property
+    def digest(self) -> str:
+        """Of all but its baseline."""
+        answers = [list(map(tuple, each)) for each in self.answers]
+        asked = answers, tuple(self.read), self.measure and self.measure.name
+        state = xxhash.xxh3_128(self.tokens.tobytes() + repr(asked).encode())
+        for edit in self.edits:
+            state.update(repr((edit.site, edit.layer, edit.at, edit.operation)).encode())
+            for values in (edit.values, edit.dimensions):
+                state.update(b"none" if values is None else np.ascontiguousarray(values).tobytes())
+        return state.hexdigest()
+
     @property
-    def unedited(self) -> tuple[Any, ...]:
-        """Equal for variants that share a baseline."""
-        return (
-            self.tokens.tobytes(),
-            tuple(tuple(map(tuple, each)) for each in self.answers),
-            tuple(self.read),
-        )
+    def has_function(self) -> bool:
+        """A function has no digest that holds from one process to the next."""
+        return any(edit.function for edit in self.edits) or bool(self.measure and not self.measure.name)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a variant gave, and in `base` what its unedited prompt gave in the same batch."""
+    """What a variant gave, and in `base` what its baseline gave in the same batch."""
 
     values: list[float]
     logprobs: list[float] = field(default_factory=list)
@@ -58,6 +88,7 @@ class Outcome:
     top_token: int = -1
     top_logit: float = np.nan
     top_logprob: float = np.nan
+    measured: float | None = None
     base: Any = None
 
 
@@ -75,25 +106,36 @@ def sizes_of(variants: Sequence[Variant]) -> Sizes:
 
 
 def digest_variants(variants: Sequence[Variant], purpose: object) -> str:
-    state = xxhash.xxh3_128(repr(purpose).encode())
-    for variant in variants:
-        state.update(repr(variant.unedited).encode())
-        for edit in variant.edits:
-            state.update(repr((edit.site, edit.layer, edit.at, edit.operation)).encode())
-            for values in (edit.values, edit.dimensions):
-                state.update(b"none" if values is None else np.ascontiguousarray(values).tobytes())
-    return state.hexdigest()
+    digests = [(each.digest, each.baseline and each.baseline.digest) for each in variants]
+    return xxhash.xxh3_128_hexdigest(repr([purpose, digests]).encode())
 
 
 def run_variants(engine: Engine, variants: Sequence[Variant], packed: bool) -> dict[str, Any]:
     """JSON: `outcomes` for the variants and then their baselines, and in `bases` the place of each one's."""
-    bases = {each.unedited: Variant(each.tokens, (), each.answers, each.read) for each in variants}
-    outcomes = OUTCOMES[engine.adapter.kind](engine, [*variants, *bases.values()], packed)
-    places = {key: len(variants) + place for place, key in enumerate(bases)}
-    return {
-        "outcomes": [vars(each) for each in outcomes],
-        "bases": [places[each.unedited] for each in variants],
+    every, places, bases = list(variants), dict[object, int](), []
+    for variant in variants:
+        baseline = variant.baseline or replace(variant, edits=())
+        key = id(baseline) if variant.baseline else baseline.digest
+        bases.append(places.setdefault(key, len(every)))
+        every += [baseline] * (bases[-1] == len(every))
+    outcomes, logits = OUTCOMES[engine.adapter.kind](engine, every, packed)
+    measured = {
+        place: variant.measure.function(Output(_scores(outcome), logits[place], logits[base]))
+        for place, (variant, outcome, base) in enumerate(
+            zip(every, outcomes, [*bases, *places.values()], strict=True)
+        )
+        if variant.measure
     }
+    numbers = _finite(torch.stack(list(measured.values())).cpu()).tolist() if measured else []
+    found = dict(zip(measured, numbers, strict=True))
+    return {
+        "outcomes": [vars(each) | {"measured": found.get(place)} for place, each in enumerate(outcomes)],
+        "bases": bases,
+    }
+
+
+def _scores(outcome: Outcome) -> Tensor:
+    return torch.tensor(outcome.logprobs or outcome.values, dtype=torch.float64)
 
 
 def read_variants(
@@ -127,14 +169,19 @@ def site_edits(variants: Sequence[Variant]) -> list[SiteEdit]:
     return [compile_edit(edit, index) for index, variant in enumerate(variants) for edit in variant.edits]
 
 
-def _number_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
+def _number_outcomes(
+    engine: Engine, variants: Sequence[Variant], packed: bool
+) -> tuple[list[Outcome], Sequence[Tensor] | Tensor]:
     batch = engine.batch([each.tokens for each in variants], edits := site_edits(variants), packed=packed)
     slots = [path[list(each.read)] for path, each in zip(batch.slots, variants, strict=True)]
     (outputs,) = engine.run(batch, [Read(OUTPUT, np.concatenate(slots))], edits)
-    return [Outcome(each.tolist()) for each in _finite(outputs.cpu())[:, 0].split(list(map(len, slots)))]
+    own = _finite(outputs.cpu())[:, 0].split(list(map(len, slots)))
+    return [Outcome(each.tolist()) for each in own], own
 
 
-def _text_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) -> list[Outcome]:
+def _text_outcomes(
+    engine: Engine, variants: Sequence[Variant], packed: bool
+) -> tuple[list[Outcome], Sequence[Tensor] | Tensor]:
     prompts, answers = [each.tokens for each in variants], [each.answers for each in variants]
     scores = Decoder(engine, prompts, answers, site_edits(variants), packed=packed).score()
     logits, wanted = scores.logits, [each.read for each in variants]
@@ -152,7 +199,7 @@ def _text_outcomes(engine: Engine, variants: Sequence[Variant], packed: bool) ->
             top_logprob=float(tops[i] - totals[i]),
         )
         for i in range(len(variants))
-    ]
+    ], logits
 
 
 OUTCOMES = {TEXT: _text_outcomes, NUMBERS: _number_outcomes}

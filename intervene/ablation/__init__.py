@@ -1,1 +1,1 @@
-"""Knocking out sets of heads or neurons."""
+"""Knocking out sets of heads, MLPs or neurons, or all but a set."""

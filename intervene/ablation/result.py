@@ -1,12 +1,13 @@
 """The result of `ablate`, and its chart."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import LEVEL, p_text, with_interval
+from ...analyze.common.statistics import can_pass
+from ...schemas.findings import Finding, Support
 
 if TYPE_CHECKING:
     import altair as alt
@@ -18,50 +19,80 @@ class AblationResult(Result):
     kind = "ablate"
     title = "Ablation"
     caption = (
-        "The change in the measure when a set is knocked out, beside random sets of the same size. Later layers "
-        "can make up for a set that matters, so a small effect does not show that it is unused."
+        "The change in the metric when a set is knocked out, or kept alone, beside random sets of the same size. "
+        "Later layers can make up for a set that matters, so a small effect does not show that it is unused."
     )
     order = 5
+    version = 2
     shown = ("ablate_results",)
 
     @property
     def action(self) -> str:
-        row = self.table.row(0, named=True)
-        units = row["units"] if len(row["units"]) < 60 else f"({row['size']:,} in all)"
-        return f"{VERBS[self.params['mode']]} {self.summary['kind']}s {units}"
+        verb = VERBS[self.params["mode"]]
+        if self.params["keep"]:
+            return f"Keeping {self.summary['set']}, and {verb.lower()} the other {self.summary['others']}"
+        return f"{verb} {self.summary['set']}"
 
-    def sentence(self) -> str:
-        row, summary = self.table.row(0, named=True), self.summary
+    def conclude(self) -> Finding:
+        (row, *rest), summary, keep = self.table.to_dicts(), self.summary, self.params["keep"]
         text = (
-            f"{self.action} takes {summary['measure']} from "
-            f"{row['before']:z.2f} to {row['after']:z.2f}: a change of {with_interval(row, 'effect')}."
+            f"{self.action}{',' * keep} takes {summary['measure']} from {row['before']:z.2f} to {row['after']:z.2f}: "
+            f"a change of {with_interval(row, 'effect', '.2f' if abs(row['effect']) >= 0.05 else '.2g')}."
         )
         if preferred := summary.get("preferred"):
             text += f" The right answer leads in {preferred[0]} of {row['n']} examples, and then in {preferred[1]}."
-        if row["p_value"] is None:
-            return f"{text} No random set was tried."
-        others = f"{self.params['controls']} random sets of {row['size']:,}"
-        if row["p_value"] <= LEVEL:
-            return f"{text} The change stands out among {others} ({p_text(row['p_value'])})."
-        if 1 / (1 + self.params["controls"]) > LEVEL:
-            return f"{text} {others.capitalize()} are too few to test that: it takes --controls 19."
-        copies = self["ablate_null"].filter(units=row["units"]).height
-        if (1 + copies) / (1 + self.params["controls"]) > LEVEL:
-            return f"{text} There are too few other sets to test that: {copies} of the {others} are this one."
-        return f"{text} The change is not distinguishable from what {others} do ({p_text(row['p_value'])})."
-
-    def conclusion(self) -> Conclusion:
-        row = self.table.row(0, named=True)
-        numbers = (
+        if keep:
+            share = {
+                "score": row["faithfulness"],
+                "ci_low": row["faithfulness_low"],
+                "ci_high": row["faithfulness_high"],
+            }
+            text += f" With none of them kept it is {rest[-1]['after']:z.2f}, "
+            text += f"so the faithfulness is {with_interval(share)}."
+        support, verdict, limit = self._test(row)
+        claim = "keeps the output nearer to the model's than" if keep else "changes the output more than"
+        headlines = {
+            Support.EDITED: f"{claim} random sets do",
+            Support.NOT_SHOWN: f"is not shown to {'keep more of the output' if keep else 'do more'} than random sets",
+            Support.DESCRIBED: "was not tested against random sets",
+        }
+        return Finding(
+            f"{text} {verdict}",
+            support,
+            f"{self.action}{',' * keep} {headlines[support]}.",
             f"{row['effect']:+.2f}",
-            f"is the change in {self.summary['measure']}, from {row['before']:z.2f}",
+            f"is the change in {summary['measure']}, from {row['before']:z.2f}",
+            f"change in {summary['measure']}",
+            row["effect"],
+            row["ci_low"],
+            row["ci_high"],
+            rest[0]["effect"] if self.params["controls"] else None,
+            row["p_value"],
+            limit,
         )
-        if row["p_value"] is not None and row["p_value"] <= LEVEL:
-            return Conclusion(
-                Support.EDITED, f"{self.action} changes the output more than random ones do.", *numbers
+
+    def _test(self, row: dict[str, Any]) -> tuple[Support, str, str | None]:
+        """What the random sets show, that in words, and why they can show nothing."""
+        controls = self.params["controls"]
+        if not controls:
+            return Support.DESCRIBED, "No random set was tried.", "no controls"
+        others, p_value = f"{controls} random sets of {row['size']:,}", p_text(row["p_value"])
+        if row["p_value"] <= LEVEL:
+            stands_out = "is smaller than with" if self.params["keep"] else "stands out among"
+            return Support.EDITED, f"The change {stands_out} {others} ({p_value}).", None
+        if not can_pass(controls):
+            return (
+                Support.DESCRIBED,
+                f"{others} are too few to test that: it takes --controls 19.",
+                "too few controls",
             )
-        return Conclusion(
-            Support.NOT_SHOWN, f"{self.action} is not shown to do more than random ones.", *numbers
+        if (1 + (copies := self["ablate_null"].filter(units=row["units"]).height)) / (1 + controls) > LEVEL:
+            text = f"There are too few other sets to test that: {copies} of the {others} are this one."
+            return Support.DESCRIBED, text, "too few other sets"
+        return (
+            Support.NOT_SHOWN,
+            f"The change is not distinguishable from what {others} do ({p_value}).",
+            None,
         )
 
     def chart(self) -> "alt.TopLevelMixin":
@@ -69,9 +100,11 @@ class AblationResult(Result):
 
         from ...analyze.common.drawing import BLUE, GREY, chart_of, titled, tooltips
 
-        own = self.table.head(1).select("set", "units", "effect", "ci_low", "ci_high")
+        own = self.table.filter(pl.col("set") != "random").select(
+            "set", "units", "effect", "ci_low", "ci_high"
+        )
         axis = f"Change in {self.summary['measure']}"
-        x, y = alt.X("effect:Q", title=axis), alt.Y("set:N", title=None, sort=["chosen", "random"])
+        x, y = alt.X("effect:Q", title=axis), alt.Y("set:N", title=None, sort=["chosen", "random", "none"])
         tips = tooltips(own, "units", "effect")
         layers = [
             chart_of(own)

@@ -7,20 +7,18 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.asking import analysis
-from ...analyze.common.result import Findings, fingerprint
-from ...analyze.common.samples import require_run
+from ...analyze.common.result import Computed, fingerprint
 from ...analyze.common.subspaces import basis_name
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_names, parse_numbers
+from ...schemas.options import Flag
+from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_labels, parse_names, parse_numbers
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least
-from ..counterfactuals.choices import editable_samples, sites_to_edit, usual_group
+from ..common.choices import editable_samples, sites_to_edit, usual_group
+from ..common.experiment import ModelOptions, OpenEditor, obtain_with_model
 from ..counterfactuals.pairing import MIN_CASES, Pairing, check_donor_flags, with_donors
-from ..counterfactuals.pairs import Pairs
-from ..counterfactuals.scoring import DONORS, SCORING, share_of
+from ..counterfactuals.scoring import DONORS, SCORING, Counterfactuals, share_of
 from ..counterfactuals.untrained import untrained_run
-from ..experiment import Loading, OpenEditor, obtain_with_model
 from . import learning
 from .learning import Learner, interchange
 from .result import AlignResult
@@ -34,96 +32,106 @@ FIGURES: dict[str, Any] = dict.fromkeys(
 )
 
 
-@analysis
-def align(
-    run: Run,
-    *,
-    target: Annotated[str, Flag("The label to take from the donor.", "LABEL")],
+class AlignmentOptions(ModelOptions):
+    target: Annotated[str, Flag("The label to take from the donor.", "LABEL")]
     at: Annotated[
         Names | None, Flag("The marks to edit. Default: last; in a toy, x,y.", "MARKS", listed=True)
-    ] = None,
-    where: o.Where = None,
-    sites: o.EditedSites = None,
-    layers: o.Layers = None,
-    rank: Annotated[Numbers | None, Flag("One or several. Default: 8, or half the width.", "RANGES")] = None,
-    decoy: Annotated[str | None, Flag("Also train toward this label's value.", "LABEL")] = None,
-    given: o.Inputs = None,
-    group: o.Group = None,
-    untrained: o.Untrained = None,
-    donor: o.Donor = None,
-    counterfactual: o.Counterfactual = None,
-    steps: Annotated[int, Flag("Steps of training, of 32 pairs each.")] = learning.STEPS,
-    rate: Annotated[float, Flag("The first step's learning rate.")] = learning.RATE,
-    sample: o.Edited = 150,
-    seed: o.Seed = 0,
-    model: o.MovedModel = None,
-    device: o.Device = None,
-    trust_remote_code: o.Trust = False,
-    recompute: o.Recompute = False,
-) -> AlignResult:
+    ] = None
+    where: o.Where = None
+    sites: o.EditedSites = None
+    layers: o.Layers = None
+    rank: Annotated[Numbers | None, Flag("One or several. Default: 8, or half the width.", "RANGES")] = None
+    decoy: Annotated[str | None, Flag("Also train toward this label's value.", "LABEL")] = None
+    given: o.Inputs = None
+    group: o.Group = None
+    untrained: o.Untrained = None
+    donor: o.Donor = None
+    counterfactual: o.Counterfactual = None
+    steps: Annotated[int, Flag("Steps of training, of 32 pairs each.")] = learning.STEPS
+    rate: Annotated[float, Flag("The first step's learning rate.")] = learning.RATE
+    sample: o.Edited = 150
+
+
+@analysis(AlignmentOptions)
+def align(run: Run, options: AlignmentOptions) -> AlignResult:
     """Learn a subspace at each site on half of the groups, and score its interchange on the other half.
 
     docs/align.md describes the method and its controls.
     """
-    scoring = SCORING[require_run(run).kind]
-    require_at_least(MIN_CASES, sample=sample)
-    require_at_least(1, steps=steps)
-    if not 0 < rate < np.inf:
-        raise InputError(f"--rate must be a positive number, not {rate}.")
-    ranks = sorted(set(parse_numbers(min(8, max(run.width // 2, 1)) if rank is None else rank, "rank")))
-    if not ranks or ranks[0] < 1 or ranks[-1] > run.width:
-        raise InputError(f"--rank runs from 1 to the model's width, {run.width}; it cannot be {rank}.")
-    check_donor_flags(run, donor, counterfactual)
-    if decoy == target or (decoy and counterfactual):
-        raise InputError("--decoy needs another label than the target, and cannot go with --counterfactual.")
-    marks, notes = ",".join(parse_names(at)) or scoring.default_marks, []
-    together = group or usual_group(run, marks)
-    index = editable_samples(
-        run, marks, where, target, [together, decoy, counterfactual, *parse_names(given)], notes
+    scoring = SCORING[run.kind]
+    require_at_least(MIN_CASES, sample=options.sample)
+    require_at_least(1, steps=options.steps)
+    if not 0 < options.rate < np.inf:
+        raise InputError(f"--rate must be a positive number, not {options.rate}.")
+    ranks = sorted(
+        set(parse_numbers(min(8, max(run.width // 2, 1)) if options.rank is None else options.rank, "rank"))
     )
-    if decoy and index[decoy].dtype.is_numeric() != index[target].dtype.is_numeric():
-        raise InputError(f"--decoy stands in for {target}, so both must be numbers, or neither.")
-    index, only_donors = with_donors(run, index, marks, [target], donor)
+    if not ranks or ranks[0] < 1 or ranks[-1] > run.width:
+        raise InputError(
+            f"--rank runs from 1 to the model's width, {run.width}; it cannot be {options.rank}."
+        )
+    check_donor_flags(run, options.donor, options.counterfactual)
+    if options.decoy == options.target or (options.decoy and options.counterfactual):
+        raise InputError("--decoy needs another label than the target, and cannot go with --counterfactual.")
+    marks, notes = ",".join(parse_names(options.at)) or scoring.default_marks, []
+    together = options.group or usual_group(run, marks)
+    index = editable_samples(
+        run,
+        marks,
+        options.where,
+        options.target,
+        [together, options.decoy, options.counterfactual, *parse_labels(options.given)],
+        notes,
+    )
+    if options.decoy and index[options.decoy].dtype.is_numeric() != index[options.target].dtype.is_numeric():
+        raise InputError(f"--decoy stands in for {options.target}, so both must be numbers, or neither.")
+    index, only_donors = with_donors(run, index, marks, [options.target], options.donor)
     index = index.unique(["example_id", "position"], keep="first", maintain_order=True)
-    kept = run.choose_layers(layers)
-    names = sites_to_edit(run, sites, kept, "resid_post")
+    kept = run.choose_layers(options.layers)
+    names = sites_to_edit(run, options.sites, kept, "resid_post")
     swept = run.sweep(names, kept)
-    twin = untrained_run(run, untrained, swept, marks)
-    params = saved_arguments(align, locals())
+    twin = untrained_run(run, options.untrained, swept, marks)
+    params = options.saved()
     params |= {"at": marks, "sites": names, "layers": format_numbers(kept), "rank": format_numbers(ranks)}
     params["untrained"] = twin and twin.name
 
-    def compute(open_editor: OpenEditor) -> Findings:
+    def compute(open_editor: OpenEditor) -> Computed:
         pairing = Pairing(
             run,
             index,
-            target,
+            options.target,
             together,
-            seed,
-            given=parse_names(given),
-            donor=donor,
-            counterfactual=counterfactual,
+            options.seed,
+            given=parse_labels(options.given),
+            donor=options.donor,
+            counterfactual=options.counterfactual,
             only_donors=only_donors,
         )
-        taught, scored = _halves(pairing, sample, None)
+        taught, scored = _halves(pairing, options.sample, None)
         decoys = (
-            _halves(pairing, sample, decoy) if decoy else (pairing.shuffled(taught), pairing.shuffled(scored))
+            _halves(pairing, options.sample, options.decoy)
+            if options.decoy
+            else (pairing.shuffled(taught), pairing.shuffled(scored))
         )
         settings, lines, curves, arrays = list(product(swept, ranks)), [], [], {}
 
         def learn_and_score(
-            learner: Learner, editor: "Editor", site: Site, rank: int, pairs: tuple[Pairs, Pairs]
+            learner: Learner,
+            editor: "Editor",
+            site: Site,
+            rank: int,
+            pairs: tuple[Counterfactuals, Counterfactuals],
         ) -> float:
-            bases = learner.learn(site, rank, steps, rate, pairs[0]).bases
+            bases = learner.learn(site, rank, options.steps, options.rate, pairs[0]).bases
             trial = interchange(editor.run, site, learner.index, pairs[1], bases)
             return scoring.score(pairs[1], scoring.outputs(editor, pairs[1], [trial])[0])["score"]
 
         with open_editor() as editor:
-            learner = Learner(editor, index, taught, seed)
-            misled = Learner(editor, index, decoys[0], seed) if decoy else learner
+            learner = Learner(editor, index, taught, options.seed)
+            misled = Learner(editor, index, decoys[0], options.seed) if options.decoy else learner
             for site, size in settings:
                 place = {"site": site.name, "layer": site.layer, "rank": size}
-                learned = learner.learn(site, size, steps, rate)
+                learned = learner.learn(site, size, options.steps, options.rate)
                 lines.append(place | _figures(editor, site, index, scored, learned))
                 lines[-1]["decoy"] = learn_and_score(misled, editor, site, size, decoys)
                 curves += [
@@ -140,7 +148,7 @@ def align(
                     editor,
                     own.unique(["example_id", "position"], keep="first", maintain_order=True),
                     taught,
-                    seed,
+                    options.seed,
                 )
                 for line, (site, size) in zip(lines, settings, strict=True):
                     line["untrained"] = learn_and_score(learner, editor, site, size, (taught, scored))
@@ -159,29 +167,26 @@ def align(
         table = table.with_columns(chosen=pl.int_range(pl.len()) == pl.col("loss").arg_min())
         summary = {"group": together, "chance": scoring.chance(scored)}
         tables = {"align_results": table, "align_losses": pl.DataFrame(curves)}
-        return Findings(tables, summary, notes, arrays)
+        return Computed(tables, summary, notes, arrays)
 
     key = [fingerprint(index, "example_id", "position"), twin and twin.id]
-    loading = Loading(model, device, trust_remote_code)
-    return obtain_with_model(AlignResult, run, params, key, compute, loading, recompute, swept)
+    return obtain_with_model(AlignResult, run, options, compute, params, key, swept)
 
 
-def _halves(pairing: Pairing, sample: int, values: str | None) -> tuple[Pairs, Pairs]:
+def _halves(pairing: Pairing, sample: int, values: str | None) -> tuple[Counterfactuals, Counterfactuals]:
     """The pairs to learn from, and those to score."""
     taught = pairing.find(False, learning.EXAMPLES, donors=learning.DONORS, values=values)
     return taught, pairing.find(True, sample, values=values)
 
 
 def _figures(
-    editor: "Editor", site: Site, index: pl.DataFrame, pairs: Pairs, learned: learning.Learned
+    editor: "Editor", site: Site, index: pl.DataFrame, pairs: Counterfactuals, learned: learning.Learned
 ) -> dict[str, Any]:
     scoring = SCORING[editor.run.kind]
     own, random, whole = (
         interchange(editor.run, site, index, pairs, each) for each in (learned.bases, learned.start, None)
     )
-    outputs = scoring.outputs(
-        editor, pairs, [own, random, own._replace(moves=whole.moves - own.moves), whole]
-    )
+    outputs = scoring.outputs(editor, pairs, [own, random, own.adding(whole.values - own.values), whole])
     own, random, complement, whole = (scoring.score(pairs, each) for each in outputs)
     return {
         "metric": scoring.metric,

@@ -11,9 +11,9 @@ from ...analyze.common.subspaces import Bases, marks_of, project
 from ...schemas.sites import Site
 from ...store.runs import Run
 from ...system.errors import InputError
-from ..cases import load_cases
-from ..counterfactuals.pairs import Pairs
-from ..counterfactuals.scoring import SCORING, Trial
+from ..common.pairs import Pairs
+from ..common.sample_edits import SampleEdit
+from ..counterfactuals.scoring import SCORING, Counterfactuals
 
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
@@ -24,11 +24,13 @@ STEPS, RATE = 150, 0.1
 AXES, MAX_ROWS = 128, 4096
 
 
-def interchange(run: Run, site: Site, index: pl.DataFrame, pairs: Pairs, bases: Bases | None = None) -> Trial:
+def interchange(
+    run: Run, site: Site, index: pl.DataFrame, pairs: Pairs, bases: Bases | None = None
+) -> SampleEdit:
     """Each sample takes its donor's part within the subspace of its mark; or with no `bases`, all."""
     samples, donors = pairs.samples(index)
     moves = run.values(site, donors) - run.values(site, samples)
-    return Trial(site, samples, project(moves, samples, bases) if bases else moves)
+    return SampleEdit(site, samples, project(moves, samples, bases) if bases else moves)
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,12 @@ class Learned:
 class Learner:
     """Learns from one set of pairs, at any site."""
 
-    def __init__(self, editor: "Editor", index: pl.DataFrame, pairs: Pairs, seed: int) -> None:
+    def __init__(self, editor: "Editor", index: pl.DataFrame, pairs: Counterfactuals, seed: int) -> None:
         from ...extract.engine.subspaces import Lesson, SubspaceTrainer
 
         self.run, self.index, self.pairs, self.seed = editor.run, index, pairs, seed
         edited = pairs.samples(index)[0].group_by("_pair", maintain_order=True).agg("position")["position"]
-        found = SCORING[self.run.kind].lessons(editor, load_cases(self.run, pairs.own.tolist()), pairs)
+        found = SCORING[self.run.kind].lessons(editor, pairs)
         lessons = [
             Lesson(inputs, own, *rest) for (inputs, *rest), own in zip(found, edited.to_list(), strict=True)
         ]
@@ -61,7 +63,8 @@ class Learner:
         """`pairs` may have other donors than the learner's own."""
         from sklearn.utils.extmath import randomized_svd
 
-        _, samples, gaps = interchange(self.run, site, self.index, pairs or self.pairs)
+        whole = interchange(self.run, site, self.index, pairs or self.pairs)
+        samples, gaps = whole.samples, whole.values
         marks, rng = codes(marks_of(samples)), np.random.default_rng([self.seed, 8])
         names = marks_of(samples).unique().sort().to_list()
         count = min(max(AXES, 2 * rank), self.run.width, int(np.bincount(marks).min()))

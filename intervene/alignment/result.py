@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure, named_site, scope, with_interval
 from ...analyze.common.subspaces import Subspaces
+from ...schemas.findings import Finding, Support
 from ...schemas.sites import Site
 from ..counterfactuals.scoring import MARGIN
 
@@ -34,11 +34,7 @@ class AlignResult(Result):
         """(width, rank), with orthonormal columns. The rank and the mark are needed if there are several."""
         return Subspaces(self.saved[0], rank).basis(Site(site, layer), mark)
 
-    def _carries(self, row: dict[str, Any]) -> bool:
-        controls = [row[column] for column in CONTROLS if row[column] is not None]
-        return row["ci_low"] is not None and row["ci_low"] > max(self.summary["chance"], *controls) + MARGIN
-
-    def sentence(self) -> str:
+    def conclude(self) -> Finding:
         row, target = self.table.row(by_predicate=pl.col("chosen"), named=True), self.params["target"]
         controls = {name: row[column] for column, name in CONTROLS.items() if row[column] is not None}
         how = ", which did best in training," if self.table.height > 1 else ""
@@ -52,25 +48,25 @@ class AlignResult(Result):
             f"{named_site(row)}{how} {score} on held-out groups; "
             + ", ".join(f"{name} {figure(value)}" for name, value in controls.items())
         )
-        if not self._carries(row):
-            return f"{text}. That does not show that it carries {target}."
-        return f"{text}. So it carries {target}, or what determines it."
-
-    def conclusion(self) -> Conclusion:
-        row, target = self.table.row(by_predicate=pl.col("chosen"), named=True), self.params["target"]
-        numbers = (
+        highest = max(self.summary["chance"], *controls.values())
+        if carries := row["ci_low"] is not None and row["ci_low"] > highest + MARGIN:
+            text += f". So it carries {target}, or what determines it."
+            headline = f"A subspace of rank {row['rank']} in layer {row['layer']} carries `{target}`"
+            headline += ", or what determines it."
+        else:
+            text += f". That does not show that it carries {target}."
+            headline = f"No learned subspace is shown to carry `{target}`."
+        return Finding(
+            text,
+            Support.EDITED if carries else Support.NOT_SHOWN,
+            headline,
             figure(row["score"]),
             f"is its score on new groups; a random subspace {figure(row['control'])}",
+            *(row[name] for name in ("metric", "score", "ci_low", "ci_high", "control")),
         )
-        if not self._carries(row):
-            return Conclusion(
-                Support.NOT_SHOWN, f"No learned subspace is shown to carry `{target}`.", *numbers
-            )
-        words = f"A subspace of rank {row['rank']} in layer {row['layer']} carries `{target}`, or what determines it."
-        return Conclusion(Support.EDITED, words, *numbers)
 
     def chart(self) -> "alt.TopLevelMixin":
-        from ..charts import scores_by_site
+        from ..common.charts import scores_by_site
 
         series: dict[str, Any] = {
             "score": "learned",

@@ -2,23 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from ...analyze.common.samples import codes, drop_missing
+from ...analyze.common.statistics import held_out_sql
+from ...schemas.options import split_key
 from ...schemas.sites import Names
 from ...schemas.tables import SCORED
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ...tasks.registry import task_class
-from ..cases import partners
-from .choices import held_out_half
-from .pairs import Pairs
+from ..common.cases import load_cases
+from ..common.pairs import Pairs, stored_partners
 from .rules import Line, Rule, find_rule
-from .scoring import SCORING, Expected
+from .scoring import SCORING, Counterfactuals, Expected
 
 MIN_CASES = 10
 DONOR_TRIES = 50
@@ -58,7 +58,7 @@ class Pairing:
         self.spans = dict(self.asked.with_row_index("_line").group_by("example_id").agg("_line").rows())
         self.lines = self.asked.unique("example_id", keep="last", maintain_order=True)
         self.ids = self.lines["example_id"].to_numpy()
-        self.named = partners(run, donor) if donor else None
+        self.named = stored_partners(run, donor) if donor else None
         self.rule = (
             Rule(lambda line, value: line[run.answers.whole(counterfactual)], general=False)
             if counterfactual
@@ -70,7 +70,7 @@ class Pairing:
             lines.select(pl.struct("_shape", *task_class(run.manifest.task.name).strata)).to_series()
         )
         self.group, self.value = codes(lines[group]), codes(lines[target])
-        self.held_out = run.scoped_sql().matches(lines, held_out_half(group, seed)).to_numpy()
+        self.held_out = run.scoped_sql().matches(lines, held_out_sql(group, seed)).to_numpy()
         run.look_for(*SCORED)
         self.wrong = lines["correct"].not_().fill_null(False).to_numpy()
         self.rival, self.takes = rival, ~np.isin(self.ids, only_donors)
@@ -84,7 +84,7 @@ class Pairing:
         donors: int = 1,
         allowed: Callable[[Line, Line], bool] = lambda mine, theirs: True,
         values: str | None = None,
-    ) -> Pairs:
+    ) -> Counterfactuals:
         """Up to `count` examples, each with some donors whose value would change its answer.
 
         With `values`, the counterfactuals are those of a donor's value of that label.
@@ -100,7 +100,7 @@ class Pairing:
 
         return self._pairs(held_out, count, donors, grade, label, self.gives)
 
-    def telling(self, count: int) -> Pairs:
+    def telling(self, count: int) -> Counterfactuals:
         """Pairs of the choosing half in which the donor's answer is neither the example's nor the counterfactual."""
 
         def grade(mine: Line, theirs: Line) -> int:
@@ -109,12 +109,15 @@ class Pairing:
 
         return self._pairs(False, count, 1, grade, self.target, np.ones_like(self.gives), same_value=True)
 
-    def shuffled(self, pairs: Pairs) -> Pairs:
+    def shuffled(self, pairs: Counterfactuals) -> Counterfactuals:
         """The same counterfactuals, with donors that have nothing to do with them."""
-        shapes, donor = self.shape[np.searchsorted(self.ids, pairs.donor)], pairs.donor.copy()
-        noise = np.random.default_rng([self.seed, 5]).random(len(pairs))
-        donor[np.argsort(shapes, kind="stable")] = pairs.donor[np.argsort(shapes + noise)]
-        return replace(pairs, donor=donor)
+        shapes = self.shape[np.searchsorted(self.ids, [pair.source.id for pair in pairs])]
+        others, noise = np.empty(len(pairs), int), np.random.default_rng([self.seed, 5]).random(len(pairs))
+        others[np.argsort(shapes, kind="stable")] = np.argsort(shapes + noise)
+        shuffled = (
+            pair._replace(source=pairs[other].source) for pair, other in zip(pairs, others, strict=True)
+        )
+        return Counterfactuals(shuffled, pairs.expected)
 
     def _expected(self, mine: Line, theirs: Line, label: str) -> Expected:
         same = theirs[label] == mine[self.target]
@@ -158,7 +161,7 @@ class Pairing:
         label: str,
         gives: np.ndarray,
         same_value: bool = False,
-    ) -> Pairs:
+    ) -> Counterfactuals:
         """`grade` is 0 for a pair that will not do, 1 for one that will, and 2 for one that cannot be bettered."""
         chosen: dict[int, list[int]] = {}
         failures = 0
@@ -186,8 +189,9 @@ class Pairing:
             for pair, lines in enumerate(zip(own, other, strict=True))
             for mine, theirs in zip(*(self._asked(line) for line in lines), strict=True)
         ]
-        return Pairs(
-            self.ids[own], self.ids[other], self.group[own], pl.DataFrame(expected, infer_schema_length=None)
+        bases, sources = (load_cases(self.run, self.ids[each].tolist()) for each in (own, other))
+        return Counterfactuals(
+            Pairs.of(bases, sources, self.group[own]), pl.DataFrame(expected, infer_schema_length=None)
         )
 
     def _asked(self, line: int) -> list[Line]:
@@ -200,7 +204,7 @@ def check_donor_flags(run: Run, donor: str | None, counterfactual: str | None) -
             "--counterfactual goes with --donor, which names the example to take the new value from."
         )
     if donor is not None:
-        require_choice("label", donor.partition("=")[0], run.examples.columns)
+        require_choice("label", split_key(donor)[0], run.examples.columns)
 
 
 def with_donors(
@@ -209,7 +213,7 @@ def with_donors(
     """The index with the samples of named donors that `--where` left out, and those donors. They need `labels`."""
     if donor is None:
         return index, []
-    named, chosen = partners(run, donor), set(index["example_id"])
+    named, chosen = stored_partners(run, donor), set(index["example_id"])
     outside = sorted({named[each] for each in chosen if each in named} - chosen)
     added = run.samples(at=marks).filter(pl.col("example_id").is_in(outside))
     return drop_missing(pl.concat([index, added]), labels, []).sort(

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import combinations
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,15 +11,15 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.intervals import Jackknife, number, ratio
-from ...schemas.edits import Edit
 from ...schemas.kinds import NUMBERS, TEXT
-from ...schemas.sites import Site
 from ...store.answers import answer_label
 from ...store.runs import Run
 from ...tasks.readers.fields import unpacked
-from ..answers import answers, says, spell
-from ..cases import Case, load_cases
-from .pairs import Pairs
+from ..common.answers import says, spell
+from ..common.effects import Condition, effects, said
+from ..common.metrics import LOGPROB, OfAnswers, Predictions, Wanted
+from ..common.outputs import predicted
+from ..common.pairs import Pair, Pairs
 from .rules import Line
 
 if TYPE_CHECKING:
@@ -45,30 +45,16 @@ class Expected(NamedTuple):
         return dict(zip(OUTCOMES[:4], self, strict=False))
 
 
-class Trial(NamedTuple):
-    """An edit of every pair: a vector to add to each of its samples."""
+class Counterfactuals(Pairs):
+    """Pairs in which the source's value of a label would change the base's answer."""
 
-    site: Site
-    samples: pl.DataFrame
-    """From `Pairs.samples`."""
-    moves: np.ndarray
+    def __init__(self, pairs: Iterable[Pair], expected: pl.DataFrame) -> None:
+        super().__init__(pairs)
+        self.expected = expected
+        """For each `pair` and each `position` at which the model answers, what each outcome would look like."""
 
-
-def edits_of(run: Run, pairs: Pairs, trials: Sequence[Trial]) -> list[tuple[int, int, Case, Edit]]:
-    """Each pair under each trial, with their numbers. A pair's edits are together, as they share its prompt."""
-    found, cases = [], load_cases(run, pairs.own.tolist())
-    for place, (site, samples, moves) in enumerate(trials):
-        positions, bounds = (
-            samples["position"].to_list(),
-            np.searchsorted(samples["_pair"], range(len(cases) + 1)),
-        )
-        for pair, case in enumerate(cases):
-            own = slice(*bounds[pair : pair + 2])
-            edit = Edit(
-                site=site.name, layer=site.layer, at=positions[own], operation="add", values=moves[own]
-            )
-            found.append((pair, place, case, case.place(edit)))
-    return sorted(found, key=lambda each: each[:2])
+    def first(self, count: int) -> "Counterfactuals":
+        return Counterfactuals(self[:count], self.expected.filter(pl.col("pair") < count))
 
 
 class Scoring(ABC):
@@ -104,33 +90,35 @@ class Scoring(ABC):
         """How it is known that the model cannot do the task."""
 
     @abstractmethod
-    def chance(self, pairs: Pairs) -> float:
+    def chance(self, pairs: Counterfactuals) -> float:
         """The score of an edit that only confuses the model."""
 
     @abstractmethod
     def lessons(
-        self, editor: "Editor", cases: list[Case], pairs: Pairs
+        self, editor: "Editor", pairs: Counterfactuals
     ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """To train on each pair: the input, the positions at which to read, and what should be there."""
 
     @abstractmethod
-    def outputs(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[pl.DataFrame]:
-        """For each trial, the `outcome` of each line of `pairs.expected`, and what `score` needs."""
+    def outputs(
+        self, editor: "Editor", pairs: Counterfactuals, edits: Sequence[Condition]
+    ) -> list[pl.DataFrame]:
+        """For each edit, the `outcome` of each line of `pairs.expected`, and what `score` needs."""
 
     @abstractmethod
-    def score(self, pairs: Pairs, outputs: pl.DataFrame) -> dict[str, Any]:
+    def score(self, pairs: Counterfactuals, outputs: pl.DataFrame) -> dict[str, Any]:
         """`score` and its interval."""
 
     @abstractmethod
-    def merits(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[float]:
-        """A smooth score for each trial, by which to choose among them."""
+    def merits(self, editor: "Editor", pairs: Counterfactuals, edits: Sequence[Condition]) -> list[float]:
+        """A smooth score for each edit, by which to choose among them."""
 
 
-def share_of(outcome: str, pairs: Pairs, outputs: pl.DataFrame) -> dict[str, Any]:
+def share_of(outcome: str, pairs: Counterfactuals, outputs: pl.DataFrame) -> dict[str, Any]:
     """Its interval takes each group as one unit."""
     if (outputs := outputs.drop_nulls("outcome")).is_empty():
         return dict.fromkeys(("score", "ci_low", "ci_high"))
-    jack = Jackknife(pairs.group[outputs["pair"].to_numpy()])
+    jack = Jackknife(pairs.groups[outputs["pair"].to_numpy()])
     shares = jack.mean((outputs["outcome"] == outcome).to_numpy())
     low, high = jack.share_bounds(shares[0], float(jack.variance(shares)))
     return {"score": float(shares[0]), "ci_low": number(low), "ci_high": number(high)}
@@ -149,7 +137,7 @@ class TextScoring(Scoring):
         return answer_label(run)
 
     def expected(self, run: Run, goal: Any, value: Any, mine: Line, theirs: Line) -> Expected:
-        def said(line: Line) -> Any:
+        def its_answer(line: Line) -> Any:
             right = self.answer(run, line)
             among = line["correct"] and len(run.answers.texts(right)) > 1
             return line["prediction"] if among or line["correct"] is False else right
@@ -162,7 +150,9 @@ class TextScoring(Scoring):
                 else next(iter(texts), None if value is None else "")
             )
 
-        return Expected(*map(as_one_text, (goal, said(theirs), value, said(mine), self.answer(run, mine))))
+        return Expected(
+            *map(as_one_text, (goal, its_answer(theirs), value, its_answer(mine), self.answer(run, mine)))
+        )
 
     def grade(self, seen: Expected) -> int:
         if seen.goal is None or _overlap(seen.goal, seen.unchanged) or _overlap(seen.goal, seen.right):
@@ -188,27 +178,30 @@ class TextScoring(Scoring):
             return None
         return f"it gets {right:.0%} right, and one answer accounts for {guess:.0%}"
 
-    def chance(self, pairs: Pairs) -> float:
+    def chance(self, pairs: Counterfactuals) -> float:
         return 1 / max(pairs.expected[GOAL].n_unique(), 2)
 
     def lessons(
-        self, editor: "Editor", cases: list[Case], pairs: Pairs
+        self, editor: "Editor", pairs: Counterfactuals
     ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Of several right answers, the first is taught."""
-        spelled = spell(editor, list(zip(cases, pairs.expected[GOAL], strict=True)))
+        spelled = spell(
+            editor, [(pair.base, goal) for pair, goal in zip(pairs, pairs.expected[GOAL], strict=True)]
+        )
         goals = [np.array(each[0], np.int32) for each in spelled]
         return [
-            (np.append(case.tokens, goal[:-1]), len(case.tokens) - 1 + np.arange(len(goal)), goal)
-            for case, goal in zip(cases, goals, strict=True)
+            (np.append(pair.base.tokens, goal[:-1]), len(pair.base.tokens) - 1 + np.arange(len(goal)), goal)
+            for pair, goal in zip(pairs, goals, strict=True)
         ]
 
-    def outputs(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[pl.DataFrame]:
-        from ...extract.engine.variants import Variant
-
-        expected, edits = pairs.expected.to_dicts(), edits_of(editor.run, pairs, trials)
-        expect = dict(zip(pairs.own.tolist(), pairs.expected.select(OUTCOMES[:4]).rows(), strict=True))
-        variants = [Variant(case.tokens, [edit]) for _, _, case, edit in edits]
-        said = answers(editor, [case for _, _, case, _ in edits], variants, "Editing", expect=expect)
+    def outputs(
+        self, editor: "Editor", pairs: Counterfactuals, edits: Sequence[Condition]
+    ) -> list[pl.DataFrame]:
+        expect = {
+            pair.base.id: row
+            for pair, row in zip(pairs, pairs.expected.select(OUTCOMES[:4]).rows(), strict=True)
+        }
+        expected, texts = pairs.expected.to_dicts(), said(editor, pairs, edits, expect)
 
         def outcome(text: str, line: Line) -> str:
             if text == line[UNCHANGED]:
@@ -219,23 +212,19 @@ class TextScoring(Scoring):
             )
 
         return [
-            pairs.expected.with_columns(outcome=pl.Series(map(outcome, said[place :: len(trials)], expected)))
-            for place in range(len(trials))
+            pairs.expected.with_columns(
+                outcome=pl.Series(outcome(texts[pair, edit], row) for pair, row in enumerate(expected))
+            )
+            for edit in range(len(edits))
         ]
 
-    def score(self, pairs: Pairs, outputs: pl.DataFrame) -> dict[str, Any]:
+    def score(self, pairs: Counterfactuals, outputs: pl.DataFrame) -> dict[str, Any]:
         return share_of(GOAL, pairs, outputs)
 
-    def merits(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[float]:
+    def merits(self, editor: "Editor", pairs: Counterfactuals, edits: Sequence[Condition]) -> list[float]:
         """A case counts 1 if the counterfactual leads, and otherwise its probability."""
-        from ...extract.engine.variants import Variant
-
-        edits = edits_of(editor.run, pairs, trials)
-        goals = spell(
-            editor, [(case, pairs.expected[GOAL][pair]) for pair, _, case, _ in edits[:: len(trials)]]
-        )
-        variants = [Variant(case.tokens, [edit], [goals[pair]]) for pair, _, case, edit in edits]
-        found = editor.outcomes(variants, "Choosing a site")
+        goal = OfAnswers(LOGPROB, Wanted(GOAL, lambda pair: pairs.expected[GOAL][pair.number]))
+        found = effects(editor, pairs, edits, goal, "Choosing a site").outcomes.values()
         merits = [1.0 if each.greedy[0] else np.exp(each.logprobs[0]) for each in found]
         return np.reshape(merits, (len(pairs), -1)).mean(0).tolist()
 
@@ -283,30 +272,27 @@ class NumberScoring(Scoring):
             return None
         return f"its squared error is {error:.2g}, and that of predicting zero {zero:.2g}"
 
-    def chance(self, pairs: Pairs) -> float:
+    def chance(self, pairs: Counterfactuals) -> float:
         """That of predicting zero, when the old and new answers are unrelated."""
         return 1 - 0.5**0.5
 
     def lessons(
-        self, editor: "Editor", cases: list[Case], pairs: Pairs
+        self, editor: "Editor", pairs: Counterfactuals
     ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         parts = pairs.expected.partition_by("pair")
         return [
-            (case.tokens, part["position"].to_numpy(), part[GOAL].to_numpy())
-            for case, part in zip(cases, parts, strict=True)
+            (pair.base.tokens, part["position"].to_numpy(), part[GOAL].to_numpy())
+            for pair, part in zip(pairs, parts, strict=True)
         ]
 
-    def outputs(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[pl.DataFrame]:
+    def outputs(
+        self, editor: "Editor", pairs: Counterfactuals, edits: Sequence[Condition]
+    ) -> list[pl.DataFrame]:
         """An outcome is the one within `NEAR` of the output. There is none where two could be."""
-        from ...extract.engine.variants import Variant
-
-        reads = dict(pairs.expected.group_by("pair").agg("position").rows())
-        edits = edits_of(editor.run, pairs, trials)
-        found = editor.outcomes(
-            [Variant(case.tokens, [edit], read=reads[pair]) for pair, _, case, edit in edits], "Editing"
+        found = effects(
+            editor, pairs, edits, Predictions(dict(pairs.expected.group_by("pair").agg("position").rows()))
         )
-        before = np.concatenate([each.base.values for each in found[:: len(trials)]])
-        expected = pairs.expected.with_columns(pl.Series(UNCHANGED, before))
+        expected = pairs.expected.with_columns(pl.Series(UNCHANGED, predicted(found, 0)[0]))
         apart = [
             (pl.col(one) - pl.col(other)).abs() > 2 * NEAR for one, other in combinations(OUTCOMES[:4], 2)
         ]
@@ -314,23 +300,23 @@ class NumberScoring(Scoring):
             pl.when((pl.col("after") - pl.col(name)).abs() < NEAR).then(pl.lit(name)) for name in OUTCOMES[:4]
         ]
         return [
-            expected.with_columns(
-                after=np.concatenate([each.values for each in found[place :: len(trials)]])
-            ).with_columns(outcome=pl.when(*apart).then(pl.coalesce(*near, pl.lit(OTHER))))
-            for place in range(len(trials))
+            expected.with_columns(after=predicted(found, edit)[1]).with_columns(
+                outcome=pl.when(*apart).then(pl.coalesce(*near, pl.lit(OTHER)))
+            )
+            for edit in range(len(edits))
         ]
 
-    def score(self, pairs: Pairs, outputs: pl.DataFrame) -> dict[str, Any]:
+    def score(self, pairs: Counterfactuals, outputs: pl.DataFrame) -> dict[str, Any]:
         """The share by which the edit cuts the outputs' root-mean-square distance from the counterfactual."""
-        jack = Jackknife(pairs.group[outputs["pair"].to_numpy()])
+        jack = Jackknife(pairs.groups[outputs["pair"].to_numpy()])
         after, before = jack.total(
             outputs.select((pl.col("after", UNCHANGED) - pl.col(GOAL)) ** 2).to_numpy()
         ).T
         progress = 1 - np.sqrt(ratio(after, before))
         return {"score": number(progress[0]), **jack.interval(progress)}
 
-    def merits(self, editor: "Editor", pairs: Pairs, trials: Sequence[Trial]) -> list[float]:
-        return [self.score(pairs, each)["score"] or 0.0 for each in self.outputs(editor, pairs, trials)]
+    def merits(self, editor: "Editor", pairs: Counterfactuals, edits: Sequence[Condition]) -> list[float]:
+        return [self.score(pairs, each)["score"] or 0.0 for each in self.outputs(editor, pairs, edits)]
 
 
 SCORING = {TEXT: TextScoring(), NUMBERS: NumberScoring()}

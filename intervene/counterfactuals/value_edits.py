@@ -9,9 +9,8 @@ import polars as pl
 from ...analyze.common.samples import codes, slices
 from ...schemas.sites import Site
 from ...store.runs import Run
-from ..steering.null import random_directions
+from ..common.sample_edits import SampleEdit, random_directions
 from .rules import Line
-from .scoring import Trial
 
 N_FOLDS = 5
 MAX_EXAMPLES, MAX_BYTES = 10_000, 2**29
@@ -113,19 +112,19 @@ class ValueEdits:
 
 
 def random_edits(
-    run: Run, reference: pl.DataFrame, trial: Trial, changes: np.ndarray, count: int, seed: int
-) -> Iterator[Trial]:
-    """Value edits with the norms of `trial`, each from its own fixed random μ, which is shaped like the stream.
+    run: Run, reference: pl.DataFrame, edit: SampleEdit, changes: np.ndarray, count: int, seed: int
+) -> Iterator[SampleEdit]:
+    """Value edits with the norms of `edit`, each from its own fixed random μ, which is shaped like the stream.
 
     `changes` has, for each sample, its new value less its old, in some basis.
     """
-    changes, norms = changes[:, changes.any(0)], np.linalg.norm(trial.moves, axis=1, keepdims=True)
+    changes, norms = changes[:, changes.any(0)], np.linalg.norm(edit.values, axis=1, keepdims=True)
     for table in np.split(
-        random_directions(run, trial.site, reference, count * changes.shape[1], seed, []), count
+        random_directions(run.values, edit.site, reference, count * changes.shape[1], seed), count
     ):
         drawn = changes @ table
         lengths = np.maximum(np.linalg.norm(drawn, axis=1, keepdims=True), np.finfo(np.float32).tiny)
-        yield trial._replace(moves=(drawn / lengths * norms).astype(np.float32))
+        yield edit.adding((drawn / lengths * norms).astype(np.float32))
 
 
 def _folds(group: np.ndarray, value: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Directions: measured from contrast pairs, read from files, and applied in a user's own code."""
+"""Directions, measured from contrast pairs."""

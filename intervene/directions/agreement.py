@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...analyze.common.p_values import rank_p_value
+from ...analyze.common.statistics import rank_p_value
 
 FLIPS = 999
 FEWEST = 6

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from safetensors.numpy import save
 
-from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import LEVEL, highest, named_site, p_text, span
+from ...schemas.findings import Finding, Support
 from ...schemas.manifest import ModelId
 from ...schemas.sites import Site, site_of
 from ...system.atomic import replacing
@@ -74,31 +74,31 @@ class DirectionResult(Result):
                 file.write(save(vectors, {name: str(value) for name, value in known.items()}))
         return path
 
-    def sentence(self) -> str:
+    def conclude(self) -> Finding:
         toward, pairs = self.summary["toward"], self.summary["pairs"]
         if not (tested := self.table.drop_nulls("p_value")).height:
-            return f"The direction is toward {toward}. It is not tested, since that takes {FEWEST} pairs."
+            text = f"The direction is toward {toward}. It is not tested, since that takes {FEWEST} pairs."
+            return Finding(text, limited_by="too few pairs")
         best = highest(tested, "cosine")
-        family = f", allowing for the {tested.height} layers" if tested.height > 1 else ""
-        text = f"The differences of {pairs:,} pairs, toward {toward}, "
-        if best["p_value"] > LEVEL:
-            return f"{text}are not shown to have a direction in common ({p_text(best['p_value'])}{family})."
-        cosine = f"highest, {best['cosine']:.2f}," if tested.height > 1 else f"{best['cosine']:.2f}"
-        return (
-            f"{text}have a direction in common ({p_text(best['p_value'])}{family}). Their mean cosine is {cosine} "
-            f"at {named_site(best)}. To see what it does, steer with it."
-        )
-
-    def conclusion(self) -> Conclusion | None:
-        if not (tested := self.table.drop_nulls("p_value")).height:
-            return None
-        best, start = highest(tested, "cosine"), f"The contrasts toward `{self.summary['toward']}`"
-        numbers = span(tested["cosine"]), "is the mean cosine between two of them"
-        if best["p_value"] > LEVEL:
-            return Conclusion(
-                Support.NOT_SHOWN, f"{start} are not shown to have a direction in common.", *numbers
+        passed, several = best["p_value"] <= LEVEL, tested.height > 1
+        verdict = f"{'have' if passed else 'are not shown to have'} a direction in common"
+        family = f", allowing for the {tested.height} layers" * several
+        text = f"The differences of {pairs:,} pairs, toward {toward}, {verdict} ({p_text(best['p_value'])}{family})."
+        if passed:
+            cosine = f"highest, {best['cosine']:.2f}," if several else f"{best['cosine']:.2f}"
+            text += (
+                f" Their mean cosine is {cosine} at {named_site(best)}. To see what it does, steer with it."
             )
-        return Conclusion(Support.READ, f"{start} have a direction in common.", *numbers)
+        return Finding(
+            text,
+            Support.READ if passed else Support.NOT_SHOWN,
+            f"The contrasts toward `{toward}` {verdict}.",
+            span(tested["cosine"]),
+            "is the mean cosine between two of them",
+            measure="mean cosine" + ", the highest of the layers" * several,
+            estimate=best["cosine"],
+            p_value=best["p_value"],
+        )
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.asking import analysis
-from ...analyze.common.p_values import family_p_values, relative
-from ...analyze.common.result import Findings, fingerprint
-from ...analyze.common.samples import codes, require_run, row_keys
+from ...analyze.common.result import Computed, fingerprint
+from ...analyze.common.samples import codes, row_keys
+from ...analyze.common.statistics import family_p_values, held_out_sql, relative
 from ...analyze.probes.features import Features, unit_of
 from ...analyze.probes.folds import make_folds
 from ...analyze.probes.question import Question
@@ -18,84 +18,82 @@ from ...analyze.probes.result import HEADLINES
 from ...analyze.probes.scoresheet import Scoresheet
 from ...analyze.probes.sweep import choose_classes, choose_kind, has_two_numbers
 from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
+from ...schemas.options import Flag
 from ...schemas.sites import Names, format_numbers, parse_names
 from ...store.runs import Run
 from ...system.errors import InputError, ModelError, OutOfMemory, require_at_least, require_choice
 from ...system.terminal import track
 from ...tasks.registry import task_class
-from ..counterfactuals.choices import editable_samples, held_out_half, sites_to_edit, usual_group
-from ..experiment import Loading, OpenEditor, obtain_with_model
-from .effects import MAX_ROWS, Erasing
+from ..common.choices import editable_samples, sites_to_edit, usual_group
+from ..common.experiment import MetricOptions, OpenEditor, obtain_with_model
+from ..common.metrics import choose_metric
+from ..common.outputs import RIGHT_ANSWER, require_measurable
+from .harm import MAX_ROWS, Erasing
 from .result import EraseResult, eraser_arrays
 
 MIN_GROUPS = 5
 
 
-@analysis
-def erase(
-    run: Run,
-    *,
-    target: Annotated[str, Flag("The label to erase.", "LABEL")],
-    at: Annotated[
-        Names | None, Flag("Marks. Default: where the model answers.", "MARKS", listed=True)
-    ] = None,
-    where: o.Where = None,
-    sites: o.EditedSites = None,
-    layers: o.Layers = None,
+class ErasureOptions(MetricOptions):
+    target: Annotated[str, Flag("The label to erase.", "LABEL")]
+    at: Annotated[Names | None, Flag("Marks. Default: where the model answers.", "MARKS", listed=True)] = None
+    where: o.Where = None
+    sites: o.EditedSites = None
+    layers: o.Layers = None
     kind: Annotated[
         str | None, Flag("linear for a number, logistic for classes. Default: by the target.")
-    ] = None,
-    group: o.Group = None,
-    sample: o.Edited = 100,
-    controls: Annotated[int, Flag("How many random erasures to try. With 0, the model is not run.")] = 39,
-    seed: o.Seed = 0,
-    model: o.MovedModel = None,
-    device: o.Device = None,
-    trust_remote_code: o.Trust = False,
-    recompute: o.Recompute = False,
-) -> EraseResult:
+    ] = None
+    group: o.Group = None
+    sample: o.Edited = 100
+    controls: Annotated[int, Flag("How many random erasures to try. With 0, the model is not run.")] = 39
+
+
+@analysis(ErasureOptions)
+def erase(run: Run, options: ErasureOptions) -> EraseResult:
     """Fit LEACE at each site on half of the groups. On the other half, probe what is left, and run the model.
 
     docs/erase.md describes each figure.
     """
-    marks, notes = (
-        ",".join(parse_names(at)) or task_class(require_run(run).manifest.task.name).answer_mark,
-        [],
-    )
-    require_at_least(1, sample=sample)
-    require_at_least(0, controls=controls, seed=seed)
-    together = group or usual_group(run, marks)
-    index = editable_samples(run, marks, where, target, [together], notes)
-    kind = choose_kind(index[target], kind, None)[0]
+    kind = options.kind
+    marks = ",".join(parse_names(options.at)) or task_class(run.manifest.task.name).answer_mark
+    metric, notes = choose_metric(run, options.metric, options.answer or RIGHT_ANSWER, options.against), []
+    require_at_least(1, sample=options.sample)
+    require_at_least(0, controls=options.controls, seed=options.seed)
+    together = options.group or usual_group(run, marks)
+    index = editable_samples(run, marks, options.where, options.target, [together], notes)
+    kind = choose_kind(index[options.target], kind, None)[0]
     require_choice("kind", kind, ("linear", "logistic"))
-    held_out = run.scoped_sql().matches(index, held_out_half(together, seed))
+    held_out = run.scoped_sql().matches(index, held_out_sql(together, options.seed))
     halves = index.filter(~held_out), index.filter(held_out)
     if kind == "logistic":
-        halves = halves[0], _with_fitted_classes(*halves, target, together, notes)
+        halves = halves[0], _with_fitted_classes(*halves, options.target, together, notes)
     if (fewest := min(half[together].n_unique() for half in halves)) < MIN_GROUPS:
         raise InputError(
             f"One half of the samples has only {fewest} values of {together}, and {MIN_GROUPS} are needed. Use more "
             "examples or a finer --group."
         )
-    kept = run.choose_layers(layers)
-    names = sites_to_edit(run, sites, kept, "resid_post")
+    kept = run.choose_layers(options.layers)
+    names = sites_to_edit(run, options.sites, kept, "resid_post")
     swept = run.sweep(names, kept)
-    params = saved_arguments(erase, locals()) | {"at": marks, "sites": names, "layers": format_numbers(kept)}
+    params = options.saved(kind=kind) | {"at": marks, "sites": names, "layers": format_numbers(kept)}
 
-    def compute(open_editor: OpenEditor) -> Findings:
-        erasing = Erasing(run, *halves, target, together, kind == "logistic", sample, seed)
-        sheet = _scoresheet(run, halves[1], target, kind, together, seed)
+    def compute(open_editor: OpenEditor) -> Computed:
+        erasing = Erasing(
+            run, *halves, options.target, together, kind == "logistic", options.sample, options.seed
+        )
+        if options.controls:
+            require_measurable(erasing.pairs, metric, options)
+        sheet = _scoresheet(run, halves[1], options.target, kind, together, options.seed)
         lines, harms, arrays, editor = [], [], {}, None
         with ExitStack() as stack:
             try:
-                editor = stack.enter_context(open_editor()) if controls else None
+                editor = stack.enter_context(open_editor()) if options.controls else None
             except (ModelError, ImportError) as error:
-                if model is not None or isinstance(error, OutOfMemory):
+                if options.model is not None or isinstance(error, OutOfMemory):
                     raise
                 notes.append(f"What the erasure does to the model is not tested. {error}")
-            shuffles = erasing.shuffles(controls if editor else 0)
-            for site in track(swept, f"Erasing {target}"):
+            shuffles = erasing.shuffles(options.controls if editor else 0)
+            for site in track(swept, f"Erasing {options.target}"):
                 erasers, values = erasing.erasers(site, shuffles), run.values(site, sheet.index)
                 before, after = (
                     next(
@@ -114,7 +112,7 @@ def erase(
                 line |= {"before": before["score"], "after": after["score"], "after_low": after["ci_low"]}
                 line |= {"after_high": after["ci_high"], "chance": after["chance"]}
                 if editor:
-                    effect, harm = erasing.effect(editor, site, erasers)
+                    effect, harm = erasing.effect(editor, site, erasers, metric)
                     line |= effect
                     harms.append(harm)
                 lines.append(line)
@@ -124,16 +122,13 @@ def erase(
             standing = relative(np.array(harms) - np.mean(harms, 1, keepdims=True))
             table = table.with_columns(p_value=pl.Series(family_p_values(standing)))
         notes.append(f"Fitted on half of the values of {together}; every figure is from the other half.")
-        return Findings(
-            {"erase_results": table}, {"provisional": bool(controls and not editor)}, notes, arrays
+        return Computed(
+            {"erase_results": table}, {"provisional": bool(options.controls and not editor)}, notes, arrays
         )
 
-    key: Any = fingerprint(index, "example_id", "position")
-    key, loading = (
-        [key, kind] if has_two_numbers(index[target]) else key,
-        Loading(model, device, trust_remote_code),
-    )
-    return obtain_with_model(EraseResult, run, params, key, compute, loading, recompute, swept)
+    chosen = fingerprint(index, "example_id", "position")
+    key = [chosen, kind] if has_two_numbers(index[options.target]) else chosen
+    return obtain_with_model(EraseResult, run, options, compute, params, key, swept)
 
 
 def _with_fitted_classes(

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import LEVEL, named_site, p_text, scope, span, with_interval
+from ...analyze.common.sentences import LEVEL, capitalised, named_site, p_text, scope, span, with_interval
+from ...analyze.common.statistics import can_pass
 from ...analyze.probes.result import HEADLINES
+from ...schemas.findings import Finding, Support
 from ...schemas.sites import Site
 from ...system.errors import require_choice
 from .leace import Eraser
@@ -43,10 +44,7 @@ class EraseResult(Result):
         )
         return Eraser(*(arrays[f"{place}/{field.name}"] for field in fields(Eraser)))
 
-    def _harmed(self) -> pl.DataFrame:
-        return self.table.filter(pl.col("p_value") <= LEVEL, pl.col("harm") > 0)
-
-    def sentence(self) -> str:
+    def conclude(self) -> Finding:
         table, rows = self.table, self.table.to_dicts()
         place = named_site(rows[0]) if len(rows) == 1 else f"each of {len(rows)} sites in turn"
         text = f"{self.params['target']} was erased at {self.params['at']}{scope(self.params)}, in {place}."
@@ -56,32 +54,44 @@ class EraseResult(Result):
             left = sum(row["after_low"] is not None and row["after_low"] > row["chance"] for row in rows)
             text += f": still above chance{f' at {left} of them' if len(rows) > 1 else ''}." if left else "."
         if "harm" not in table.columns:
-            return text
-        if 1 / (1 + self.params["controls"]) > LEVEL:
-            return f"{text} There are too few random erasures for a test of the harm: it takes 19."
-        harmed, least = self._harmed().height, p_text(min(row["p_value"] for row in rows))
-        if not harmed:
-            return f"{text} The harm to the model is not shown to exceed that of random erasures ({least})."
-        if len(rows) > 1:
-            return f"{text} It harms the model more than random erasures do at {harmed} of them ({least})."
-        return (
-            f"{text} It harms the model more than random erasures do ({least}): the {rows[0]['measure']} is "
-            f"{with_interval(rows[0], 'harm', '.2g')}, against {rows[0]['control']:z.2g}."
+            return Finding(text, limited_by="the model was not run")
+        harmed = table.filter(pl.col("p_value") <= LEVEL, pl.col("harm") > 0).height
+        least, one, limit = min(row["p_value"] for row in rows), rows[0] if len(rows) == 1 else {}, None
+        support, claim = Support.EDITED, "harms the model" + f" at {harmed} of {len(rows)} sites" * (not one)
+        if not can_pass(self.params["controls"]):
+            text += " There are too few random erasures for a test of the harm: it takes 19."
+            support, claim, limit = (
+                Support.DESCRIBED,
+                "was not tested against random erasures",
+                "too few controls",
+            )
+        elif not harmed:
+            text += (
+                f" The harm to the model is not shown to exceed that of random erasures ({p_text(least)})."
+            )
+            support, claim = Support.NOT_SHOWN, "is not shown to harm the model more than random erasures"
+        elif one:
+            text += (
+                f" It harms the model more than random erasures do ({p_text(least)}): the {one['measure']} is "
+                f"{with_interval(one, 'harm', '.2g')}, against {one['control']:z.2g}."
+            )
+        else:
+            text += f" It harms the model more than random erasures do at {harmed} of them ({p_text(least)})."
+        return Finding(
+            text,
+            support,
+            f"Erasing `{self.params['target']}`, with all that goes with it, {claim}.",
+            span(table["harm"], ".2g"),
+            f"is the {rows[0]['measure']}; random erasures {span(table['control'], '.2g')}",
+            measure=rows[0]["measure"],
+            estimate=one.get("harm"),
+            **{name: one.get(name) for name in ("ci_low", "ci_high", "control")},
+            p_value=least,
+            limited_by=limit,
         )
 
-    def conclusion(self) -> Conclusion | None:
-        if "harm" not in (table := self.table).columns:
-            return None
-        start = f"Erasing `{self.params['target']}`, with all that goes with it,"
-        of = f"is the {table['measure'][0]}; random erasures {span(table['control'], '.2g')}"
-        if not (harmed := self._harmed().height):
-            words = f"{start} is not shown to harm the model more than random erasures."
-            return Conclusion(Support.NOT_SHOWN, words, span(table["harm"], ".2g"), of)
-        often = f" at {harmed} of {table.height} sites" if table.height > 1 else ""
-        return Conclusion(Support.EDITED, f"{start} harms the model{often}.", span(table["harm"], ".2g"), of)
-
     def chart(self) -> "alt.TopLevelMixin":
-        from ..charts import Panel, scores_by_site
+        from ..common.charts import Panel, scores_by_site
 
         table = self.table
         probes = table.with_columns(ci_low="after_low", ci_high="after_high")
@@ -91,5 +101,5 @@ class EraseResult(Result):
         ]
         if "harm" in table.columns:
             series = {"harm": "the label's erasure", "control": "random erasures"}
-            panels.append(("The model", table, series, table["measure"][0].capitalize()))
+            panels.append(("The model", table, series, capitalised(table["measure"][0])))
         return scores_by_site(panels, f"Erasing {self.params['target']} at {self.params['at']}")

@@ -1,4 +1,4 @@
-"""What a sweep of patches covers: sites, with the heads or neurons of each, and any heads that receive them."""
+"""What a sweep of patches covers: sites, with the heads or neurons of each, and any heads or MLPs that receive them."""
 
 import re
 from collections import defaultdict
@@ -13,7 +13,6 @@ from ...schemas.sites import (
     SITE_KINDS,
     SITES,
     Names,
-    Numbers,
     Site,
     choose_layers,
     parse_names,
@@ -22,7 +21,8 @@ from ...schemas.sites import (
 from ...schemas.units import parse_units, require_within
 from ...store.runs import Run
 from ...system.errors import InputError
-from ..cases import inner_of
+from ..common.cases import inner_of
+from .options import PatchOptions
 
 
 class Unit(NamedTuple):
@@ -42,7 +42,7 @@ class Unit(NamedTuple):
 class Cells:
     units: list[Unit]
     receivers: dict[Site, list[int]]
-    """For a patch of paths, the dimensions of `q`, `k` and `v` that take it."""
+    """For a patch of paths, the dimensions of `q`, `k`, `v` and `neurons` that take it."""
 
     @cached_property
     def by_site(self) -> dict[Site, list[int]]:
@@ -52,16 +52,18 @@ class Cells:
             found[unit.site].append(index)
         return dict(found)
 
-    def frozen(self, sender: Site) -> list[Site]:
-        """The heads' outputs that lie between a sender and the last receiver."""
-        first = sender.layer + (sender.name != "resid_pre")
-        return [
-            Site("z", layer)
-            for layer in range(first, max((each.layer for each in self.receivers), default=0))
-        ]
+    def held(self, sender: Site) -> list[Site]:
+        """What a path from a sender does not go through: heads' outputs, and those of MLPs that are receivers."""
+        if not self.receivers:
+            return []
+        last = max(each.order for each in self.receivers)
+        outputs = [Site("z", layer) for layer in range(sender.layer, last[0] + 1)]
+        outputs += [Site("mlp_out", each.layer) for each in self.receivers if each.name == "neurons"]
+        return [each for each in outputs if sender.order < each.order < last]
 
+    @cached_property
     def table(self) -> pl.DataFrame:
-        """A line for each of `units`, with a column for heads and for neurons if there are any."""
+        """A row for each of `units`, with a column for heads and for neurons if there are any."""
         table = pl.DataFrame(
             [(*unit.site, unit.number) for unit in self.units],
             {"site": pl.String, "layer": pl.Int64, "number": pl.Int64},
@@ -70,20 +72,14 @@ class Cells:
         for kind in ("head", "neuron"):
             if names := [site.name for site in self.by_site if SITE_KINDS[site.name].unit == kind]:
                 table = table.with_columns(pl.when(pl.col("site").is_in(names)).then("number").alias(kind))
-        return table.drop("number").with_row_index("_unit")
+        return table.drop("number")
 
 
-def choose_cells(
-    run: Run,
-    sites: Names | None,
-    layers: Numbers | None,
-    heads: Names | None,
-    neurons: Names | None,
-    into: Names | None,
-) -> Cells:
+def choose_cells(run: Run, options: PatchOptions) -> Cells:
     """The run need not store any of them. To patch a head's output is to patch its `z`."""
+    layers, heads, neurons, into = options.layers, options.heads, options.neurons, options.into
     n_layers, named = run.manifest.model.n_layers, {"head": heads, "neuron": neurons}
-    names = ["z" if name == "head_out" else name for name in parse_names(sites)]
+    names = ["z" if name == "head_out" else name for name in parse_names(options.sites)]
     names = names or [name for name, given in (("z", heads), ("neurons", neurons)) if given is not None]
     if into is not None:
         names = names or ["z"]
@@ -93,7 +89,7 @@ def choose_cells(
     kept = run.layers if by_default else choose_layers(layers, range(n_layers))
     swept, receivers = sweep(names, kept, EDITABLE), {} if into is None else _receivers(run, into)
     if receivers:
-        swept = _senders(swept, max(site.layer for site in receivers))
+        swept = _senders(swept, list(receivers))
 
     kinds, chosen = {SITE_KINDS[name].unit for name in names} - {None}, {}
     inner = inner_of(run, names) if kinds else None
@@ -128,9 +124,13 @@ def choose_cells(
 def _receivers(run: Run, into: Names) -> dict[Site, list[int]]:
     inner, found = inner_of(run, []), defaultdict(set)
     for item in parse_names(into) or [""]:
+        if match := re.fullmatch(r"mlp([0-9-]+)", item):
+            for layer in choose_layers(match[1], range(run.manifest.model.n_layers)):
+                found[Site("neurons", layer)].update(range(inner_of(run, ["neurons"]).neurons))
+            continue
         if not (match := re.fullmatch(r"([^:]+):([qkv]{1,3})", item)):
             raise InputError(
-                f"Cannot read --into {item!r}. Write each head with its input, such as 8.6:v,9.9:q."
+                f"Cannot read --into {item!r}. Write each head with its input, or an MLP, such as 8.6:v,9.9:q,mlp10."
             )
         for layer, heads in parse_units(match[1], "head", run.manifest.model.n_layers, inner.heads).items():
             for name in match[2]:
@@ -141,9 +141,9 @@ def _receivers(run: Run, into: Names) -> dict[Site, list[int]]:
     return {site: sorted(found[site]) for site in sorted(found, key=lambda site: site.order)}
 
 
-def _senders(sites: list[Site], last: int) -> list[Site]:
+def _senders(sites: list[Site], receivers: list[Site]) -> list[Site]:
     if any(site.name in ("q", "k", "v") for site in sites):
         raise InputError(
             "A path starts at what is written to the stream, so with --into, --sites cannot be q, k or v."
         )
-    return [site for site in sites if site.layer < last or site == Site("resid_pre", last)]
+    return [site for site in sites if site.order < receivers[-1].order and site not in receivers]

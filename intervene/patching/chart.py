@@ -21,18 +21,22 @@ def patch_chart(table: pl.DataFrame, summary: dict[str, Any], params: dict[str, 
     chart = alt.concat(*panels, columns=3)
     if any(SITE_KINDS[site].unit for site in frame["site"].unique()):
         chart = chart.resolve_scale(color="independent")
-    giver, taker = summary["prompts"]
+    source, base = summary["prompts"]
     details = [f"The mean over {summary['pairs']} pairs"]
-    if giver and summary["pairs"] == 1:
-        details = [f"In {_end(giver)}"] if params["noise"] else [f"From {_end(giver)} into {_end(taker)}"]
+    if source and summary["pairs"] == 1:
+        details = [f"In {_end(source)}"] if params["noise"] else [f"From {_end(source)} into {_end(base)}"]
     if params["noise"]:
         details[0] += f", corrupted by noise on {params['noise']}"
-    restoring = params["direction"] == "restore"
-    details.append(
-        "0 is the corrupted prompt's output, and 1 the clean one's"
-        if restoring
-        else "0 is the clean prompt's output, and 1 the corrupted one's"
-    )
+    zero, one = ("corrupted", "clean") if params["direction"] == "restore" else ("clean", "corrupted")
+    if summary["divergence"]:
+        details.append(
+            f"The KL divergence from the {zero} prompt's output, where 1 is that of the {one} one's"
+        )
+    else:
+        details += [
+            f"Measured by {summary['measure']}",
+            f"0 is the {zero} prompt's output, and 1 the {one} one's",
+        ]
     if "agreement" in summary:
         details.append(f"Estimated from the gradient; {summary['agreement']['cells']} cells are exact")
     title = f"Patching the paths into {params['into']}" if params["into"] else "Activation patching"

@@ -1,230 +1,240 @@
-"""`patch`: put one example's activations into another's pass, a site, head or neuron and a position at a time."""
+"""`patch`: activation patching, of a site, a head or a neuron and a position at a time."""
 
 import math
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
 from ...analyze.common.asking import analysis
-from ...analyze.common.result import Findings
-from ...analyze.common.samples import require_run
-from ...schemas import options as o
-from ...schemas.options import Flag, saved_arguments
-from ...schemas.sites import Names, format_numbers, parse_numbers
+from ...analyze.common.result import Computed
+from ...schemas.sites import format_numbers, parse_names, parse_numbers
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
-from ..experiment import Loading, experiment
+from ...system.inputs import remark
+from ..common.effects import gaps
+from ..common.experiment import experiment
+from ..common.metrics import KL, Divergence, Metric, OfAnswers, Predictions, Wanted, choose_metric
+from ..common.pairs import Pairs
 from .cells import Cells, choose_cells
-from .effects import CELL, PAIR, Cell, Choice, agreement, average, candidates, couples_of, score_cell
-from .measures import MEASURES
-from .pairs import Pair, choose_ids, make_pairs, position_names
+from .options import PatchOptions
+from .places import Places, align, choose, position_names, with_noise
 from .result import PatchResult
+from .shares import Cell, Shares, agreement
+from .sweeps import Sweep
 
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
-    from .sweeps import Sweep
 
 MOST_CELLS = {"exact": 500_000, "gradient": 20_000_000}
-"""Over all pairs: those that are a pass each, and those that are a line of a table each."""
+"""Over all pairs: those that are a pass each, and those that are a row of a table each."""
+MIN_GAP = 100
+"""A pair's gap must be this many noise floors, or dividing by it would magnify rounding."""
+CANDIDATES = 3
 
 
-@analysis
-def patch(
-    run: Run,
-    *,
-    source: Annotated[int | str | None, Flag("The clean example: an id or a prompt.")] = None,
-    target: Annotated[int | str | None, Flag("The corrupted example.")] = None,
-    pairs: Annotated[str | None, Flag("A label that names each example's source.", "LABEL[=KEY]")] = None,
-    where: o.Where = None,
-    sample: o.Sample = 20,
-    at: Annotated[Names | None, Flag("Marks, or all. Default: each position.", "MARKS", listed=True)] = None,
-    sites: o.Sites = None,
-    layers: o.Layers = None,
-    heads: o.Heads = None,
-    neurons: o.Neurons = None,
-    into: Annotated[
-        Names | None, Flag("Patch only the paths into these inputs: 8.6:v,9.9:q.", "HEADS", listed=True)
-    ] = None,
-    answer: o.Answer = None,
-    against: o.Against = None,
-    direction: Annotated[
-        str, Flag("restore the target from the source, or corrupt the source from it.")
-    ] = "restore",
-    noise: Annotated[
-        Names | None, Flag("Corrupt the source by noise on these marks.", "MARKS", listed=True)
-    ] = None,
-    noise_scale: Annotated[float, Flag("The noise's size, in standard deviations of the embeddings.")] = 3.0,
-    method: Annotated[
-        str, Flag("exact, or gradient to estimate every cell from one backward pass.")
-    ] = "exact",
-    top: Annotated[int, Flag("How many of the largest estimates to patch exactly.", "N")] = 10,
-    seed: o.Seed = 0,
-    model: o.MovedModel = None,
-    device: o.Device = None,
-    trust_remote_code: o.Trust = False,
-    recompute: o.Recompute = False,
-) -> PatchResult:
-    """Patch from `source` into `target` (each an id or a prompt), or over the `pairs` that a label names.
+@analysis(PatchOptions)
+def patch(run: Run, options: PatchOptions) -> PatchResult:
+    """Patch between each example and its `corrupted` prompt, or from one `source` into one `target`.
 
-    The effect is the normalised logit difference between two answers: 0 as in the prompt that takes the patch,
-    and 1 as in the one that gives it. docs/patching.md describes each option.
+    The effect is the change in the `metric`, as a share of the gap between the two prompts: 0 as in the prompt that
+    takes the patch, and 1 as in the one that gives it. docs/patching.md describes each option.
     """
-    params = saved_arguments(patch, locals(), apart=("source", "target"))
-    require_choice("direction", direction, ("restore", "corrupt"))
-    require_choice("method", method, MOST_CELLS)
-    require_at_least(0, top=top, seed=seed)
-    if not 0 < noise_scale < math.inf:
-        raise InputError(f"--noise-scale must be positive, not {noise_scale}.")
-    cells, notes = choose_cells(require_run(run), sites, layers, heads, neurons, into), []
-    ids, choosing = choose_ids(run, source, target, params, notes)
-    params = {
-        name: value for name, value in params.items() if name not in ("pairs", "where", "sample", "seed")
-    }
-    params |= choosing | {
-        "layers": format_numbers(run.layers if layers is None else parse_numbers(layers, "layers"))
-    }
-    if layers is None and any(each is not None for each in (heads, neurons, into)):
-        params["layers"] = None
-    chosen = make_pairs(run, ids, params, notes)
-    if (count := len(cells.units) * sum(len(pair.places) for pair in chosen)) > MOST_CELLS[method]:
-        quicker = ", or estimate them with --method gradient" if method == "exact" else ""
+    require_choice("direction", options.direction, ("restore", "corrupt"))
+    require_choice("method", options.method, MOST_CELLS)
+    require_at_least(0, top=options.top)
+    if not 0 < options.noise_scale < math.inf:
+        raise InputError(f"--noise-scale must be positive, not {options.noise_scale}.")
+    if options.metric == KL and options.method == "gradient":
+        raise InputError(
+            "The KL divergence is least with no patch, so its gradient there is 0. Use --method exact."
+        )
+    cells, pairs = choose_cells(run, options), choose(run, options)
+    pairs = _fitting(pairs, _metric(run, pairs, options), options)
+    places = align(pairs, parse_names(options.at))
+    if (count := len(cells.units) * sum(map(len, places))) > MOST_CELLS[options.method]:
+        quicker = ", or estimate them with --method gradient" if options.method == "exact" else ""
         raise InputError(
             f"That is {count:,} patches. Choose fewer with --at, --layers, --heads, --neurons or --sample{quicker}."
         )
 
-    def work(editor: "Editor") -> Findings:
-        return _patch(editor, cells, chosen, params, notes)
+    def work(model: "Editor") -> Computed:
+        model.open_up([*cells.by_site, *cells.receivers])
+        return _patch(
+            model, cells, with_noise(model, pairs, options) if options.noise else pairs, places, options
+        )
 
-    return experiment(
-        PatchResult, run, params, ids, work, Loading(model, device, trust_remote_code), recompute
+    named = options.layers is not None or all(
+        each is None for each in (options.heads, options.neurons, options.into)
     )
+    layers = run.layers if options.layers is None else parse_numbers(options.layers, "layers")
+    params = options.saved(
+        layers=format_numbers(layers) if named else None,
+        source=None if options.source is None else pairs[0].source.id,
+        target=None if options.target is None else pairs[0].base.id,
+    )
+    return experiment(
+        PatchResult, run, options, work, params, [(pair.source.id, pair.base.id) for pair in pairs]
+    )
+
+
+def _metric(run: Run, pairs: Pairs, options: PatchOptions) -> Metric:
+    """The answers are the clean prompt's, whichever way the patch goes. By default the wrong one is the other's."""
+    wrong = options.against
+    if wrong is None and not options.noise and run.kind.has_tokenizer:
+        wrong = Wanted.labelled(run, options.answer, lambda pair: pairs[pair.number].base)
+        wrong = wrong._replace(name=f"the corrupted prompt's {wrong.name}")
+    return choose_metric(run, options.metric, options.answer, wrong, lambda pair: pairs[pair.number].source)
+
+
+def _fitting(pairs: Pairs, metric: Metric, options: PatchOptions) -> Pairs:
+    if all(fits := [metric.fits(pair) for pair in pairs]):
+        return pairs
+    right, *wrong = (each.name for each in metric.wanted)
+    if wrong and not options.against and not options.noise:
+        needs, cure = (
+            f"different values of {right} in its two prompts",
+            " Name the wrong answer with --against.",
+        )
+    else:
+        needs, cure = f"different values of {right} and {wrong[0]}" if wrong else f"a value of {right}", ""
+    if not any(fits):
+        raise InputError(f"A pair needs {needs}, and none has that.{cure}")
+    remark(f"Left out {len(pairs) - sum(fits)} of {len(pairs)} pairs, since each needs {needs}.")
+    return pairs.where(fits)
 
 
 def _patch(
-    editor: "Editor", cells: Cells, pairs: list[Pair], params: dict[str, Any], notes: list[str]
-) -> Findings:
-    from .sweeps import Sweep, make_trials
-
-    editor.open_up([*cells.by_site, *cells.receivers, *cells.frozen(cells.units[0].site)])
-    if not (trials := make_trials(editor, pairs, params)):
+    model: "Editor", cells: Cells, pairs: Pairs, places: list[Places], options: PatchOptions
+) -> Computed:
+    """The pairs come with the corrupted prompt as the base."""
+    restoring, positions = options.direction == "restore", position_names(pairs, places[0])
+    ends = gaps(model, pairs if restoring else pairs.reversed(), metric := _metric(model.run, pairs, options))
+    gap, sizes = ends.change[:, 0], np.maximum(abs(ends.before), abs(ends.before + ends.change[:, 0]))
+    rounding = model.noise_floor * (np.ones_like(gap) if metric.in_logits else sizes.clip(max=1))
+    if not (kept := np.abs(gap) > MIN_GAP * rounding).any():
         raise InputError(
-            "The source and the target give the same logit difference, so there is no effect to measure."
+            f"The two prompts give the same value of {metric.words}, so there is no effect to measure."
         )
-    if flat := len(pairs) - len(trials):
-        notes.append(f"Left out {flat} pairs whose two examples give the same logit difference.")
-    sweep, summary = Sweep(editor, cells, trials), {}
-    seed, informative = params.get("seed", 0), sweep.informative()
-    if params["method"] == "exact":
-        every = [np.ones((len(cells.units), len(each.places)), bool) for each in trials]
-        table = _lines(sweep, sweep.exact(every), params)
-        results, choice = average(table), candidates(table, seed, informative)[0]
+    if not kept.all():
+        remark(f"Left out {(~kept).sum()} pairs whose two prompts give the same value of {metric.words}.")
+    pairs, gap, rounding = pairs.where(kept), gap[kept], rounding[kept]
+    places, metric = (
+        [each for each, keep in zip(places, kept, strict=True) if keep],
+        _metric(model.run, pairs, options),
+    )
+    if not restoring:
+        pairs, places = pairs.reversed(), [{name: (b, a) for name, (a, b) in each.items()} for each in places]
+
+    # The sign that each gap should have. A toy's predictions lie either way, and a function's is not known.
+    way = np.sign(gap) if isinstance(metric, Predictions) else np.full(len(gap), np.sign(gap.mean()) or 1)
+    if isinstance(metric, OfAnswers):
+        way = np.full(len(gap), 1 if restoring else -1)
+    sweep = Sweep(model, cells, pairs, places, metric)
+
+    def shares(changes: np.ndarray) -> Shares:
+        return Shares(changes * way[:, None, None], gap * way, pairs.groups)
+
+    informative, summary, of_cells, of_pairs = sweep.informative(), dict[str, Any](), {}, {}
+    if options.method == "exact":
+        changes, eligible = sweep.exact(np.ones_like(informative)), informative
     else:
-        table, results, choice = _estimate(sweep, params, seed, informative)
-        summary["agreement"] = agreement(results)
-        notes.append(
+        estimates = sweep.estimated()
+        checked, eligible = _to_check(shares(estimates), informative, options)
+        changes = np.where(checked, sweep.exact(checked), estimates) if checked.any() else estimates
+        of_cells = {"estimate": shares(estimates).over()[0], "exact": checked}
+        of_pairs = {"estimate": estimates / gap[:, None, None], "exact": checked}
+        summary["agreement"] = agreement(shares(changes).over()[0][checked], of_cells["estimate"][checked])
+        remark(
             "An estimate is of first order. It can miss a cell whose effect saturates, and is poor for large "
             "patches, such as of the whole stream. Its interval allows for the pairs drawn, and not for that."
         )
-    if wrong := table.filter(pl.col("gap") * pl.col("_way") < 0).n_unique(PAIR):
-        cause = "the source's answer does better in the target than in the source"
-        if params["noise"]:
-            cause = "the answer does better with the noise"
-        notes.append(
-            f"In {wrong} of {len(trials)} pairs the gap has the wrong sign: {cause}. They count in the means "
+    found = shares(changes)
+    (effect, low, high), held_out, wrong = found.over(), found.held_out(options.seed), gap * way < 0
+    _remark_on(found, low, informative, wrong, options)
+
+    def named(cell: Cell) -> dict[str, Any]:
+        return cells.table.row(cell[0], named=True) | {"place": sweep.names[cell[1]]}
+
+    best, largest = found.ranked(held_out, eligible)[0], found.ranked(None, informative)[0]
+    if largest != best and informative[largest] and np.isfinite(effect[largest]):
+        exact = bool(of_cells["exact"][largest]) if of_cells else None
+        summary["largest"] = named(largest) | {"effect": float(effect[largest]), "exact": exact}
+    summary |= {
+        "measure": metric.words,
+        "divergence": isinstance(metric, Divergence),
+        "wrong_sign": int(wrong.sum()),
+        "best": named(best) | found.score(best, held_out),
+        "pairs": len(pairs),
+        "gap": float(gap.mean()),
+        "prompts": [pairs[0].source.labels["prompt"], pairs[0].base.labels["prompt"]],
+        "positions": positions,
+    }
+    counts = {"n": found.has.sum(0), "wrong_sign": found.has[wrong].sum(0)}
+    results = _rows(
+        cells, sweep.names, {"effect": effect, "ci_low": low, "ci_high": high} | counts | of_cells
+    )
+    starts = [[each[name][1][0] if name in each else -1 for name in sweep.names] for each in places]
+    ids = np.array([(pair.base.id, pair.source.id) for pair in pairs]).T[..., None, None]
+    gap, rounding = gap[:, None, None], rounding[:, None, None]
+    columns = {
+        "example_id": ids[0],
+        "source_id": ids[1],
+        "position": np.array(starts)[:, None],
+        "change": changes,
+    }
+    columns |= {"gap": gap} | of_pairs | {"rounding": rounding / abs(gap), "effect": changes / gap}
+    each_pair = _rows(cells, sweep.names, columns).drop_nulls("change")
+    each_pair = each_pair.select("example_id", "source_id", pl.exclude("example_id", "source_id"))
+    return Computed({"patch_results": results, "patch_pairs": each_pair}, summary)
+
+
+def _to_check(
+    estimates: Shares, informative: np.ndarray, options: PatchOptions
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cells to patch exactly, and those among which the sentence chooses."""
+    held_out, checked, promising = estimates.held_out(options.seed), *np.zeros((2, *informative.shape), bool)
+    for cell in estimates.ranked(held_out, informative)[:CANDIDATES]:
+        promising[cell] = informative[cell] or not informative.any()
+    for cell in estimates.ranked(None)[: options.top]:
+        checked[cell] = True
+    checked |= promising & bool(options.top)
+    # Where other pairs score the choice, it is among cells that they had no part in picking.
+    return checked, checked & informative if held_out is None and options.top else promising
+
+
+def _remark_on(
+    found: Shares, low: np.ndarray, informative: np.ndarray, wrong: np.ndarray, options: PatchOptions
+) -> None:
+    if wrong.any():
+        cause = (
+            "the answer does better with the noise"
+            if options.noise
+            else ("the clean prompt's answer does better in the corrupted one")
+        )
+        cause = "it is against the mean gap" if callable(options.metric) else cause
+        remark(
+            f"In {wrong.sum()} of {len(wrong)} pairs the gap has the wrong sign: {cause}. They count in the means "
             "as they are."
         )
-    best, units = score_cell(table, choice), cells.table()
-    if couples_of(table).any() and results["ci_low"].null_count():
-        notes.append(
+    if len(set(found.groups)) > 1 and np.isnan(low).any():
+        remark(
             "The pairs' mean gap cannot be told from zero, so effects that are shares of it have no interval, "
             "and can be far off. Choose more pairs, or ones that the model tells apart."
         )
-    eligible = results.filter(pl.Series([cell in informative for cell in results.select(CELL).rows()]))
-    if 0 < eligible.height < results.height:
-        notes.append(
+    if informative.any() and not informative.all():
+        remark(
             "Some cells give the other prompt's output by construction, as the last layer does at the last token. "
             "The sentence leaves those out."
         )
-    largest = (
-        eligible.drop_nulls("effect")
-        .sort(pl.col("effect").abs(), descending=True, maintain_order=True)
-        .head(1)
-    )
-    if largest.height and largest.select(CELL).row(0) != choice.cell:
-        summary["largest"] = _named(largest, units).row(0, named=True)
-    summary |= {
-        "wrong_sign": wrong,
-        "best": units.drop("_unit").row(best.pop("_unit"), named=True) | best,
-        "pairs": len(trials),
-        "gap": float(np.mean([each.gap for each in trials])),
-        "prompts": [trials[0].giver.case.labels["prompt"], trials[0].taker.case.labels["prompt"]],
-        "positions": position_names([each.pair for each in trials]),
-    }
-    table = table.with_columns(
-        rounding=editor.noise_floor / pl.col("gap").abs(), effect=pl.col("change") / pl.col("gap")
-    )
-    tables = {"patch_results": _named(results, units), "patch_pairs": _named(table.drop("_way"), units)}
-    return Findings(tables, summary, notes)
 
 
-def _named(table: pl.DataFrame, units: pl.DataFrame) -> pl.DataFrame:
-    """With the site, the layer and any head or neuron, in the place of `_unit`."""
-    place = table.columns.index("_unit")
-    named = table.join(units, on="_unit", maintain_order="left")
-    return named.select(*table.columns[:place], *units.columns[1:], *table.columns[place + 1 :])
-
-
-def _lines(sweep: "Sweep", changes: list[np.ndarray], params: dict[str, Any]) -> pl.DataFrame:
-    """A line for each pair, unit and place."""
-    frames = []
-    for trial, own in zip(sweep.trials, changes, strict=True):
-        units, places = (each.ravel() for each in np.indices(own.shape))
-        frame = pl.DataFrame({"_unit": units}, {"_unit": pl.UInt32}).select(
-            example_id=pl.lit(trial.taker.case.id, pl.Int64),
-            source_id=pl.lit(trial.giver.case.id, pl.Int64),
-            _unit="_unit",
-            place=pl.Series(list(trial.places))[places],
-            position=pl.Series([taken[0] for _, taken in trial.places.values()])[places],
-            change=own.ravel(),
-            gap=trial.gap,
-        )
-        frames.append(frame)
-    way = MEASURES[sweep.editor.run.kind].right_sign(pl.col("gap"), params["direction"] == "restore")
-    return pl.concat(frames).with_columns(_way=way)
-
-
-def _estimate(
-    sweep: "Sweep", params: dict[str, Any], seed: int, informative: set[Cell]
-) -> tuple[pl.DataFrame, pl.DataFrame, Choice]:
-    """Each pair's lines, each cell's, and the cell that does most. An exact effect replaces an estimate."""
-    estimates = sweep.estimated()
-    table = _lines(sweep, estimates, params)
-    results, promising = average(table), candidates(table, seed, informative)
-    largest = results.sort(pl.col("effect").abs(), descending=True, nulls_last=True, maintain_order=True)
-    checked = (
-        {*largest.head(params["top"]).select(CELL).rows(), *(each.cell for each in promising)}
-        if params["top"]
-        else set()
+def _rows(cells: Cells, places: list[str], columns: dict[str, np.ndarray]) -> pl.DataFrame:
+    """A row for each entry of some arrays whose last axes are the units and the places, or broadcast to them."""
+    unit, place, *arrays = np.broadcast_arrays(
+        *np.indices((len(cells.units), len(places))), *columns.values()
     )
-    wanted = [np.zeros(each.shape, bool) for each in estimates]
-    for trial, own in zip(sweep.trials, wanted, strict=True):
-        for unit, place in checked:
-            own[unit] |= np.array(list(trial.places)) == place
-    exact = (
-        np.concatenate([each.ravel() for each in sweep.exact(wanted)])
-        if checked
-        else np.full(table.height, np.nan)
+    figures = pl.DataFrame({name: each.ravel() for name, each in zip(columns, arrays, strict=True)}).fill_nan(
+        None
     )
-    table = table.with_columns(
-        change=pl.Series(exact).fill_nan(None).fill_null(table["change"]),
-        estimate=pl.col("change") / pl.col("gap"),
-        exact=~np.isnan(exact),
-    )
-    # Where other pairs score the choice, it is among cells that they had no part in picking.
-    eligible = (
-        {each.cell for each in promising} if promising[0].chosen_on or not checked else checked & informative
-    )
-    choice = candidates(table, seed, eligible)[0]
-    done = [cell in checked for cell in results.select(CELL).rows()]
-    return table, average(table).with_columns(estimate=results["effect"], exact=pl.Series(done)), choice
+    return cells.table[unit.ravel()].with_columns(place=pl.Series(places)[place.ravel()]).hstack(figures)

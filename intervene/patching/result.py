@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure, named_site, with_interval
+from ...schemas.findings import Finding, Support
 
 if TYPE_CHECKING:
     import altair as alt
@@ -23,7 +23,7 @@ class PatchResult(Result):
         "output toward the first's."
     )
     order = 5
-    version = 4
+    version = 5
     shown = ("patch_results",)
 
     def displays(self) -> list[pl.DataFrame]:
@@ -37,8 +37,50 @@ class PatchResult(Result):
             )
         ]
 
-    def sentence(self) -> str:
-        return " ".join(filter(None, (self._of_the_best(), self._of_the_largest(), self._of_the_estimates())))
+    def conclude(self) -> Finding:
+        best, into, divergence = self.summary["best"], self.params["into"], self.summary["divergence"]
+        verb = f"patching the path into {into}" if into else "patching"
+        place = f"{named_site(best)}, " + (
+            "all positions" if best["place"] == "all" else f"position {best['place']}"
+        )
+        other = "the clean prompt" if self.params["direction"] == "restore" else "the corrupted prompt"
+        of = f"of the way to {other}, by {self.summary['measure']}"
+        of = "of the KL divergence between the two prompts" if divergence else of
+        moves = f"{'changes the output by' if divergence else 'moves the output'} {with_interval(best, 'effect')} {of}."
+        short = named_site(best) + ("" if best["place"] == "all" else f" at `{best['place']}`")
+        short = f"the path from {short} into {into}" if into else short
+        text, limit = f"Over {best['n']} pairs, {verb} at {place} {moves}", None
+        if best["chosen_on"]:
+            text = f"In {best['chosen_on']} of the pairs, {verb} does most at {place}. "
+            text += f"In the other {best['n']}, that {moves}"
+        support, headline = Support.NOT_SHOWN, "The best place to patch is not shown to move the output."
+        if not best["tested"]:
+            pairs = (
+                f"these {best['n']} pairs, of too few groups for a test" if best["n"] > 1 else "this one pair"
+            )
+            text, limit = f"In {pairs}, {verb} does most at {place}: it {moves}", "too few groups of pairs"
+            support, headline = Support.DESCRIBED, f"In these prompts, patching {short} does most."
+        elif best["ci_low"] is None:
+            text += " Their mean gap cannot be told from zero, so that share has no interval."
+            limit = "a mean gap that could be zero"
+        elif best["ci_low"] <= 0 <= best["ci_high"]:
+            text += " That is not distinguishable from no effect."
+        else:
+            way = f"moves the output {'toward' if best['effect'] > 0 else 'away from'} that prompt's"
+            support = Support.EDITED
+            headline = f"Taking {short} from another prompt {'changes the output' if divergence else way}."
+        return Finding(
+            " ".join(filter(None, (text, self._of_the_largest(), self._of_the_estimates()))),
+            support,
+            "" if best["effect"] is None else headline,
+            figure(best["effect"], ".0%"),
+            of,
+            f"share {of}",
+            best["effect"],
+            best["ci_low"],
+            best["ci_high"],
+            limited_by=limit,
+        )
 
     def _of_the_largest(self) -> str | None:
         if not (cell := self.summary.get("largest")):
@@ -62,44 +104,6 @@ class PatchResult(Result):
             f"{others}In the {found['cells']} cells that were patched exactly, the estimate has the right sign in "
             f"{found['same_sign']}, and is off by up to {found['largest_error']:.2f}.{correlation}"
         )
-
-    def _of_the_best(self) -> str:
-        best = self.summary["best"]
-        position = "all positions" if best["place"] == "all" else f"position {best['place']}"
-        place, effect = f"{named_site(best)}, {position}", with_interval(best, "effect")
-        verb = f"patching the path into {self.params['into']}" if self.params["into"] else "patching"
-        end = "the source" if self.params["direction"] == "restore" else "the corrupted prompt"
-        if not best["tested"]:
-            pairs = f"these {best['n']} pairs, too few for a test" if best["several"] else "this one pair"
-            return f"In {pairs}, {verb} does most at {place}: {effect} of the way to {end}."
-        text = f"Over {best['n']} pairs, {verb} at {place} moves the output {effect} of the way to {end}."
-        if best["chosen_on"]:
-            text = (
-                f"In {best['chosen_on']} of the pairs, {verb} does most at {place}. In the other {best['n']}, that "
-                f"moves the output {effect} of the way to {end}."
-            )
-        if best["ci_low"] is None:
-            return f"{text} Their mean gap cannot be told from zero, so that share has no interval."
-        if best["ci_low"] <= 0 <= best["ci_high"]:
-            return f"{text} That is not distinguishable from no effect."
-        return text
-
-    def conclusion(self) -> Conclusion | None:
-        if (best := self.summary["best"])["effect"] is None:
-            return None
-        place = named_site(best) + ("" if best["place"] == "all" else f" at `{best['place']}`")
-        if self.params["into"]:
-            place = f"the path from {place} into {self.params['into']}"
-        numbers = f"{best['effect']:z.0%}", "of the way to the other prompt's output"
-        if not best["tested"]:
-            return Conclusion(Support.DESCRIBED, f"In these prompts, patching {place} does most.", *numbers)
-        if best["ci_low"] is None or best["ci_low"] <= 0 <= best["ci_high"]:
-            return Conclusion(
-                Support.NOT_SHOWN, "The best place to patch is not shown to move the output.", *numbers
-            )
-        way = "toward" if best["effect"] > 0 else "away from"
-        words = f"Taking {place} from another prompt moves the output {way} that prompt's."
-        return Conclusion(Support.EDITED, words, *numbers)
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import patch_chart

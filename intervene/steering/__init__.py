@@ -1,1 +1,1 @@
-"""Steering and ablation."""
+"""Steering: of the answers to stored prompts, of generated text, and in a user's own code."""

@@ -7,16 +7,17 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from ...analyze.common.sources import require_same_model
+from ...analyze.common.result import Result
+from ...analyze.common.sources import find_saved, require_same_model, use
 from ...analyze.probes.result import ProbeResult
 from ...schemas.sites import Site
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
-from ..directions.given import Given, is_file, sites_to_steer
-from ..directions.result import DirectionResult
-from .changes import find_direction
+from .given import DIRECTION, Given, is_file, sites_to_steer
+from .options import SteerOptions
 from .streams import Streams
+from .vectors import find_direction
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class Aim:
     other_model: bool
 
     @classmethod
-    def of(cls, run: Run, options: dict[str, Any]) -> Self:
-        direction, ablate, label, given = options["direction"], options["ablate"], None, None
-        meant, probe = options["other_model"], options["probe"]
+    def of(cls, run: Run, options: SteerOptions) -> Self:
+        direction, ablate, label, given = options.direction, options.ablate, None, None
+        meant, probe = options.other_model, options.probe
         if probe is not None:
             probe = ProbeResult.to_apply(run, probe, meant)
             run.look_for(probe.params["target"], probe.params["by"])
@@ -42,19 +43,23 @@ class Aim:
             raise InputError("Give one of --probe, --direction, --ablate zero and --ablate mean.")
         if isinstance(direction, str) and not is_file(direction):
             run.look_for(direction)
-            if direction.startswith(f"{DirectionResult.kind}-") and direction not in run.examples.columns:
-                direction = DirectionResult.find(run, direction)
+            if direction.startswith(f"{DIRECTION}-") and direction not in run.examples.columns:
+                direction = Result([find_saved(run.store, DIRECTION, DIRECTION, direction)])
             else:
                 label, direction = direction, None
-        if isinstance(direction, DirectionResult):
-            DirectionResult.to_apply(run, direction, meant)
         if direction is not None:
             given = Given.read(direction)
+        if isinstance(direction, Result):
+            use(run, direction.saved[0], meant)
         if given and given.model and is_file(direction):
             require_same_model(given.name, given.model, run.manifest.model_id, meant)
         n_layers = run.manifest.model.n_layers
-        sites = sites_to_steer(given, options["site"], options["layer"], options["layers"], n_layers)
-        return cls(sites, probe, label, given, ablate, options["value"], meant)
+        sites = sites_to_steer(given, options.site, options.layer, options.layers, n_layers)
+        return cls(sites, probe, label, given, ablate, options.value, meant)
+
+    @property
+    def sets_label(self) -> bool:
+        return bool(self.probe and self.probe.params["kind"] == "reverse")
 
     @property
     def params(self) -> dict[str, Any]:
@@ -64,17 +69,17 @@ class Aim:
         }
         if name := self.given.name if self.given else self.label:
             own["direction"] = name
-        return own | {"site": self.sites[0].name} | ({"other_model": True} if self.other_model else {})
+        return own | {"site": self.sites[0].name, "other_model": self.other_model}
 
     def digests(self, width: int) -> list[str]:
         """Of the vectors that `params` do not decide."""
         return [digest(np.float32(self.given.at(site, width)).tobytes()) for site in self.sites if self.given]
 
-    def vector(self, streams: Streams, site: Site, reference: pl.DataFrame, notes: list[str]) -> np.ndarray:
+    def vector(self, streams: Streams, site: Site, reference: pl.DataFrame) -> np.ndarray:
         """What a strength of 1 adds."""
         if self.given:
             return self.given.at(site, streams.run.width)
-        return find_direction(streams, site, reference, self.probe, self.label, self.value, notes)
+        return find_direction(streams, site, reference, self.probe, self.label, self.value)
 
 
 def parse_strengths(strengths: str | Sequence[float]) -> list[float]:

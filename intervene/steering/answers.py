@@ -1,149 +1,162 @@
 """Steering a run's own prompts: the effect on an answer, among those of random directions."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
-from ...analyze.common.result import Findings, fingerprint
-from ...analyze.common.samples import choose_samples, default_group
+from ...analyze.common.result import Computed, fingerprint
+from ...analyze.common.samples import choose_samples
 from ...analyze.common.subspaces import Subspaces, marks_of, project
 from ...schemas.sites import Names, format_numbers, parse_names
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
-from ..cases import edited_samples, one_per_prompt
-from ..experiment import Loading, experiment
+from ...system.inputs import remark
+from ..common.cases import edited_samples, one_per_prompt
+from ..common.choices import parse_value
+from ..common.experiment import experiment
+from ..common.metrics import Metric, Wanted, choose_metric
+from ..common.outputs import RIGHT_ANSWER, outputs, require_measurable
+from ..common.pairs import group_label, pairs_of_samples
+from ..common.sample_edits import SampleEdit, main_direction, random_directions
 from .aim import Aim, parse_strengths
-from .changes import Change, parse_value, set_label
-from .null import distances, overlap_notes, random_directions
+from .options import SteerOptions
 from .result import SteerResult, summarise
 from .streams import Streams
+from .vectors import set_label
 
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
 
 MIN_REFERENCE = 20
 ANSWERED = 5
-"""How many of the random directions generate answers, where the test needs only log-probabilities."""
+"""How many of the random directions generate answers, where the test needs only the metric."""
+ALIKE = 0.5
+Edits = dict[float | None, SampleEdit]
+"""By strength, if they have one."""
 
 
-def steer_answers(run: Run, aim: Aim, options: dict[str, Any], loading: Loading) -> SteerResult:
-    (place,), notes, streams = aim.sites, list[str](), Streams(run)
-    params = {name: options[name] for name in ("ablate", "where", "watch", "by", "controls", "seed", "group")}
-    params |= aim.params | {"layer": place.layer, "at": ",".join(parse_names(options["at"])) or None}
-    at, by, seed = options["at"], options["by"], options["seed"]
-    index = edited_samples(
-        run, at, options["where"], options["example"], options["prompt"], options["sample"], seed
-    )
-    group = options["group"] or default_group(run, at) or "example_id"
-    require_choice("label of an example", group, run.examples.columns)
-    reference, within = (
-        _reference(run, at, index),
-        Subspaces.find(run, options["subspace"], options["other_model"]),
-    )
+def steer_answers(run: Run, aim: Aim, options: SteerOptions) -> SteerResult:
+    (site,), streams, at, by, seed = aim.sites, Streams(run), options.at or "last", options.by, options.seed
+    index = edited_samples(run, at, options.where, options.example, options.prompt, options.sample, seed)
+    pairs, metric = pairs_of_samples(run, index, group_label(run, options.group, at)), _metric(run, options)
+    require_measurable(pairs, metric, options)
+    reference, within = _reference(run, at, index), Subspaces.find(run, options.subspace, options.other_model)
     for name, label, valid in (("label of an example", by, run.examples), ("label", aim.label, reference)):
         if label:
             require_choice(name, label, valid.columns)
-    if options["example"] is None and options["prompt"] is None:
-        params["sample"] = options["sample"]
+    used = ("ablate", "where", "watch", "answer", "against", "metric", "by", "controls", "seed", "group")
+    params = {name: value for name, value in options.saved().items() if name in used}
+    params |= aim.params | {"layer": site.layer, "at": ",".join(parse_names(at))}
+    if options.example is None and options.prompt is None:
+        params["sample"] = options.sample
     else:
         params["example"] = format_numbers(set(index["example_id"]))
-    strengths = []
-    if aim.probe and aim.probe.params["kind"] == "reverse":
-        params["mode"] = options["mode"]
+    if aim.sets_label:
+        params["mode"] = options.mode
     elif not aim.ablate:
-        strengths = parse_strengths(options["strengths"])
-        params["strengths"] = ",".join(f"{each:g}" for each in strengths)
+        params["strengths"] = ",".join(f"{each:g}" for each in parse_strengths(options.strengths))
     if within:
         params["subspace"] = within.name
-    if not run.has(place):
-        reference = streams.fewer(reference, seed, notes)
+    if not run.has(site):
+        reference = streams.fewer(reference, seed)
 
-    def prepare() -> tuple[np.ndarray, list[Change]]:
-        stored = streams.values(place, index)
-        changes = _changes(streams, aim, index, reference, options["mode"], strengths, notes)
+    def prepare() -> tuple[np.ndarray, Edits]:
+        stored, edits = streams.values(site, index), _edits(streams, aim, index, reference, options)
         if within:
-            bases = {mark: within.basis(place, mark) for mark in marks_of(index).unique()}
-            changes = [
-                Change("add", project(each.moves(stored), index, bases), each.strength) for each in changes
-            ]
-        return stored, changes
+            bases = {mark: within.basis(site, mark) for mark in marks_of(index).unique()}
+            edits = {
+                key: each.adding(project(each.moves(stored), index, bases)) for key, each in edits.items()
+            }
+        return stored, edits
 
-    ready = prepare() if run.has(place) else None
+    ready = prepare() if run.has(site) else None
 
-    def work(editor: "Editor") -> Findings:
-        from .trials import try_changes
-
-        streams.read(editor, [place], pl.concat([index, reference]))
-        stored, changes = ready or prepare()
-        null = random_directions(streams, place, reference, options["controls"], seed, notes)
-        notes.extend(overlap_notes(null, changes, stored))
-        trials, lines = [], []
-        for change in changes:
-            along, norm = distances(change, stored)[:, None], float(change.norms(stored).mean())
-            for number, each in enumerate([change, *(Change("add", along * one) for one in null)]):
-                lines.append((len(trials), number, change.strength, "random" if number else "steered", norm))
-                trials.append((place, each))
+    def work(model: "Editor") -> Computed:
+        streams.read(model, [site], pl.concat([index, reference]))
+        stored, edits = ready or prepare()
+        null = random_directions(streams.values, site, reference, options.controls or 0, seed)
+        cosine = max(np.median(np.abs(null @ main_direction(each.moves(stored)))) for each in edits.values())
+        if cosine >= ALIKE:
+            remark(
+                "The stream here varies mostly along the edit's own direction, so the random directions are much like "
+                f"it (median cosine {cosine:.2f}). A large p-value then says little against it."
+            )
+        trials, rows = [], []
+        for strength, edit in edits.items():
+            norm = float(edit.norms(stored).mean())
+            for number, each in enumerate([edit, *edit.along(null, stored, np.sign(strength or 1))]):
+                rows.append((len(trials), number, strength, "random" if number else "steered", norm))
+                trials.append(each)
         types = {"trial": pl.Int64, "direction": pl.Int64, "strength": pl.Float64, "edit": pl.String}
-        settings = pl.DataFrame(lines, types | {"norm": pl.Float64}, orient="row")
-        answered = set(settings.filter(pl.col("direction") <= ANSWERED)["trial"])
-        found = try_changes(editor, index, trials, options["watch"], answered=answered)
-        labels = run.examples.select(
-            "example_id", "prompt", pl.col(group).alias("_group"), *([pl.col(by).alias("_by")] if by else [])
+        settings = pl.DataFrame(rows, types | {"norm": pl.Float64}, orient="row")
+        found = outputs(
+            model, pairs, trials, metric, set(settings.filter(pl.col("direction") <= ANSWERED)["trial"])
         )
-        outputs = settings.join(found, on="trial", maintain_order="right").join(
+        labels = run.examples.select("example_id", "prompt", *([pl.col(by).alias("_by")] if by else []))
+        table = settings.join(found, on="trial", maintain_order="right").join(
             labels, on="example_id", maintain_order="left"
         )
-        tables, summary = summarise(outputs, by)
-        tables["steer_outputs"] = outputs.filter(pl.col("direction") <= 1).drop(
+        tables, summary = summarise(table, by)
+        tables["steer_outputs"] = table.filter(pl.col("direction") <= 1).drop(
             "trial", "direction", "_by", "_group", strict=False
         )
-        return Findings(
-            tables, summary | {"stream_norm": float(np.linalg.norm(stored, axis=1).mean())}, notes
-        )
+        summary["measure"] = metric.words if run.kind.has_tokenizer else "the squared error"
+        return Computed(tables, summary | {"stream_norm": float(np.linalg.norm(stored, axis=1).mean())})
 
     digests = (
-        [digest(np.float32(each.values).tobytes()) for each in ready[1]] if ready else aim.digests(run.width)
+        [digest(np.float32(each.values).tobytes()) for each in ready[1].values()]
+        if ready
+        else aim.digests(run.width)
     )
-    chosen, reads = [fingerprint(index, "example_id", "position"), digests], [place] if ready else []
-    return experiment(SteerResult, run, params, chosen, work, loading, options["recompute"], reads)
+    chosen = [fingerprint(index, "example_id", "position"), digests]
+    return experiment(SteerResult, run, options, work, params, chosen, [site] if ready else [])
 
 
-def _changes(
-    streams: Streams,
-    aim: Aim,
-    index: pl.DataFrame,
-    reference: pl.DataFrame,
-    mode: str,
-    strengths: list[float],
-    notes: list[str],
-) -> list[Change]:
-    (place,), probe, shape = aim.sites, aim.probe, (index.height, streams.run.width)
-    if probe and probe.params["kind"] == "reverse":
+def _metric(run: Run, options: SteerOptions) -> Metric:
+    """Beside an answer that is given as text, so is the wrong one."""
+    against = options.against
+    if options.watch is None:
+        if against is not None and against not in run.examples.columns:
+            raise InputError(
+                f"No label of an example is called {against!r}. To set two texts against each other, give --watch too."
+            )
+        return choose_metric(run, options.metric, options.answer or RIGHT_ANSWER, against)
+    if options.answer is not None:
+        raise InputError("Give --watch, for one text, or --answer, for a label; not both.")
+    if against in run.examples.columns:
+        remark(f"Beside --watch, --against is the text “{against}”, and not the label of that name.")
+    return choose_metric(
+        run, options.metric, Wanted.text(options.watch), None if against is None else Wanted.text(against)
+    )
+
+
+def _edits(
+    streams: Streams, aim: Aim, index: pl.DataFrame, reference: pl.DataFrame, options: SteerOptions
+) -> Edits:
+    (site,), probe, shape = aim.sites, aim.probe, (index.height, streams.run.width)
+    if probe and aim.sets_label:
         if aim.ablate:
             raise InputError("A reverse probe gives no one direction to ablate. Use a probe of another kind.")
         new = None
         if aim.value is not None:
             new = pl.Series([parse_value(aim.value, probe.summary["classes"])] * index.height)
-        change = set_label(probe, place, index, new, mode)
-        if change.values.shape != shape:
+        if (edit := set_label(probe, site, index, new, options.mode)).values.shape != shape:
             raise InputError(
-                f"The probe has width {change.values.shape[1]}, and the model has width {shape[1]}."
+                f"The probe has width {edit.values.shape[1]}, and the model has width {shape[1]}."
             )
-        return [change]
+        return {None: edit}
     if aim.ablate == "zero":
-        return [Change("set", np.zeros(shape, np.float32))]
+        return {None: SampleEdit(site, index, np.zeros(shape, np.float32), "set")}
     if not aim.given and reference.join(index, on="example_id", how="semi").height:
-        notes.append(
-            "Means are taken over all examples, the steered ones included, since few others are left."
-        )
+        remark("Means are taken over all examples, the steered ones included, since few others are left.")
     if aim.ablate == "mean":
-        return [Change("set", np.broadcast_to(streams.mean(place, reference), shape))]
-    vectors = np.broadcast_to(aim.vector(streams, place, reference, notes), shape)
+        return {None: SampleEdit(site, index, np.broadcast_to(streams.mean(site, reference), shape), "set")}
+    vectors = np.broadcast_to(aim.vector(streams, site, reference), shape)
     if aim.ablate:
-        return [Change("project", vectors)]
-    return [Change("add", strength * vectors, strength) for strength in strengths]
+        return {None: SampleEdit(site, index, vectors, "project")}
+    return {each: SampleEdit(site, index, each * vectors) for each in parse_strengths(options.strengths)}
 
 
 def _reference(run: Run, at: Names, steered: pl.DataFrame) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """The chart of `steer`."""
 
+import textwrap
 from typing import Any
 
 import altair as alt
@@ -11,16 +12,11 @@ from ...analyze.common.samples import BY, with_own_by
 MAX_PANELS = 6
 
 
-def steer_chart(table: pl.DataFrame, params: dict[str, Any]) -> Any:
+def steer_chart(table: pl.DataFrame, params: dict[str, Any], measure: str) -> Any:
     by = params["by"]
     table = with_own_by(table, by)
     parts = table.partition_by(BY)[:MAX_PANELS] if by else [table]
-    watched = "the right answer" if params["watch"] is None else repr(params["watch"])
-    effect = (
-        "Change in squared error"
-        if "mse_after" in table.columns
-        else f"Change in log-probability of {watched}"
-    )
+    effect = textwrap.wrap(f"Change in {measure}", 42)
     rows = []
     for part in parts:
         panels = [_steer_panel(part, "effect", effect)] if part["effect"].null_count() < part.height else []
@@ -35,7 +31,7 @@ def steer_chart(table: pl.DataFrame, params: dict[str, Any]) -> Any:
     return titled(alt.vconcat(*rows), "Steering, beside random directions of the same norm", subtitles)
 
 
-def _steer_panel(part: pl.DataFrame, column: str, title: str) -> Any:
+def _steer_panel(part: pl.DataFrame, column: str, title: str | list[str]) -> Any:
     frame = part.select("strength", "edit", "norm", "n", "ci_low", "ci_high", column)
     swept = frame["strength"].null_count() == 0
     if swept:  # a strength of 0 does nothing, and the lines must show it

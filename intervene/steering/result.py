@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from ...analyze.common.conclusions import Conclusion, Support
-from ...analyze.common.intervals import Jackknife, number
-from ...analyze.common.p_values import family_p_values, rank_p_value, relative
 from ...analyze.common.result import Result
-from ...analyze.common.samples import by_column, codes, slices
+from ...analyze.common.samples import by_column, slices
 from ...analyze.common.sentences import LEVEL, figure, named_site, p_text, with_interval
+from ...analyze.common.statistics import can_pass, family_p_values, mean_interval, rank_p_value, relative
+from ...schemas.findings import Finding, Support
 
 if TYPE_CHECKING:
     import altair as alt
@@ -39,64 +38,65 @@ class SteerResult(Result):
 
     @property
     def measure(self) -> str:
-        watched = "the right answer" if self.params["watch"] is None else f"“{self.params['watch']}”"
-        return (
-            "the squared error" if "mse_after" in self.table.columns else f"the log-probability of {watched}"
+        return self.summary.get(
+            "measure", "the squared error" if "mse_after" in self.table else "the log-probability"
         )
 
-    def sentence(self) -> str:
-        own, random = self.table.slice(self.summary["line"], 2).to_dicts()
-        params, p_value = self.params, self.summary["p_value"]
-        text = f"Editing {named_site(params)}"
-        if own["strength"] is not None:
-            text += f" at strength {own['strength']:g}"
+    def conclude(self) -> Finding:
+        real, random = self.table.slice(self.summary["line"], 2).to_dicts()
+        params, p_value, tried = self.params, self.summary["p_value"], self.table.height // 2
+        text, others = f"Editing {named_site(params)}", f"{params['controls']} random directions"
+        if real["strength"] is not None:
+            text += f" at strength {real['strength']:g}"
         if params["by"]:
-            text += f", where {params['by']} is {own[by_column(params['by'])]},"
-        if own["effect"] is None:
-            text += f" changes {figure(own['changed'], '.0%')} of answers; "
-            text += f"{params['controls']} random directions change {figure(random['changed'], '.0%')} on average."
-        else:
-            text += f" changes {self.measure} by {with_interval(own, 'effect', '.3g')}; "
-            text += f"{params['controls']} random directions by {random['ci_low']:.3g} to {random['ci_high']:.3g}."
-        family = f", allowing for the {self.table.height // 2} edits tried" if self.table.height > 2 else ""
-        if p_value <= LEVEL:
-            return f"{text} That is more than a random direction does ({p_text(p_value)}{family})."
-        if 1 / (params["controls"] + 1) > LEVEL:
-            return f"{text} That is too few directions for a test: it takes 19."
-        return f"{text} That is not distinguishable from a random direction ({p_text(p_value)}{family})."
-
-    def conclusion(self) -> Conclusion:
-        own, params = self.table.row(self.summary["line"], named=True), self.params
-        numbers = figure(own["changed"], ".0%") if own["effect"] is None else f"{own['effect']:+.3g}"
-        of = "of answers change" if own["effect"] is None else f"is the change in {self.measure}"
-        if self.table.height > 2:
-            of += f", for the one of {self.table.height // 2} edits that stands out most"
-        start = f"Editing layer {params['layer']}" + (
-            f" along `{params['direction']}`" if params.get("direction") else ""
-        )
-        if self.summary["p_value"] <= LEVEL:
-            return Conclusion(
-                Support.EDITED, f"{start} changes the output more than a random direction.", numbers, of
+            text += f", where {params['by']} is {real[by_column(params['by'])]},"
+        if real["effect"] is None:
+            column, measure, number, of = (
+                "changed",
+                "share of answers changed",
+                figure(real["changed"], ".0%"),
+                "of answers change",
             )
-        return Conclusion(
-            Support.NOT_SHOWN, f"{start} is not shown to do more than a random direction.", numbers, of
-        )
+            text += f" changes {number} of answers; {others} change {figure(random['changed'], '.0%')} on average."
+        else:
+            column, measure, number = "effect", f"change in {self.measure}", f"{real['effect']:+.3g}"
+            of = f"is the {measure}"
+            text += f" changes {self.measure} by {with_interval(real, 'effect', '.3g')}; "
+            text += f"{others} by {random['ci_low']:.3g} to {random['ci_high']:.3g}."
+        test = p_text(p_value) + f", allowing for the {tried} edits tried" * (tried > 1)
+        best, limit = f", for the one of {tried} edits that stands out most" * (tried > 1), None
+        if p_value <= LEVEL:
+            support, claim = Support.EDITED, "changes the output more than a random direction"
+            text += f" That is more than a random direction does ({test})."
+        elif can_pass(params["controls"]):
+            support, claim = Support.NOT_SHOWN, "is not shown to do more than a random direction"
+            text += f" That is not distinguishable from a random direction ({test})."
+        else:
+            support, claim, limit = (
+                Support.DESCRIBED,
+                "was not tested against random directions",
+                "too few controls",
+            )
+            text += " That is too few directions for a test: it takes 19."
+        along = f" along `{params['direction']}`" if params.get("direction") else ""
+        figures = real[column], real["ci_low"], real["ci_high"], random[column], p_value
+        headline = f"Editing layer {params['layer']}{along} {claim}."
+        return Finding(text, support, headline, number, of + best, measure + best, *figures, limit)
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import steer_chart
 
-        return steer_chart(self.table, self.params)
+        return steer_chart(self.table, self.params, self.measure)
 
 
 def summarise(outputs: pl.DataFrame, by: str | None) -> tuple[dict[str, pl.DataFrame], dict[str, Any]]:
-    """`effect` is the mean change in the watched answer's log-probability, or in a toy model's squared error.
+    """`effect` is the mean change in the metric, or in a toy model's squared error.
 
     `outputs` has a `direction`, which is 0 for the real one, and a `_group`. The summary is of the line that
     stands out most.
     """
     col = pl.col
     if "after" in outputs.columns:
-        effect = col("logprob_after") - col("logprob_before")
         means = {
             "changed": col("after") != col("before"),
             "correct_before": col("correct_before"),
@@ -106,8 +106,7 @@ def summarise(outputs: pl.DataFrame, by: str | None) -> tuple[dict[str, pl.DataF
         means = {
             f"mse_{when}": (col(f"output_{when}") - col("expected")) ** 2 for when in ("before", "after")
         }
-        effect = means["mse_after"] - means["mse_before"]
-    outputs = outputs.with_columns(effect=effect, **means)
+    outputs = outputs.with_columns(**means)
     lines, nulls, sizes = [], [], []
     for value, rows in slices(outputs, by and "_by"):
         for part in outputs[rows].partition_by("strength"):
@@ -119,11 +118,8 @@ def summarise(outputs: pl.DataFrame, by: str | None) -> tuple[dict[str, pl.DataF
             nulls += [key | line for line in each[1:].to_dicts()]
 
             real, random = part.filter(direction=0), each["effect"][1:]
-            jack = Jackknife(codes(real["_group"]))
-            scores = jack.mean(
-                real["effect"].fill_null(0).to_numpy(), real["effect"].is_not_null().to_numpy()
-            )
-            own = {"effect": number(scores[0]), **jack.interval(scores), "p_value": rank_p_value(sizes[-1])}
+            mean, low, high = mean_interval(real["effect"].to_numpy(), real["_group"].to_numpy())
+            own = {"effect": mean, "ci_low": low, "ci_high": high, "p_value": rank_p_value(sizes[-1])}
             spread = {"ci_low": random.quantile(0.025, "lower"), "ci_high": random.quantile(0.975, "higher")}
             shared = {"norm": real["norm"][0], "n": real["example_id"].n_unique()}
             for edit, figures, directions in (

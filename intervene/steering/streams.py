@@ -8,7 +8,8 @@ import polars as pl
 
 from ...schemas.sites import Site
 from ...store.runs import KEY, Run
-from ..cases import draw
+from ...system.inputs import remark
+from ..common.cases import draw
 
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
@@ -22,13 +23,11 @@ class Streams:
         self._lines = pl.DataFrame()
         self._read: dict[Site, np.ndarray] = {}
 
-    def fewer(self, index: pl.DataFrame, seed: int, notes: list[str]) -> pl.DataFrame:
+    def fewer(self, index: pl.DataFrame, seed: int) -> pl.DataFrame:
         """As many of the samples as it is quick to put through the model."""
         ids = index["example_id"].unique().sort().to_list()
         if len(ids) > MOST_READ:
-            notes.append(
-                f"The run lacks this site, so the model gave it for {MOST_READ} of {len(ids):,} examples."
-            )
+            remark(f"The run lacks this site, so the model gave it for {MOST_READ} of {len(ids):,} examples.")
         return index.filter(pl.col("example_id").is_in(draw(ids, MOST_READ, seed)))
 
     def read(self, editor: "Editor", sites: Sequence[Site], index: pl.DataFrame) -> None:

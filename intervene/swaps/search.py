@@ -2,18 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...extract.engine.editor import Editor
-from ...extract.engine.variants import Outcome, Variant
 from ...schemas.edits import Edit
 from ...schemas.examples import as_text
 from ...schemas.spelling import Answer
 from ...schemas.vocabulary import token_texts
-from ..answers import answers, right_answer, says, spell
-from ..cases import Case
+from ..common.answers import right_answer, says, spell
+from ..common.cases import Case
+from ..common.effects import Condition, Effects, effects, said
+from ..common.metrics import Metric
+from ..common.pairs import Pair, Pairs
+
+if TYPE_CHECKING:
+    from ...extract.engine.editor import Editor
+    from ...extract.engine.variants import Outcome
 
 MAX_CANDIDATES = 100
 MAX_REFINED = 128
@@ -29,17 +34,26 @@ def k_grid(width: int, points: int) -> list[int]:
     return grid.tolist()
 
 
-class Search:
-    """`edit` is the placed swap of all dimensions."""
+class Curves(Metric):
+    """Several answers at once, each by its log-probability and by the logit of its first token."""
 
-    def __init__(self, editor: Editor, case: Case, edit: Edit, target: str) -> None:
+    def __init__(self, answers: list[Answer]) -> None:
+        self.answers = answers
+
+    def asking(self, model: "Editor", pairs: Sequence[Pair]) -> list[dict[str, Any]]:
+        return [{"answers": self.answers, "read": [answer[0][0] for answer in self.answers]}] * len(pairs)
+
+
+class Search:
+    """`edit` is the swap of all dimensions, at the case's positions."""
+
+    def __init__(self, editor: "Editor", case: Case, edit: Edit, target: str) -> None:
         self.editor, self.case, self.edit, self.label = editor, case, edit, target
         self.width, self.target = case.run.width, as_text(case.labels[target])
         exchanged = case.tokens.copy()
         exchanged[edit.positions] = exchanged[edit.positions][::-1]
-        self.before, self.exchanged = answers(
-            editor, [case] * 2, [Variant(case.tokens), Variant(exchanged)], "Answering"
-        )
+        both = Pairs.of([case, replace(case, tokens=exchanged)], None, [0, 0])
+        self.pairs, (self.before, self.exchanged) = both[:1], said(editor, both, [lambda pair: []]).values()
         answer = right_answer(case)
         self.answer = self.before if answer is None else as_text(answer)
         self.watched = {"target": self.target, "answer": self.answer, "exchanged": self.exchanged}
@@ -48,15 +62,15 @@ class Search:
         }
         self.by_logit = all(map(_is_one_token, self._spell(list(self.watched.values()))))
 
-    def variants(self, subsets: Sequence[Sequence[int]], texts: Sequence[str]) -> list[Variant]:
-        spelled = self._spell(texts)
-        blank = Variant(self.case.tokens, (), spelled, [answer[0][0] for answer in spelled])
+    def swapping(self, subsets: Sequence[Sequence[int]]) -> list[Condition]:
         return [
-            replace(blank, edits=[replace(self.edit, dimensions=subset)] if len(subset) else [])
-            for subset in subsets
+            lambda pair, some=some: [replace(self.edit, dimensions=some)] * bool(some) for some in subsets
         ]
 
-    def measure(self, outcome: Outcome) -> np.ndarray:
+    def run(self, conditions: list[Condition], texts: Sequence[str], title: str) -> Effects:
+        return effects(self.editor, self.pairs, conditions, Curves(self._spell(texts)), title)
+
+    def measure(self, outcome: "Outcome") -> np.ndarray:
         """Logits, as in the paper; where an answer takes several tokens, whole log-probabilities."""
         return np.array(outcome.values if self.by_logit else outcome.logprobs)
 
@@ -88,14 +102,14 @@ class Search:
         if not pool or not count:
             return []
         start = self.measure(
-            self.editor.outcomes(self.variants([[]], [self.target, *pool]), "Choosing decoys")[0]
+            self.run(self.swapping([[]]), [self.target, *pool], "Choosing decoys").outcomes[0, 0]
         )
         return [pool[i] for i in np.argsort(np.abs(start[1:] - start[0]), kind="stable")[:count]]
 
     def influence(self, goals: list[str]) -> np.ndarray:
         """(width, goals): the change in each goal's measure when one dimension is swapped alone."""
-        singles = self.variants([[dimension] for dimension in range(self.width)], goals)
-        found = self.editor.outcomes(singles, f"Influence on {self.case}")
+        singles = self.swapping([[dimension] for dimension in range(self.width)])
+        found = self.run(singles, goals, f"Influence on {self.case}").outcomes.values()
         return np.array([self.measure(each) - self.measure(each.base) for each in found])
 
     def curve(self, order: np.ndarray, goal: str, grid: list[int]) -> tuple[list[dict[str, Any]], int | None]:
@@ -104,8 +118,9 @@ class Search:
         lines: dict[int, dict[str, Any]] = {}
 
         def least(ks: list[int]) -> int | None:
-            variants = self.variants([order[:k].tolist() for k in ks], list(watched.values()))
-            found = self.editor.outcomes(variants, f"Top k for {goal}")
+            conditions = self.swapping([order[:k].tolist() for k in ks])
+            swapped = self.run(conditions, list(watched.values()), f"Top k for {goal}")
+            found = list(swapped.outcomes.values())
             tops = token_texts(self.case.run.tokenizer, [each.top_token for each in found])
             for k, each, top in zip(ks, found, tops, strict=True):
                 values = dict.fromkeys(("target", "answer", "exchanged")) | dict(
@@ -121,18 +136,9 @@ class Search:
             choices = self.case.run.manifest.task.options.get("choices")
             hopeful = [i for i, each in enumerate(found) if each.greedy[0] or choices]
             for start in range(0, len(hopeful), 8):
-                some = hopeful[start : start + 8]
-                said = answers(
-                    self.editor,
-                    [self.case] * len(some),
-                    [variants[i] for i in some],
-                    "Answering",
-                    [found[i] for i in some],
-                    {self.case.id: [goal]},
-                )
-                if hits := [
-                    ks[i] for i, text in zip(some, said, strict=True) if says(self.case.run, text, goal)
-                ]:
+                cells = [(0, each) for each in hopeful[start : start + 8]]
+                texts = said(self.editor, self.pairs, conditions, {self.case.id: [goal]}, cells, swapped)
+                if hits := [ks[each] for (_, each), text in texts.items() if says(self.case.run, text, goal)]:
                     return hits[0]
             return None
 

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 from safetensors.numpy import load, save
 
+from ...schemas.findings import Finding
 from ...schemas.manifest import Analysis, Read
 from ...system.atomic import SCRATCH, digest_file, digest_json, remove, replacing, write_sealed
 from ...system.errors import DamageError, StoreError
@@ -94,7 +95,9 @@ def save_analysis(
     tables: Mapping[str, pl.DataFrame],
     arrays: Mapping[str, np.ndarray],
     read: Inputs,
+    conclude: Callable[[Saved], Finding | None] = lambda saved: None,
 ) -> Saved:
+    """`conclude` is given the result as it will be read, before its record is sealed."""
     in_order = Read.model_validate_json(
         json.dumps(vars(read), sort_keys=True)
     )  # so that it has the same bytes
@@ -112,8 +115,9 @@ def save_analysis(
         if arrays:
             (new / ARRAYS).write_bytes(save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
         names = [f"{name}.parquet" for name in tables] + ([ARRAYS] if arrays else [])
-        files = {name: digest_file(new / name) for name in names}
+        record.files = {name: digest_file(new / name) for name in names}
+        record.finding = conclude(Saved(root.child(f"analyses/{new.name}", RECOMPUTE), record))
         if read.paths:
             write_sealed(new / LOCAL, {"files": read.paths})
-        write_sealed(new / RECORD, record.model_dump(mode="json") | {"files": files})
+        write_sealed(new / RECORD, record.model_dump(mode="json"))
     return Saved.open(root, record.id)

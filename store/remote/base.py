@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import tenacity
+
 from ...system.errors import StoreError
 
 THREADS = 8
-ATTEMPTS = 8
 FILES_AT_ONCE = 100
 
 
@@ -18,6 +19,14 @@ class Absent(StoreError):
 
 class Overtaken(StoreError):
     """Someone else has published there in the meantime."""
+
+
+until_not_overtaken = tenacity.Retrying(
+    retry=tenacity.retry_if_exception_type(Overtaken),
+    stop=tenacity.stop_after_attempt(8),
+    wait=tenacity.wait_random(0, 1),
+    reraise=True,
+)
 
 
 def hash_file(path: Path, algorithm: str, header: bytes = b"") -> str:

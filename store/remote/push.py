@@ -1,9 +1,7 @@
 """`push`: publish a store on the Hugging Face Hub or on S3."""
 
-import random
 import re
 import tempfile
-import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,7 +22,7 @@ from ..disk.results import RECORD
 from ..labels.added import KIND
 from ..runs import Run
 from ..stores import Store, StoreLike, open_store
-from .base import ATTEMPTS, FILES_AT_ONCE, THREADS, Overtaken, Remote
+from .base import FILES_AT_ONCE, THREADS, Overtaken, Remote, until_not_overtaken
 from .description import CARD, contents_of, describe
 from .draft import Draft
 from .index import INDEX, Records, lay_out, read_index
@@ -141,19 +139,22 @@ def push(
 
     if not dry_run:
         remote.prepare(public)
-    for _ in range(ATTEMPTS):
-        try:
-            sizes, removing = attempt(open_remote(repo))
-        except Overtaken as error:
-            say(f"{error} Merging with what is there now.")
-            time.sleep(random.random())
-            continue
-        if removing:
-            finish_removal(repo)
-        return pl.DataFrame(
-            {"path": list(sizes), "bytes": list(sizes.values()), "sent": [name in sent for name in sizes]}
+    merging = until_not_overtaken.copy(
+        before_sleep=lambda _: say(
+            f"Someone else has pushed to {remote.url} meanwhile. Merging with what is there now."
         )
-    raise StoreError(f"Others keep pushing to {remote.url}. Run the same command again to resume.")
+    )
+    try:
+        sizes, removing = merging(lambda: attempt(open_remote(repo)))
+    except Overtaken:
+        raise StoreError(
+            f"Others keep pushing to {remote.url}. Run the same command again to resume."
+        ) from None
+    if removing:
+        finish_removal(repo)
+    return pl.DataFrame(
+        {"path": list(sizes), "bytes": list(sizes.values()), "sent": [name in sent for name in sizes]}
+    )
 
 
 def _changed_by_makers(runs: list[Run], ledger: Ledger, own: Records, published: Records) -> tuple[str, ...]:

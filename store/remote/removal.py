@@ -15,7 +15,7 @@ from ...system.errors import DamageError
 from ...system.terminal import progress, say
 from ..disk.layout import OMITTED, READOUTS, readout_path
 from ..stores import Store
-from .base import ATTEMPTS, FILES_AT_ONCE, Overtaken, Remote
+from .base import FILES_AT_ONCE, Overtaken, Remote, until_not_overtaken
 from .index import INDEX, RECORD, Records, lay_out, read_index
 from .places import open_remote
 
@@ -43,10 +43,10 @@ def read_removals(remote: Remote, there: Container[str]) -> set[str]:
 
 
 def finish_removal(repo: str) -> None:
-    for _ in range(ATTEMPTS):
-        with suppress(Overtaken):
-            return _remove(open_remote(repo))
-    say("The push is published. Others keep pushing, so the next push will remove the replaced files.")
+    try:
+        until_not_overtaken(lambda: _remove(open_remote(repo)))
+    except Overtaken:
+        say("The push is published. Others keep pushing, so the next push will remove the replaced files.")
 
 
 def _remove(remote: Remote) -> None:

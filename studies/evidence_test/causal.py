@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from ...analyze.common.p_values import rank_p_value
 from ...analyze.common.sentences import LEVEL
+from ...analyze.common.statistics import rank_p_value
 from ...analyze.probes.choices import choose_kind
 from ...intervene.alignment import learning
+from ...intervene.common.metrics import choose_metric
+from ...intervene.common.outputs import RIGHT_ANSWER
+from ...intervene.common.sample_edits import SampleEdit
 from ...intervene.counterfactuals.pairing import Pairing, TooFewCases
-from ...intervene.counterfactuals.scoring import DONORS, MARGIN, OUTCOMES, VALUE, Trial, share_of
+from ...intervene.counterfactuals.scoring import DONORS, MARGIN, OUTCOMES, VALUE, share_of
 from ...intervene.counterfactuals.value_edits import ValueEdits, random_edits
-from ...intervene.erasure.effects import Erasing
+from ...intervene.erasure.harm import Erasing
 from ...schemas.sites import Site
 from ...system.errors import Diverged
 from .inquiry import ALIGNED, DESCRIBES, ERASURE, NOT_SHOWN, PASSES, PATCH, UNTESTED, VALUE_EDIT, line
@@ -121,10 +124,10 @@ class CausalTest:
         beside = {"whole": learning.interchange(self.run, site, self.search.samples(at), self.pairs)}
         if (aims := self._next_values(self.search.values)) is not None:
             donors = trial.samples.with_columns(aims.gather(trial.samples["_pair"]))
-            beside["near_miss"] = trial._replace(
-                moves=strength * self.search.values.moves(site, trial.samples, donors)
+            beside["near_miss"] = trial.adding(
+                strength * self.search.values.moves(site, trial.samples, donors)
             )
-        trial = trial._replace(moves=strength * trial.moves)
+        trial = trial.adding(strength * trial.values)
         return self._judge(editor, VALUE_EDIT, at, trial, CONTROLS, **beside) | {"strength": strength}
 
     def _next_values(self, values: ValueEdits) -> pl.Series | None:
@@ -175,7 +178,8 @@ class CausalTest:
         classes = choose_kind(index[pairing.target], None, None)[0] == "logistic"
         halves = index.filter(~held_out), index.filter(held_out)
         erasing = Erasing(self.run, *halves, pairing.target, self.group, classes, self.sample, pairing.seed)
-        found, _ = erasing.effect(editor, site, erasing.erasers(site, erasing.shuffles(FEW_CONTROLS)))
+        erasers = erasing.erasers(site, erasing.shuffles(FEW_CONTROLS))
+        found, _ = erasing.effect(editor, site, erasers, choose_metric(self.run, answer=RIGHT_ANSWER))
         figures = {name: found[name] for name in ("ci_low", "ci_high", "control", "n")}
         figures |= {
             "metric": found["measure"],
@@ -185,7 +189,7 @@ class CausalTest:
         return line(4, ERASURE, DESCRIBES, site, at=place["at"], **figures)
 
     def _judge(
-        self, editor: "Editor", method: str, at: str, trial: Trial, controls: int, **beside: Trial
+        self, editor: "Editor", method: str, at: str, trial: SampleEdit, controls: int, **beside: SampleEdit
     ) -> dict[str, Any]:
         """An edit's line. A p-value is asked only of one with enough random edits to give it."""
         pairs, index, values = self.pairs, self.search.samples(at), self.search.values

@@ -8,9 +8,9 @@ import polars as pl
 
 from ...analyze import ProbeResult, probe
 from ...analyze.common.sentences import highest
+from ...analyze.common.statistics import held_out_sql
 from ...analyze.probes.result import HEADLINES
 from ...catalog.database import quote_text
-from ...intervene.counterfactuals.choices import held_out_half
 from ...schemas.sites import Site
 from ...store import Run
 
@@ -47,7 +47,7 @@ class Inquiry:
     @property
     def held_out(self) -> str:
         """The half of the groups on which sites are scored. They are chosen on the other half."""
-        return held_out_half(self.group, self.seed)
+        return held_out_sql(self.group, self.seed)
 
     def half(self, held_out: bool, where: str | None) -> str:
         return f"({where or 'true'}) and {'' if held_out else 'not '}{self.held_out}"

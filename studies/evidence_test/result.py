@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure, named_site, p_text, with_interval
+from ...schemas.findings import Finding, Support
 from .causal import CARRIED, UNSHOWN, UNTESTABLE, USED
 from .inquiry import FAILS, PASSES, VALUE_EDIT
 
@@ -41,7 +41,7 @@ class EvidenceResult(Result):
     version = 4
     shown = ("evidence_results", "evidence_outcomes")
 
-    def sentence(self) -> str:
+    def _sentence(self) -> str:
         question, conclusion = f"Is {self.params['target']} used?", self.summary["conclusion"]
         if conclusion == UNTESTABLE:
             return f"{question} Not testable: {self.summary['reason'].rstrip('.')}."
@@ -65,30 +65,44 @@ class EvidenceResult(Result):
         lines = edits.filter(verdict=PASSES) if carried else edits.filter(test=VALUE_EDIT)
         return lines.row(0, named=True) if lines.height else None
 
-    def conclusion(self) -> Conclusion:
+    def conclude(self) -> Finding:
         target, conclusion, row = f"`{self.params['target']}`", self.summary["conclusion"], self._decisive
+        sentence, limit = self._sentence(), self.summary["reason"]
         if conclusion == UNTESTABLE:
-            return Conclusion(Support.NOT_SHOWN, f"Whether the model uses {target} could not be tested.")
+            headline = f"Whether the model uses {target} could not be tested."
+            return Finding(sentence, Support.NOT_SHOWN, headline, limited_by=limit)
         if row is None:
-            return Conclusion(Support.NOT_SHOWN, f"The model is not shown to use {target}.")
-        if row["metric"] == "progress":
-            numbers = (
-                figure(row["score"]),
-                f"of the way to the answer for the new value; random edits {figure(row['control'])}",
+            return Finding(
+                sentence, Support.NOT_SHOWN, f"The model is not shown to use {target}.", limited_by=limit
             )
+        if row["metric"] == "progress":
+            number = figure(row["score"])
+            of = f"of the way to the answer for the new value; random edits {figure(row['control'])}"
         else:
+            number = f"{row['score']:.0%}"
             of = f"of {row['n']} edited prompts give the answer for the new value; random edits {row['control']:.0%}"
-            numbers = f"{row['score']:.0%}", of
-        layer = f"layer {row['layer']}"
-        if conclusion == USED:
-            edit = f"editing it in {layer} can change the answer to match"
-            words = f"The model uses {target}, or what goes with it: {edit}."
-            return Conclusion(Support.USED, words, *numbers)
-        if conclusion == CARRIED:
-            words = f"{layer.capitalize()} carries {target}, or what determines it. Its use is not shown."
-            return Conclusion(Support.EDITED, words, *numbers)
-        return Conclusion(
-            Support.NOT_SHOWN, f"The model is not shown to use {target} at the sites tried.", *numbers
+        support, headline = {
+            USED: (
+                Support.USED,
+                f"The model uses {target}, or what goes with it: editing it in layer {row['layer']} can change the "
+                "answer to match.",
+            ),
+            CARRIED: (
+                Support.EDITED,
+                f"Layer {row['layer']} carries {target}, or what determines it. Its use is not shown.",
+            ),
+            UNSHOWN: (Support.NOT_SHOWN, f"The model is not shown to use {target} at the sites tried."),
+        }[conclusion]
+        figures = (row[name] for name in ("score", "ci_low", "ci_high", "control", "p_value"))
+        return Finding(
+            sentence,
+            support,
+            headline,
+            number,
+            of,
+            f"{row['metric']}, by a {row['test']}",
+            *figures,
+            limited_by=limit,
         )
 
     def lead_chart(self) -> "alt.TopLevelMixin":

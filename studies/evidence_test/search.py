@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from ...intervene.alignment.learning import interchange
+from ...intervene.common.sample_edits import SampleEdit
 from ...intervene.counterfactuals.pairing import Pairing, TooFewCases
-from ...intervene.counterfactuals.pairs import Pairs
-from ...intervene.counterfactuals.scoring import DONORS, Trial, share_of
+from ...intervene.counterfactuals.scoring import DONORS, Counterfactuals, share_of
 from ...intervene.counterfactuals.value_edits import ValueEdits
 from ...schemas.sites import Site, parse_names
 from .inquiry import PATCH, VALUE_EDIT
@@ -38,7 +38,7 @@ class Search:
     """The two edits, at any of the marks of `index`. There is no value edit without `values`."""
 
     def __init__(
-        self, pairing: Pairing, index: pl.DataFrame, values: ValueEdits | None, pairs: Pairs
+        self, pairing: Pairing, index: pl.DataFrame, values: ValueEdits | None, pairs: Counterfactuals
     ) -> None:
         self.run, self.scoring, self.index, self.values, self.pairs = (
             pairing.run,
@@ -59,10 +59,10 @@ class Search:
         index = self.index if at == "all" else self.index.filter(pl.col("mark").is_in(parse_names(at)))
         return index.unique(["example_id", "position"], keep="first", maintain_order=True)
 
-    def value_edit(self, at: str, site: Site, pairs: Pairs) -> Trial:
+    def value_edit(self, at: str, site: Site, pairs: Counterfactuals) -> SampleEdit:
         assert self.values
         samples, donors = pairs.samples(self.samples(at))
-        return Trial(site, samples, self.values.moves(site, samples, donors))
+        return SampleEdit(site, samples, self.values.moves(site, samples, donors))
 
     def table(self, editor: "Editor", marks: Sequence[str], sites: Sequence[Site]) -> pl.DataFrame:
         """`evidence_sites`. Among many places, a few cases and layers first choose the mark."""
@@ -82,12 +82,12 @@ class Search:
     ) -> pl.DataFrame:
         pairs, index, lines, trials = self.pairs.first(count), self.samples(at), [], []
         for site, share in zip(sites, self._donors_answers(editor, index, sites, count), strict=True):
-            edits: list[tuple[str, float | None, Trial]] = [
+            edits: list[tuple[str, float | None, SampleEdit]] = [
                 (PATCH, None, interchange(self.run, site, index, pairs))
             ]
             if self.values:
                 unit = self.value_edit(at, site, pairs)
-                edits += [(VALUE_EDIT, each, unit._replace(moves=each * unit.moves)) for each in strengths]
+                edits += [(VALUE_EDIT, each, unit.adding(each * unit.values)) for each in strengths]
             formed = self.scoring.can_move_answers and (share is None or share >= FORMED)
             place = {
                 "at": at,

@@ -127,7 +127,7 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
                 control,
             )
     for result in _of(results, OrderHeadsResult.kind):
-        yield "Which heads of layer 0 bring it", "not studied", result.finding(), result.control()
+        yield "Which heads of layer 0 bring it", "not studied", result.writers(), result.control()
     for result in _of(results, "umap", color="operator_label"):
         rows = result.table.filter(layer=0).drop_nulls("silhouette").to_dicts()
         yield (
@@ -137,7 +137,7 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
             "shuffled " + ", ".join(f"{row['control']:z.2f}" for row in rows),
         )
     for result in _of(results, "swap", target="swapped_answer", layer=0):
-        prompts, verdict = result.table.partition_by("example_id"), result.verdict()
+        prompts, verdict = result.table.partition_by("example_id"), result.verdict()[0]
         if verdict and len(prompts) > 1:
             verdict = f"Over all {len(prompts)} prompts: {verdict}"
         for part in prompts[:3]:

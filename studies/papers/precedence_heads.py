@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from ...analyze import probe
-from ...analyze.common.conclusions import Conclusion, Support
-from ...analyze.common.result import Findings, Result, fingerprint
+from ...analyze.common.result import Computed, Result, fingerprint
 from ...analyze.common.sentences import figure, span
+from ...schemas.findings import Finding, Support
 from ...store import Run
 from ...system.inputs import unrecorded
 from ...system.terminal import hushed
@@ -41,7 +41,7 @@ class OrderHeadsResult(Result):
         ranked = self.table.sort("share", descending=True, maintain_order=True)
         return ranked.head(int((ranked["share"].cum_sum() >= MOST).arg_max() or 0) + 1)
 
-    def finding(self) -> str:
+    def writers(self) -> str:
         named = ", ".join(f"0.{head} ({share:.0%})" for head, share in self.leading["head", "share"].rows())
         return (
             f"{self.leading.height} of {self.table.height} heads write {self.leading['share'].sum():.0%} of the gap "
@@ -55,12 +55,10 @@ class OrderHeadsResult(Result):
             f"{figure(self.table['baseline'][0], '.1%')}"
         )
 
-    def sentence(self) -> str:
-        return f"In layer 0, on prompts with parentheses, {self.finding()}. For comparison, {self.control()}."
-
-    def conclusion(self) -> Conclusion:
+    def conclude(self) -> Finding:
         heads = ", ".join(f"0.{head}" for head in self.leading["head"])
-        return Conclusion(
+        return Finding(
+            f"In layer 0, on prompts with parentheses, {self.writers()}. For comparison, {self.control()}.",
             Support.DESCRIBED,
             f"These heads of layer 0 write most of what tells an operator whether it comes first: {heads}.",
             f"{self.leading['share'].sum():.0%}",
@@ -95,7 +93,7 @@ def order_heads(run: Run, model: "LoadedModel", where: str, options: dict[str, A
 
     chosen = run.samples(at=MARKS, where=where)
 
-    def compute() -> Findings:
+    def compute() -> Computed:
         among = f"example_id in ({', '.join(map(str, chosen['example_id'].unique().sort()))})"
         with tempfile.TemporaryDirectory() as folder, hushed(), unrecorded():
             out = Path(folder, "heads.zarr")
@@ -107,7 +105,7 @@ def order_heads(run: Run, model: "LoadedModel", where: str, options: dict[str, A
                 pl.col("score").alias("accuracy"),
                 *("ci_low", "ci_high", "p_value", "control", "baseline", "n"),
             )
-        return Findings({"order_heads_results": table})
+        return Computed({"order_heads_results": table})
 
     key = fingerprint(chosen, "example_id", "position")
     return OrderHeadsResult.obtain(run, {"where": where}, key, compute, False)

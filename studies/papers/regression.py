@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from ...analyze import ProbeResult, apply_probe, probe
-from ...analyze.common.result import Findings
+from ...analyze.common.result import Computed
 from ...intervene import align
 from ...schemas import InputError, ModelError
 from ...schemas import options as o
@@ -90,7 +90,7 @@ def _best(result: ProbeResult, **only: Any) -> dict[str, Any]:
     return {"sites": site, "layers": layer}
 
 
-def _study_model(run: Run, untrained: Run, ood: Run, device: str | None) -> Findings:
+def _study_model(run: Run, untrained: Run, ood: Run, device: str | None) -> Computed:
     """Every site is chosen on the even sequences, and scored on the odd ones."""
     from ...extract.engine.editor import Editor
 
@@ -175,7 +175,7 @@ def _study_model(run: Run, untrained: Run, ood: Run, device: str | None) -> Find
     }
     line["align_site"] = f"{best['site']} {best['layer']}"
     table = pl.DataFrame([line], schema_overrides={"tracking_r": pl.Float64, "steps": pl.Int64})
-    return Findings(
+    return Computed(
         {"regression_models": table, "regression_curves": curves, "regression_slopes": slopes},
         {"parts": parts},
     )

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from ...intervene.steering.changes import Change
-from ...intervene.steering.null import distances, random_directions
+from ...intervene.common.metrics import Predictions
+from ...intervene.common.outputs import outputs
+from ...intervene.common.pairs import pairs_of_samples
+from ...intervene.common.sample_edits import SampleEdit, random_directions
 from ...schemas.sites import Site
 from .regression_classes import NEW_W, classify, progress
 
@@ -23,7 +25,7 @@ class SettingW:
     def __init__(self, editor: "Editor", choosing: pl.DataFrame) -> None:
         self.editor, self.run, self.choosing = editor, editor.run, choosing
 
-    def changes(self, site: Site, index: pl.DataFrame) -> dict[str, Change]:
+    def changes(self, site: Site, index: pl.DataFrame) -> dict[str, SampleEdit]:
         """Each mode's change, and the overwriting of each sequence's own w."""
         fitted = _powers(self.choosing)
         values = self.run.values(site, self.choosing).reshape(len(fitted), -1)
@@ -32,15 +34,15 @@ class SettingW:
             (each @ weights).reshape(index.height, -1) for each in (own, np.vander([NEW_W] * len(own), 3))
         )
         return {
-            "overwrite": Change("set", new),
-            "difference": Change("add", new - true),
-            "true": Change("set", true),
+            "overwrite": SampleEdit(site, index, new, "set"),
+            "difference": SampleEdit(site, index, new - true),
+            "true": SampleEdit(site, index, true, "set"),
         }
 
-    def outputs(self, index: pl.DataFrame, trials: list[tuple[Site, Change]]) -> list[pl.DataFrame]:
-        from ...intervene.steering.trials import try_changes
-
-        return try_changes(self.editor, index, trials).partition_by("trial")
+    def outputs(self, index: pl.DataFrame, edits: list[SampleEdit]) -> list[pl.DataFrame]:
+        return outputs(self.editor, pairs_of_samples(self.run, index), edits, Predictions()).partition_by(
+            "trial"
+        )
 
     def best_sites(self, sites: list[Site]) -> dict[str, Site]:
         """For each mode, where it makes most progress."""
@@ -48,9 +50,7 @@ class SettingW:
         changes = [self.changes(site, tried) for site in sites]
         best = {}
         for mode in MODES:
-            found = self.outputs(
-                tried, [(site, each[mode]) for site, each in zip(sites, changes, strict=True)]
-            )
+            found = self.outputs(tried, [each[mode] for each in changes])
             best[mode] = sites[
                 int(np.argmax([progress(*_slopes(each)["w_before", "w_after"]) for each in found]))
             ]
@@ -64,11 +64,9 @@ def set_w(
     run, setting, index = editor.run, SettingW(editor, choosing), _first(scoring, STEERED)
     line, slopes = {}, []
     for mode, site in setting.best_sites(sites).items():
-        changes, direction = setting.changes(site, index), random_directions(run, site, choosing, 1, 0, [])
-        random = Change("add", distances(changes[mode], run.values(site, index))[:, None] * direction)
-        edited, control, true = setting.outputs(
-            index, [(site, each) for each in (changes[mode], random, changes["true"])]
-        )
+        changes, direction = setting.changes(site, index), random_directions(run.values, site, choosing, 1, 0)
+        (random,) = changes[mode].along(direction, run.values(site, index))
+        edited, control, true = setting.outputs(index, [changes[mode], random, changes["true"]])
         own, intact = _slopes(edited), None
         line["edit_site" if mode == "overwrite" else "difference_site"] = f"{site.name} {site.layer}"
         if mode == "overwrite":

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure
+from ...schemas.findings import Finding, Support
 
 if TYPE_CHECKING:
     import altair as alt
@@ -38,7 +38,7 @@ class RegressionResult(Result):
     def figure(self, name: str) -> Any:
         return self._figures[name][0]
 
-    def conclusions(self) -> dict[str, Conclusion]:
+    def conclusions(self) -> dict[str, Finding]:
         """Each under the name of its figure."""
         models, n = self.table, self.table.height
 
@@ -57,13 +57,13 @@ class RegressionResult(Result):
             figure, models.select(pl.max("quadratic_untrained", "quadratic_baseline")).row(0)
         )
         found = {
-            "intervention": Conclusion(
+            "intervention": _card(
                 Support.EDITED if moved else Support.NOT_SHOWN,
                 f"Overwriting the slope w inside the model sets it in {some(moved)}.",
                 f"{moved} of {n}",
                 of,
             ),
-            "encoding": Conclusion(
+            "encoding": _card(
                 Support.DESCRIBED,
                 f"A probe reads half of the slope's variance or more in {some(holding)}.",
                 f"{holding} of {n}",
@@ -71,7 +71,7 @@ class RegressionResult(Result):
             ),
         }
         if (good := models.filter(pl.col("mse") < 0.001).drop_nulls("tracking_r")).height:
-            found["error"] = Conclusion(
+            found["error"] = _card(
                 Support.DESCRIBED,
                 "This is how the probe's error and the model's go together, as the context grows.",
                 figure(good.select(pl.median("tracking_r")).item()),
@@ -85,3 +85,7 @@ class RegressionResult(Result):
         return alt.vconcat(*(chart for chart, _ in self.figures().values())).resolve_scale(
             color="independent"
         )
+
+
+def _card(support: Support, headline: str, number: str, of: str) -> Finding:
+    return Finding(f"{headline} {number} {of}.", support, headline, number, of)

@@ -9,8 +9,8 @@ from typing import Any
 
 import polars as pl
 
-from ...analyze.common.conclusions import Conclusion, Support
 from ...analyze.common.drawing import script_json, specification, vega_script
+from ...schemas.findings import Finding, Support
 
 POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data:"
@@ -105,16 +105,14 @@ class Page:
         self._add("</details>")
 
     @contextmanager
-    def conclusion(self, conclusion: Conclusion, remarks: Sequence[str], anchor: str) -> Iterator[None]:
+    def conclusion(self, finding: Finding, remarks: Sequence[str], anchor: str) -> Iterator[None]:
         """Its chart goes inside, and `anchor` is that of its details."""
         self._add(
-            f'<section class="conclusion {conclusion.support.name.lower()}"><p class="support">'
-            f"{SUPPORT[conclusion.support]}</p><h3>{_words(conclusion.words)}</h3>"
+            f'<section class="conclusion {finding.support.name.lower()}"><p class="support">'
+            f"{SUPPORT[finding.support]}</p><h3>{_words(finding.headline)}</h3>"
         )
-        if conclusion.figure:
-            self._add(
-                f'<p class="figure"><strong>{escape(conclusion.figure)}</strong> {escape(conclusion.of)}</p>'
-            )
+        if finding.figure:
+            self._add(f'<p class="figure"><strong>{escape(finding.figure)}</strong> {escape(finding.of)}</p>')
         yield
         self._add(
             f'<p class="remarks">{escape(" ".join(remarks))} <a href="#{anchor}">Details and cautions</a></p></section>'

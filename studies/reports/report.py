@@ -32,8 +32,8 @@ from ..papers.regression_result import RegressionResult
 from .commands import command, result_command, result_kinds
 from .comparisons import comparable, comparison_chart
 from .explorer import explorer_data, saved_data
-from .findings import Finding, findings_of
 from .page import Page
+from .questions import Question, questions_of
 
 LEADING, EXPLORED = 5, 3
 MISREAD = (
@@ -66,15 +66,17 @@ def report(
         raise InputError(f"No run has an example {format_numbers(missing)}.")
     page = Page(f"midstream report: {name}")
     results, regression = _results(page, store, runs)
-    findings = findings_of(results)
-    own = {run.name: [each for each in findings if each.lead.saved[0].record.run == run.name] for run in runs}
+    questions = questions_of(results)
+    own = {
+        run.name: [each for each in questions if each.lead.saved[0].record.run == run.name] for run in runs
+    }
     shown = [
         run for run in runs if own[run.name] or (run.kind == TEXT and not run.manifest.model.random_init)
     ]
 
     for run in shown[:LEADING]:
         page.text(_introduction(run))
-    _conclusions(page, findings, regression, several=len(shown) > 1)
+    _conclusions(page, questions, regression, several=len(shown) > 1)
     explored = sorted((run for run in shown if run.kind == TEXT), key=lambda run: -len(own[run.name]))
     for run in explored[:EXPLORED]:
         _explorer(
@@ -119,21 +121,32 @@ def _results(page: Page, store: Store, runs: list[Run]) -> tuple[list[Result], R
     _withdrawn(page, currency, runs, saved)
     for each in sorted(saved, key=lambda each: json.dumps(list(each.record.params.values()))):
         record = each.record
-        if record.kind not in kinds:
-            page.text(f"{record.id} is not shown: this version of midstream does not know its kind.", "note")
-        elif record.id not in inner and record.kind != RegressionResult.kind:
-            results.append(kinds[record.kind]([each]).judged_by(outdated[record.run]))
+        if record.id not in inner and record.kind != RegressionResult.kind:
+            kind = kinds.get(record.kind) or _plain_kind(record.kind)
+            results.append(kind([each]).judged_by(outdated[record.run]))
     studied = [each for each in saved if each.record.kind == RegressionResult.kind]
     newest = {each.record.run: each for each in sorted(studied, key=lambda each: each.record.version)}
     kept = [each for each in studied if each.record.version == newest[each.record.run].record.version]
     return [each for each in results if not _renewed(each, results)], RegressionResult(kept) if kept else None
 
 
+def _plain_kind(name: str) -> type[Result]:
+    """For a result whose own class is not imported. It has its finding and its tables, and no chart."""
+    plain = type("PlainResult", (Result,), {"title": name, "version": 0})
+    plain.kind = name  # set afterwards, so that it is not registered
+    return plain
+
+
 def _withdrawn(page: Page, currency: Currency, runs: list[Run], current: list[Saved]) -> None:
     """Say which questions have lost their answers, and have not been asked again."""
 
     def question(saved: Saved) -> str:
-        return json.dumps([saved.record.kind, saved.record.run, saved.record.params])
+        used = {
+            name: value
+            for name, value in saved.record.params.items()
+            if value is not None and value is not False
+        }
+        return json.dumps([saved.record.kind, saved.record.run, used], sort_keys=True)
 
     stale = [each for each in of_runs(currency.saved.values(), runs) if each.record.kind != KIND]
     inner = {part for each in stale for part in each.record.summary.get("parts", ())}
@@ -175,23 +188,23 @@ def _introduction(run: Run) -> str:
 
 
 def _conclusions(
-    page: Page, findings: list[Finding], regression: RegressionResult | None, several: bool
+    page: Page, questions: list[Question], regression: RegressionResult | None, several: bool
 ) -> None:
     page.heading("Conclusions")
     cards = []
-    for each in findings:
-        if each.conclusion:
+    for each in questions:
+        if each.finding:
             run = [f"In {each.lead.saved[0].record.run}."] if several else []
-            cards.append(
-                (each.conclusion, run + each.remarks(), each.lead.id, each.lead.kind, each.lead.lead_chart)
-            )
+            draw = each.lead.lead_chart if each.lead.has_chart else None
+            cards.append((each.finding, run + each.remarks(), each.lead.id, each.lead.kind, draw))
     if regression and not regression.outdated:
-        for name, conclusion in regression.conclusions().items():
-            cards.append((conclusion, [], "regression", name, partial(regression.figure, name)))
-    cards.sort(key=lambda card: card[0].support)
-    for conclusion, remarks, anchor, name, draw in cards[:LEADING]:
-        with page.conclusion(conclusion, remarks, anchor):
-            page.figure(f"conclusion-{name}", draw)
+        for name, finding in regression.conclusions().items():
+            cards.append((finding, [], "regression", name, partial(regression.figure, name)))
+    cards.sort(key=lambda card: card[0].support.rank)
+    for finding, remarks, anchor, name, draw in cards[:LEADING]:
+        with page.conclusion(finding, remarks, anchor):
+            if draw:
+                page.figure(f"conclusion-{name}", draw)
     if not cards:
         page.text("No result has a conclusion yet. Try `midstream probe`.")
     elif len(cards) > 1:
@@ -231,30 +244,30 @@ def _regression(page: Page, result: RegressionResult, store: str) -> None:
     page.command(command(["midstream", "study", "regression"], {"out": store} | result.params | grid))
 
 
-def _run(page: Page, run: Run, findings: Sequence[Finding], store: str) -> None:
+def _run(page: Page, run: Run, questions: Sequence[Question], store: str) -> None:
     page.heading(f"Results: {run.name}")
     if run.manifest.task.name == "arithmetic" and "operands" not in run.manifest.task.options:
         _beside_the_paper(
-            page, run, [each for finding in findings for each in finding.results if not each.outdated]
+            page, run, [each for question in questions for each in question.results if not each.outdated]
         )
     left_out = 0
-    for finding in findings:
+    for question in questions:
         if page.is_full:
-            left_out += len(finding.results)
+            left_out += len(question.results)
             continue
-        lead, *others = finding.results
+        lead, *others = question.results
         mark, gist = (
             " (outdated)" if lead.outdated else "",
-            finding.conclusion.words if finding.conclusion else "",
+            question.finding.headline if question.finding else "",
         )
-        with page.folded(finding.subject + mark, " ".join([gist, *finding.remarks()]), lead.id):
+        with page.folded(question.subject + mark, " ".join([gist, *question.remarks()]), lead.id):
             _result(page, run, lead, store)
-            for result, conclusion in zip(others, finding.conclusions[1:], strict=True):
+            for result, finding in zip(others, question.findings[1:], strict=True):
                 if page.is_full:
                     left_out += 1
                     continue
                 title = f"Also{scope(result.params)}{' (outdated)' if result.outdated else ''}"
-                with page.folded(title, conclusion.words if conclusion else ""):
+                with page.folded(title, finding.headline if finding else ""):
                     _result(page, run, result, store)
     if left_out:
         page.text(f"The page has no room for {left_out:,} more results. The catalog has them all.", "note")
@@ -299,7 +312,8 @@ def _result(page: Page, run: Run, result: Result, store: str) -> None:
         if sentence := result.sentence():
             page.text(sentence)
         subject = (result.about and result.params[result.about]) or "result"
-        page.figure(f"{result.kind}-{subject}-{run.name}", result.chart, result.caption)
+        if result.has_chart:
+            page.figure(f"{result.kind}-{subject}-{run.name}", result.chart, result.caption)
         frames = result.displays()
     for frame in frames if page.has_room else ():
         page.table(frame, folded=True)

@@ -17,6 +17,7 @@ from midstream.analyze.probes.metrics import auroc, r2
 from midstream.analyze.probes.solvers import logistic
 from midstream.extract import extract
 from support import models
+from support.charts import drawn
 from support.planted import SITE, planted
 
 rng = np.random.default_rng(0)
@@ -214,7 +215,13 @@ def test_sentences_over_slices_count_what_each_supports(tmp_path):
     assert "all of one class" in probe(run, target="up", test_where="up and i > 400", **SITE).sentence()
 
 
-def test_a_class_probe_on_unlabelled_samples_can_be_drawn(tmp_path):
-    fitted = probe(planted(tmp_path / "s", X, up=X[:, 0] > 0), target="up", **SITE)
-    applied = apply_probe(planted(tmp_path / "other", X[:50]), probe=fitted, other_model=True)
-    assert applied.chart().to_dict() and "predicted up for 50 samples" in applied.sentence()
+def test_the_chart_of_a_probe_on_unlabelled_samples_has_its_predictions(tmp_path):
+    run, other = planted(tmp_path / "s", X, up=X[:, 0] > 0, x=X[:, 0]), planted(tmp_path / "other", X[:50])
+    classes, numbers = (
+        apply_probe(other, probe=probe(run, target=each, **SITE), other_model=True) for each in ("up", "x")
+    )
+    assert "predicted up for 50 samples" in classes.sentence()
+    assert drawn(classes.chart(), "samples") == set(
+        classes["probe_predictions"]["predicted_class"].unique_counts()
+    )
+    assert list(drawn(numbers.chart(), "median")) == [pytest.approx(np.sort(X[:50, 0])[25], abs=0.01)]

@@ -14,6 +14,7 @@ from midstream.schemas.manifest import ReadoutInfo
 from midstream.store import open_store
 from midstream.store.readout import Readout
 from support import models
+from support.charts import drawn
 
 WORDS = {2: ["two"], 6: ["six", "sixth"]}
 
@@ -194,7 +195,7 @@ def test_a_single_group_has_no_interval(store):
     result = lens(open_store(store).run(), target="a", by="subexpression", layers=2)
     pooled, alone = (result.table.filter(pooled=each) for each in (True, False))
     assert pooled["ci_low"].null_count() == 0 and alone["ci_low"].null_count() == alone.height > 0
-    assert result.chart().to_dict()
+    assert drawn(result.chart(), "ci_low") == set(pooled["ci_low"])
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.3, 3])

@@ -66,7 +66,7 @@ def test_centring_shows_a_shared_direction_behind_an_offset(topics):
     )
     assert all(plain[each] == centred[each] > 0.9 for each in ("aa", "bb", "cc"))
     assert "above chance in 2 of the 6 cells across sets, and below it in 4" in result.sentence()
-    assert "only 2 of 6" in result.conclusion().words
+    assert "only 2 of 6" in result.finding.headline
 
 
 def test_a_centred_number_equals_scikit_learn(topics):

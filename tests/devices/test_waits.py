@@ -8,7 +8,7 @@ import pytest
 from midstream.extract import extract, load_model
 from midstream.extract.engine.editor import Editor
 from midstream.extract.engine.generation import Generator, Request
-from midstream.extract.engine.variants import Variant
+from midstream.extract.engine.variants import Measure, Variant
 from midstream.extract.pipeline import parts
 from midstream.schemas import Edit
 from midstream.schemas.sampling import Sampling
@@ -60,13 +60,15 @@ def edits(number):
 
 @apart
 def test_waits_grow_neither_with_the_edits_nor_with_the_layers(tmp_path):
+    measure = Measure(lambda output: output.scores[0], "logprob")
+
     def counts(n_variants, n_layers):
         loaded = load_model(models.build(num_hidden_layers=n_layers).to("xg:0"), tokenizer=models.tokenizer())
         run, tokens = (
             extract(loaded, sample=2, out=tmp_path / str(n_layers)).run(),
             np.arange(5, 11, dtype=np.int32),
         )
-        variants = [Variant(tokens, edits(n), [[[7, 8]]], [9]) for n in range(n_variants)]
+        variants = [Variant(tokens, edits(n), [[[7, 8]]], [9], measure) for n in range(n_variants)]
         requests = [Request(tokens, 0, edits(n)) for n in range(n_variants)]
         with Editor(run, model=loaded) as editor:
             editor.open_up([Site("v", 2)])
@@ -79,7 +81,7 @@ def test_waits_grow_neither_with_the_edits_nor_with_the_layers(tmp_path):
             )
             return [
                 waits_of(lambda: editor.outcomes(variants, None)),
-                waits_of(lambda: editor.gradients(variants, [2] * n_variants, [Site("mlp_out", 1)], [1.0])),
+                waits_of(lambda: editor.gradients(variants, [2] * n_variants, [Site("mlp_out", 1)])),
                 waits_of(lambda: writer.run(requests)),
             ]
 

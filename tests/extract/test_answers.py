@@ -318,10 +318,8 @@ def test_an_answer_that_begins_the_other_is_not_preferred_for_that(tmp_path):
     model = load_model(model, tokenizer=tokenizer)
     run = extract(model, prompts=rows, answer_column="right", against="wrong", out=tmp_path / "s").run()
     assert run.examples["correct", "preferred"].rows() == [(True, True), (False, False)]
-    assert (
-        "leads in"
-        not in ablate(run, heads="0.0", mode="zero", controls=0, against="wrong", model=model).sentence()
-    )
+    result = ablate(run, heads="0.0", mode="zero", controls=0, against="wrong", model=model)
+    assert (result["ablate_examples"]["before"] > 0).to_list() == [True, False]
 
 
 @pytest.mark.parametrize(("right", "wrong"), [("TRUE", "FALSE"), ("2.50", "1.50")])

@@ -15,6 +15,7 @@ from midstream.schemas import InputError, ModelError
 from midstream.schemas.sites import Site
 from midstream.store import open_store
 from support import models
+from support.charts import drawn
 from support.toys import hand_built
 
 TOY = dict(target="w", at="x", where="context < 12", layers=0, rank=1, steps=40, sample=30)
@@ -37,7 +38,9 @@ def test_it_finds_the_dimension_that_holds_w_and_its_controls_do_not(toy):
     assert abs(result.basis("resid_post", 0)[1, 0]) > 0.99
     assert row["ci_low"] < row["score"] < row["ci_high"] and row["score"] > 0.7
     assert max(row[name] for name in ("complement", "decoy", "untrained", "whole")) < 0.3
-    assert "So it carries w, or what determines it" in result.sentence() and result.chart().to_dict()
+    assert "So it carries w, or what determines it" in result.sentence()
+    series = ("score", "control", "complement", "decoy", "untrained", "whole")
+    assert drawn(result.chart(), "value") == {row[name] for name in series}
 
 
 def test_it_finds_nothing_where_w_is_held_and_ignored(tmp_path):
@@ -51,7 +54,8 @@ def test_a_subspace_that_is_all_that_varies_is_not_held_against_itself(toy):
     run, model, _ = toy
     result = align(run, model=model, **TOY | {"sites": "attn_out", "steps": 2})
     assert result.table["control"][0] is None and "So it carries w" in result.sentence()
-    assert "lower --rank" in " ".join(result.notes) and result.chart().to_dict()
+    assert "lower --rank" in " ".join(result.notes)
+    assert drawn(result.chart(), "series") & {"learned", "a random subspace"} == {"learned"}
 
 
 def test_probes_projections_and_steering_keep_to_the_subspace(toy):
@@ -132,11 +136,12 @@ def test_the_loss_is_that_of_a_plain_hook_and_kept_work_does_not_change_it(store
     pairs = Pairing(run, index, "intermediate", "subexpression", 0).find(False, 16, donors=2)
     with Editor(run) as editor:
         learned = Learner(editor, index, pairs, 0).learn(site, 4, steps=3, rate=1e-9)
-    _, samples, moves = interchange(run, site, index, pairs, learned.start)
+    edit = interchange(run, site, index, pairs, learned.start)
+    samples, moves = edit.samples, edit.values
     model, ids, losses = models.load(llama), models.token_ids(run), []
-    for pair, (own, goal) in enumerate(zip(pairs.own, pairs.expected["counterfactual"], strict=True)):
+    for pair, goal in zip(pairs, pairs.expected["counterfactual"], strict=True):
         lines, wanted = (
-            (samples["_pair"] == pair).to_numpy(),
+            (samples["_pair"] == pair.number).to_numpy(),
             run.tokenizer.encode(goal, add_special_tokens=False).ids,
         )
 
@@ -144,6 +149,6 @@ def test_the_loss_is_that_of_a_plain_hook_and_kept_work_does_not_change_it(store
             stream[0, samples["position"].filter(lines).to_list()] += torch.from_numpy(moves[lines])
 
         with model.model.layers[0].register_forward_hook(hook), torch.no_grad():
-            logits = model(torch.tensor([[*ids[own], *wanted[:-1]]])).logits[0, -len(wanted) :]
+            logits = model(torch.tensor([[*ids[pair.base.id], *wanted[:-1]]])).logits[0, -len(wanted) :]
         losses += torch.nn.functional.cross_entropy(logits, torch.tensor(wanted), reduction="none").tolist()
     assert learned.losses == pytest.approx([np.mean(losses)] * 3, rel=1e-5)

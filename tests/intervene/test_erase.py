@@ -10,6 +10,7 @@ from midstream.intervene.erasure.leace import Leace
 from midstream.schemas import InputError
 from midstream.store import open_store
 from support import models
+from support.charts import drawn
 from support.toys import hand_built
 
 
@@ -44,15 +45,21 @@ def test_both_models_lose_w_and_only_the_one_that_uses_it_is_harmed(kind, harmed
     assert (row["p_value"] <= 0.05) == harmed == ("more than random erasures" in result.sentence())
     values = run.activations("resid_post", 0, at="x", where="context = 20").values
     assert result.eraser("resid_post", 0)(values)[:, 1].std() < 0.15 * values[:, 1].std()
-    assert result.chart().to_dict() and alone.chart().to_dict()
+    of_probes = {row["before"], row["after"], row["chance"]}
+    assert drawn(alone.chart(), "value") == of_probes
+    assert drawn(result.chart(), "value") == of_probes | {row["harm"], row["control"]}
 
 
 def test_the_harm_is_what_a_plain_hook_does(store, llama, cli):
     run = open_store(store).run()
-    result = erase(run, target="operator1", layers=0, sample=1, controls=2)
+    result = erase(run, target="operator1", layers=0, sample=300, controls=1, where="example_id % 4 = 0")
     assert result.table["rank"][0] == 3
     eraser, model, harms = result.eraser("resid_post", 0), models.load(llama), []
-    for ids, answer in zip(models.token_ids(run).values(), run.examples["answer"], strict=True):
+    held_out = open_store(store).sql(
+        "select example_id, answer from examples where example_id % 4 = 0 and md5(subexpression || '0') >= '8'"
+    )
+    for example, answer in held_out.rows():
+        ids = models.token_ids(run)[example]
         wanted = run.tokenizer.encode(str(answer), add_special_tokens=False).ids
 
         def hook(module, args, stream, ids=ids):
@@ -66,7 +73,8 @@ def test_the_harm_is_what_a_plain_hook_does(store, llama, cli):
             before = logprob()
             with model.model.layers[0].register_forward_hook(hook):
                 harms.append(before - logprob())
-    assert np.abs(np.array(harms) - result.table["harm"][0]).min() < 5e-6 < np.std(harms) / 1000
+    assert result.table["n"][0] == len(harms) > 20
+    assert result.table["harm"][0] == pytest.approx(np.mean(harms), abs=1e-5)
     assert "A fresh probe" in cli("erase", store, "--target", "intermediate", "--controls", 0).err
     with pytest.raises(InputError, match="5 are needed"):
         erase(run, target="intermediate", group="form")

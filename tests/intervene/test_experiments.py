@@ -13,6 +13,7 @@ from midstream.intervene.swaps.search import k_grid
 from midstream.schemas import InputError
 from midstream.store import open_store
 from support import models
+from support.charts import drawn
 
 encode = models.tokenizer().encode
 
@@ -83,7 +84,30 @@ def test_the_least_k_is_the_first_at_which_the_model_says_the_target(llama, tmp_
         result.table["least_k"].count() > 0
         and result["swap_summary"]["reached"][0] == result.table["least_k"].count()
     )
-    assert 0 <= result.summary["recurrence"] <= 1 and result.chart().to_dict()
+    assert drawn(result.chart(), "least_k") == set(result.table["least_k"].drop_nulls())
+
+
+def test_recurrence_is_the_share_of_leading_dimensions_that_two_prompts_share(llama, tmp_path):
+    """The first two prompts are one, so they share their leading dimension; the third's is found by plain hooks."""
+    model, texts = models.load(llama), ["1 + 2 * 3 =", "1 + 2 * 3 =", "7 * 8 - 9 ="]
+    rows, marks = [{"prompt": text, "other": "six"} for text in texts], ["op1=/^. (.)/", "op2=/^.....\\s(.)/"]
+    run = extract(llama, out=tmp_path / "s", prompts=rows, mark=marks).run()
+    result = swap(run, target="other", controls=0, points=2)
+    leaders, (six,) = [], models.tokenizer().encode(" six")
+    for example, ids in models.token_ids(run).items():
+        both = run.marks.filter(pl.col("mark") != "last", example_id=example)["position"].to_list()
+
+        def logit(dimension, ids=ids, both=both):
+            def change(values):
+                values[both, dimension] = values[both[::-1], dimension]
+                return values
+
+            return models.hooked_logits(model, ids, "resid_pre", 0, change)[-1, six].item()
+
+        with torch.no_grad():
+            leaders.append(max(range(32), key=logit))
+    assert leaders[0] == leaders[1] != leaders[2]
+    assert result.summary["recurrence"] == pytest.approx(1 / 3)
 
 
 def test_thinning_keeps_every_small_k_and_the_whole_width():
@@ -156,11 +180,11 @@ def test_a_patch_in_a_bfloat16_run_has_none_of_its_rounding(paired, llama, tmp_p
 
 def test_patch_averages_over_pairs_aligned_by_marks(paired):
     result = patch(paired, pairs="other", at="last")
-    assert result.table["n"].to_list() == [3] * 7 and "Left out 1 pairs" in " ".join(result.notes)
+    assert result.table["n"].to_list() == [3] * 7 and "Left out 1 of 4 pairs" in " ".join(result.notes)
     assert result.table["effect"][-1] == pytest.approx(1, abs=1e-3)
     with pytest.raises(InputError, match="differ in length.*no marks"):
         patch(paired, source=2, target=0)
-    with pytest.raises(InputError, match="different values of 'answer'"):
+    with pytest.raises(InputError, match="different values of answer"):
         patch(paired, source=3, target=0)
 
 

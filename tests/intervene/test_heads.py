@@ -6,7 +6,7 @@ import pytest
 
 from midstream.extract import extract, load_model
 from midstream.intervene import ablate, patch
-from midstream.intervene.patching.effects import candidates, score_cell
+from midstream.intervene.patching.shares import Shares
 from midstream.schemas import InputError
 from support import models
 
@@ -113,11 +113,9 @@ def test_noise_is_undone_where_it_was_added_and_nowhere_before(run, model):
 
 def test_the_best_of_many_idle_cells_is_rarely_called_an_effect():
     rng, alarms = np.random.default_rng(0), 0
-    cells = pl.DataFrame({"_unit": np.tile(np.arange(144), 20), "example_id": np.arange(20).repeat(144)})
-    cells = cells.with_columns(source_id=pl.col("example_id") + 20, place=pl.lit("all"), gap=3.0, _way=1.0)
     for _ in range(60):
-        table = cells.with_columns(change=rng.standard_normal(cells.height))
-        best = score_cell(table, candidates(table, 0)[0])
+        shares = Shares(rng.standard_normal((20, 144, 1)), np.full(20, 3.0), np.arange(20))
+        best = shares.score(shares.ranked(held_out := shares.held_out(0))[0], held_out)
         alarms += not best["ci_low"] <= 0 <= best["ci_high"]
     assert alarms <= 7 and (best["chosen_on"], best["n"]) == (10, 10)
 
@@ -172,10 +170,8 @@ def test_paths_start_at_every_earlier_head_whichever_layers_are_stored(model, tm
 
 
 def test_the_best_cell_can_work_against_the_answer():
-    lines = pl.DataFrame({"example_id": range(8), "source_id": range(8, 16)}).join(
-        pl.DataFrame({"_unit": [0, 1], "change": [0.01, -0.5]}), how="cross"
-    )
-    assert candidates(lines.with_columns(place=pl.lit("last"), gap=1.0, _way=1.0), 0)[0].cell == (1, "last")
+    shares = Shares(np.tile([[0.01], [-0.5]], (8, 1, 1)), np.ones(8), np.arange(8))
+    assert shares.ranked(shares.held_out(0))[0] == (1, 0)
 
 
 def test_commands_draw_their_charts(llama, cli, tmp_path):
@@ -194,7 +190,7 @@ def test_commands_draw_their_charts(llama, cli, tmp_path):
     assert "--against" in cli("patch", tmp_path / "s", "--source", 0, "--target", 1, status=1).err
     for words, drawn in (
         ("patch --source 0 --target 1 --sites resid_post,z,neurons --layers 1", "the 24 largest of 48"),
-        ("ablate --heads 1.0 --mode zero --controls 2", "Zeroing heads 1.0"),
+        ("ablate --heads 1.0 --mode zero --controls 2", "Zeroing head 1.0"),
     ):
         name, *flags = words.split()
         cli(name, tmp_path / "s", *flags, "--against", "s", "--chart", tmp_path / "chart.svg")
@@ -210,7 +206,7 @@ def test_commands_draw_their_charts(llama, cli, tmp_path):
         (patch, ONE | dict(into="1.0:q", heads="0.1,2.1"), "no path leads there"),
         (patch, ONE | dict(noise="b"), "no --target"),
         (ablate, dict(neurons="0.48"), "no neuron 0.48"),
-        (ablate, dict(), "--heads or with --neurons"),
+        (ablate, dict(), "--heads, --mlps or both"),
         (ablate, dict(heads="0.0", donor="partner"), "--mode resample"),
     ],
 )

@@ -8,10 +8,10 @@ import pytest
 from simulations.worlds import World
 
 from midstream.analyze import probe
+from midstream.analyze.common.statistics import ratio_intervals
 from midstream.extract import extract
 from midstream.intervene import patch, steer, swap
-from midstream.intervene.patching.effects import ratio_of_means
-from midstream.intervene.steering.null import random_directions
+from midstream.intervene.common.sample_edits import random_directions
 from midstream.intervene.swaps.ranking import rank_test
 from midstream.schemas import InputError
 from midstream.schemas.sites import Site
@@ -41,7 +41,7 @@ def test_random_directions_are_shaped_like_the_stream(tmp_path):
     run = planted(
         tmp_path / "s", np.random.default_rng(0).standard_normal((300, 16), np.float32) * scales + 50
     )
-    found = random_directions(run, Site("resid_pre", 0), run.samples(at="last"), 2000, 0, [])
+    found = random_directions(run.values, Site("resid_pre", 0), run.samples(at="last"), 2000, 0)
     plain = np.random.default_rng(1).standard_normal((2000, 16)) * scales
     plain /= np.linalg.norm(plain, axis=1, keepdims=True)
     np.testing.assert_allclose((found**2).mean(0), (plain**2).mean(0), atol=0.04)
@@ -90,13 +90,9 @@ def test_a_patchs_bounds_are_where_a_t_test_just_rejects():
     rng = np.random.default_rng(0)
     gaps = 1 + rng.standard_normal(20)
     changes = gaps / 2 + rng.standard_normal(20) / 4
-    table = pl.DataFrame(
-        {"example_id": range(20), "source_id": 99, "_way": 1, "gap": gaps, "change": changes}
-    )
-    found = ratio_of_means(table)
-    for bound in (found["ci_low"], found["ci_high"]):
+    for bound in ratio_intervals(changes[:, None], gaps, np.arange(20))[1:, 0]:
         assert ttest_1samp(changes - bound * gaps, 0).pvalue == pytest.approx(0.05)
-    assert ratio_of_means(table.with_columns(gap=gaps - gaps.mean() + 0.01))["ci_low"] is None
+    assert np.isnan(ratio_intervals(changes[:, None], gaps - gaps.mean() + 0.01, np.arange(20))[1:]).all()
 
 
 def test_the_swaps_p_value_equals_counting_every_arrangement():
@@ -142,4 +138,5 @@ def test_examples_with_no_answer_are_ranked_among_all_the_directions(world):
 def test_a_pair_and_its_reverse_are_one_pair(world):
     run = world.run({"prompt": world.random_prompts(2, 2), "digit": [3, 7], "partner": [1, 0]})
     result = patch(run, pairs="partner", answer="digit", layers=0, model=world.loaded)
-    assert result.sentence().startswith("In this one pair") and "from zero" not in " ".join(result.notes)
+    assert result.sentence().startswith("In these 2 pairs, of too few groups")
+    assert result.table["ci_low"].is_null().all() and "from zero" not in " ".join(result.notes)

@@ -38,8 +38,9 @@ def test_nothing_is_learned_from_a_named_donor_that_is_held_out(sums):
     run, _ = sums
     pairing = Pairing(run, run.samples(at="last"), "intermediate", "operands", 0, donor="source")
     pairs = pairing.find(False, 100)
-    assert not pairing.held_out[[*pairs.own, *pairs.donor]].any()
-    assert pairs.donor.tolist() == run.examples["source"][pairs.own].to_list()
+    bases, sources = [pair.base.id for pair in pairs], [pair.source.id for pair in pairs]
+    assert not pairing.held_out[bases + sources].any()
+    assert sources == run.examples["source"][bases].to_list()
 
 
 def test_where_chooses_the_examples_and_not_their_named_donors(sums, no_probes):

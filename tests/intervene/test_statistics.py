@@ -9,7 +9,7 @@ from midstream.extract import extract
 from midstream.extract.engine.editor import Editor
 from midstream.extract.engine.variants import Variant
 from midstream.intervene import ablate, patch, steer
-from midstream.intervene.cases import load_cases
+from midstream.intervene.common.cases import load_cases
 from midstream.schemas import Edit, InputError
 from midstream.store.disk.journal import Journal
 

@@ -75,14 +75,13 @@ def test_arithmetic_cases_have_the_right_counterfactuals_and_distinct_outcomes(s
     run = open_store(store).run()
     pairing = Pairing(run, run.samples(at="last"), "intermediate", "subexpression", 0)
     pairs, others = (pairing.find(half, 40) for half in (True, False))
-    rows = {row["example_id"]: row for row in run.examples.to_dicts()}
     one, other = (
-        {rows[each]["subexpression"] for each in [*half.own, *half.donor]} for half in (pairs, others)
+        {each.labels["subexpression"] for pair in half for each in (pair.base, pair.source)}
+        for half in (pairs, others)
     )
     assert not one & other
-    for own, donor, expected in zip(
-        map(rows.get, pairs.own), map(rows.get, pairs.donor), pairs.expected.to_dicts(), strict=True
-    ):
+    for pair, expected in zip(pairs, pairs.expected.to_dicts(), strict=True):
+        own, donor = pair.base.labels, pair.source.labels
         at = (
             own["expression"].find
             if own["form"][0] == "(" or own["operator1"] in "*/" and own["form"] == "a o b o c"

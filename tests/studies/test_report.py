@@ -6,14 +6,11 @@ import shlex
 import shutil
 from pathlib import Path
 
-import polars as pl
 import pytest
 
 from midstream.analyze import Result, apply_probe, probe
-from midstream.analyze.common.result import Findings
 from midstream.extract import extract
 from midstream.intervene import align, erase, patch, steer
-from midstream.store import open_store
 from midstream.studies import evidence, report
 from midstream.studies.reports.commands import result_kinds
 from support.files import contents
@@ -86,34 +83,7 @@ def test_every_kind_of_result_describes_itself():
         "umap",
     } <= set(kinds)
     for kind in (each for name, each in kinds.items() if name != "regression"):  # which has five captions
-        assert kind.title and kind.caption and kind.sentence is not Result.sentence
-
-
-def test_a_new_kind_of_result_is_in_the_report_by_being_defined(store, tmp_path, monkeypatch):
-    import altair as alt
-
-    monkeypatch.setattr(Result, "kinds", dict(result_kinds()))
-
-    class Tally(Result):
-        kind, title, caption, shown = "tally", "A tally", "One bar.", ("tally_results",)
-
-        def sentence(self):
-            return f"It counts {self.table['n'][0]}."
-
-        def chart(self):
-            return alt.Chart(alt.InlineData(values=[{"n": 7}])).mark_bar().encode(x="n:Q")
-
-    saved = Tally.obtain(
-        open_store(store).run(),
-        {},
-        None,
-        lambda: Findings({"tally_results": pl.DataFrame({"n": [7]})}),
-        False,
-    )
-    page = report(store, out=tmp_path / "r.html").read_text()
-    assert all(text in page for text in ("A tally", "One bar.", "It counts 7."))
-    del Result.kinds["tally"]
-    assert f"{saved.id} is not shown" in report(store, out=tmp_path / "r.html").read_text()
+        assert kind.title and kind.caption and kind.conclude is not Result.conclude
 
 
 def test_an_outdated_result_is_marked_until_its_command_renews_it(tmp_path, monkeypatch, cli):

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 import numpy as np
+from scipy.special import log_softmax
 
 from ...common.samples import distinct_rows
 from ..features import MEMORY_BYTES, Features, unexplained
 from ..folds import N_FOLDS, Subset
 from .fits import Fit, Problem, middle
-from .logistic import NEVER, Axes, Model, log_softmax, refit
+from .logistic import NEVER, Axes, Model, refit
 
 PENALTIES = (100.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)
 """Per training sample: scikit-learn's `C` is 1 / (this times their number)."""

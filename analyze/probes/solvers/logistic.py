@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import log_softmax
 from threadpoolctl import ThreadpoolController
 
 from ..features import Features, regress
@@ -18,11 +19,6 @@ VALUES_AT_ONCE = 2**21
 MAX_ITERATIONS = 3000
 SETTLED = 1e-2
 """A search that ends with a larger gradient, in units of the curvature, has not converged."""
-
-
-def log_softmax(scores: np.ndarray, axis: int = 1) -> np.ndarray:
-    shifted = scores - scores.max(axis, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
 @dataclass(frozen=True)
@@ -144,7 +140,7 @@ def _search(
             scores = np.zeros(seen.shape) + absent
             products = weights.reshape(-1, features.width) @ values.T
             scores[:, -free:] += products.reshape(len(models), free, -1) + biases
-            logprobs = log_softmax(scores)
+            logprobs = log_softmax(scores, 1)
             chances = np.exp(logprobs[:, -free:])
             expected = chances * shares[..., lines]
             errors = expected - seen[:, -free:]

@@ -1,0 +1,213 @@
+"""A metric makes one number of the model's output for each example."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...schemas.spelling import Answer, extending
+from ...store.answers import answer_label, answer_rules
+from ...store.runs import Run
+from ...system.errors import InputError, require_choice
+from ...system.inputs import remark
+from .answers import spell
+from .cases import Case
+from .pairs import Pair
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ...extract.engine.editor import Editor
+    from ...extract.engine.variants import Output
+
+LOGIT_DIFF, PROB_DIFF, LOGPROB, KL = NAMES = ("logit-diff", "prob-diff", "logprob", "kl")
+Whose = Callable[[Pair], Case]
+"""Which prompt of a pair has the labels that say what is right."""
+
+
+def _base(pair: Pair) -> Case:
+    return pair.base
+
+
+class Wanted(NamedTuple):
+    """An answer for each pair: a text, or a list of them, which is a set."""
+
+    name: str
+    of: Callable[[Pair], Any]
+    label: str | None = None
+
+    @classmethod
+    def labelled(cls, run: Run, label: str | None, whose: Whose = _base) -> "Wanted":
+        """By default the run's right answer, or else the model's own."""
+        label = label or answer_label(run) or "prediction"
+        run.look_for(label)
+        require_choice("label of an example", label, run.examples.columns)
+        whole = run.answers.whole(label)
+        return cls(label, lambda pair: whose(pair).labels[whole], whole)
+
+    @classmethod
+    def text(cls, text: Any) -> "Wanted":
+        return cls(f"“{text}”", lambda pair: text)
+
+
+class Metric(ABC):
+    words: str
+    """What it is, for a sentence."""
+    wanted: Sequence[Wanted] = ()
+    """The right answer and any wrong one, if it reads them."""
+    worse = -1
+    """The sign of a change for the worse."""
+    in_logits = True
+    """Whether its rounding is that of a logit, and not relative to its size."""
+
+    def fits(self, pair: Pair) -> bool:
+        return tells_apart(pair.base.run, [each.of(pair) for each in self.wanted])
+
+    @abstractmethod
+    def asking(self, model: "Editor", pairs: Sequence[Pair]) -> list[dict[str, Any]]:
+        """For each pair, which fits, the fields of a `Variant` that measure its base."""
+
+
+def tells_apart(run: Run, answers: Sequence[Any]) -> bool:
+    """Whether each is there, and no wrong one is the right one."""
+    return all(run.answers.texts(each) for each in answers) and not any(
+        run.answers.same(answers[0], each) for each in answers[1:]
+    )
+
+
+def _measure(function: Callable[["Output"], "Tensor"], name: str | None) -> Any:
+    from ...extract.engine.variants import Measure
+
+    return Measure(function, name)
+
+
+class OfAnswers(Metric):
+    def __init__(self, name: str, *wanted: Wanted) -> None:
+        self.name, self.wanted, self.in_logits = name, wanted, name != PROB_DIFF
+        quantity = {LOGIT_DIFF: "logit", PROB_DIFF: "probability", LOGPROB: "log-probability"}[name]
+        self.words = f"the {quantity} of " + " less that of ".join(each.name for each in wanted)
+
+    def asking(self, model: "Editor", pairs: Sequence[Pair]) -> list[dict[str, Any]]:
+        spelled = iter(spell(model, [(pair.base, each.of(pair)) for pair in pairs for each in self.wanted]))
+        return [self._asking([next(spelled) for _ in self.wanted]) for _ in pairs]
+
+    def _asking(self, answers: list[Answer]) -> dict[str, Any]:
+        """An answer that begins the other, as 1 does 12, keeps only the probability that is its own."""
+        longer = {
+            side: found for side, answer in enumerate(answers) if (found := extending(answer, answers[~side]))
+        }
+        measure = _measure(partial(self._of, list(longer)), f"{self.name} {list(longer)}")
+        return {"answers": [*answers, *longer.values()], "measure": measure}
+
+    def _of(self, begin_the_other: list[int], output: "Output") -> "Tensor":
+        logprobs = list(output.scores)
+        for side, longer in zip(begin_the_other, logprobs[len(self.wanted) :], strict=True):
+            logprobs[side] = logprobs[side] + (-(longer - logprobs[side]).clamp(max=-1e-7).expm1()).log()
+        if self.name == LOGPROB:
+            return logprobs[0]
+        return logprobs[0] - logprobs[1] if self.name == LOGIT_DIFF else logprobs[0].exp() - logprobs[1].exp()
+
+
+class Divergence(Metric):
+    words, worse = "the KL divergence from the unedited output", 1
+
+    def asking(self, model: "Editor", pairs: Sequence[Pair]) -> list[dict[str, Any]]:
+        def divergence(output: "Output") -> "Tensor":
+            unedited, edited = output.unedited.float().log_softmax(-1), output.logits.float().log_softmax(-1)
+            return (unedited.exp() * (unedited - edited)).nansum()  # a token that is ruled out adds nothing
+
+        return [{"read": [0], "measure": _measure(divergence, KL)}] * len(pairs)
+
+
+class Function(Metric):
+    """A user's `function(logits, example)`."""
+
+    in_logits = False
+
+    def __init__(self, function: Callable[["Tensor", Mapping[str, Any]], Any], whose: Whose) -> None:
+        self.function, self.whose = function, whose
+        name = getattr(function, "__name__", "")
+        self.words = name if name.isidentifier() else "the metric"
+
+    def asking(self, model: "Editor", pairs: Sequence[Pair]) -> list[dict[str, Any]]:
+        return [
+            {"read": [0], "measure": _measure(partial(self._of, self.whose(pair)), None)} for pair in pairs
+        ]
+
+    def _of(self, case: Case, output: "Output") -> "Tensor":
+        import torch
+
+        value = self.function(output.logits.cpu().float().clone(), dict(case.labels))
+        try:
+            number = torch.as_tensor(value, dtype=torch.float64).reshape(())
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"A metric must return one number, and for {case} it gave {value!r:.80}."
+            ) from None
+        if not number.isfinite():
+            raise InputError(f"A metric must be finite, and for {case} it gave {float(number)}.")
+        if output.logits.requires_grad and not number.requires_grad:
+            raise InputError(
+                "For a gradient, the metric must return a tensor that is computed from the logits."
+            )
+        return number
+
+
+class Predictions(Metric):
+    """A toy model's, at some positions of each pair; by default at its last. The number is the last of them."""
+
+    words = "the last prediction"
+
+    def __init__(self, positions: Mapping[int, Sequence[int]] | None = None) -> None:
+        self.positions = positions
+
+    def asking(self, model: "Editor", pairs: Sequence[Pair]) -> list[dict[str, Any]]:
+        positions = self.positions
+        if positions is None:
+            last = dict(
+                model.run.tokens.drop_nulls("expected")
+                .group_by("example_id")
+                .last()["example_id", "position"]
+                .rows()
+            )
+            positions = {pair.number: [last[pair.base.id]] for pair in pairs}
+        measure = _measure(lambda output: output.scores[-1:].sum(), self.words)
+        return [{"read": positions.get(pair.number, []), "measure": measure} for pair in pairs]
+
+
+def choose_metric(
+    run: Run,
+    metric: Any = None,
+    answer: str | Wanted | None = None,
+    against: str | Wanted | None = None,
+    whose: Whose = _base,
+) -> Metric:
+    """`metric` is logit-diff, prob-diff, logprob, kl, or a function of the logits and the example's labels.
+
+    `answer` and `against` are the labels with the right answer and the wrong one. By default the metric is
+    logit-diff if there is a wrong one, and otherwise logprob.
+    """
+    if not run.kind.has_tokenizer:
+        if metric is not None or isinstance(against, str):
+            raise InputError("A toy model gives numbers, so it takes no --metric or --against.")
+        return Predictions()
+    if not callable(metric):
+        metric = (LOGPROB if against is None else LOGIT_DIFF) if metric is None else metric
+        require_choice("metric", metric, NAMES)
+    if isinstance(against, str) and metric not in (LOGIT_DIFF, PROB_DIFF):
+        remark("--against is for logit-diff and prob-diff, and is not used by this metric.")
+    if callable(metric):
+        run.look_for(*run.examples.columns)
+        return Function(metric, whose)
+    if metric == KL:
+        return Divergence()
+    wanted = [answer]
+    if metric != LOGPROB:
+        if not (against := against or ((rules := answer_rules(run)) and rules.against)):
+            raise InputError(
+                f"{metric} needs a wrong answer to set against the right one. Name it with --against."
+            )
+        wanted.append(against)
+    return OfAnswers(
+        metric, *(each if isinstance(each, Wanted) else Wanted.labelled(run, each, whose) for each in wanted)
+    )

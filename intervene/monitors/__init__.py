@@ -1,0 +1,1 @@
+"""A saved probe, applied to every token of new text."""

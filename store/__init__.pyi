@@ -1,0 +1,12 @@
+from .dataset import ActivationDataset as ActivationDataset
+from .exporter import export as export
+from .labels.api import label as label
+from .remote.pull import pull as pull
+from .remote.push import push as push
+from .runs import Activations as Activations
+from .runs import Run as Run
+from .stores import Store as Store
+from .stores import info as info
+from .stores import open_store as open_store
+from .stores import sql as sql
+from .verification import verify as verify
