@@ -33,6 +33,14 @@ def no_copy_of_the_catalog(request, monkeypatch):
         monkeypatch.setattr("midstream.store.catalog.write_database", lambda path, *_: path.write_bytes(b""))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """No test cuts the power. Commands that run in processes of their own still sync."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The folder of a tiny Llama."""

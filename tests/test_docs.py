@@ -141,6 +141,22 @@ def test_the_circuit_page_finds_gpt2s_known_heads_on_fewer_prompts(cli, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
+def test_the_greater_than_page_finds_the_papers_circuit_on_fewer_prompts(cli, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    monkeypatch.chdir(tmp_path)
+    run_commands("greater-than.md", cli, {"--corrupted": 6})
+    store = open_store("years.zarr")
+    mlps = store.sql("from patch_results where site = 'mlp_out' order by effect desc limit 4")
+    assert set(mlps["layer"]) == {8, 9, 10, 11}
+    assert store.sql("from patch_results where site = 'z' order by effect desc")["layer", "head"].row(0) == (
+        9,
+        1,
+    )
+    assert store.sql("select max(faithfulness) from ablate_results").item() > 0.85
+
+
+@pytest.mark.slow
 def test_the_labels_page_reads_parts_of_speech_from_gpt2(cli, tmp_path, monkeypatch):
     shutil.copy(ROOT / "docs/sentences.conllu", tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -1,4 +1,7 @@
-"""CSV, TSV and Excel files as people save them."""
+"""CSV, TSV and Excel files as people save them.
+
+DuckDB's sniffer does not find the header for us: it silently misreads a title above it, or a line of spaces below.
+"""
 
 import csv
 import io

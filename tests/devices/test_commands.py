@@ -15,6 +15,7 @@ from midstream.studies import study_precedence, study_regression
 from midstream.studies.papers import precedence, regression
 from midstream.tasks.arithmetic import Arithmetic
 from support import every_command, models, stand_in
+from support.cases import usually
 from support.every_command import assert_same
 from support.stand_in import apart, state
 
@@ -37,7 +38,7 @@ def test_no_command_that_takes_a_device_is_left_out(on_cpu, toys_on_cpu):
     assert wanted <= {*on_cpu, *toys_on_cpu, *STUDIES}
 
 
-@pytest.mark.parametrize("device_map", [None, "auto"])
+@pytest.mark.parametrize("device_map", usually(["auto"], [None, "auto"]))
 @apart
 def test_a_language_model_gives_the_cpus_numbers(device_map, llama, on_cpu, tmp_path):
     assert_same(every_command.results(llama, tmp_path, device_map=device_map), on_cpu)
@@ -76,7 +77,9 @@ def test_the_studies_give_the_cpus_numbers(llama, tmp_path):
     assert state.peak[0]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "mixtral", "bloom", "stablelm"])
+@pytest.mark.parametrize(
+    "family", usually(["gpt2", "bloom"], ["gpt2", "gemma2", "mixtral", "bloom", "stablelm"])
+)
 @apart
 def test_other_families_give_plain_transformers_numbers_when_spread(family, tmp_path):
     folder = models.save(tmp_path / "model", family)

@@ -21,7 +21,8 @@ DEEP = dict(num_hidden_layers=8)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tokens", [pytest.param(128, marks=pytest.mark.thorough), 16_384])
+@pytest.mark.thorough
+@pytest.mark.parametrize("tokens", [128, 16_384])
 @apart
 def test_an_8b_llamas_checks_need_no_more_memory_than_its_least_extraction(tokens, tmp_path):
     length = tokens // SCALE

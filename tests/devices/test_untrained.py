@@ -35,6 +35,7 @@ for model in (sys.argv[1], ToyTransformer(depth=1, width=4)):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_untrained_weights_are_the_same_without_vector_instructions(llama):
     def digests(**changes):
         env = os.environ | changes

@@ -9,6 +9,7 @@ from midstream.schemas import ModelError
 from midstream.schemas.examples import Example, Verdict
 from midstream.tasks.arithmetic import Arithmetic
 from support import models
+from support.cases import usually
 
 
 @pytest.mark.parametrize("family", models.CONFIGS)
@@ -60,7 +61,10 @@ def first_answer(tokenizer, tokens, answer):
             return verdict.prediction, verdict.correct
 
 
-@pytest.mark.parametrize("family", models.CONFIGS)
+@pytest.mark.parametrize(
+    "family",
+    usually(["llama", "gpt2", "gpt_neox", "mistral", "gemma2", "olmo2", "opt", "bloom"], models.CONFIGS),
+)
 @pytest.mark.slow
 def test_stored_halves_and_long_answers_equal_plain_transformers(family, tmp_path, monkeypatch):
     """A random model's answer mostly ends at its first token, so here each is made to run for eight."""

@@ -13,6 +13,7 @@ from midstream.schemas import InputError, ModelError, StoreError
 from midstream.store import open_store
 from midstream.studies import evidence
 from support import models
+from support.cases import usually
 
 OPTIONS = dict(tokenizer=models.tokenizer(), sample=60, run="mine")
 
@@ -56,7 +57,7 @@ def pair(run):
     return dict(source=examples["example_id"][0], target=examples["example_id"][1], layers=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", usually([torch.bfloat16], [torch.float32, torch.bfloat16]))
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.slow
 def test_a_changed_model_is_never_taken_for_the_first(change, dtype, tmp_path):

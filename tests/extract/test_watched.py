@@ -18,6 +18,7 @@ from midstream.intervene import editing, run_edits
 from midstream.schemas import Edit, InputError, ModelError
 from support import models
 from support.any_family import PROMPTS, check_run, extract_and_check
+from support.cases import usually
 from support.shrinking import tiny_model
 
 SHARING = """gemma4 mistral3 mistral4 qwen2_5_vl qwen3_vl glm4 llama4 granitemoe apertus gpt_oss olmo3 ministral3
@@ -32,7 +33,13 @@ def run_of(model, tmp_path, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", f"{SHARING} {PLAIN}".split())
+@pytest.mark.parametrize(
+    "family",
+    usually(
+        ["gemma4", "mistral3", "qwen3_vl", "llama4", "gpt_oss", "deepseek_v3", "qwen3_5", "lfm2"],
+        f"{SHARING} {PLAIN}".split(),
+    ),
+)
 def test_sites_readout_sharing_and_edits_equal_plain_transformers(family, tmp_path):
     run = extract_and_check(tiny_model(family), tmp_path)
     assert run.manifest.shared == (family in SHARING.split())
