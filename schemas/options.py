@@ -154,7 +154,7 @@ Sites = Annotated[
 ]
 Heads = Annotated[Names | None, Flag("Heads, as LAYER.HEAD: 9.6,10.0-3.", "HEADS", listed=True)]
 Neurons = Annotated[Names | None, Flag("Neurons, as LAYER.NEURON: 9.123,10.0-99.", "NEURONS", listed=True)]
-Label = Annotated[str, Flag("A label, or a SQL expression.", "LABEL")]
+Label = Annotated[str | None, Flag("A label, or a SQL expression.", "LABEL")]
 Answer = Annotated[str | None, Flag("The label with each example's answer.", "LABEL")]
 Against = Annotated[str | None, Flag("The label with the wrong answer to measure against.", "LABEL")]
 Join = Annotated[

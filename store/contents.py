@@ -45,7 +45,9 @@ class Contents:
                     {"run": run.name, **site.columns, "path": f"{run.folder.prefix}{group}/{site}"}
                     for group, site in run.manifest.layout.arrays(sites)
                 ]
-        self.steps = {part for saved in analyses for part in saved.record.summary.get("parts", ())}
+        steps = {part for saved in analyses for part in saved.record.summary.get("parts", ())}
+        newest = dict(sorted((saved.record.kind, saved.record.version) for saved in analyses))
+        self.without_finding: list[str] = []
         for saved in analyses:
             record = saved.record
             texts = {name: json.dumps(getattr(record, name)) for name in ("params", "summary", "notes")}
@@ -59,11 +61,15 @@ class Contents:
                     "outdated": self.outdated[record.run].of_result(record),
                 }
             )
-            if record.finding and record.id not in self.steps and not self.lines["analyses"][-1]["outdated"]:
-                figures = {name: getattr(record.finding, name) for name in list(TABLES["findings"])[3:]}
-                self.lines["findings"].append(
-                    {"run": record.run, "analysis_id": record.id, "kind": record.kind} | figures
-                )
+            current = record.version == newest[record.kind] and not self.lines["analyses"][-1]["outdated"]
+            if current and record.id not in steps and record.kind != KIND:
+                if record.finding:
+                    figures = {name: getattr(record.finding, name) for name in list(TABLES["findings"])[3:]}
+                    self.lines["findings"].append(
+                        {"run": record.run, "analysis_id": record.id, "kind": record.kind} | figures
+                    )
+                elif "finding" not in record.model_fields_set:
+                    self.without_finding.append(record.id)
             for table in saved.table_names:
                 # A result adds lines to its own kind's tables only.
                 if table.startswith(f"{record.kind}_") and record.kind != KIND:
@@ -85,13 +91,7 @@ class Contents:
             if line["outdated"] and set(saved.table_names) & set(tables)
         ]
         notes += [f"These results are outdated, and analyses.outdated says why: {listed(old)}."] * bool(old)
-        lacking = [
-            record.id
-            for record in (saved.record for saved in self.analyses if "findings" in tables)
-            if "finding" not in record.model_fields_set
-            and record.kind != KIND
-            and record.id not in self.steps
-        ]
+        lacking = self.without_finding * ("findings" in tables)
         return notes + [
             f"These results were saved with no finding, and are not in that table: {listed(lacking)}. Run their "
             "commands with --recompute."

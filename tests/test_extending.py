@@ -6,12 +6,14 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 
-from midstream.analyze import Result, best_of
+from midstream.analyze import Computed, Result, analysis, best_of
 from midstream.extract import extract, load_model
 from midstream.extract.engine import editor
+from midstream.schemas import Finding, Options
 from midstream.store import label, open_store
 from midstream.studies import report
 from midstream.studies.reports.commands import result_kinds
@@ -113,7 +115,39 @@ def test_the_analysis_tells_a_planted_label_from_noise_and_follows_its_label(exa
     page = report(store, out=tmp_path / "r.html").read_text()
     assert found.sentence() in page
     label(run, sql="noise as second")
-    assert open_store(tmp_path / "s").sql("select analysis_id from findings").item() == idle.id
+    assert open_store(tmp_path / "s").sql("from findings").is_empty()
+
+
+def test_a_label_or_mark_that_a_users_code_reads_unannounced_is_followed(store, monkeypatch):
+    monkeypatch.setattr(Result, "kinds", dict(result_kinds()))
+
+    class Tally(Result):
+        kind = "tally"
+
+        def conclude(self):
+            return Finding("A count.", estimate=self.table["n"].item())
+
+    @analysis(Options)
+    def tally(run, options):
+        def compute():
+            count = run.examples["x"].max() + run.marks.filter(mark="m")["position"].max()
+            return Computed({"tally_results": pl.DataFrame({"n": [count]})})
+
+        return Tally.of(run, options, compute)
+
+    def served():
+        tally(run)
+        return open_store(store).sql("select estimate from findings").item()
+
+    run = open_store(store).run()
+    label(run, sql="10 as x"), label(run, mark="m=/^./")
+    assert served() == 10
+    label(run, sql="20 as x")
+    assert served() == 20
+    label(run, mark="m=/=/")
+    assert served() == 20 + run.tokens.filter(pl.col("token").str.contains("="))["position"].max()
+    Tally.version = 2
+    assert served() > 20  # one row, of the two versions
 
 
 def test_the_best_of_many_columns_is_scored_without_its_luck():

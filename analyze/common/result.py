@@ -180,7 +180,10 @@ class Result:
         with writing_results(store.results):  # find out now, and not after the long work
             if not os.access(store.results.path("analyses"), os.W_OK):
                 raise PermissionError(13, "Permission denied")
-        found, read = compute(), read_so_far()
+        found = compute()
+        if not cls.__module__.startswith("midstream."):  # a user's code can read any label or mark unseen
+            run.look_for(*run.examples.columns, *run.additions.digests)
+        read = read_so_far()
         if len(run.layers) < len(run.manifest.settings.layers):
             found.summary["layers_held"] = run.layers
         else:

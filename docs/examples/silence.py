@@ -17,14 +17,14 @@ from midstream.intervene import (
     effects,
     experiment,
 )
-from midstream.schemas import Edit, Finding, InputError, Support
+from midstream.schemas import Edit, Finding, InputError, Label, Support
 from midstream.store import Run
 
 
 class SilenceOptions(MetricOptions):  # it brings metric, answer, against, seed, model, device and recompute
     where: str | None = None
     sample: int = 40
-    group: str | None = None
+    group: Label = None  # a label, or a SQL expression
 
 
 class SilenceResult(Result):

@@ -20,8 +20,9 @@ from ...system.inputs import remark
 from ..common.cases import Case, draw, load_cases, matching_ids, require_in_prompt
 from ..common.effects import effects
 from ..common.experiment import MetricOptions, experiment
-from ..common.metrics import Metric, choose_metric, tells_apart
-from ..common.pairs import Pair, Pairs, groups_of, load_sources, named_sources
+from ..common.metrics import MIN_GAP, Metric, choose_metric, tells_apart
+from ..common.pairs import Pair, Pairs, draw_pairs, require_having
+from ..common.sources import named_sources
 from .replacements import replacements
 from .result import VERBS, AblationResult
 from .sets import UnitSet, choose_set, in_words, listing, name_of, size_of
@@ -101,12 +102,15 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
         found = effects(model, pairs, [partial(ablation, places[each]) for each in order], metric, "Ablating")
         changes = found.change[:, np.argsort(order)]
         summary: dict[str, Any] = {"measure": metric.words, "set": in_words(chosen)}
-        summary |= {"others": in_words(removed[0], counted=True)} if options.keep else {}
+        if options.keep:
+            within = f" of layers {format_numbers(pool.layers)}" * (options.layers is not None)
+            summary["others"] = in_words(removed[0], counted=True) + within
         if len(metric.wanted) > 1:
             summary["preferred"] = [
                 int((each > 0).sum()) for each in (found.before, found.before + changes[:, 0])
             ]
-        return Computed(_tables(pairs, sets, found.before, changes, options.keep), summary)
+        rounding = MIN_GAP * float(metric.rounding(model, found.before).mean())
+        return Computed(_tables(pairs, sets, found.before, changes, options.keep, rounding), summary)
 
     named = {f"{kind.lower()}s": listing(kind, units) for kind, units in chosen.items()}
     params = options.saved(**named, mode=mode, layers=format_numbers(pool.layers))
@@ -126,39 +130,31 @@ def _marked(run: Run, ids: list[int], marks: list[str]) -> list[int]:
 
 def _choose_pairs(run: Run, metric: Metric, mode: str, options: AblationOptions) -> tuple[Pairs, list[Case]]:
     """The pairs, and the prompts that give means or sources."""
-    marks, chosen, label = (
+    marks, label, ids = (
         parse_names(options.at),
-        matching_ids(run, options.where),
         options.corrupted or options.donor,
+        matching_ids(run, options.where),
     )
-    named = named_sources(run, label) if label else None
-    columns = (run.examples[str(each.label)] for each in metric.wanted)
-    answers = {example: values for example, *values in zip(run.examples["example_id"], *columns, strict=True)}
-    usable = [
+    named, columns = (
+        named_sources(run, label) if label else None,
+        [run.examples[str(each.label)] for each in metric.wanted],
+    )
+    scored = {
         each
-        for each in _marked(run, chosen, marks)
-        if tells_apart(run, answers[each]) and (not named or each in named)
-    ]
-    names = " and ".join(each.name for each in metric.wanted)
-    needs = [f"different values of {names}" if len(metric.wanted) > 1 else f"a value of {names}"] * bool(
-        names
-    )
-    needs += [f"the marks {','.join(marks)}"] * (marks != ["all"]) + [f"a value of {label}"] * bool(label)
-    if not usable:
-        raise InputError(f"An example needs {', and '.join(needs)}, and none of those chosen will do.")
-    if left_out := len(chosen) - len(usable):
-        remark(f"Left out {left_out:,} of {len(chosen):,} examples, since each needs {', and '.join(needs)}.")
-    bases = load_cases(run, draw(usable, options.sample, options.seed))
-    pairs = Pairs.of(
-        bases, load_sources(bases, named) if named else None, groups_of(bases, options.group, options.at)
-    )
+        for each, *answers in zip(run.examples["example_id"], *columns, strict=True)
+        if tells_apart(run, answers)
+    }
+    ids = require_having(ids, scored, metric.needs)
+    ids = require_having(ids, set(_marked(run, ids, marks)), f"the marks {','.join(marks)}")
+    ids = require_having(ids, named, f"a partner named by {label}")
+    pairs = draw_pairs(run, ids, named, options.sample, options.group, options.seed, marks)
     if mode == "zero":
         return pairs, []
     if named:
         references = [pair.source for pair in pairs if set(marks) - {"all"} <= pair.source.marks.keys()]
     else:
         ids = draw(_marked(run, matching_ids(run, options.reference), marks), REFERENCES, options.seed + 1)
-        references = [] if len(bases) == 1 and ids == [bases[0].id] else load_cases(run, ids)
+        references = [] if len(pairs) == 1 and ids == [pairs[0].base.id] else load_cases(run, ids)
     if not references:
         raise InputError(
             f"No other prompt gives values at {','.join(marks)} to put in. See --reference and --corrupted, or use "
@@ -185,7 +181,7 @@ def _choose_pairs(run: Run, metric: Metric, mode: str, options: AblationOptions)
 
 
 def _tables(
-    pairs: Pairs, sets: list[UnitSet], before: np.ndarray, changes: np.ndarray, keep: bool
+    pairs: Pairs, sets: list[UnitSet], before: np.ndarray, changes: np.ndarray, keep: bool, rounding: float
 ) -> dict[str, pl.DataFrame]:
     """With `keep`, the last column of `changes` is that of keeping nothing."""
     means, names = changes.mean(0), np.array(list(map(name_of, sets)))
@@ -216,9 +212,12 @@ def _tables(
         tables["ablate_null"] = pl.DataFrame({"units": names[1:], "effect": random})
     if keep:
         rows.append(row("none", None, *mean_interval(changes[:, -1], pairs.groups)) | {"size": 0})
-        lost, low, high = ratio_intervals(changes[:, :1], changes[:, -1], pairs.groups)[:, 0]
+        _, low, high = ratio_intervals(changes[:, :1], changes[:, -1], pairs.groups)[:, 0]
+        whole = rows[-1]["effect"]  # a share of it means nothing if it could be zero
+        known = abs(whole) > rounding and (np.isfinite(low) or len(set(pairs.groups)) == 1)
         for each in rows:
-            each["faithfulness"] = 1 - each["effect"] / rows[-1]["effect"] if np.isfinite(lost) else None
-        rows[0] |= {"faithfulness_low": number(1 - high), "faithfulness_high": number(1 - low)}
+            each["faithfulness"] = 1 - each["effect"] / whole if known else None
+        ends = (number(1 - high), number(1 - low)) if known else (None, None)
+        rows[0] |= {"faithfulness_low": ends[0], "faithfulness_high": ends[1]}
     table = pl.DataFrame(rows).with_columns(pl.selectors.by_dtype(pl.Null).cast(pl.Float64))
     return {"ablate_results": table} | tables

@@ -28,27 +28,30 @@ class AblationResult(Result):
 
     @property
     def action(self) -> str:
-        verb = VERBS[self.params["mode"]]
+        verb, at = VERBS[self.params["mode"]], f" at {self.params['at']}" * (self.params["at"] != "all")
         if self.params["keep"]:
-            return f"Keeping {self.summary['set']}, and {verb.lower()} the other {self.summary['others']}"
-        return f"{verb} {self.summary['set']}"
+            return f"Keeping {self.summary['set']}, and {verb.lower()} the other {self.summary['others']}{at}"
+        return f"{verb} {self.summary['set']}{at}"
 
     def conclude(self) -> Finding:
         (row, *rest), summary, keep = self.table.to_dicts(), self.summary, self.params["keep"]
+        action, form = self.action + "," * keep, "z.2f" if abs(row["effect"]) >= 0.05 else ".3g"
         text = (
-            f"{self.action}{',' * keep} takes {summary['measure']} from {row['before']:z.2f} to {row['after']:z.2f}: "
-            f"a change of {with_interval(row, 'effect', '.2f' if abs(row['effect']) >= 0.05 else '.2g')}."
+            f"{action} takes {summary['measure']} from {row['before']:{form}} to {row['after']:{form}}: "
+            f"a change of {with_interval(row, 'effect', form.lstrip('z'))}."
         )
         if preferred := summary.get("preferred"):
             text += f" The right answer leads in {preferred[0]} of {row['n']} examples, and then in {preferred[1]}."
+        measure, column, ends = f"change in {summary['measure']}", "effect", (row["ci_low"], row["ci_high"])
         if keep:
-            share = {
-                "score": row["faithfulness"],
-                "ci_low": row["faithfulness_low"],
-                "ci_high": row["faithfulness_high"],
-            }
-            text += f" With none of them kept it is {rest[-1]['after']:z.2f}, "
-            text += f"so the faithfulness is {with_interval(share)}."
+            text += f" With none of them kept it is {rest[-1]['after']:{form}}, "
+            if row["faithfulness"] is None:
+                text += "which cannot be told from the whole model's, so there is no faithfulness."
+            else:
+                measure, column = f"faithfulness, by {summary['measure']}", "faithfulness"
+                ends = row["faithfulness_low"], row["faithfulness_high"]
+                share = {"score": row[column], "ci_low": ends[0], "ci_high": ends[1]}
+                text += f"so the faithfulness is {with_interval(share)}."
         support, verdict, limit = self._test(row)
         claim = "keeps the output nearer to the model's than" if keep else "changes the output more than"
         headlines = {
@@ -56,19 +59,10 @@ class AblationResult(Result):
             Support.NOT_SHOWN: f"is not shown to {'keep more of the output' if keep else 'do more'} than random sets",
             Support.DESCRIBED: "was not tested against random sets",
         }
+        card = f"{action} {headlines[support]}.", format(row[column], form), f"is the {measure}"
+        control = rest[0][column] if self.params["controls"] else None
         return Finding(
-            f"{text} {verdict}",
-            support,
-            f"{self.action}{',' * keep} {headlines[support]}.",
-            f"{row['effect']:+.2f}",
-            f"is the change in {summary['measure']}, from {row['before']:z.2f}",
-            f"change in {summary['measure']}",
-            row["effect"],
-            row["ci_low"],
-            row["ci_high"],
-            rest[0]["effect"] if self.params["controls"] else None,
-            row["p_value"],
-            limit,
+            f"{text} {verdict}", support, *card, measure, row[column], *ends, control, row["p_value"], limit
         )
 
     def _test(self, row: dict[str, Any]) -> tuple[Support, str, str | None]:
@@ -120,6 +114,5 @@ class AblationResult(Result):
         return titled(
             alt.layer(*layers).properties(width=480, height=90),
             self.action,
-            f"At {self.params['at']}, over {self.table['n'][0]} examples; the line is a 95% interval, and each tick "
-            "a random set",
+            f"Over {self.table['n'][0]} examples; the line is a 95% interval, and each tick a random set",
         )

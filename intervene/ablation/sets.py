@@ -94,7 +94,7 @@ def name_of(chosen: UnitSet) -> str:
 def in_words(chosen: UnitSet, counted: bool = False) -> str:
     """Such as `heads 8.11,9.1 and MLPs 8-11`. A long list is counted."""
     words = []
-    for kind, units in chosen.items():
+    for kind, units in filter(lambda each: each[1], chosen.items()):
         names, plural = listing(kind, units), kind + "s" * (size_of(units) != 1)
         words.append(f"{size_of(units):,} {plural}" if counted or len(names) >= 60 else f"{plural} {names}")
     return " and ".join(words)

@@ -11,11 +11,9 @@ import polars as pl
 
 from ...analyze.common.samples import choose_samples, find_examples
 from ...schemas.edits import Edit
-from ...schemas.examples import Example, common_prefix
 from ...schemas.sites import EDITABLE, SITES, Names, Numbers, parse_names
 from ...schemas.units import Inner
 from ...schemas.vocabulary import spell_out
-from ...store.labels.own_text import OwnText
 from ...store.runs import KEY, Run
 from ...system.errors import InputError, require_at_least
 
@@ -110,6 +108,8 @@ def load_cases(run: Run, ids: Sequence[int]) -> list[Case]:
 
 def require_in_prompt(run: Run, places: pl.DataFrame) -> None:
     """An edit to a stored generated token would leave the rest of its text as it was, which the model would not."""
+    if places["position"].null_count():
+        raise InputError("A mean is not a position, so it cannot be edited. Choose a mark, or all.")
     if (
         run.manifest.task.generation
         and run.tokens.filter("generated").join(places, on=KEY, how="semi").height
@@ -142,40 +142,6 @@ def draw(ids: Sequence[int], sample: int | None, seed: int) -> list[int]:
     return sorted(np.random.default_rng(seed).permutation(ids)[:sample].tolist())
 
 
-def rewritten(asked: Sequence[tuple[Case, str]]) -> list[Case]:
-    """Each example with another text, which gets the run's preamble, chat template and BOS. It keeps its labels."""
-    from ...extract.pipeline.encoder import run_encoder
-
-    if not asked:
-        return []
-    run, cases = asked[0][0].run, []
-    if not (frame := OwnText(run.manifest)).known:
-        raise InputError(
-            "This run's prompts have no one frame around your own text, so a prompt that it lacks cannot be set as "
-            "they were. Extract both prompts of each pair."
-        )
-    encoder, chat = run_encoder(run, None, None, 0), bool(run.manifest.task.options.get("chat"))
-    for case, text in asked:
-        whole = text.startswith(frame.before) and text.endswith(frame.after)
-        prompt = text if whole else frame.before + text + frame.after
-        tokens = encoder.encode(Example(prompt, templated=chat)).tokens
-        cases.append(Case(run, case.labels | {"prompt": prompt}, tokens, _moved_marks(case, tokens)))
-    return cases
-
-
-def _moved_marks(case: Case, tokens: np.ndarray) -> dict[str, list[int]]:
-    """Where the lengths differ, marks are found by the start or the end that the two texts share, or are lost."""
-    length, shift = len(case.tokens), len(tokens) - len(case.tokens)
-    start = length if not shift else common_prefix(case.tokens, tokens)
-    end = length - 1 - min(common_prefix(case.tokens[::-1], tokens[::-1]), min(length, len(tokens)) - start)
-    moved = {
-        mark: [each if each < start else each + shift for each in positions]
-        for mark, positions in case.marks.items()
-        if all(each < start or (each >= end and each + shift >= start) for each in positions)
-    }
-    return moved | {"last": [len(tokens) - 1]}
-
-
 def edited_samples(
     run: Run,
     at: Names,
@@ -187,8 +153,6 @@ def edited_samples(
 ) -> pl.DataFrame:
     """The stored samples to edit: every chosen mark of a sample of examples, or of those named."""
     index = choose_samples(run, at, where, [])
-    if index["position"].null_count():
-        raise InputError("A mean is not a position, so it cannot be edited. Choose a mark, or all.")
     require_in_prompt(run, index)
     named = example is not None or prompt is not None
     ids = (

@@ -33,8 +33,6 @@ def editable_samples(
     run: Run, marks: str, where: str | None, target: str, labels: Sequence[str | None], notes: list[str]
 ) -> pl.DataFrame:
     """The samples that have the target, each position once. The run must have `labels` too."""
-    if marks == "mean":
-        raise InputError("A mean is not a position, so it cannot be edited. Choose a mark, or all.")
     index = drop_missing(choose_samples(run, marks, where, [target, *labels]), [target], notes)
     require_in_prompt(run, index)
     return one_per_prompt(run, index).unique(["example_id", "position"], keep="first", maintain_order=True)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from ...schemas.spelling import Answer, extending
 from ...store.answers import answer_label, answer_rules
 from ...store.runs import Run
@@ -21,12 +23,8 @@ if TYPE_CHECKING:
     from ...extract.engine.variants import Output
 
 LOGIT_DIFF, PROB_DIFF, LOGPROB, KL = NAMES = ("logit-diff", "prob-diff", "logprob", "kl")
-Whose = Callable[[Pair], Case]
-"""Which prompt of a pair has the labels that say what is right."""
-
-
-def _base(pair: Pair) -> Case:
-    return pair.base
+MIN_GAP = 100
+"""A difference must be this many times its rounding, or dividing by it would magnify that."""
 
 
 class Wanted(NamedTuple):
@@ -37,13 +35,13 @@ class Wanted(NamedTuple):
     label: str | None = None
 
     @classmethod
-    def labelled(cls, run: Run, label: str | None, whose: Whose = _base) -> "Wanted":
+    def labelled(cls, run: Run, label: str | None) -> "Wanted":
         """By default the run's right answer, or else the model's own."""
         label = label or answer_label(run) or "prediction"
         run.look_for(label)
         require_choice("label of an example", label, run.examples.columns)
         whole = run.answers.whole(label)
-        return cls(label, lambda pair: whose(pair).labels[whole], whole)
+        return cls(label, lambda pair: pair.example.labels[whole], whole)
 
     @classmethod
     def text(cls, text: Any) -> "Wanted":
@@ -60,6 +58,16 @@ class Metric(ABC):
     in_logits = True
     """Whether its rounding is that of a logit, and not relative to its size."""
 
+    @property
+    def needs(self) -> str:
+        """What a pair has if it fits."""
+        names = " and ".join(each.name for each in self.wanted)
+        return f"different values of {names}" if len(self.wanted) > 1 else f"a value of {names}"
+
+    def rounding(self, model: "Editor", values: np.ndarray) -> np.ndarray:
+        """How far each of its values may be off."""
+        return model.noise_floor * (np.ones_like(values) if self.in_logits else np.abs(values).clip(max=1))
+
     def fits(self, pair: Pair) -> bool:
         return tells_apart(pair.base.run, [each.of(pair) for each in self.wanted])
 
@@ -73,6 +81,11 @@ def tells_apart(run: Run, answers: Sequence[Any]) -> bool:
     return all(run.answers.texts(each) for each in answers) and not any(
         run.answers.same(answers[0], each) for each in answers[1:]
     )
+
+
+def wrong_label(run: Run) -> str | None:
+    """The one that the run was scored against."""
+    return rules.against if (rules := answer_rules(run)) else None
 
 
 def _measure(function: Callable[["Output"], "Tensor"], name: str | None) -> Any:
@@ -124,15 +137,13 @@ class Function(Metric):
 
     in_logits = False
 
-    def __init__(self, function: Callable[["Tensor", Mapping[str, Any]], Any], whose: Whose) -> None:
-        self.function, self.whose = function, whose
+    def __init__(self, function: Callable[["Tensor", Mapping[str, Any]], Any]) -> None:
+        self.function = function
         name = getattr(function, "__name__", "")
         self.words = name if name.isidentifier() else "the metric"
 
     def asking(self, model: "Editor", pairs: Sequence[Pair]) -> list[dict[str, Any]]:
-        return [
-            {"read": [0], "measure": _measure(partial(self._of, self.whose(pair)), None)} for pair in pairs
-        ]
+        return [{"read": [0], "measure": _measure(partial(self._of, pair.example), None)} for pair in pairs]
 
     def _of(self, case: Case, output: "Output") -> "Tensor":
         import torch
@@ -180,7 +191,6 @@ def choose_metric(
     metric: Any = None,
     answer: str | Wanted | None = None,
     against: str | Wanted | None = None,
-    whose: Whose = _base,
 ) -> Metric:
     """`metric` is logit-diff, prob-diff, logprob, kl, or a function of the logits and the example's labels.
 
@@ -194,20 +204,22 @@ def choose_metric(
     if not callable(metric):
         metric = (LOGPROB if against is None else LOGIT_DIFF) if metric is None else metric
         require_choice("metric", metric, NAMES)
-    if isinstance(against, str) and metric not in (LOGIT_DIFF, PROB_DIFF):
-        remark("--against is for logit-diff and prob-diff, and is not used by this metric.")
+    reads = {LOGIT_DIFF: 2, PROB_DIFF: 2, LOGPROB: 1}.get(str(metric), 0)
+    for flag, label in [("--answer", answer), ("--against", against)][reads:]:
+        if isinstance(label, str):
+            remark(f"This metric does not use {flag}.")
     if callable(metric):
         run.look_for(*run.examples.columns)
-        return Function(metric, whose)
+        return Function(metric)
     if metric == KL:
         return Divergence()
     wanted = [answer]
     if metric != LOGPROB:
-        if not (against := against or ((rules := answer_rules(run)) and rules.against)):
+        if not (against := against or wrong_label(run)):
             raise InputError(
                 f"{metric} needs a wrong answer to set against the right one. Name it with --against."
             )
         wanted.append(against)
     return OfAnswers(
-        metric, *(each if isinstance(each, Wanted) else Wanted.labelled(run, each, whose) for each in wanted)
+        metric, *(each if isinstance(each, Wanted) else Wanted.labelled(run, each) for each in wanted)
     )

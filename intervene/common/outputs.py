@@ -20,15 +20,12 @@ from .sample_edits import SampleEdit
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
 
-RIGHT_ANSWER = Wanted("the right answer", lambda pair: right_answer(pair.base))
+RIGHT_ANSWER = Wanted("the right answer", lambda pair: right_answer(pair.example))
 
 
 def require_measurable(pairs: Pairs, metric: Metric, options: MetricOptions) -> None:
     """If no example has an answer, changed answers are counted instead, unless the user has asked for a metric."""
-    fitting, needs = (
-        sum(map(metric.fits, pairs)),
-        " and a different value of ".join(each.name for each in metric.wanted),
-    )
+    fitting, needs = sum(map(metric.fits, pairs)), metric.needs
     if not fitting and (options.metric or options.answer or options.against):
         raise InputError(
             f"This metric needs {needs}, and no chosen example has that. See --answer and --against."

@@ -16,7 +16,8 @@ from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ...tasks.registry import task_class
 from ..common.cases import load_cases
-from ..common.pairs import Pairs, stored_partners
+from ..common.pairs import Pairs
+from ..common.sources import stored_partners
 from .rules import Line, Rule, find_rule
 from .scoring import SCORING, Counterfactuals, Expected
 

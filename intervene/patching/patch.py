@@ -1,6 +1,7 @@
 """`patch`: activation patching, of a site, a head or a neuron and a position at a time."""
 
 import math
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,8 +15,19 @@ from ...system.errors import InputError, require_at_least, require_choice
 from ...system.inputs import remark
 from ..common.effects import gaps
 from ..common.experiment import experiment
-from ..common.metrics import KL, Divergence, Metric, OfAnswers, Predictions, Wanted, choose_metric
-from ..common.pairs import Pairs
+from ..common.metrics import (
+    KL,
+    MIN_GAP,
+    Divergence,
+    Metric,
+    OfAnswers,
+    Predictions,
+    Wanted,
+    choose_metric,
+    tells_apart,
+    wrong_label,
+)
+from ..common.pairs import Pair, Pairs
 from .cells import Cells, choose_cells
 from .options import PatchOptions
 from .places import Places, align, choose, position_names, with_noise
@@ -28,8 +40,6 @@ if TYPE_CHECKING:
 
 MOST_CELLS = {"exact": 500_000, "gradient": 20_000_000}
 """Over all pairs: those that are a pass each, and those that are a row of a table each."""
-MIN_GAP = 100
-"""A pair's gap must be this many noise floors, or dividing by it would magnify rounding."""
 CANDIDATES = 3
 
 
@@ -50,7 +60,8 @@ def patch(run: Run, options: PatchOptions) -> PatchResult:
             "The KL divergence is least with no patch, so its gradient there is 0. Use --method exact."
         )
     cells, pairs = choose_cells(run, options), choose(run, options)
-    pairs = _fitting(pairs, _metric(run, pairs, options), options)
+    metric = _metric(run, pairs, options)
+    pairs = _fitting(pairs, metric, options)
     places = align(pairs, parse_names(options.at))
     if (count := len(cells.units) * sum(map(len, places))) > MOST_CELLS[options.method]:
         quicker = ", or estimate them with --method gradient" if options.method == "exact" else ""
@@ -61,7 +72,12 @@ def patch(run: Run, options: PatchOptions) -> PatchResult:
     def work(model: "Editor") -> Computed:
         model.open_up([*cells.by_site, *cells.receivers])
         return _patch(
-            model, cells, with_noise(model, pairs, options) if options.noise else pairs, places, options
+            model,
+            cells,
+            with_noise(model, pairs, options) if options.noise else pairs,
+            places,
+            metric,
+            options,
         )
 
     named = options.layers is not None or all(
@@ -79,39 +95,40 @@ def patch(run: Run, options: PatchOptions) -> PatchResult:
 
 
 def _metric(run: Run, pairs: Pairs, options: PatchOptions) -> Metric:
-    """The answers are the clean prompt's, whichever way the patch goes. By default the wrong one is the other's."""
+    """By default the wrong answer is the corrupted prompt's own; or if that never differs, the run's."""
     wrong = options.against
     if wrong is None and not options.noise and run.kind.has_tokenizer:
-        wrong = Wanted.labelled(run, options.answer, lambda pair: pairs[pair.number].base)
-        wrong = wrong._replace(name=f"the corrupted prompt's {wrong.name}")
-    return choose_metric(run, options.metric, options.answer, wrong, lambda pair: pairs[pair.number].source)
+        right = Wanted.labelled(run, options.answer)
+
+        def corrupted(pair: Pair) -> Any:
+            return right.of(pair._replace(example=pair.source if pair.base is pair.example else pair.base))
+
+        wrong = Wanted(f"the corrupted prompt's {right.name}", corrupted)
+        if not any(tells_apart(run, [right.of(pair), wrong.of(pair)]) for pair in pairs) and (
+            own := wrong_label(run)
+        ):
+            wrong = Wanted.labelled(run, own)
+    return choose_metric(run, options.metric, options.answer, wrong)
 
 
 def _fitting(pairs: Pairs, metric: Metric, options: PatchOptions) -> Pairs:
     if all(fits := [metric.fits(pair) for pair in pairs]):
         return pairs
-    right, *wrong = (each.name for each in metric.wanted)
-    if wrong and not options.against and not options.noise:
-        needs, cure = (
-            f"different values of {right} in its two prompts",
-            " Name the wrong answer with --against.",
-        )
-    else:
-        needs, cure = f"different values of {right} and {wrong[0]}" if wrong else f"a value of {right}", ""
     if not any(fits):
-        raise InputError(f"A pair needs {needs}, and none has that.{cure}")
-    remark(f"Left out {len(pairs) - sum(fits)} of {len(pairs)} pairs, since each needs {needs}.")
+        cure = " Name the wrong answer with --against." * (len(metric.wanted) > 1 and not options.against)
+        raise InputError(f"A pair needs {metric.needs}, and none has that.{cure}")
+    remark(f"Left out {len(pairs) - sum(fits)} of {len(pairs)} pairs, since each needs {metric.needs}.")
     return pairs.where(fits)
 
 
 def _patch(
-    model: "Editor", cells: Cells, pairs: Pairs, places: list[Places], options: PatchOptions
+    model: "Editor", cells: Cells, pairs: Pairs, places: list[Places], metric: Metric, options: PatchOptions
 ) -> Computed:
     """The pairs come with the corrupted prompt as the base."""
     restoring, positions = options.direction == "restore", position_names(pairs, places[0])
-    ends = gaps(model, pairs if restoring else pairs.reversed(), metric := _metric(model.run, pairs, options))
+    ends = gaps(model, pairs if restoring else pairs.reversed(), metric)
     gap, sizes = ends.change[:, 0], np.maximum(abs(ends.before), abs(ends.before + ends.change[:, 0]))
-    rounding = model.noise_floor * (np.ones_like(gap) if metric.in_logits else sizes.clip(max=1))
+    rounding = metric.rounding(model, sizes)
     if not (kept := np.abs(gap) > MIN_GAP * rounding).any():
         raise InputError(
             f"The two prompts give the same value of {metric.words}, so there is no effect to measure."
@@ -119,10 +136,7 @@ def _patch(
     if not kept.all():
         remark(f"Left out {(~kept).sum()} pairs whose two prompts give the same value of {metric.words}.")
     pairs, gap, rounding = pairs.where(kept), gap[kept], rounding[kept]
-    places, metric = (
-        [each for each, keep in zip(places, kept, strict=True) if keep],
-        _metric(model.run, pairs, options),
-    )
+    places = list(compress(places, kept))
     if not restoring:
         pairs, places = pairs.reversed(), [{name: (b, a) for name, (a, b) in each.items()} for each in places]
 

@@ -13,8 +13,9 @@ from ...schemas.sites import Site, parse_names
 from ...store.runs import Run
 from ...system.errors import InputError, listed, require_choice
 from ...system.inputs import remark
-from ..common.cases import load_cases, require_in_prompt
-from ..common.pairs import Named, Pair, Pairs, named_sources, sample_pairs
+from ..common.cases import load_cases, matching_ids, require_in_prompt
+from ..common.pairs import Pair, Pairs, draw_pairs, require_having
+from ..common.sources import Named, named_sources
 from .options import PatchOptions
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ Places = dict[str, tuple[list[int], list[int]]]
 
 
 def choose(run: Run, options: PatchOptions) -> Pairs:
-    """The base of each is its corrupted prompt, and the source its clean one. For noise, both are the example."""
+    """The base of each is its corrupted prompt, and the source its clean one, which has the answers."""
     noise, marks = parse_names(options.noise), parse_names(options.at)
     require_in_prompt(run, run.marks.filter(pl.col("mark").is_in(marks + noise)))
     given = {
@@ -42,7 +43,7 @@ def choose(run: Run, options: PatchOptions) -> Pairs:
             raise InputError(
                 f"There is no mark {','.join(noise)} in {cases[0]}. It has {listed(cases[0].marks)}."
             )
-        return Pairs.of(cases[:1], cases[1:], [0])
+        return Pairs.of(cases[1:], cases[:1], [0]).reversed()
     if noise:
         for mark in noise:
             require_choice("mark", mark, run.marks["mark"].unique(maintain_order=True))
@@ -58,13 +59,16 @@ def choose(run: Run, options: PatchOptions) -> Pairs:
     # A clean prompt's answers are in its own row if it has one, and else in the example's. Those are never mixed.
     if options.pairs and (stored := {base: each for base, each in named.items() if isinstance(each, int)}):
         named, having = Named(stored), f"{having} in the run"
-    pairs = sample_pairs(run, named, having, options.where, options.sample, options.group, options.seed)
+    ids = require_having(matching_ids(run, options.where), named, having)
+    pairs = draw_pairs(run, ids, named, options.sample, options.group, options.seed)
     if marks == ["all"]:
         even = [len(pair.base.tokens) == len(pair.source.tokens) for pair in pairs]
         if 0 < sum(even) < len(pairs):
             remark(f"Left out {len(pairs) - sum(even)} pairs whose two prompts differ in length.")
             pairs = pairs.where(even)
-    return pairs.reversed() if options.corrupted else pairs
+    return (
+        pairs.reversed() if options.corrupted else Pairs(pair._replace(example=pair.source) for pair in pairs)
+    )
 
 
 def _find(run: Run, example: int | str | None) -> int:

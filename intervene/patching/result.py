@@ -20,7 +20,7 @@ class PatchResult(Result):
     title = "Patching"
     caption = (
         "How far putting one prompt's activation at a site and position into another's pass moves that one's "
-        "output toward the first's."
+        "output toward the first's; or with the KL divergence, in any direction."
     )
     order = 5
     version = 5
@@ -60,15 +60,24 @@ class PatchResult(Result):
             )
             text, limit = f"In {pairs}, {verb} does most at {place}: it {moves}", "too few groups of pairs"
             support, headline = Support.DESCRIBED, f"In these prompts, patching {short} does most."
+        elif divergence:
+            text += " Any change counts, toward that prompt or not, so this is no test."
+            support, headline, limit = (
+                Support.DESCRIBED,
+                f"Patching {short} changes the output most.",
+                "KL is never negative",
+            )
         elif best["ci_low"] is None:
             text += " Their mean gap cannot be told from zero, so that share has no interval."
             limit = "a mean gap that could be zero"
         elif best["ci_low"] <= 0 <= best["ci_high"]:
             text += " That is not distinguishable from no effect."
         else:
-            way = f"moves the output {'toward' if best['effect'] > 0 else 'away from'} that prompt's"
-            support = Support.EDITED
-            headline = f"Taking {short} from another prompt {'changes the output' if divergence else way}."
+            way = "toward" if best["effect"] > 0 else "away from"
+            support, headline = (
+                Support.EDITED,
+                f"Taking {short} from another prompt moves the output {way} that prompt's.",
+            )
         return Finding(
             " ".join(filter(None, (text, self._of_the_largest(), self._of_the_estimates()))),
             support,

@@ -16,7 +16,7 @@ from ...system.inputs import remark
 from ..common.cases import edited_samples, one_per_prompt
 from ..common.choices import parse_value
 from ..common.experiment import experiment
-from ..common.metrics import Metric, Wanted, choose_metric
+from ..common.metrics import KL, Metric, Wanted, choose_metric
 from ..common.outputs import RIGHT_ANSWER, outputs, require_measurable
 from ..common.pairs import group_label, pairs_of_samples
 from ..common.sample_edits import SampleEdit, main_direction, random_directions
@@ -125,6 +125,8 @@ def _metric(run: Run, options: SteerOptions) -> Metric:
         return choose_metric(run, options.metric, options.answer or RIGHT_ANSWER, against)
     if options.answer is not None:
         raise InputError("Give --watch, for one text, or --answer, for a label; not both.")
+    if options.metric == KL or callable(options.metric):
+        raise InputError("This metric reads no answer, so it takes no --watch.")
     if against in run.examples.columns:
         remark(f"Beside --watch, --against is the text “{against}”, and not the label of that name.")
     return choose_metric(

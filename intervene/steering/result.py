@@ -23,7 +23,7 @@ class SteerResult(Result):
         "directions' effects: only an effect beyond it belongs to the direction itself."
     )
     order = 6
-    version = 3
+    version = 4
     shown = ("steer_results",)
 
     def displays(self) -> list[pl.DataFrame]:
@@ -36,16 +36,11 @@ class SteerResult(Result):
             some.pivot("edit", index=["example_id", "prompt", "strength", "before"], values="after"),
         ]
 
-    @property
-    def measure(self) -> str:
-        return self.summary.get(
-            "measure", "the squared error" if "mse_after" in self.table else "the log-probability"
-        )
-
     def conclude(self) -> Finding:
         real, random = self.table.slice(self.summary["line"], 2).to_dicts()
         params, p_value, tried = self.params, self.summary["p_value"], self.table.height // 2
         text, others = f"Editing {named_site(params)}", f"{params['controls']} random directions"
+        metric = self.summary["measure"]
         if real["strength"] is not None:
             text += f" at strength {real['strength']:g}"
         if params["by"]:
@@ -59,9 +54,9 @@ class SteerResult(Result):
             )
             text += f" changes {number} of answers; {others} change {figure(random['changed'], '.0%')} on average."
         else:
-            column, measure, number = "effect", f"change in {self.measure}", f"{real['effect']:+.3g}"
+            column, measure, number = "effect", f"change in {metric}", f"{real['effect']:+.3g}"
             of = f"is the {measure}"
-            text += f" changes {self.measure} by {with_interval(real, 'effect', '.3g')}; "
+            text += f" changes {metric} by {with_interval(real, 'effect', '.3g')}; "
             text += f"{others} by {random['ci_low']:.3g} to {random['ci_high']:.3g}."
         test = p_text(p_value) + f", allowing for the {tried} edits tried" * (tried > 1)
         best, limit = f", for the one of {tried} edits that stands out most" * (tried > 1), None
@@ -86,7 +81,7 @@ class SteerResult(Result):
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import steer_chart
 
-        return steer_chart(self.table, self.params, self.measure)
+        return steer_chart(self.table, self.params, self.summary["measure"])
 
 
 def summarise(outputs: pl.DataFrame, by: str | None) -> tuple[dict[str, pl.DataFrame], dict[str, Any]]:

@@ -122,7 +122,7 @@ def _results(page: Page, store: Store, runs: list[Run]) -> tuple[list[Result], R
     for each in sorted(saved, key=lambda each: json.dumps(list(each.record.params.values()))):
         record = each.record
         if record.id not in inner and record.kind != RegressionResult.kind:
-            kind = kinds.get(record.kind) or _plain_kind(record.kind)
+            kind = kinds.get(record.kind) or _plain_kind(record.kind, saved)
             results.append(kind([each]).judged_by(outdated[record.run]))
     studied = [each for each in saved if each.record.kind == RegressionResult.kind]
     newest = {each.record.run: each for each in sorted(studied, key=lambda each: each.record.version)}
@@ -130,9 +130,10 @@ def _results(page: Page, store: Store, runs: list[Run]) -> tuple[list[Result], R
     return [each for each in results if not _renewed(each, results)], RegressionResult(kept) if kept else None
 
 
-def _plain_kind(name: str) -> type[Result]:
+def _plain_kind(name: str, saved: Sequence[Saved]) -> type[Result]:
     """For a result whose own class is not imported. It has its finding and its tables, and no chart."""
-    plain = type("PlainResult", (Result,), {"title": name, "version": 0})
+    version = max(each.record.version for each in saved if each.record.kind == name)
+    plain = type("PlainResult", (Result,), {"title": name, "version": version})
     plain.kind = name  # set afterwards, so that it is not registered
     return plain
 

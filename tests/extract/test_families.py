@@ -11,6 +11,8 @@ from midstream.tasks.arithmetic import Arithmetic
 from support import models
 from support.cases import usually
 
+SOME = ["llama", "gpt2", "gpt_neox", "mistral", "gemma2", "olmo2", "opt", "bloom"]
+
 
 @pytest.mark.parametrize("family", models.CONFIGS)
 def test_every_site_and_the_readout_equal_plain_transformers(family, tmp_path):
@@ -63,7 +65,7 @@ def first_answer(tokenizer, tokens, answer):
 
 @pytest.mark.parametrize(
     "family",
-    usually(["llama", "gpt2", "gpt_neox", "mistral", "gemma2", "olmo2", "opt", "bloom"], models.CONFIGS),
+    usually(SOME, models.CONFIGS),
 )
 @pytest.mark.slow
 def test_stored_halves_and_long_answers_equal_plain_transformers(family, tmp_path, monkeypatch):

@@ -7,7 +7,8 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import entropy
 
 from midstream.extract import extract, load_model
-from midstream.intervene import ablate, erase, patch, steer
+from midstream.extract.engine.editor import Editor
+from midstream.intervene import ablate, choose_metric, choose_pairs, erase, gaps, patch, steer
 from midstream.schemas import InputError
 from support import models
 
@@ -137,19 +138,15 @@ def test_a_kept_set_is_all_that_stays_and_faithfulness_lies_between_none_and_all
         ("z", 2): slice(8, 32)
     }
     whole, kept, none = (
-        np.mean(
-            [
-                PLAIN["logit-diff"](logits(clean, taking(corrupted, parts)), None)
-                for clean, corrupted in zip(CLEAN, CORRUPTED, strict=True)
-            ]
-        )
+        PLAIN["logit-diff"](logits(CLEAN[0], taking(CORRUPTED[0], parts)), None)
         for parts in ({}, others, everything)
     )
     options = dict(heads="2.0", mlps=0, keep=True, corrupted="corrupt", against="wrong", controls=3)
-    result = ablate(run, model=model, **options)
+    result = ablate(run, where="example_id = 0", model=model, **options)
     assert result.table.filter(set="chosen")["after"].item() == pytest.approx(kept, abs=1e-4)
     assert result.table.filter(set="none")["after"].item() == pytest.approx(none, abs=1e-4)
     assert result.table["faithfulness"][0] == pytest.approx((kept - none) / (whole - none), rel=1e-2)
+    assert result.finding.estimate == result.table["faithfulness"][0]
     assert "the other 11 heads and 2 MLPs" in result.sentence()
 
 
@@ -191,6 +188,68 @@ def test_a_pair_is_the_same_however_it_is_given(run, model, tmp_path):
         np.testing.assert_allclose(result.table["effect"], expected, atol=1e-3)
 
 
+def test_a_gap_is_in_the_bases_answer_though_the_source_has_its_own(model, tmp_path):
+    rows = [
+        {"prompt": PROMPTS[0], "right": "two", "other": 1},
+        {"prompt": PROMPTS[1], "right": "six", "other": 0},
+    ]
+    run = extract(model, prompts=rows, answer_column="right", out=tmp_path / "s").run()
+    with Editor(run, model=model) as editor:
+        found = gaps(editor, choose_pairs(run, "other"), choose_metric(run)).change[:, 0]
+    first, second = (np.log(softmax(logits(ids))) for ids in CLEAN[:2])
+    np.testing.assert_allclose(found, [(second - first)[GOOD[0]], (first - second)[GOOD[1]]], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("corrupted", "expected"),
+    [
+        ("'1 * 2 is'", "the capital of Paris is the sixth: 1 * 2 is"),
+        ("replace(prompt, '+', '*')", "the capital of Paris is the sixth: 1 * 2 is"),
+        ("replace(prompt, 'Paris', 'ten')", "the capital of ten is the sixth: 1 + 2 is"),
+    ],
+)
+def test_a_corrupted_prompt_has_the_runs_prefix_once(corrupted, expected, model, tmp_path):
+    options = dict(prompts=PROMPTS[:1], prefix="the capital of Paris is the sixth: ", predict=False)
+    run = extract(model, out=tmp_path / "s", **options).run()
+    result = patch(run, corrupted=corrupted, metric="kl", at="last", layers=0, model=model)
+    assert result.summary["prompts"][1] == expected
+    assert repr(expected) in " ".join(result.notes)
+
+
+def test_a_mark_in_what_differs_between_prompts_of_two_lengths_is_lost(model, tmp_path):
+    run = extract(
+        model, prompts=PROMPTS[:1], mark=["a=/^./", "b=/2/"], predict=False, out=tmp_path / "s"
+    ).run()
+    options = dict(corrupted="'1 + 3 * 4 is'", metric="kl", sites="mlp_out", layers=0, model=model)
+    assert patch(run, **options).table["place"].to_list() == ["a", "last"]
+
+
+def test_a_divergence_is_not_said_to_pass_a_test(run, model):
+    result = patch(run, corrupted="corrupt", metric="kl", heads="1.1", at="all", group="prompt", model=model)
+    assert result.finding.ci_low > 0
+    assert result.finding.passed is None
+
+
+def test_patch_takes_the_runs_wrong_answer_where_the_two_prompts_share_theirs(run, model, tmp_path):
+    rows = [row | {"right": RIGHT, "wrong": WRONG} for row in run.examples["prompt", "corrupt"].to_dicts()]
+    scored = extract(model, prompts=rows, answer_column="right", against="wrong", out=tmp_path / "s").run()
+    options = dict(corrupted="corrupt", heads="1.1", at="all", model=model)
+    assert (
+        patch(scored, **options)
+        .table["effect"]
+        .equals(patch(run, against="wrong", **options).table["effect"])
+    )
+
+
+def test_there_is_no_faithfulness_where_keeping_nothing_changes_nothing(model, tmp_path):
+    """What the last layer writes at the first token reaches no output."""
+    rows = [{"prompt": text, "right": "two"} for text in PROMPTS]
+    run = extract(model, prompts=rows, answer_column="right", mark="a=/^./", out=tmp_path / "s").run()
+    result = ablate(run, heads="2.0", layers=2, keep=True, at="a", controls=1, model=model)
+    assert result.table["faithfulness"].is_null().all()
+    assert "3 heads of layers 2 at a" in result.sentence() and "there is no faithfulness" in result.sentence()
+
+
 def test_two_functions_of_one_name_are_two_metrics(run, model):
     options = dict(mlps=1, mode="zero", controls=0, model=model)
     one, other = (ablate(run, metric=lambda logits, _, by=by: by * logits[5], **options) for by in (1, 2))
@@ -229,6 +288,7 @@ def test_an_answer_that_begins_the_other_keeps_only_its_own_probability(model, t
         (ablate, dict(mlps=1, metric=lambda logits, _: np.nan), "finite"),
         (patch, dict(corrupted="corrupt", pairs="corrupt"), "--corrupted or for --pairs"),
         (patch, dict(corrupted="corrupt"), "--against"),
+        (patch, dict(corrupted="'ten'", against="wrong"), "far shorter than the prompts"),
         (patch, dict(corrupted="corrupt", metric="kl", method="gradient"), "--method exact"),
         (
             patch,
