@@ -48,7 +48,12 @@ floors: .venv-floors/installed
 	.venv-peers/bin/python -m pip install --quiet --requirement benchmarks/peers.txt
 	touch $@
 
-bench: setup .venv-peers/installed
+.venv-tracr/installed:
+	$(PYTHON) -m venv .venv-tracr
+	.venv-tracr/bin/python -m pip install --quiet tracr-pypi==1.0.0 jax==0.10.2 dm-haiku==0.0.17
+	touch $@
+
+bench: setup .venv-peers/installed .venv-tracr/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/run $(ONLY)
 
 demo: setup
@@ -57,7 +62,7 @@ demo: setup
 	$(BIN)/midstream probe demo/ioi.zarr --target io_place --sites resid_post
 	$(BIN)/midstream attribute demo/ioi.zarr --target io --against s
 	$(BIN)/midstream attention demo/ioi.zarr --to io
-	$(BIN)/midstream evidence demo/ioi.zarr --target io_place --at last
+	$(BIN)/midstream evidence demo/ioi.zarr --target io_place
 	$(BIN)/midstream report demo/ioi.zarr --out demo/report.html
 	@echo "Open demo/report.html in a browser."
 

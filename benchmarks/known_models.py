@@ -53,7 +53,7 @@ def conclude(name: str, maker: str, seed: int, kept: Path | None = None) -> list
                     "name": name,
                     "maker": maker,
                     "seed": seed,
-                    "counts": rival == mechanism.rival,
+                    "named": rival == mechanism.rival,
                     "uses": mechanism.uses,
                 }
                 | {"conclusion": result.summary["conclusion"], "accuracy": run.examples["correct"].mean()}
@@ -84,13 +84,18 @@ def _trained_cells(part: pl.DataFrame) -> list[str]:
 def summarise(table: pl.DataFrame) -> bool:
     """Prints the table, and says whether the targets are met."""
     print("| the model | by hand | trained | its right answers | `align` on it |\n|---|---|---|---|---|")
-    for counts, name in product((True, False), MECHANISMS):
-        if (part := table.filter(name=name, counts=counts)).height:
+    for named, name in product((True, False), MECHANISMS):
+        if (part := table.filter(name=name, named=named)).height:
             found = (Counter(part.filter(maker=maker)["conclusion"]).most_common() for maker in MAKERS)
             cells = [", ".join(f"{conclusion} {count}" for conclusion, count in each) for each in found]
-            cells += _trained_cells(part.filter(maker="trained")) if counts else ["", ""]
-            print(f"| {name}{'' if counts else ', with no `--rival`'} | {' | '.join(cells)} |")
-    false, found = (table.filter("counts", uses=uses)["conclusion"] == "used" for uses in (False, True))
+            cells += _trained_cells(part.filter(maker="trained")) if named else ["", ""]
+            print(f"| {name}{'' if named else ', with no `--rival`'} | {' | '.join(cells)} |")
+    return rates(table)
+
+
+def rates(table: pl.DataFrame) -> bool:
+    """Prints how often `used` is false and missed, and says whether the targets are met."""
+    false, found = (table.filter(uses=uses)["conclusion"] == "used" for uses in (False, True))
     print(f"\nFalse: {false.sum()} of {len(false)}. Missed: {(~found).sum()} of {len(found)}.")
     return false.sum() <= 0.05 * len(false) and (~found).sum() <= 0.1 * len(found)
 

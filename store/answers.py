@@ -21,6 +21,11 @@ def answer_rules(run: LabelledRun) -> AnswerRules | None:
     return rules_in(run.labels_of, run.additions)
 
 
+def wrong_label(run: LabelledRun) -> str | None:
+    """The label with the wrong answer that the run was scored against."""
+    return rules.against if (rules := answer_rules(run)) else None
+
+
 class AnswerLabels(AnswerStyle):
     def __init__(self, run: LabelledRun) -> None:
         self._first = answer_label(run)

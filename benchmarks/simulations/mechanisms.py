@@ -75,6 +75,8 @@ class Sums:
         self.held = self.proxy if mechanism.slips == "before" else self.right
         self.slipped = (rng.random((82, 7)) < SLIPS) & (mechanism.slips == "after")
         """By the intermediate and c."""
+        if mechanism.slips == "before":  # no researcher has a label with the model's own slips
+            self.proxy = np.where(rng.random(a.shape) < SLIPS, neighbour, self.right)
 
     def answer(self, intermediate: np.ndarray, c: np.ndarray) -> np.ndarray:
         """The right answers, as tokens. For a yes or no, the bar is 6 times c."""

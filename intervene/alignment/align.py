@@ -16,8 +16,9 @@ from ...store.runs import Run
 from ...system.errors import InputError, require_at_least
 from ..common.choices import editable_samples, sites_to_edit, usual_group
 from ..common.experiment import ModelOptions, OpenEditor, obtain_with_model
+from ..counterfactuals.contrast import ContrastScoring
 from ..counterfactuals.pairing import MIN_CASES, Pairing, check_donor_flags, with_donors
-from ..counterfactuals.scoring import DONORS, SCORING, Counterfactuals, share_of
+from ..counterfactuals.scoring import DONORS, SCORING, Counterfactuals, Scoring, share_of
 from ..counterfactuals.untrained import untrained_run
 from . import learning
 from .learning import Learner, interchange
@@ -58,7 +59,6 @@ def align(run: Run, options: AlignmentOptions) -> AlignResult:
 
     docs/align.md describes the method and its controls.
     """
-    scoring = SCORING[run.kind]
     require_at_least(MIN_CASES, sample=options.sample)
     require_at_least(1, steps=options.steps)
     if not 0 < options.rate < np.inf:
@@ -73,7 +73,7 @@ def align(run: Run, options: AlignmentOptions) -> AlignResult:
     check_donor_flags(run, options.donor, options.counterfactual)
     if options.decoy == options.target or (options.decoy and options.counterfactual):
         raise InputError("--decoy needs another label than the target, and cannot go with --counterfactual.")
-    marks, notes = ",".join(parse_names(options.at)) or scoring.default_marks, []
+    marks, notes = ",".join(parse_names(options.at)) or SCORING[run.kind].default_marks, []
     together = options.group or usual_group(run, marks)
     index = editable_samples(
         run,
@@ -107,7 +107,7 @@ def align(run: Run, options: AlignmentOptions) -> AlignResult:
             counterfactual=options.counterfactual,
             only_donors=only_donors,
         )
-        taught, scored = _halves(pairing, options.sample, None)
+        scoring, (taught, scored) = pairing.scoring, _halves(pairing, options.sample, None)
         decoys = (
             _halves(pairing, options.sample, options.decoy)
             if options.decoy
@@ -127,12 +127,13 @@ def align(run: Run, options: AlignmentOptions) -> AlignResult:
             return scoring.score(pairs[1], scoring.outputs(editor, pairs[1], [trial])[0])["score"]
 
         with open_editor() as editor:
+            unable = scoring.inability(pairing.asked) or scoring.unedited(editor, scored)[1]
             learner = Learner(editor, index, taught, options.seed)
             misled = Learner(editor, index, decoys[0], options.seed) if options.decoy else learner
             for site, size in settings:
                 place = {"site": site.name, "layer": site.layer, "rank": size}
                 learned = learner.learn(site, size, options.steps, options.rate)
-                lines.append(place | _figures(editor, site, index, scored, learned))
+                lines.append(place | _figures(editor, scoring, site, index, scored, learned))
                 lines[-1]["decoy"] = learn_and_score(misled, editor, site, size, decoys)
                 curves += [
                     place | {"step": step, "loss": loss} for step, loss in enumerate(learned.losses, 1)
@@ -152,7 +153,7 @@ def align(run: Run, options: AlignmentOptions) -> AlignResult:
                 )
                 for line, (site, size) in zip(lines, settings, strict=True):
                     line["untrained"] = learn_and_score(learner, editor, site, size, (taught, scored))
-        if unable := scoring.inability(pairing.asked):
+        if unable:
             notes.append(f"The model cannot do the task: {unable}. A low score then says little.")
         notes.extend(pairing.rule.notes)
         notes.append(
@@ -180,9 +181,13 @@ def _halves(pairing: Pairing, sample: int, values: str | None) -> tuple[Counterf
 
 
 def _figures(
-    editor: "Editor", site: Site, index: pl.DataFrame, pairs: Counterfactuals, learned: learning.Learned
+    editor: "Editor",
+    scoring: Scoring,
+    site: Site,
+    index: pl.DataFrame,
+    pairs: Counterfactuals,
+    learned: learning.Learned,
 ) -> dict[str, Any]:
-    scoring = SCORING[editor.run.kind]
     own, random, whole = (
         interchange(editor.run, site, index, pairs, each) for each in (learned.bases, learned.start, None)
     )
@@ -196,7 +201,9 @@ def _figures(
         "decoy": None,
         "untrained": None,
         "whole": whole["score"],
-        "donors_answer": share_of(DONORS, pairs, outputs[3])["score"],
+        "donors_answer": None
+        if isinstance(scoring, ContrastScoring)
+        else share_of(DONORS, pairs, outputs[3])["score"],
         "n": len(pairs),
         "loss": learned.loss,
     }

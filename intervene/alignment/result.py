@@ -28,6 +28,7 @@ class AlignResult(Result):
     )
     order = 7
     about = "target"
+    version = 2
     shown = ("align_results",)
 
     def basis(self, site: str, layer: int, *, rank: int | None = None, mark: str | None = None) -> np.ndarray:
@@ -38,10 +39,11 @@ class AlignResult(Result):
         row, target = self.table.row(by_predicate=pl.col("chosen"), named=True), self.params["target"]
         controls = {name: row[column] for column, name in CONTROLS.items() if row[column] is not None}
         how = ", which did best in training," if self.table.height > 1 else ""
+        verb = "makes the counterfactual lead" if "leads" in row["metric"] else "gives the counterfactual"
         score = (
             f"makes progress of {with_interval(row)} toward the counterfactual"
             if row["metric"] == "progress"
-            else f"gives the counterfactual in a share of {with_interval(row)}"
+            else f"{verb} in a share of {with_interval(row)}"
         )
         text = (
             f"A subspace of rank {row['rank']} for {target} at {self.params['at']}{scope(self.params)}, in "

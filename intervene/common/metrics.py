@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ...schemas.spelling import Answer, extending
-from ...store.answers import answer_label, answer_rules
+from ...store.answers import answer_label, wrong_label
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ...system.inputs import remark
@@ -81,11 +81,6 @@ def tells_apart(run: Run, answers: Sequence[Any]) -> bool:
     return all(run.answers.texts(each) for each in answers) and not any(
         run.answers.same(answers[0], each) for each in answers[1:]
     )
-
-
-def wrong_label(run: Run) -> str | None:
-    """The one that the run was scored against."""
-    return rules.against if (rules := answer_rules(run)) else None
 
 
 def _measure(function: Callable[["Output"], "Tensor"], name: str | None) -> Any:

@@ -73,14 +73,19 @@ class Pairs(list[Pair]):
         return pairs
 
     def samples(self, index: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """The rows of an index for each `_pair`'s base, and in line with them its source's."""
+        """The rows of an index for each `_pair`'s base, each position once; and in line with them its source's.
+
+        The two line up by mark, whatever the marks' order.
+        """
+        key = ["_pair", *["mark"] * ("mark" in index.columns)]
         bases, sources = (
-            pl.DataFrame({"_pair": [pair.number for pair in self], "example_id": ids}).join(
-                index, on="example_id", maintain_order="left_right"
-            )
+            pl.DataFrame({"_pair": [pair.number for pair in self], "example_id": ids})
+            .join(index, on="example_id", maintain_order="left_right")
+            .with_columns(_turn=pl.int_range(pl.len()).over(key))
             for ids in ([pair.base.id for pair in self], [pair.source.id for pair in self])
         )
-        return bases, sources
+        bases = bases.unique(["_pair", "position"], keep="first", maintain_order=True)
+        return bases, bases.select(*key, "_turn").join(sources, on=[*key, "_turn"], maintain_order="left")
 
 
 def choose_pairs(

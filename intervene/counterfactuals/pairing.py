@@ -18,10 +18,13 @@ from ...tasks.registry import task_class
 from ..common.cases import load_cases
 from ..common.pairs import Pairs
 from ..common.sources import stored_partners
-from .rules import Line, Rule, find_rule
+from .contrast import ContrastScoring
+from .rules import Line, find_rule
 from .scoring import SCORING, Counterfactuals, Expected
 
 MIN_CASES = 10
+CONTRASTED = 8
+"""With no more, an edit is judged by which of two answers leads."""
 DONOR_TRIES = 50
 OWN_TRIES = 2000
 """The search ends after this many examples in a row have found no donor."""
@@ -34,8 +37,7 @@ class TooFewCases(InputError):
 class Pairing:
     """Finds donors among the examples of `index`, which has the samples that may be edited.
 
-    A donor has the same marks as its example, and is of like difficulty. With a `rival`, its value of that is not
-    the usual one for its value of the target. The examples of `only_donors` are never edited.
+    A donor has the same marks as its example, and is of like difficulty. Those of `only_donors` are never edited.
     """
 
     def __init__(
@@ -49,7 +51,7 @@ class Pairing:
         given: Sequence[str] = (),
         donor: str | None = None,
         counterfactual: str | None = None,
-        rival: str | None = None,
+        against: str | None = None,
         only_donors: Sequence[int] = (),
     ) -> None:
         self.run, self.target, self.seed, self.scoring = run, target, seed, SCORING[run.kind]
@@ -60,11 +62,19 @@ class Pairing:
         self.lines = self.asked.unique("example_id", keep="last", maintain_order=True)
         self.ids = self.lines["example_id"].to_numpy()
         self.named = stored_partners(run, donor) if donor else None
-        self.rule = (
-            Rule(lambda line, value: line[run.answers.whole(counterfactual)], general=False)
-            if counterfactual
-            else find_rule(run, self.lines, target, given)
+        self.rule = find_rule(run, self.lines, target, given, counterfactual, against)
+        answer = self.scoring.answer_label(run) if run.kind.has_tokenizer else None
+        count = self.lines[answer].n_unique() if answer else np.inf
+        contrasts = (
+            self.rule.alone
+            or self.rule.two_sided
+            or count <= CONTRASTED
+            or self.scoring.inability(self.asked)
         )
+        if contrasts := bool(answer and contrasts):
+            self.scoring = ContrastScoring()
+        self.few_answers = count <= 3 and not self.rule.alone
+        """Then an edit that goes too far, or only the right way, gives the same answer as one that is right."""
         lines = self.lines.join(_shapes(run, index), on="example_id", maintain_order="left")
         self.shape = codes(lines["_shape"])
         self.stratum = codes(
@@ -73,9 +83,11 @@ class Pairing:
         self.group, self.value = codes(lines[group]), codes(lines[target])
         self.held_out = run.scoped_sql().matches(lines, held_out_sql(group, seed)).to_numpy()
         run.look_for(*SCORED)
-        self.wrong = lines["correct"].not_().fill_null(False).to_numpy()
-        self.rival, self.takes = rival, ~np.isin(self.ids, only_donors)
-        self.gives = _unusual(lines, target, rival) if rival else np.ones(lines.height, bool)
+        self.wrong = lines["correct"].not_().fill_null(False).to_numpy() & (not contrasts)
+        self.takes = ~np.isin(self.ids, only_donors)
+        # So the hardest donors are taken: those whose number is nearest to the example's.
+        ordered = self.few_answers and lines[target].dtype.is_numeric()
+        self.numbers = lines[target].cast(pl.Float64).to_numpy() if ordered else np.zeros(lines.height)
 
     def find(
         self,
@@ -99,7 +111,7 @@ class Pairing:
                 return 0
             return self.scoring.grade(self._expected(mine, theirs, label))
 
-        return self._pairs(held_out, count, donors, grade, label, self.gives)
+        return self._pairs(held_out, count, donors, grade, label)
 
     def telling(self, count: int) -> Counterfactuals:
         """Pairs of the choosing half in which the donor's answer is neither the example's nor the counterfactual."""
@@ -108,7 +120,7 @@ class Pairing:
             told = self.scoring.tells(self._expected(mine, theirs, self.target))
             return told and 1 + (theirs[self.target] != mine[self.target])
 
-        return self._pairs(False, count, 1, grade, self.target, np.ones_like(self.gives), same_value=True)
+        return self._pairs(False, count, 1, grade, self.target, same_value=True)
 
     def shuffled(self, pairs: Counterfactuals) -> Counterfactuals:
         """The same counterfactuals, with donors that have nothing to do with them."""
@@ -121,37 +133,44 @@ class Pairing:
         return Counterfactuals(shuffled, pairs.expected)
 
     def _expected(self, mine: Line, theirs: Line, label: str) -> Expected:
+        if self.rule.alone and self.rule.general and (answer := self.scoring.answer_label(self.run)):
+            whole = self.run.answers.whole(answer)  # all the answers of a value count alike
+            mine, theirs = (
+                each | {whole: self.rule.answer(each, each[self.target])} for each in (mine, theirs)
+            )
         same = theirs[label] == mine[self.target]
         goal = self.scoring.answer(self.run, mine) if same else self.rule.answer(mine, theirs[label])
         return self.scoring.expected(self.run, goal, theirs[label], mine, theirs)
 
-    def _candidates(
-        self, held_out: bool, gives: np.ndarray, same_value: bool
-    ) -> Iterator[tuple[int, list[int]]]:
-        """Lines of examples, each with those of some donors to try. Those that the model gets right come first."""
+    def _candidates(self, held_out: bool, same_value: bool) -> Iterator[tuple[int, list[int]]]:
+        """Lines of examples, each with those of some donors to try. Those that the model gets right come first,
+        if its own words are judged.
+        """
         rng = np.random.default_rng([self.seed, held_out])
         half = np.flatnonzero(self.held_out == held_out)
         alike: dict[Any, list[int]] = defaultdict(list)
-        for line in half[gives[half]].tolist():
+        for line in half.tolist():
             alike[self.stratum[line]].append(line)
             alike[self.stratum[line], self.value[line]].append(line)
         pools = {key: np.array(lines) for key, lines in alike.items()}
         places = {example_id: line for line, example_id in enumerate(self.ids.tolist())}
 
-        def draw(key: Any) -> list[int]:
+        def draw(key: Any, own: int) -> list[int]:
             pool = pools.get(key, half[:0])
             drawn = rng.choice(pool, min(len(pool), DONOR_TRIES), replace=False).tolist()
-            return sorted(drawn, key=self.wrong.__getitem__)
+            return sorted(
+                drawn, key=lambda each: (self.wrong[each], abs(self.numbers[each] - self.numbers[own]))
+            )
 
         for own in sorted(rng.permutation(half[self.takes[half]]).tolist(), key=self.wrong.__getitem__):
             if self.named is None:
-                others = draw(self.stratum[own])
+                others = draw(self.stratum[own], own)
             else:
                 other = places.get(self.named.get(self.ids[own], -1), int(own))
-                fits = other != own and gives[other] and self.shape[other] == self.shape[own]
+                fits = other != own and self.shape[other] == self.shape[own]
                 # Nothing is chosen or learned from a group that is scored.
                 others = [other] if fits and (held_out or not self.held_out[other]) else []
-            yield own, others + (draw((self.stratum[own], self.value[own])) if same_value else [])
+            yield own, others + (draw((self.stratum[own], self.value[own]), own) if same_value else [])
 
     def _pairs(
         self,
@@ -160,13 +179,12 @@ class Pairing:
         donors: int,
         grade: Callable[[Line, Line], int],
         label: str,
-        gives: np.ndarray,
         same_value: bool = False,
     ) -> Counterfactuals:
         """`grade` is 0 for a pair that will not do, 1 for one that will, and 2 for one that cannot be bettered."""
         chosen: dict[int, list[int]] = {}
         failures = 0
-        for own, others in self._candidates(held_out, gives, same_value):
+        for own, others in self._candidates(held_out, same_value):
             mine, graded = self.lines.row(own, named=True), defaultdict(list)
             for other in others:
                 graded[grade(mine, self.lines.row(other, named=True))].append(other)
@@ -178,11 +196,9 @@ class Pairing:
             if len(chosen) == count or failures == OWN_TRIES:
                 break
         if len(chosen) < MIN_CASES:
-            apart = f" and disagrees with its {self.rival}" if self.rival else ""
             raise TooFewCases(
                 f"Only {len(chosen)} examples in one half of the groups have a donor whose {label} would change "
-                f"their answer{apart}, and {MIN_CASES} are needed. Use more examples, a wider --where or a finer "
-                "--group; or fewer marks in --at, since a donor must have them in the same order."
+                f"their answer, and {MIN_CASES} are needed. Use more examples, a wider --where or a finer --group."
             )
         own, other = np.array([(own, other) for own, found in chosen.items() for other in found]).T
         expected = [
@@ -223,13 +239,7 @@ def with_donors(
 
 
 def _shapes(run: Run, index: pl.DataFrame) -> pl.DataFrame:
-    """Equal for examples whose samples pair off: by position in a toy, and else by mark, with those that coincide."""
-    place = pl.col("position").is_first_distinct() if run.kind.has_tokenizer else pl.col("position")
+    """Equal for examples whose samples pair off: by mark, and in a toy by position too."""
+    place = pl.col("position") * (not run.kind.has_tokenizer)
     parts = pl.concat_str(pl.col("^mark$"), place, separator=" ")
-    return index.group_by("example_id").agg(_shape=parts.str.join("\0"))
-
-
-def _unusual(lines: pl.DataFrame, target: str, rival: str) -> np.ndarray:
-    """Whether each line's rival is other than the commonest with its value of the target."""
-    usual = pl.col(rival).mode().sort().first().over(target)
-    return lines.select(pl.col(rival) != usual).to_series().fill_null(False).to_numpy()
+    return index.group_by("example_id").agg(_shape=parts.sort().str.join("\0"))

@@ -59,6 +59,7 @@ class Counterfactuals(Pairs):
 
 class Scoring(ABC):
     metric: str
+    outcomes = OUTCOMES
     default_sites: str
     default_marks: str
     can_move_answers: bool
@@ -87,7 +88,17 @@ class Scoring(ABC):
 
     @abstractmethod
     def inability(self, asked: pl.DataFrame) -> str | None:
-        """How it is known that the model cannot do the task."""
+        """How the store shows that the model cannot do the task."""
+
+    def unedited(self, editor: "Editor", pairs: Counterfactuals) -> tuple[float | None, str | None]:
+        """The score with no edit, unless that is 0 by design; and how it shows that the model cannot do the task."""
+        return None, None
+
+    def donors_answers(
+        self, editor: "Editor", pairs: Counterfactuals, edits: Sequence[Condition]
+    ) -> list[float]:
+        """For each edit, the share of `Pairing.telling` pairs in which it makes the model give the donor's answer."""
+        return [share_of(DONORS, pairs, each)["score"] or 0 for each in self.outputs(editor, pairs, edits)]
 
     @abstractmethod
     def chance(self, pairs: Counterfactuals) -> float:
@@ -142,26 +153,17 @@ class TextScoring(Scoring):
             among = line["correct"] and len(run.answers.texts(right)) > 1
             return line["prediction"] if among or line["correct"] is False else right
 
-        def as_one_text(value: Any) -> str | None:
-            texts = [each.strip(" ") for each in run.answers.texts(value)]
-            return (
-                json.dumps(texts, ensure_ascii=False)
-                if len(texts) > 1
-                else next(iter(texts), None if value is None else "")
-            )
-
-        return Expected(
-            *map(as_one_text, (goal, its_answer(theirs), value, its_answer(mine), self.answer(run, mine)))
-        )
+        seen = goal, its_answer(theirs), value, its_answer(mine), self.answer(run, mine)
+        return Expected(*(as_one_text(run, each) for each in seen))
 
     def grade(self, seen: Expected) -> int:
-        if seen.goal is None or _overlap(seen.goal, seen.unchanged) or _overlap(seen.goal, seen.right):
+        if seen.goal is None or overlap(seen.goal, seen.unchanged) or overlap(seen.goal, seen.right):
             return 0
-        return 2 - any(_overlap(*pair) for pair in combinations(seen[:4], 2))
+        return 2 - any(overlap(*pair) for pair in combinations(seen[:4], 2))
 
     def tells(self, seen: Expected) -> bool:
         return None not in seen[:2] and not (
-            _overlap(seen.donors, seen.goal) or _overlap(seen.donors, seen.unchanged)
+            overlap(seen.donors, seen.goal) or overlap(seen.donors, seen.unchanged)
         )
 
     def inability(self, asked: pl.DataFrame) -> str | None:
@@ -229,6 +231,15 @@ class TextScoring(Scoring):
         return np.reshape(merits, (len(pairs), -1)).mean(0).tolist()
 
 
+def as_one_text(run: Run, value: Any) -> str | None:
+    texts = [each.strip(" ") for each in run.answers.texts(value)]
+    return (
+        json.dumps(texts, ensure_ascii=False)
+        if len(texts) > 1
+        else next(iter(texts), None if value is None else "")
+    )
+
+
 @lru_cache(2**12)
 def _members(value: str | None) -> frozenset[str | None]:
     found = unpacked(value)
@@ -236,7 +247,7 @@ def _members(value: str | None) -> frozenset[str | None]:
     return frozenset(each and each.strip().casefold() for each in (found if several else [value]))
 
 
-def _overlap(one: str | None, other: str | None) -> bool:
+def overlap(one: str | None, other: str | None) -> bool:
     """Whether one output could be taken for both."""
     return not _members(one).isdisjoint(_members(other))
 

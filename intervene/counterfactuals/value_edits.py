@@ -44,7 +44,8 @@ class ValueEdits:
     """μ for the samples of `index`: for each mark apart, or in a toy model for each position.
 
     μ is a mean over other groups than the edited example's, adjusted for the `covariates` and the tokens, by how
-    they act among samples of one value. All that a `rival` label could account for is taken out.
+    they act among samples of one value. With None, it is a plain mean. All that a `rival` label could account
+    for is taken out.
     """
 
     def __init__(
@@ -53,11 +54,11 @@ class ValueEdits:
         index: pl.DataFrame,
         target: str,
         group: str,
-        covariates: Sequence[str],
+        covariates: Sequence[str] | None,
         rival: str | None,
         seed: int,
     ) -> None:
-        self.run, self.target, rng = run, target, np.random.default_rng([seed, 6])
+        self.run, self.index, self.target, rng = run, index, target, np.random.default_rng([seed, 6])
         self.by = "mark" if run.kind.has_tokenizer and "mark" in index.columns else "position"
         examples = index.unique("example_id", keep="last", maintain_order=True)
         groups = codes(examples[group])
@@ -112,15 +113,30 @@ class ValueEdits:
 
 
 def random_edits(
-    run: Run, reference: pl.DataFrame, edit: SampleEdit, changes: np.ndarray, count: int, seed: int
+    run: Run,
+    reference: pl.DataFrame,
+    edit: SampleEdit,
+    changes: np.ndarray,
+    count: int,
+    seed: int,
+    within: str | None,
 ) -> Iterator[SampleEdit]:
     """Value edits with the norms of `edit`, each from its own fixed random μ, which is shaped like the stream.
 
-    `changes` has, for each sample, its new value less its old, in some basis.
+    `changes` has, for each sample, its new value less its old, in some basis. The shape is that `within` the values of
+    a label, if one is named: where the stream varies mostly with that label, random edits would be the real one.
     """
+
+    def read(site: Site, samples: pl.DataFrame) -> np.ndarray:
+        values = run.values(site, samples)
+        centred = values.copy()
+        for _, rows in slices(samples, within):
+            centred[rows] -= values[rows].mean(0)
+        return centred if within and np.abs(centred).max() > 1e-5 * np.abs(values).max() else values
+
     changes, norms = changes[:, changes.any(0)], np.linalg.norm(edit.values, axis=1, keepdims=True)
     for table in np.split(
-        random_directions(run.values, edit.site, reference, count * changes.shape[1], seed), count
+        random_directions(read, edit.site, reference, count * changes.shape[1], seed), count
     ):
         drawn = changes @ table
         lengths = np.maximum(np.linalg.norm(drawn, axis=1, keepdims=True), np.finfo(np.float32).tiny)
@@ -134,8 +150,10 @@ def _folds(group: np.ndarray, value: np.ndarray, rng: np.random.Generator) -> np
     return (np.argsort(order) % N_FOLDS)[group]
 
 
-def _columns(run: Run, part: pl.DataFrame, labels: Sequence[str]) -> np.ndarray:
+def _columns(run: Run, part: pl.DataFrame, labels: Sequence[str] | None) -> np.ndarray:
     """A column for each measured label, and for each common value of any other, or of one of the last tokens."""
+    if labels is None:
+        return np.zeros((part.height, 0))
     measured = [name for name in labels if part[name].dtype.is_float()]
     levels = [codes(part[name]) for name in labels if name not in measured]
     if run.kind.has_tokenizer:

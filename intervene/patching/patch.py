@@ -10,6 +10,7 @@ import polars as pl
 from ...analyze.common.asking import analysis
 from ...analyze.common.result import Computed
 from ...schemas.sites import format_numbers, parse_names, parse_numbers
+from ...store.answers import wrong_label
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.inputs import remark
@@ -25,7 +26,6 @@ from ..common.metrics import (
     Wanted,
     choose_metric,
     tells_apart,
-    wrong_label,
 )
 from ..common.pairs import Pair, Pairs
 from .cells import Cells, choose_cells

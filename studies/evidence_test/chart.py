@@ -18,6 +18,7 @@ from ...analyze.common.drawing import (
     titled,
     tooltips,
 )
+from ...intervene.counterfactuals.scoring import GOAL, UNCHANGED
 from .inquiry import ERASURE
 
 SKY = PALETTE[5]
@@ -55,16 +56,25 @@ def evidence_chart(
     ]
     panels: list[Any] = [alt.layer(*layers).properties(width=380, height=alt.Step(24))]
     if outcomes is not None:
-        panels.append(outcomes_panel(outcomes))
+        panels.append(outcomes_panel(outcomes, next(iter(table["unedited"].drop_nulls()), None)))
     if sites is not None:
         panels.append(_search_panel(sites, table.filter(criterion=4).drop_nulls("site")))
     title = f"Is {target} used? {conclusion.capitalize()}"
     return titled(alt.vconcat(*panels).resolve_scale(color="independent"), title)
 
 
-def outcomes_panel(outcomes: pl.DataFrame) -> Any:
+def outcomes_panel(outcomes: pl.DataFrame, unedited: float | None) -> Any:
+    """`unedited` is the score with no edit, where two answers are set against each other."""
     name = pl.when(edit="edit").then("method").otherwise(pl.format("{}: random control", "method"))
-    counts = outcomes.select("outcome", "count", "share", name=name).with_row_index("order")
+    counts = outcomes.select("outcome", "count", "share", name=name)
+    if unedited is not None:
+        none = pl.DataFrame(
+            {"outcome": [GOAL, UNCHANGED], "share": [unedited, 1 - unedited], "name": "no edit"}
+        )
+        counts = pl.concat([counts, none], how="diagonal").with_columns(
+            pl.col("outcome").replace(UNCHANGED, "own answer")
+        )
+    counts = counts.with_row_index("order")
     kinds = counts["outcome"].unique(maintain_order=True).to_list()
     bars = (
         chart_of(counts)
@@ -84,8 +94,10 @@ def outcomes_panel(outcomes: pl.DataFrame) -> Any:
             ),
             alt.Color(
                 "outcome:N",
-                title="The model says",
-                scale=colours(kinds, [GREEN, ORANGE, PINK, GREY, "#000000"]),
+                title="The model says" if unedited is None else "The model prefers",
+                scale=colours(
+                    kinds, [GREEN, ORANGE, PINK, GREY, "#000000"] if unedited is None else [GREEN, GREY]
+                ),
             ),
             alt.Order("order:Q"),
             tooltip=tooltips(counts, "outcome", "count", "share"),

@@ -17,6 +17,7 @@ from ...store import Run
 PASSES, FAILS, UNTESTED, DESCRIBES = "passes", "fails", "not tested", "describes"
 NOT_SHOWN = "not shown at these sites"
 VALUE_EDIT, PATCH, ALIGNED, ERASURE = "value edit", "patch from a donor", "learned subspace", "erasure"
+APART, ELSEWHERE = f"{VALUE_EDIT}, apart from ", f"{VALUE_EDIT}, elsewhere"
 OUTCOMES = re.compile(r"\b(correct|prediction|answer_logprob|against_logprob|preferred)\b", re.IGNORECASE)
 
 

@@ -2,33 +2,42 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
+from ...analyze.common.samples import site_table
 from ...intervene.alignment.learning import interchange
 from ...intervene.common.sample_edits import SampleEdit
 from ...intervene.counterfactuals.pairing import Pairing, TooFewCases
-from ...intervene.counterfactuals.scoring import DONORS, Counterfactuals, share_of
+from ...intervene.counterfactuals.scoring import GOAL, MARGIN, Counterfactuals, as_one_text
 from ...intervene.counterfactuals.value_edits import ValueEdits
 from ...schemas.sites import Site, parse_names
-from .inquiry import PATCH, VALUE_EDIT
+from .inquiry import VALUE_EDIT
+from .marks import answering_marks
 
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
 
 CASES, FEW_CASES = 30, 8
 STRENGTHS = (1.0, 2.0, 4.0)
-MAX_PLACES, FEW_LAYERS = 48, 9
+NEARLY = 0.8
+"""The weakest strength is taken that does this share of what the best does."""
+MAX_PLACES, FEW_LAYERS = 24, 9
 FORMED = 0.25
-"""A site holds the answer if taking it whole from a donor gives the donor's answer this often."""
+"""A site may hold the answer if taking it whole from a donor gives the donor's answer this often."""
 STREAM_AFTER = {"attn_out": "resid_mid", "mlp_out": "resid_post"}
+Place = dict[str, Any]
+"""A row of `evidence_sites`."""
 SCHEMA: dict[str, Any] = {
     **dict.fromkeys(("at", "site"), pl.String),
     "layer": pl.Int64,
     "method": pl.String,
-    **dict.fromkeys(("strength", "merit", "donors_answer"), pl.Float64),
+    **dict.fromkeys(("strength", "merit", "donors_answer", "by_answer"), pl.Float64),
     "formed": pl.Boolean,
     "n": pl.Int64,
 }
@@ -38,98 +47,159 @@ class Search:
     """The two edits, at any of the marks of `index`. There is no value edit without `values`."""
 
     def __init__(
-        self, pairing: Pairing, index: pl.DataFrame, values: ValueEdits | None, pairs: Counterfactuals
+        self,
+        pairing: Pairing,
+        index: pl.DataFrame,
+        values: ValueEdits | None,
+        pairs: Counterfactuals,
+        inputs: str,
     ) -> None:
-        self.run, self.scoring, self.index, self.values, self.pairs = (
+        self.pairing, self.run, self.scoring, self.alone = (
+            pairing,
             pairing.run,
             pairing.scoring,
-            index,
-            values,
-            pairs,
+            pairing.rule.alone,
         )
-        self.few_answers = self.scoring.chance(pairs) >= 1 / 3
-        # With few answers, an edit that goes too far gives the same one as an edit that is right.
-        self.strengths = STRENGTHS[:1] if self.few_answers else STRENGTHS
-        self.telling = None
-        if self.scoring.can_move_answers:
+        self.index, self.values, self.pairs, self.inputs = index, values, pairs, inputs
+        self.strengths = STRENGTHS[:1] if self.scoring.chance(pairs) >= 1 / 3 else STRENGTHS
+        """Between few answers, an edit that goes too far gives the same one as an edit that is right."""
+        self.answering = answering_marks(self.run, index) if "mark" in index.columns else {"all"}
+        self.table = pl.DataFrame(schema=SCHEMA)
+        """`evidence_sites`: all that has been tried."""
+        self.telling, self._told = None, dict[tuple[str, Site, int], float]()
+        if self.scoring.can_move_answers and not self.alone:
             with suppress(TooFewCases):
                 self.telling = pairing.telling(CASES)
 
     def samples(self, at: str) -> pl.DataFrame:
-        index = self.index if at == "all" else self.index.filter(pl.col("mark").is_in(parse_names(at)))
-        return index.unique(["example_id", "position"], keep="first", maintain_order=True)
+        return self.index if at == "all" else self.index.filter(pl.col("mark").is_in(parse_names(at)))
 
-    def value_edit(self, at: str, site: Site, pairs: Counterfactuals) -> SampleEdit:
-        assert self.values
+    def answers_at(self, at: str) -> bool:
+        return not self.answering.isdisjoint(parse_names(at))
+
+    def value_edit(
+        self, at: str, site: Site, pairs: Counterfactuals, values: ValueEdits | None = None
+    ) -> SampleEdit:
+        values = values or self.values
+        assert values
         samples, donors = pairs.samples(self.samples(at))
-        return SampleEdit(site, samples, self.values.moves(site, samples, donors))
+        return SampleEdit(site, samples, values.moves(site, samples, donors))
 
-    def table(self, editor: "Editor", marks: Sequence[str], sites: Sequence[Site]) -> pl.DataFrame:
-        """`evidence_sites`. Among many places, a few cases and layers first choose the mark."""
-        if len(marks) == 1 or len(marks) * len(sites) <= MAX_PLACES:
-            return pl.concat(self._try(editor, at, sites, CASES, self.strengths) for at in marks)
-        layers = sorted({site.layer for site in sites})
-        few = {part[len(part) // 2] for part in np.array_split(layers, min(FEW_LAYERS, len(layers)))}
-        some = [site for site in sites if site.layer in few]
-        coarse = pl.concat(self._try(editor, at, some, FEW_CASES, self.strengths[:2][-1:]) for at in marks)
-        at = (best(coarse, VALUE_EDIT) or best(coarse, PATCH) or {"at": marks[-1]})["at"]
-        return pl.concat(
-            [coarse.filter(pl.col("at") != at), self._try(editor, at, sites, CASES, self.strengths)]
-        )
+    def at_the_end(self, edit: SampleEdit) -> SampleEdit:
+        """The same vectors where only the final norm and the unembedding read them: the edit's direct effect."""
+        return replace(edit, site=Site("resid_post", self.run.manifest.model.n_layers - 1))
+
+    def find(
+        self, editor: "Editor", method: str, marks: Sequence[str], sites: Sequence[Site]
+    ) -> Place | None:
+        """An edit's best place where the answer is not formed. Of many, a few cases first choose the mark."""
+        if len(marks) > 1 and len(marks) * len(sites) > MAX_PLACES:
+            layers = sorted({site.layer for site in sites})
+            few = {
+                part[len(part) // 2] for part in np.array_split(layers, min(FEW_LAYERS, len(layers) // 2 + 1))
+            }
+            some, strength = [site for site in sites if site.layer in few], self.strengths[:2][-1]
+            coarse = pl.concat(self._try(editor, method, at, some, FEW_CASES, strength) for at in marks)
+            place = best(coarse.with_columns(pl.col("formed").fill_null(False)))
+            marks = [place["at"] if place else marks[-1]]
+            self.table = pl.concat([self.table, coarse.filter(pl.col("at") != marks[0])])
+        tried = pl.DataFrame(schema=SCHEMA)
+        for strength in self.strengths if method == VALUE_EDIT else [1.0]:
+            tried = pl.concat(
+                [tried, *(self._try(editor, method, at, sites, CASES, strength) for at in marks)]
+            )
+            if (place := best(tried)) and place["merit"] >= NEARLY:  # no stronger edit could be chosen
+                break
+        self.table = pl.concat([self.table, tried])
+        return best(tried)
 
     def _try(
-        self, editor: "Editor", at: str, sites: Sequence[Site], count: int, strengths: Sequence[float]
+        self, editor: "Editor", method: str, at: str, sites: Sequence[Site], count: int, strength: float
     ) -> pl.DataFrame:
-        pairs, index, lines, trials = self.pairs.first(count), self.samples(at), [], []
-        for site, share in zip(sites, self._donors_answers(editor, index, sites, count), strict=True):
-            edits: list[tuple[str, float | None, SampleEdit]] = [
-                (PATCH, None, interchange(self.run, site, index, pairs))
+        pairs, by_value = self.pairs.first(count), method == VALUE_EDIT
+        if by_value:
+            edits = [
+                each.adding(strength * each.values)
+                for each in (self.value_edit(at, site, pairs) for site in sites)
             ]
-            if self.values:
-                unit = self.value_edit(at, site, pairs)
-                edits += [(VALUE_EDIT, each, unit.adding(each * unit.values)) for each in strengths]
-            formed = self.scoring.can_move_answers and (share is None or share >= FORMED)
-            place = {
-                "at": at,
-                "site": site.name,
-                "layer": site.layer,
-                "donors_answer": share,
-                "formed": formed,
-            }
-            lines += [
-                place | {"method": method, "strength": strength, "n": len(pairs)}
-                for method, strength, _ in edits
-            ]
-            trials += [trial for _, _, trial in edits]
-        return pl.DataFrame(lines, SCHEMA).with_columns(
-            merit=pl.Series(self.scoring.merits(editor, pairs, trials))
+        else:
+            edits = [interchange(self.run, site, self.samples(at), pairs) for site in sites]
+        merits = np.array(self.scoring.merits(editor, pairs, edits))
+        asked = (merits >= FORMED) | (count == CASES)  # the first look has no need to know about the others
+        told = self._donors_answers(editor, at, list(compress(sites, asked)), count)
+        shares = np.array([told.get(site, np.nan) for site in sites])
+        by_answer, formed = np.full(len(sites), np.nan), ~(shares < FORMED) & self.scoring.can_move_answers
+        if self.alone:
+            formed = np.full(len(sites), self.answers_at(at))
+            if by_value and formed.all():  # formed where the direct effect is at least half of the whole
+                before, *direct = self.scoring.merits(
+                    editor, pairs, [lambda pair: [], *map(self.at_the_end, edits)]
+                )
+                by_answer = np.array(direct)
+                formed = (merits - before > MARGIN) & (by_answer - before >= (merits - before) / 2)
+        else:  # such a site may hold all the inputs and no answer yet, and then an edit of the answer does far less
+            doubtful = np.flatnonzero(formed & (merits >= 0.5) & by_value)
+            if others := self._of_the_answer(at, pairs, [edits[each] for each in doubtful], strength):
+                by_answer[doubtful] = self.scoring.merits(editor, pairs, others)
+                formed &= ~(by_answer < merits / 2)
+        rows = site_table(sites).with_columns(
+            at=pl.lit(at), method=pl.lit(method), strength=strength if by_value else None, n=len(pairs)
         )
+        figures = {"merit": merits, "donors_answer": shares, "by_answer": by_answer}
+        figures["formed"] = np.where(asked, formed, np.nan)
+        return rows.with_columns(**figures).fill_nan(None).select(*SCHEMA).cast(pl.Schema(SCHEMA))
+
+    def _of_the_answer(
+        self, at: str, pairs: Counterfactuals, edits: list[SampleEdit], strength: float
+    ) -> list[SampleEdit]:
+        """In the place of some value edits, the same of the answer; or none, if the answers seldom repeat."""
+        if not edits or self.telling is None or not (answers := self._answers):
+            return []
+        samples, goals = (
+            pairs.samples(answers.index.filter(pl.col("mark").is_in(parse_names(at))))[0],
+            pairs.expected[GOAL],
+        )
+        aimed = samples.with_columns(_answer=goals.gather(samples["_pair"]))
+        if np.mean(list(map(answers.allows, samples.to_dicts(), aimed.to_dicts()))) < NEARLY:
+            return []
+        return [each.adding(strength * answers.moves(each.site, samples, aimed)) for each in edits]
+
+    @cached_property
+    def _answers(self) -> ValueEdits | None:
+        if not (label := self.scoring.answer_label(self.run)):
+            return None
+        texts = [as_one_text(self.run, each) for each in self.index[self.run.answers.whole(label)]]
+        index = self.index.with_columns(_answer=pl.Series(texts, dtype=pl.String).fill_null(""))
+        return ValueEdits(self.run, index, "_answer", self.inputs, None, None, self.pairing.seed)
 
     def _donors_answers(
-        self, editor: "Editor", index: pl.DataFrame, sites: Sequence[Site], count: int
-    ) -> list[float | None]:
+        self, editor: "Editor", at: str, sites: Sequence[Site], count: int
+    ) -> dict[Site, float]:
         """What attention or an MLP adds is judged by the stream that it is added to."""
         if self.telling is None:
-            return [None] * len(sites)
-        streams = [stream_of(site) if self.run.has(stream_of(site)) else site for site in sites]
-        pairs = self.telling.first(count)
-        outputs = self.scoring.outputs(
-            editor, pairs, [interchange(self.run, site, index, pairs) for site in streams]
-        )
-        return [share_of(DONORS, pairs, each)["score"] for each in outputs]
+            return {}
+        if new := [site for site in sites if (at, site, count) not in self._told]:
+            streams, pairs = (
+                [stream_of(site) if self.run.has(stream_of(site)) else site for site in new],
+                self.telling.first(count),
+            )
+            edits = [interchange(self.run, site, self.samples(at), pairs) for site in streams]
+            for site, share in zip(new, self.scoring.donors_answers(editor, pairs, edits), strict=True):
+                self._told[at, site, count] = share
+        return {site: self._told[at, site, count] for site in sites}
 
 
 def stream_of(site: Site) -> Site:
     return Site(STREAM_AFTER.get(site.name, site.name), site.layer)
 
 
-def best(table: pl.DataFrame, method: str) -> dict[str, Any] | None:
-    """An edit's best line where the answer is not formed, at the least strength that does nearly as well as any.
+def best(table: pl.DataFrame) -> Place | None:
+    """The best row where the answer is not formed, at the least strength that does nearly as well as any.
 
     A strong edit can work at a site that the model does not otherwise read.
     """
-    lines = table.filter(~pl.col("formed"), method=method)
-    if lines.is_empty():
+    if (rows := table.filter(~pl.col("formed"))).is_empty():
         return None
-    near = lines.filter(pl.col("merit") >= pl.col("merit").max() - 0.2 * pl.col("merit").max().abs())
-    return near.sort("strength", "merit", descending=[False, True], maintain_order=True).row(0, named=True)
+    near = rows.filter(pl.col("merit") >= pl.col("merit").max() - (1 - NEARLY) * pl.col("merit").max().abs())
+    merit = pl.col("merit") - 0.05 * pl.col("at").str.contains(",")  # one mark says more than several
+    return near.sort("strength", merit, descending=[False, True], maintain_order=True).row(0, named=True)

@@ -1,6 +1,7 @@
 """`evidence`: does the model use a quantity?"""
 
-from typing import Annotated, Any
+from dataclasses import asdict
+from typing import Annotated
 
 import polars as pl
 
@@ -22,26 +23,25 @@ from ...intervene.counterfactuals.rules import NoCounterfactual
 from ...intervene.counterfactuals.scoring import SCORING
 from ...intervene.counterfactuals.untrained import stores, untrained_run
 from ...schemas import options as o
-from ...schemas.options import Flag
+from ...schemas.options import Flag, split_key
 from ...schemas.sites import Names, format_numbers, parse_labels, parse_names
 from ...store import Run
 from ...system.errors import InputError, ModelError, OutOfMemory, require_at_least
 from ...system.terminal import caution, hushed
 from ...tasks.registry import task_class
-from .causal import CausalTest, untested
+from .causal import CausalTest
+from .conclusions import decide, untestable
 from .criteria import describe
-from .inquiry import OUTCOMES, Inquiry
+from .inquiry import OUTCOMES, PATCH, UNTESTED, VALUE_EDIT, Inquiry, line
+from .marks import answering_marks, usual_marks, with_changes
 from .result import SCHEMA, EvidenceResult
+from .rivals import find_rivals
 from .search import stream_of
-
-MAX_MARKS = 8
 
 
 class EvidenceOptions(ModelOptions):
     target: Annotated[str, Flag("The label that the model may use.", "LABEL")]
-    at: Annotated[Names | None, Flag("The marks to search. Default: those stored.", "MARKS", listed=True)] = (
-        None
-    )
+    at: Annotated[Names | None, Flag("The marks to search. Default: found.", "MARKS", listed=True)] = None
     where: o.Where = None
     sites: o.EditedSites = None
     layers: o.Layers = None
@@ -50,7 +50,10 @@ class EvidenceOptions(ModelOptions):
     untrained: o.Untrained = None
     donor: o.Donor = None
     counterfactual: o.Counterfactual = None
-    rival: Annotated[str | None, Flag("Test where this label disagrees with the target.", "LABEL")] = None
+    against: Annotated[
+        str | None, Flag("The label with the answer under the target's other value.", "LABEL")
+    ] = None
+    rival: Annotated[str | None, Flag("A label to rule out. Close ones are tried unasked.", "LABEL")] = None
     sample: o.Edited = 150
 
 
@@ -63,6 +66,8 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
     scoring, task = SCORING[run.kind], task_class(run.manifest.task.name)
     require_at_least(MIN_CASES, sample=options.sample)
     check_donor_flags(run, options.donor, options.counterfactual)
+    if options.against and options.counterfactual:
+        raise InputError("Give --against or --counterfactual, not both.")
     if options.rival == options.target:
         raise InputError("--rival needs another label than the target.")
     usual = task.answer_mark if stores(run, task.answer_mark) else run.manifest.settings.at[-1]
@@ -71,17 +76,21 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
         options.target,
         options.group,
         options.counterfactual,
+        options.against,
         options.rival,
         *parse_labels(options.given),
     ]
     described = drop_missing(choose_samples(run, probed, options.where, labels), [options.target], [])
-    marks = parse_names(options.at) or _usual_marks(run, described, options.where, probed)
+    marks = parse_names(options.at) or usual_marks(run, described, options.where, probed)
     index = drop_missing(
         choose_samples(run, marks, options.where, labels), [options.target, options.rival], notes
     )
     index, only_donors = with_donors(run, index, marks, [options.target, options.rival], options.donor)
     if len(marks) > 1:  # so that each mark is tried on the same examples
         index = index.filter(pl.col("mark").n_unique().over("example_id") == len(marks))
+    named = marks
+    if not options.at and run.kind.has_tokenizer and index.height and marks != ["mean"]:
+        index, marks = with_changes(run, index, marks, options.target, options.seed)
     covariates = [*(parse_labels(options.given) or task.inputs), scoring.answer_label(run)]
     covariates = [
         name
@@ -100,90 +109,89 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
     )
     params = options.saved()
     params |= {"sites": chosen, "layers": inquiry.layers, "untrained": control and control.name}
-    # Several marks are tried one by one; and together, if the user named them or they are a toy's.
-    searched = (
-        [*marks, ",".join(marks)] if len(marks) > 1 and (options.at or not run.kind.has_tokenizer) else marks
-    )
+    # Marks are tried one by one. So are all together, if the user named them or they are a toy's; or those found.
+    together_at = marks if options.at or not run.kind.has_tokenizer else []
+    if marks != named:
+        together_at = [each for each in marks if each not in {*named, *answering_marks(run, index)}]
+    searched = [*marks, *[",".join(together_at)] * (len(together_at) > 1)]
 
-    def compute(open_editor: OpenEditor) -> Computed:
-        test, without_model = None, False
-        fourth = untested("a mean is not a position, so it cannot be edited")
+    def prepare() -> CausalTest | str:
+        """The test, or why there is none."""
+        if index.is_empty():
+            return f"no example has all of the marks {', '.join(marks)}"
+        if marks == ["mean"]:
+            return "a mean is not a position, so it cannot be edited"
+        if marks == ["all"] and scoring.can_move_answers:
+            return (
+                "all of a donor's positions always give its answer, so they cannot show where the answer is formed. "
+                "Name marks with --at"
+            )
+        sources = {
+            "donor": options.donor,
+            "counterfactual": options.counterfactual,
+            "against": options.against,
+        }
         try:
-            if index.is_empty():
-                fourth = untested(f"no example has all of the marks {', '.join(marks)}")
-            elif marks == ["all"] and scoring.can_move_answers:
-                fourth = untested(
-                    "all of a donor's positions always give its answer, so they cannot show where the answer is "
-                    "formed. Name marks with --at"
-                )
-            elif marks != ["mean"]:
-                sources = {
-                    "donor": options.donor,
-                    "counterfactual": options.counterfactual,
-                    "rival": options.rival,
-                }
-                pairing = Pairing(
-                    run,
-                    index,
-                    options.target,
-                    together,
-                    options.seed,
-                    given=parse_labels(options.given),
-                    only_donors=only_donors,
-                    **sources,
-                )
-                test = CausalTest(pairing, index, together, covariates, options.rival, options.sample)
-                notes.extend(pairing.rule.notes)
+            given = parse_labels(options.given)
+            pairing = Pairing(
+                run,
+                index,
+                options.target,
+                together,
+                options.seed,
+                given=given,
+                only_donors=only_donors,
+                **sources,
+            )
+            if pairing.rule.alone and (answer := scoring.answer_label(run)) in covariates:
+                covariates.remove(answer)
+            notes.extend(pairing.rule.notes)
+            return CausalTest(pairing, index, together, covariates, options.sample)
         except (NoCounterfactual, TooFewCases) as error:
             caution(str(error))
-            fourth = untested(str(error)[0].lower() + str(error)[1:])
-        if test and test.unable:
+            return str(error)[0].lower() + str(error)[1:]
+
+    def compute(open_editor: OpenEditor) -> Computed:
+        test, without_model, tables, edited = prepare(), False, {}, []
+        if isinstance(test, CausalTest) and test.unable:
             caution(f"The model cannot do the task: {test.unable}. An edit that fails will say nothing.")
         with run.store.one_refresh(), hushed():
-            lines = describe(inquiry, control, covariates, list(task.strata))
+            rows = describe(inquiry, control, covariates, list(task.strata))
+        verdict = untestable(str(test))
         try:
-            if test:
+            if isinstance(test, CausalTest):
+                apart = [
+                    options.against,
+                    options.counterfactual,
+                    options.rival,
+                    options.donor and split_key(options.donor)[0],
+                ]
+                rivals, same = find_rivals(run, test.pairing.lines, options.target, apart)
                 with open_editor() as editor:
-                    fourth = test.conclude(editor, searched, swept)
+                    edits = test.edit(editor, searched, swept, [*filter(None, [options.rival]), *rivals])
+                verdict, tables, edited = (
+                    decide(test, edits, options.rival, same),
+                    test.tables(edits),
+                    edits.rows,
+                )
         except (ModelError, ImportError) as error:
             if options.model is not None or isinstance(error, OutOfMemory):
                 raise
-            fourth, without_model = untested(str(error)), True
-        notes.extend(fourth.notes)
-        table = pl.DataFrame([*lines, *fourth.lines], SCHEMA)
-        summary: dict[str, Any] = {"conclusion": fourth.conclusion, "reason": fourth.reason}
+            verdict, without_model = untestable(str(error)), True
+        rows += edited or [line(4, method, UNTESTED, detail=verdict.reason) for method in (VALUE_EDIT, PATCH)]
+        table = pl.DataFrame([{name: row.get(name) for name in SCHEMA} for row in rows], SCHEMA)
         if scoring.can_move_answers and not all(run.has(stream_of(site)) for site in swept):
             notes.append(
                 "The stream is not stored, so a site was judged alone, and the answer may be formed where that "
                 "did not show. Extract resid_mid and resid_post too."
             )
-        summary |= {"parts": inquiry.parts, "provisional": without_model}
         unit = "set of near-duplicates" if together == NEAR_DUPLICATES else together
         notes.append(
             f"Covariates: {', '.join(covariates) or 'none'}. Halves and folds keep each {unit} together."
         )
-        tables = {"evidence_results": table, **fourth.tables}
-        return Computed(tables, summary, notes)
+        summary = asdict(verdict) | {"parts": inquiry.parts, "provisional": without_model}
+        return Computed({"evidence_results": table, **tables}, summary, notes)
 
     key = [fingerprint(index, "example_id", "position"), control and control.id]
     key += ["classes"] * has_two_numbers(described[options.target])
     return obtain_with_model(EvidenceResult, run, options, compute, params, key, swept)
-
-
-def _usual_marks(run: Run, described: pl.DataFrame, where: str | None, probed: str) -> list[str]:
-    """The stored marks that all of these examples have, in their order; of very many, the last."""
-    names = (
-        run.prompt_marks["mark"].unique()
-        if run.kind.has_tokenizer
-        else parse_names(SCORING[run.kind].default_marks)
-    )
-    if not (stored := [name for name in names if stores(run, name)]):
-        return [probed]
-    samples = run.samples(at=stored, where=where)
-    found = (
-        samples.join(described, on="example_id", how="semi")
-        .group_by("mark")
-        .agg(pl.n_unique("example_id"), pl.mean("position"))
-    )
-    common = found.filter(example_id=described["example_id"].n_unique()).sort("position", "mark")["mark"]
-    return common.tail(MAX_MARKS).to_list()

@@ -7,7 +7,7 @@ from simulations import circuits
 from simulations.mechanisms import MECHANISMS, Sums
 
 from midstream.intervene import align
-from midstream.intervene.counterfactuals.pairing import Pairing, TooFewCases
+from midstream.intervene.counterfactuals.pairing import Pairing
 from midstream.schemas import InputError
 from midstream.studies import evidence
 from midstream.studies.evidence_test import verdicts
@@ -51,18 +51,19 @@ def test_where_chooses_the_examples_and_not_their_named_donors(sums, no_probes):
     assert scored["whole"][0] == 1 and scored["n"][0] < 486 / 3 * 0.7
 
 
-def test_marks_that_sometimes_coincide_pair_off(sums):
+def test_marks_pair_off_by_name_and_each_position_is_edited_once(sums):
     run, _ = sums
     index = run.samples(at="second,large")
-    pairs = Pairing(run, index, "intermediate", "operands", 0).find(True, 100)
-    own, donors = pairs.samples(index.unique(["example_id", "position"], maintain_order=True))
-    assert own["position"].equals(donors["position"]) and 100 < own.height < 200
+    own, donors = Pairing(run, index, "intermediate", "operands", 0).find(True, 100).samples(index)
+    assert own["mark"].equals(donors["mark"])
+    assert not own["position"].equals(donors["position"])
+    assert 100 < own.height == own.n_unique(["_pair", "position"]) < 200
 
 
 def test_what_stands_in_the_way_is_named(sums, no_probes):
     run, model = sums
-    with pytest.raises(TooFewCases, match="disagrees with its half"):
-        Pairing(run, run.samples(at="last"), "intermediate", "operands", 0, rival="half").find(True, 20)
+    summary = evidence(run, rival="half", model=model, **OPTIONS).summary
+    assert summary["conclusion"] == "not testable" and "disagrees with their half" in summary["reason"]
     with pytest.raises(InputError, match="'narrow' lacks"):
         evidence(run, untrained="narrow", **OPTIONS)
     summary = evidence(run, at="all", model=model, **OPTIONS).summary

@@ -9,7 +9,7 @@ from midstream.analyze.common.drawing import axis_to_one
 from midstream.extract import extract
 from midstream.intervene import align, steer
 from midstream.intervene.counterfactuals.pairing import Pairing
-from midstream.intervene.counterfactuals.rules import NoCounterfactual, find_rule
+from midstream.intervene.counterfactuals.rules import find_rule
 from midstream.intervene.counterfactuals.value_edits import ValueEdits
 from midstream.schemas import InputError
 from midstream.schemas.sites import Site
@@ -43,6 +43,7 @@ def test_only_the_model_that_uses_the_quantity_is_said_to(kind, encoded, conclus
     assert ("fails" not in first) == encoded
     assert result.summary["conclusion"] == conclusion
     assert result.sentence().startswith(f"Is w used? {conclusion.capitalize()}")
+    assert result.finding.limited_by in result.sentence()
     assert result.chart().to_dict()["title"]["text"] == f"Is w used? {conclusion.capitalize()}"
     assert conclusion != "used" or second == {"passes"}
 
@@ -91,7 +92,7 @@ def test_arithmetic_cases_have_the_right_counterfactuals_and_distinct_outcomes(s
         rewritten = own["expression"][:start] + str(donor["intermediate"]) + own["expression"][start + 5 :]
         assert eval(rewritten) == int(expected["counterfactual"]) != own["answer"]
     printed = cli("evidence", store, "--target", "intermediate", "--sample", 20).out
-    assert "donor's answer" in printed and "--random-init" in printed
+    assert "counterfactual" in printed and "--random-init" in printed
     assert evidence(run, target="intermediate", sample=20).summary["reason"].startswith("the model cannot do")
 
 
@@ -110,7 +111,7 @@ def test_users_columns_name_the_donor_and_the_counterfactual(llama, tmp_path):
     counts = evidence(run, target="kind", layers=1, donor="donor", counterfactual="then", sample=12)[
         "evidence_outcomes"
     ]
-    assert counts.group_by("method", "edit").agg(pl.sum("count"))["count"].to_list() == [12] * 4
+    assert set(counts.group_by("method", "edit").agg(pl.sum("count"))["count"]) == {12}
 
 
 @pytest.mark.slow
@@ -130,12 +131,10 @@ def test_users_columns_name_the_donor_and_the_counterfactual(llama, tmp_path):
 def test_the_conclusion_is_right_on_a_model_built_by_hand(name, conclusion, tmp_path):
     sums = Sums(MECHANISMS[name], 0)
     run, model = sums.run(circuits.build(sums), tmp_path / "s")
-    options = dict(
-        target="intermediate", group="operands", rival=sums.mechanism.rival, sample=40, model=model
-    )
-    result = evidence(run, **options)
+    result = evidence(run, target="intermediate", group="operands", sample=40, model=model)
     assert result.summary["conclusion"] == conclusion
-    assert ("so few answers" in " ".join(result.notes)) == (name == "uses it for a yes or no")
+    assert ("so few answers" in result.sentence()) == (name == "uses it for a yes or no")
+    assert ("may read proxy instead" in result.sentence()) == (name == "holds it, and uses a proxy")
     if conclusion == "used":
         assert "at last, in resid_post of layer 0" in result.sentence()
         assert result["evidence_sites"].filter("formed")["at", "layer"].unique().rows() == [("last", 1)]
@@ -193,8 +192,9 @@ def test_counterfactuals_are_found_from_templates_and_their_lack_is_said_first(
     rule = find_rule(run, lines, "thing", [])
     assert [rule.answer(lines.row(line, named=True), 25) for line in (0, 1)] == [125, 225]
     assert "same template" in rule.notes[0] and rule.answer(lines.row(0, named=True), 99) is None
-    with pytest.raises(NoCounterfactual, match="it alone decides the answer"):
-        find_rule(run, lines.filter(ask="a"), "thing", [])
+    one_question = find_rule(run, lines.filter(ask="a"), "thing", [])
+    assert (one_question.alone, rule.alone) == (True, False)
+    assert one_question.answer(lines.row(0, named=True), 25) == "125"
 
     monkeypatch.setattr(verdicts, "describe", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
