@@ -28,9 +28,9 @@ SET_ON = ("agr_gender", "agr_sv_num_pp", "npi_any_obj-relc", "garden_npz_obj", "
 """The tasks on which the rules were set, with Pythia-70m."""
 
 
-def judge(model: str, name: str, task: Row, trial: str, seed: int) -> Row:
+def judge(model: str, name: str, task: Row, trial: str, seed: int, layers: list[int] | None) -> Row:
     if trial == "odds":
-        return {"model": model, "task": name, "trial": trial} | log_odds(model, task, seed)
+        return {"model": model, "task": name, "trial": trial} | log_odds(model, task, seed, layers)
     frame = useless_labels(draw_pairs(task, seed), seed)
     if trial == "dropped":
         frame = frame.filter(pl.int_range(pl.len()).shuffle(seed) >= DROPPED * frame.height)
@@ -107,6 +107,7 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--tasks", nargs="+")
     parser.add_argument("--trials", nargs="+", default=TRIALS, choices=TRIALS)
+    parser.add_argument("--layers", type=int, nargs="+", help="for the log odds ratio; by default all")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--keep", type=Path, help="a file of JSON lines")
     parser.add_argument("--jobs", type=int)
@@ -120,7 +121,10 @@ if __name__ == "__main__":
     with ProcessPoolExecutor(args.jobs, env=threads) as pool:
         wanted = [each for each in product(args.models, args.trials, args.tasks or tasks) if each not in done]
         for future in as_completed(
-            [pool.submit(judge, model, name, tasks[name], trial, args.seed) for model, trial, name in wanted]
+            [
+                pool.submit(judge, model, name, tasks[name], trial, args.seed, args.layers)
+                for model, trial, name in wanted
+            ]
         ):
             rows.append(future.result())
             print(rows[-1], file=sys.stderr, flush=True)

@@ -8,7 +8,10 @@ import numpy as np
 import polars as pl
 import torch
 
-from midstream.intervene import align
+from midstream.extract.engine.editor import Editor
+from midstream.intervene.alignment.learning import DONORS, EXAMPLES, Learner
+from midstream.intervene.counterfactuals.pairing import Pairing
+from midstream.schemas.sites import Site
 from midstream.system.terminal import hushed
 
 from .syntax import Row, draw_pairs, extracted, loaded
@@ -32,8 +35,11 @@ def region_ends(rows: list[Row], tokenizer: Any) -> dict[str, np.ndarray]:
 
 
 @torch.no_grad()
-def log_odds(name: str, task: Row, seed: int) -> Row:
-    """Means over the layers. In each, the region is the one where the difference of means does best."""
+def log_odds(name: str, task: Row, seed: int, layers: list[int] | None = None) -> Row:
+    """Means over the layers. In each, the region is the one where the difference of means does best.
+
+    The direction is learned as `align` learns it, but without the decoy, which would double the time.
+    """
     rows, model = draw_pairs(task, seed), loaded(name)
     ends, tokenizer, tested = region_ends(rows, model.tokenizer), model.tokenizer, rows[: 2 * TESTED]
     texts = [
@@ -77,22 +83,20 @@ def log_odds(name: str, task: Row, seed: int) -> Row:
     first = (frame["value"] == frame["value"][0]).to_numpy()
     with tempfile.TemporaryDirectory() as folder, hushed():
         (run := extracted(name, frame, Path(folder, "s"), predict=False)).add_labels(pl.concat(marks))
-        for layer in run.layers:
+        for layer in layers or run.layers:
             values = {region: run.activations("resid_post", layer, at=region).values for region in ends}
             means = {
                 region: odds(layer, region, each[first].mean(0) - each[~first].mean(0))
                 for region, each in values.items()
             }
             region = max(means, key=means.__getitem__)
-            options = {
-                "donor": "partner",
-                "group": "pair",
-                "rank": 1,
-                "sample": 10,
-                "model": model,
-            }
-            learned = align(run, target="value", at=region, layers=layer, seed=seed, **options).basis(
-                "resid_post", layer
+            index = run.samples(at=region)
+            pairs = Pairing(run, index, "value", "pair", seed, donor="partner").find(
+                False, EXAMPLES, donors=DONORS
             )
+            with Editor(run, model=model) as editor:
+                learned = (
+                    Learner(editor, index, pairs, seed).learn(Site("resid_post", layer), 1).bases[region]
+                )
             found.append((means[region], odds(layer, region, learned[:, 0])))
     return dict(zip(("means", "align"), np.mean(found, 0).tolist(), strict=True))
