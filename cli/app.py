@@ -8,33 +8,43 @@ from typing import Any
 
 import typer
 
+from ..system.arguments import on_command_line
 from ..system.errors import MidstreamError
-from ..system.terminal import say
+from ..system.terminal import WIDEST, say
 from .commands import COMMANDS
 from .flags import callback
+from .help import Commands, Flags
 
 SETTINGS: dict[str, Any] = {
     "add_completion": False,
     "pretty_exceptions_enable": False,
     "rich_markup_mode": None,
+    "context_settings": {"max_content_width": WIDEST},
 }
 
 
 def make_app(wanted: Callable[[str], bool]) -> typer.Typer:
     """The program. Only the `wanted` commands get their flags, since reading those imports their libraries."""
-    summary = "Run a transformer once, keep its residual stream, and study it without the model."
-    app = typer.Typer(help=summary, no_args_is_help=True, **SETTINGS)
+    summary = (
+        "Learn where a model holds a quantity, and whether it uses it. Start with `extract`, which saves every layer "
+        "into a store; the other commands ask questions of that store. Each has --help, with examples."
+    )
+    app = typer.Typer(cls=Commands, help=summary, no_args_is_help=True, **SETTINGS)
     study = typer.Typer(
-        help="Reproduce a paper, from the model to the report.", no_args_is_help=True, **SETTINGS
+        cls=Commands,
+        help="Reproduce a paper, from the model to the report.",
+        no_args_is_help=True,
+        **SETTINGS,
     )
     app.add_typer(study, name="study")
     for command in COMMANDS:
         group, _, name = command.name.rpartition(" ")
-        register = (study if group else app).command(name, help=command.summary)
+        register = (study if group else app).command(name, cls=Flags, help=command.summary)
         register(callback(command) if wanted(name) else lambda: None)
     return app
 
 
+@on_command_line()
 def _run(program: typer.Typer, name: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a prompt's characters
@@ -60,5 +70,7 @@ def main() -> None:
 def extract_main() -> None:
     program = typer.Typer(**SETTINGS)
     command = next(each for each in COMMANDS if each.name == "extract")
-    program.command(help=command.summary)(callback(command))
+    program.command(
+        "extract", cls=Flags, help=command.summary, context_settings=SETTINGS["context_settings"]
+    )(callback(command))
     _run(program, "extract")

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -11,6 +12,7 @@ import typer
 
 from ..schemas.options import Flag, Option, options_of
 from ..system.errors import InputError
+from ..system.terminal import cautions
 from .commands import Command
 
 STORE = Option(
@@ -22,6 +24,7 @@ RUN = Option(str, None, Flag("The run's name. A store with one run needs none.",
 RUNS = Option(str, None, Flag("The run's name, or several to compare: a,b.", "NAMES"))
 EXTRAS = {
     "chart": Option(Path, None, Flag("Save the chart: .html, .svg, .png or .pdf.", "FILE")),
+    "full": Option(bool, False, Flag("Print the statistics and the whole tables, in place of one screen.")),
     "results": Option(Path, None, Flag("Keep results in this folder, and only read the store.", "DIR")),
     "format": Option(Literal["table", "csv", "json", "xlsx"], "table", Flag("How to print the table.")),
 }
@@ -39,11 +42,12 @@ def _typed_as(option: Option) -> Any:
 def _parameter(name: str, option: Option) -> Parameter:
     flag = option.flag
     if flag.positional:
-        declared = typer.Argument(help=flag.help)
+        declared = typer.Argument(help=flag.help, metavar=name.upper())
     else:
         names = ["--" + name.replace("_", "-")] if option.default is False else []  # it needs no --no-…
         names += [f"--{flag.name}"] if flag.name else []
-        declared = typer.Option(*names, help=flag.help, metavar=flag.metavar)
+        metavar = flag.metavar or {int: "N", float: "X", str: "TEXT"}.get(_typed_as(option))
+        declared = typer.Option(*names, help=flag.help, metavar=metavar)
     annotation: Any = Annotated[_typed_as(option), declared]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation)
 
@@ -63,9 +67,10 @@ def callback(command: Command) -> Callable[..., None]:
         if flags.get("format") == "xlsx" and sys.stdout.isatty():
             raise InputError("A workbook is not for the terminal. End the command with: > table.xlsx")
         arguments = {name: flags[name] for name in options}
-        if opens:
-            arguments[opens] = _open(flags, compares)
-        command.show(function(**arguments), flags)
+        with cautions.holding() if "full" in flags else nullcontext():
+            if opens:
+                arguments[opens] = _open(flags, compares)
+            command.show(function(**arguments), flags)
 
     declared = {"store": STORE} if opens else {}
     if opens == "run":

@@ -7,10 +7,12 @@ from ..schemas.manifest import Codec
 from ..schemas.options import require_sound, takes
 from ..store.disk.folder import Folder
 from ..store.disk.layout import require_destination
+from ..store.labels.api import label
+from ..store.labels.descriptions import require_description
 from ..store.outdated import Outdated
 from ..store.stores import Store, open_store
 from ..system.errors import InputError, require_at_least, require_choice
-from ..system.terminal import caution, say
+from ..system.terminal import caution, say, screen_width, wrapped
 from .options import Options
 from .pipeline.asked import Asked
 
@@ -36,6 +38,7 @@ def extract(options: Options) -> Store:
     require_at_least(1, sample=options.sample, part_rows=options.part_rows, batch_tokens=options.batch_tokens)
     require_choice("codec", options.codec, get_args(Codec))
     require_sound(Options, vars(options))
+    require_description(options.description)
     asked = Asked.of(options)
 
     from .pipeline.execution import execute
@@ -55,7 +58,7 @@ def extract(options: Options) -> Store:
         if options.dry_run:
             print(preview(job))
             continue
-        say(job.describe())
+        say(wrapped(job.describe(), screen_width()))
         execute(job)
         names.append(name)
     if options.dry_run:
@@ -63,6 +66,8 @@ def extract(options: Options) -> Store:
     store = open_store(path)
     store.extracted = names
     for run in map(store.run_files, names):
+        if options.description is not None and run.manifest.complete:
+            label(store.run(run.name), description=options.description)
         for note in Outdated(run, store.added_to(run, skip_damaged=True)).notes(path):
             caution(note)
     store.refresh_catalog()

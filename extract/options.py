@@ -112,3 +112,4 @@ class Options:
         Flag("The column with a wrong answer, to see which of the two the model prefers.", "COLUMN"),
     ] = None
     join: o.Join = None
+    description: Annotated[str | None, Flag(o.DESCRIPTION, saved=False)] = None

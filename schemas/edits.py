@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from ..system.errors import InputError, require_choice
-from .sites import EDITABLE, require_site
+from .sites import EDITABLE, from_the_end, require_site
 
 OPERATIONS = ("set", "add", "swap", "project")
 ONWARD = 2**62
@@ -42,6 +42,9 @@ class Edit:
         import numpy as np
 
         return self.at.split(",") if isinstance(self.at, str) else list(np.ravel(np.array(self.at, object)))
+
+    def counted_from_0(self, n_layers: int) -> "Edit":
+        return replace(self, layer=from_the_end(self.layer, n_layers))
 
     def while_generating(
         self, marks: Mapping[str, Sequence[int]], length: int, n_layers: int, width: int

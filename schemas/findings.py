@@ -39,7 +39,7 @@ class Finding:
     figure: str = ""
     """The number on that card, such as 63%."""
     of: str = ""
-    """What that number is, with its control."""
+    """The rest of a sentence that starts with that number: what it is, with its interval and its control."""
     measure: str | None = None
     """What `estimate` is."""
     estimate: float | None = None
@@ -49,6 +49,8 @@ class Finding:
     p_value: float | None = None
     limited_by: str | None = None
     """What kept it from being tested."""
+    caveat: str = ""
+    """What a reader of the headline and the figure still has to know."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "support", Support(self.support))
@@ -57,6 +59,13 @@ class Finding:
             object.__setattr__(
                 self, name, None if value is None or not math.isfinite(value) else float(value)
             )
+
+    @property
+    def brief(self) -> str:
+        """In one or two plain sentences, each on its own line."""
+        if not self.headline:
+            return self.sentence
+        return f"{self.headline}\n{self.figure} {self.of}." if self.figure else self.headline
 
     @property
     def passed(self) -> bool | None:

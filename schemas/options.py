@@ -8,7 +8,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
 from numbers import Integral
 from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, dataclass_transform, get_args, get_origin
@@ -81,8 +81,17 @@ def split_key(named: str) -> tuple[str, str | None]:
 
 def require_sound(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
     """Refuse the values that mean nothing for any command."""
-    for name in options_of(function):
+    for name, option in options_of(function).items():
         value, flag = arguments[name], "--" + name.replace("_", "-")
+        if (
+            option.flag.metavar == "LABEL"
+            and option.kind in (str, str | None)
+            and not isinstance(value, str | None)
+        ):
+            raise InputError(
+                f"{flag} takes a label's name, not {type(value).__name__}. Add values of your own as a label first: "
+                '`run.add_labels({"example_id": run.examples["example_id"], "mine": values})`. Then name "mine".'
+            )
         if name in ("target", "by", "at") and isinstance(value, str) and not value.replace(",", "").strip():
             raise InputError(f"{flag} is empty. Name {'marks, or all' if name == 'at' else 'a label'}.")
         if isinstance(value, int) and name == "seed" and not 0 <= value < 2**64:
@@ -107,7 +116,7 @@ def takes(options: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R
     return decorate
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 class _Fields:
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True)(cls)
@@ -143,6 +152,7 @@ class Options(_Fields):
         return [getattr(self, name) for name, option in options.items() if option.flag.metavar == metavar]
 
 
+DESCRIPTION = "What the task is and what its labels mean, for a reader of the report."
 _SAMPLE = Flag("Use a seeded sample of this many examples.", "N")
 NARROWING = Flag("Read only a seeded sample of this many examples.", "N")
 
@@ -160,7 +170,9 @@ Against = Annotated[str | None, Flag("The label with the wrong answer to measure
 Join = Annotated[
     str | None, Flag("space or none: what goes between a prompt and its answer. Default: the model decides.")
 ]
-Layers = Annotated[Numbers | None, Flag("Layers, from 0, such as 0,8-12. Default: all.", "RANGES")]
+Layers = Annotated[
+    Numbers | None, Flag("Layers, from 0, such as 0,8-12; -1 is the last. Default: all.", "RANGES")
+]
 OneSite = Annotated[str, Flag("resid_pre, attn_out, resid_mid, mlp_out or resid_post.")]
 OneLayer = Annotated[int, Flag("The layer to edit, from 0.")]
 By = Annotated[str | None, Flag("Split the result by this label.", "LABEL")]

@@ -188,11 +188,28 @@ def format_numbers(numbers: Iterable[int]) -> str:
     return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in ranges)
 
 
-def choose_layers(layers: Numbers | None, available: Sequence[int]) -> list[int]:
-    """The layers asked for, which are all that are available by default."""
+def from_the_end(layers: Any, n_layers: int) -> Any:
+    """The same layers, with -1 and the like as the model's own numbers."""
+    if isinstance(layers, str):
+        items = (each.strip() for each in layers.split(","))
+        return ",".join(
+            str(from_the_end(int(each), n_layers)) if re.fullmatch("-[0-9]{1,18}", each) else each
+            for each in items
+        )
+    if isinstance(layers, Iterable):
+        return [from_the_end(each, n_layers) for each in layers]
+    if isinstance(layers, Integral) and int(layers) < 0:
+        if -int(layers) > n_layers:
+            raise InputError(f"There is no layer {layers}: the model has {n_layers}.")
+        return int(layers) + n_layers
+    return layers
+
+
+def choose_layers(layers: Numbers | None, available: Sequence[int], n_layers: int | None = None) -> list[int]:
+    """The layers asked for; by default all that are available. If those are not all of the model's, give `n_layers`."""
     if layers is None:
         return list(available)
-    chosen = parse_numbers(layers, "layers")
+    chosen = parse_numbers(from_the_end(layers, n_layers or len(available)), "layers")
     if missing := set(chosen) - set(available):
         raise InputError(
             f"There is no layer {format_numbers(missing)}. Choose from layers {format_numbers(available)}."

@@ -163,7 +163,7 @@ class Speller:
             return [joins[usual]], []
         return [joins[best]], [
             f"{example} follow with {'no' if best else 'a'} space, which the model finds likelier (a mean "
-            f"log-probability of {means[best]:z.1f} against {means[1 - best]:z.1f}). extract --join overrules that."
+            f"log-probability of {means[best]:z.1f} against {means[1 - best]:z.1f}). --join overrules that."
         ]
 
     def _fixed(self, prompt: str, text: str) -> str | None:

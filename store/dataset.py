@@ -12,7 +12,7 @@ import polars as pl
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..schemas.sites import READABLE, Names, Numbers, parse_marks, parse_names, parse_numbers, sweep
+from ..schemas.sites import READABLE, Names, Numbers, parse_marks, parse_names, sweep
 from ..system.errors import InputError, require_at_least
 from .blocks import Blocks
 from .runs import KEY, Run
@@ -58,9 +58,7 @@ class ActivationDataset(IterableDataset[Any]):
         require_at_least(1, buffer_rows=buffer_rows, batch_size=batch_size)
         if not parse_names(site):
             raise InputError("Name a site, such as resid_post.")
-        self.sites = sweep(
-            site, parse_numbers(layer, "layer"), [name for name in READABLE if name != "pattern"]
-        )
+        self.sites = sweep(site, run.choose_layers(layer), [name for name in READABLE if name != "pattern"])
         self.buffer_rows, self.seed, self.batch_size = buffer_rows, seed, batch_size
         run = run.sparing(self.sites)
         self.group, self.labelled = (

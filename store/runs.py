@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from ..schemas.sites import (
     Site,
     choose_layers,
     format_numbers,
+    from_the_end,
     make_site,
     parse_marks,
     sweep,
@@ -28,6 +30,7 @@ from ..schemas.units import Units, by_head, parse_units, require_within
 from ..system.errors import InputError, StoreError, require_choice
 from ..system.memory import BYTES_PER_CELL, FEWER, require_memory
 from ..system.terminal import caution
+from . import introductions
 from .answers import AnswerLabels
 from .catalog import Catalog
 from .disk.exact import EXACT, ExactVectors
@@ -51,7 +54,7 @@ NOT_JUST_MLP = (
 
 @dataclass(frozen=True)
 class Activations:
-    """`values` (n, width), and a line of `index` for each."""
+    """`values` (n, width), and a row of `index` for each."""
 
     values: np.ndarray
     index: pl.DataFrame
@@ -74,12 +77,18 @@ class Run(LabelledRun):
         return cls(store, found.folder, found.manifest)
 
     def __repr__(self) -> str:
-        return f"<Run {self.name!r}: {self.manifest.layout.n_examples:,} examples, width {self.width}>"
+        return introductions.as_text(*self._introduction())
+
+    def _repr_html_(self) -> str:
+        return introductions.as_html(*self._introduction())
+
+    def _introduction(self) -> tuple[str, introductions.Facts]:
+        return f"Run {self.name!r}: {introductions.in_short(self)}", introductions.facts_of(self)
 
     def activations(
         self,
         site: str,
-        layer: int,
+        layer: int | Iterable[int],
         *,
         at: Names | None = None,
         where: str | None = None,
@@ -87,15 +96,29 @@ class Run(LabelledRun):
     ) -> Activations:
         """A site's values at some marks (by default at every stored token), by example and position.
 
-        A site that has heads gives them side by side, or only `head`.
+        A site that has heads gives them side by side, or only `head`. A list of layers gives (n, layers, width).
         """
-        self.choose_layers(layer)
-        run = self.sparing([chosen := make_site(site, layer, head)])
+        if not isinstance(site, str) or isinstance(layer, str):
+            raise InputError(
+                'This takes one site, and a layer or a list of them: activations("resid_post", [0, -1]).'
+            )
+        several = isinstance(layer, Iterable)
+        layers = [
+            self.choose_layers(each)[0] for each in (layer if several else [layer])
+        ] or self.choose_layers([])
+        run = self.sparing(chosen := [make_site(site, each, head) for each in layers])
         index = run.samples(at=at, where=where)
-        run.announce([chosen])
+        run.announce(chosen)
         if head is not None:
-            self.choose_heads(f"{layer}.{head}", [layer])
-        return Activations(self.values(chosen, index), index)
+            self.choose_heads([f"{each}.{head}" for each in layers], layers)
+        if not several:
+            return Activations(self.values(chosen[0], index), index)
+        shape = index.height, len(chosen), self.width_of(chosen[0])
+        require_memory(4 * prod(shape), f"{index.height:,} values of {len(chosen)} layers", FEWER)
+        values = np.empty(shape, np.float32)
+        for place, each in enumerate(chosen):
+            values[:, place] = self.values(each, index)
+        return Activations(values, index)
 
     def add_labels(self, source: Any = None, **options: Any) -> pl.DataFrame:
         """Add or replace labels or marks, from a frame or a file. It takes the options of `label`."""
@@ -406,6 +429,7 @@ class Run(LabelledRun):
                 caution(note)
 
     def choose_layers(self, layers: Numbers | None) -> list[int]:
+        layers = from_the_end(layers, self.manifest.model.n_layers)
         if len(self.layers) < len(self.manifest.settings.layers):
             chosen = choose_layers(layers, self.manifest.settings.layers)
             if layers is not None and (absent := format_numbers(set(chosen) - set(self.layers))):

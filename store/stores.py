@@ -9,6 +9,7 @@ import polars as pl
 from ..schemas.options import Flag
 from ..schemas.sites import STREAM, format_numbers
 from ..system.errors import InputError, listed
+from . import introductions
 from .catalog import Catalog
 from .disk.folder import Folder
 from .disk.layout import readout_path, require_store
@@ -26,7 +27,24 @@ class Store(Catalog):
         """In the store that `extract` returns, the runs that the call made or found whole."""
 
     def __repr__(self) -> str:
-        return f"<Store {self.location!r}: {', '.join(self.runs)}>"
+        return introductions.as_text(*self._introduction())
+
+    def _repr_html_(self) -> str:
+        return introductions.as_html(*self._introduction())
+
+    def _introduction(self) -> tuple[str, introductions.Facts]:
+        runs = self.all_runs()
+        saved = [each.record for each in self.analyses(runs, self.currency(runs, skip_damaged=True))]
+        steps, facts = {part for each in saved for part in each.summary.get("parts", ())}, []
+        for run in runs:
+            own = [
+                each for each in saved if each.run == run.name and each.kind != KIND and each.id not in steps
+            ]
+            asked = listed(
+                dict.fromkeys(f"{each.kind} {each.params.get('target') or ''}".strip() for each in own)
+            )
+            facts.append((run.name, introductions.in_short(run) + f". Results: {asked}" * bool(own)))
+        return f"Store {self.location!r}: {len(runs)} run{'s' * (len(runs) != 1)}", facts
 
     def run(self, name: str | None = None) -> Run:
         """A finished run.
@@ -107,6 +125,7 @@ def info(store: StoreLike) -> pl.DataFrame:
                 ),
                 "bytes": _size(run),
             }
+            | ({"description": run.additions.description} if complete and run.additions.description else {})
             | ({"outdated": line["outdated"]} if line["outdated"] else {})
         )
     store.refresh_catalog()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import accumulate
 
+from .arguments import for_caller
 from .terminal import printable_lines
 
 LONGEST_NAME, LONGEST_LIST = 128, 800
@@ -12,9 +13,13 @@ LONGEST_NAME, LONGEST_LIST = 128, 800
 class MidstreamError(Exception):
     """The base of every error that midstream raises on purpose."""
 
-    def __str__(self) -> str:
-        """It may quote a user's text, and is bound for a terminal."""
+    @property
+    def message(self) -> str:
+        """The same whoever called, for a result to keep. It may quote a user's text, and is bound for a terminal."""
         return printable_lines(super().__str__())
+
+    def __str__(self) -> str:
+        return for_caller(self.message)
 
 
 class InputError(MidstreamError, ValueError):

@@ -17,7 +17,7 @@ BYTES_PER_CELL = 64
 FEWER = "Choose fewer with --where or --at, or give `probe` a --sample. `sql` and ActivationDataset take any number."
 SMALLER_RUN = (
     "This needs them all, so extract a smaller run for it, with --sample. "
-    "`probe --sample`, `sql` and ActivationDataset take a run of any size."
+    "`probe` with --sample, `sql` and ActivationDataset take a run of any size."
 )
 
 

@@ -1,6 +1,8 @@
 """Progress and warnings, on stderr."""
 
+import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,8 +10,11 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import TypeVar
 
+from .arguments import for_caller
+
 T = TypeVar("T")
 LOG_EVERY_SECONDS = 20
+WIDEST = 120
 _hushed = ContextVar("hushed", default=False)
 
 
@@ -22,13 +27,70 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
+def screen_width() -> int:
+    return max(min(shutil.get_terminal_size((WIDEST, 0)).columns, WIDEST), 60)
+
+
+def wrapped(text: str, width: int, indent: str = "  ") -> str:
+    lines = textwrap.wrap(printable(text), width, subsequent_indent=indent, break_on_hyphens=False)
+    return "\n".join(lines)
+
+
 def say(message: str) -> None:
-    print(printable_lines(message), file=sys.stderr, flush=True)
+    print(printable_lines(for_caller(message)), file=sys.stderr, flush=True)
+
+
+class _Cautions:
+    """They wait while a finding is on its way, so that it comes first. Long work lets them out sooner."""
+
+    def __init__(self) -> None:
+        self.held = False
+        self.waiting: dict[str, None] = {}
+        self.said: set[str] = set()
+
+    def add(self, note: str) -> None:
+        if not (self.held or self._until_the_cell_ends()):
+            say(f"Note: {printable(note)}")
+        elif note not in self.said:
+            self.waiting[note] = None
+
+    def take(self, some: Sequence[str] | None = None) -> list[str]:
+        """For a caller that will show them."""
+        taken = [note for note in self.waiting if some is None or note in some]
+        self.said.update(taken)
+        self.waiting = {note: None for note in self.waiting if note not in self.said}
+        return taken
+
+    def release(self) -> None:
+        for note in self.take():
+            say(f"Note: {printable(note)}")
+
+    def _end(self, *_: object) -> None:
+        self.release()
+        self.said.clear()
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        self.held = True
+        try:
+            yield
+        finally:
+            self.held = False
+            self._end()
+
+    def _until_the_cell_ends(self) -> bool:
+        shell = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
+        if shell:
+            shell.events.register("post_run_cell", self._end)
+        return bool(shell)
+
+
+cautions = _Cautions()
 
 
 def caution(note: str) -> None:
     if not _hushed.get():
-        say(f"Note: {printable(note)}")
+        cautions.add(note)
 
 
 @contextmanager
@@ -56,28 +118,33 @@ def format_seconds(seconds: float) -> str:
 @contextmanager
 def progress(title: str, total: float, *, done: int = 0) -> Iterator[Callable[[float], None]]:
     """Yield a function to call with each amount of work finished. A log gets lines instead of a bar."""
-    if sys.stderr.isatty() or "ipykernel" in sys.modules:
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True, speed_estimate_period=600) as bar:
-            task = bar.add_task(escape(printable(title)), total=total, completed=done)
-            yield lambda amount: bar.advance(task, amount)
-        return
     start = logged = time.monotonic()
-    new = 0.0
+    new, bar = 0.0, None
 
     def advance(amount: float) -> None:
         nonlocal logged, new
         new += amount
         now = time.monotonic()
+        if bar:
+            bar.advance(task, amount)
         if new and now - logged >= LOG_EVERY_SECONDS:
             logged = now
-            left = (now - start) * max(total - done - new, 0) / new
-            say(f"{title}: {(done + new) / total:.0%}, {format_seconds(left)} left")
+            cautions.release()
+            if not bar and done + new < total:
+                left = (now - start) * max(total - done - new, 0) / new
+                say(f"{title}: {(done + new) / total:.0%}, {format_seconds(left)} left")
 
-    yield advance
+    if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
+        yield advance
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    bar = Progress(console=Console(stderr=True), transient=True, speed_estimate_period=600)
+    with bar:
+        task = bar.add_task(escape(printable(title)), total=total, completed=done)
+        yield advance
 
 
 def track(items: Sequence[T], title: str) -> Iterator[T]:

@@ -125,6 +125,22 @@ def expression_marks(labels: Labels, start: int) -> list[Mark]:
 
 class Arithmetic(Task):
     name = "arithmetic"
+    description = (
+        "Operator precedence. Each prompt is an expression of three numbers and two operators, and the model should "
+        "give its value. That takes working out the right part first."
+    )
+    meanings = {
+        "answer": "the value of the whole expression",
+        "subexpression": "the part to be worked out first",
+        "intermediate": "the value of the part to be worked out first",
+        "swapped_intermediate": "that of the other part, which is the wrong one to start with",
+        "swapped_answer": "the value of the whole, if the wrong part is worked out first",
+        "intermediate_overlaps": "whether the intermediate equals one of the numbers or the answer",
+        "form": "where the parentheses are, if any",
+        "evaluated": "whether an operator is to be applied first or second",
+        "operator_label": "an operator's place, its initial (plus, subtract, multiply, divide) and its turn",
+    }
+    places = {"op1": "the first operator", "op2": "the second operator"}
     groups = {"last": "subexpression", "mean": "subexpression"}
     inputs = ("a", "b", "c", "operator1", "operator2", "form")
     strata = ("form", "operator1", "operator2")

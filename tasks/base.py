@@ -27,6 +27,12 @@ class Task(ABC):
     """A table of labels, a way to turn each line into an example, and a way to judge an answer."""
 
     name: str
+    description = ""
+    """What the model is asked, for a reader of the report."""
+    meanings: Mapping[str, str] = {}
+    """Of its labels."""
+    places: Mapping[str, str] = {}
+    """What token each of its marks is."""
     kind: ModelKind = TEXT
     """The models that it is for."""
     max_new_tokens = 8

@@ -53,6 +53,27 @@ def _lines(seed: int) -> Iterator[dict[str, Any]]:
 
 class IndirectObjects(Task):
     name = "ioi"
+    description = (
+        "Indirect object identification. Each prompt names two people and repeats one of them, and the model should "
+        "go on with the other. A third of the prompts name three different people instead: they have no right "
+        "answer, and are there for comparison."
+    )
+    meanings = {
+        "io": "the right name, which is not repeated",
+        "s": "the wrong name, which is repeated",
+        "io_place": "whether the right name is the first or the second of the two",
+        "order": "the same, as the pattern of the names: ABBA or BABA",
+        "first": "the first name",
+        "second": "the second name",
+        "third": "the third name",
+        "triple": "the number of a set of three prompts that differ only in their names",
+        "partner": "the prompt that repeats the other name",
+    }
+    places = {
+        "io": "the right name",
+        "s1": "the repeated name, the first time",
+        "s2": "the repeated name, the second time",
+    }
     groups = {"*": "triple"}
     sites = (*STREAM, "z", "pattern")
     inputs = ("first", "second", "third")

@@ -14,6 +14,12 @@ class Regression(Task):
     """The marks `x` and `y` carry `context`: how many whole pairs the model has seen by then."""
 
     name = "regression"
+    description = (
+        "In-context linear regression. A small transformer sees pairs x, y with y = w·x, and should predict each y "
+        "from its x. The slope w is new in every sequence, so the model has to work it out from the earlier pairs."
+    )
+    meanings = {"w": "the sequence's slope"}
+    places = {"x": "each x", "y": "each y"}
     kind = NUMBERS
     groups = {"*": "example_id"}
     answer_mark = "x"

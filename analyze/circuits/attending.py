@@ -15,9 +15,10 @@ from ...system.errors import InputError, require_choice
 from ...system.terminal import track
 from ..common.asking import analysis
 from ..common.intervals import Jackknife, number
+from ..common.overview import Overview, renamed
 from ..common.result import Computed, Result, fingerprint
 from ..common.samples import choose_samples, codes, default_group, find_examples, related
-from ..common.sentences import highest, scope
+from ..common.sentences import highest, interval_text, scope
 
 if TYPE_CHECKING:
     import altair as alt
@@ -51,6 +52,11 @@ class AttentionResult(Result):
         )
         return [last.sort("layer", "head").drop("example_id")]
 
+    @property
+    def _from_the_last(self) -> pl.DataFrame:
+        """For an example: each head's most attended token, the highest first."""
+        return self.displays()[0].sort("attention", descending=True, maintain_order=True)
+
     def _sentence(self) -> str:
         said = []
         for part in self.table.partition_by("from_mark", "to_mark")[:3]:
@@ -62,20 +68,40 @@ class AttentionResult(Result):
             )
         return " ".join(said)
 
-    def conclude(self) -> Finding | None:
+    def conclude(self) -> Finding:
         if "attention_results" not in self.tables:
-            return None
+            row = self._from_the_last.row(0, named=True)
+            return Finding(
+                f"From the last token of this example, head {row['layer']}.{row['head']} is the most focused: "
+                f"{row['attention']:.0%} of its attention goes to {row['to_token']!r}, at position {row['to_position']}."
+            )
         row = highest(self.table.partition_by("from_mark", "to_mark")[0], "attention")
         return Finding(
             self._sentence(),
             Support.DESCRIBED,
             f"Head {row['layer']}.{row['head']} attends most from `{row['from_mark']}` to `{row['to_mark']}`.",
             f"{row['attention']:.0%}",
-            f"of its attention goes there; an even spread would give {row['even']:.0%}",
+            f"of its attention goes there{interval_text(row, '.0%')}; an even spread would give {row['even']:.0%}",
             measure=f"attention of head {row['layer']}.{row['head']}, the highest of all",
             estimate=row["attention"],
             control=row["even"],
+            caveat="Attending to a token does not show that a head takes anything from it.",
         )
+
+    def overview(self) -> Overview:
+        head = pl.format("{}.{}", "layer", "head")
+        if "attention_results" not in self.tables:
+            names = {"head": "head", "to_position": "position", "to_token": "token", "attention": "attention"}
+            rows = renamed(self._from_the_last.with_columns(head=head), names)
+            return Overview("Where each head looks most from the last token", rows, "attention", ".0%")
+        parts = self.table.partition_by("from_mark", "to_mark")
+        each = max(SHOWN // len(parts), 3)
+        frame = pl.concat(
+            part.sort("attention", descending=True, maintain_order=True).head(each) for part in parts
+        )
+        frame = frame.with_columns(head=head)
+        names = {"from_mark": "from", "to_mark": "to", "head": "head", "attention": "attention"}
+        return Overview("The heads that attend most", renamed(frame, names), "attention", ".0%")
 
     def chart(self) -> "alt.TopLevelMixin":
         from .charts import attention_chart, pattern_chart

@@ -1,6 +1,7 @@
 """`attribute`: what each head and MLP writes directly into a logit."""
 
 from collections.abc import Iterator
+from dataclasses import field
 from itertools import compress
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,9 +19,10 @@ from ...system.terminal import track
 from ..common.answer_tokens import answers_at, first_tokens
 from ..common.asking import analysis
 from ..common.intervals import Jackknife
+from ..common.overview import Overview, renamed
 from ..common.result import Computed, Result, fingerprint
 from ..common.samples import choose_samples, drop_missing, related
-from ..common.sentences import part_name, scope, with_interval
+from ..common.sentences import interval_text, part_name, scope, with_interval
 
 if TYPE_CHECKING:
     import altair as alt
@@ -87,9 +89,22 @@ class AttributionResult(Result):
             Support.DESCRIBED,
             f"The parts that write most directly for `{params['target']}`{rival} are {', '.join(names)}.",
             f"{adding['logit'][0]:+.2f}",
-            f"logits come from {names[0]}; all parts together give {self.summary['logit']:+.2f}",
+            f"logits come from {names[0]}{interval_text(adding.row(0, named=True))}; all parts together give "
+            f"{self.summary['logit']:+.2f}, since others add or take away",
             **total,
+            caveat="This counts only what a part writes straight to the output. One that works through later layers "
+            "shows nothing here.",
         )
+
+    def overview(self) -> Overview:
+        parts = self.largest.head(SHOWN)
+        parts = parts.with_columns(part=pl.Series(map(part_name, parts.to_dicts())))
+        lead = f"lead of {self.params['target']} over {self.params['against']}"
+        title = f"The largest parts of the {lead if self.params['against'] else 'logit of ' + self.params['target']}"
+        return Overview(title, renamed(parts, {"part": "part", "logit": "logits"}), "logits")
+
+    def counts(self) -> str:
+        return f"It is the mean of {self.summary['n']:,} samples."
 
     def chart(self) -> "alt.TopLevelMixin":
         from .charts import attribution_chart
@@ -99,7 +114,9 @@ class AttributionResult(Result):
 
 
 class AttributionOptions(Options):
-    target: Annotated[str, Flag("The label whose logit to explain: a number or a word.", "LABEL")]
+    target: Annotated[str, Flag("The label whose logit to explain: a number or a word.", "LABEL")] = field(
+        kw_only=False
+    )
     against: o.Against = None
     at: o.At = "last"
     where: o.Where = None

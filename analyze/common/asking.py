@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar, get_args, get_origin
 
 from ...schemas.options import NARROWING, Options, options_of, require_sound
-from ...schemas.sites import parse_names
+from ...schemas.sites import from_the_end, parse_names
 from ...store.rounding import Ruined
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least
@@ -40,7 +41,7 @@ def analysis(
 
         @wraps(function)
         def call(run: Any, *args: P.args, **kwargs: P.kwargs) -> R:
-            signature.bind(run, *args, **kwargs)
+            _require_fitting(function.__name__, signature, [run, *args], kwargs)
             options = kind(*args, **kwargs)
             require_sound(kind, vars(options))
             several = compares and isinstance(run, Sequence) and not isinstance(run, str)
@@ -67,10 +68,29 @@ def _parameters(kind: Any) -> list[inspect.Parameter]:
     """A class's own fields come before those that it inherits."""
     parameters = inspect.signature(kind).parameters
     names = dict.fromkeys(name for each in kind.__mro__ for name in inspect.get_annotations(each))
-    return [parameters[name] for name in names if name in parameters]
+    return sorted((parameters[name] for name in names if name in parameters), key=lambda each: each.kind)
+
+
+def _require_fitting(
+    name: str, signature: inspect.Signature, args: list[Any], kwargs: dict[str, Any]
+) -> None:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        names = list(signature.parameters)[1:]
+        near = [each for wrong in kwargs.keys() - set(names) for each in get_close_matches(wrong, names, 1)]
+        hint = (
+            f"Did you mean {near[0]}=?" if near else f"After the run, name each: {'=, '.join(names[:5])}=, …"
+        )
+        raise TypeError(f"{name}(): {error}. {hint}") from None
 
 
 def _ready(runs: list[Run], options: Given) -> tuple[list[Run], Given]:
+    if (
+        len(depths := {run.manifest.model.n_layers for run in runs}) == 1
+    ):  # so that -1 has the last layer's id
+        named = {name: value for name, value in vars(options).items() if name in ("layer", "layers", "mlps")}
+        options = replace(options, **{name: from_the_end(each, *depths) for name, each in named.items()})  # type: ignore[arg-type]
     labels, given, flags = options.labels(), vars(options), options_of(type(options))
     for run in runs:
         run.refresh()

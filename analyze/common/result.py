@@ -1,6 +1,5 @@
 """A saved analysis as users see it, and the rule that asking again returns it."""
 
-import html
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,10 +19,13 @@ from ...store.labels.added import ALL_LABELS, ALL_MARKS, MARK
 from ...store.labels.tables import digest_of
 from ...store.outdated import Outdated
 from ...store.runs import Run
+from ...system.arguments import for_caller
 from ...system.atomic import digest
 from ...system.errors import DamageError, InputError, require_choice
 from ...system.inputs import branch, is_step, read_so_far
-from ...system.terminal import caution, printable_lines
+from ...system.terminal import caution, cautions, screen_width, wrapped
+from .overview import Overview
+from .showing import as_html, as_text
 from .sources import find_saved, take_up, use
 
 if TYPE_CHECKING:
@@ -112,6 +114,8 @@ class Result:
     """The tables to show, of those that exist; by default all. The first is `table`."""
     shown_when_null: ClassVar[tuple[str, ...]] = ()
     """Columns that say something even when they are all null."""
+    not_in_report: ClassVar[tuple[str, ...]] = ()
+    """Columns that would mislead a reader who has not got the manual."""
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -257,13 +261,14 @@ class Result:
         return self.kind
 
     def conclude(self) -> Finding | None:
-        """Decide from the tables what was found. It is called as the result is saved, and kept in its record."""
+        """Decide from the tables what was found. What it gives as the result is saved is its row of `findings`."""
         return None
 
     @cached_property
     def finding(self) -> Finding | None:
+        """In today's words, unless an earlier version of the method made its tables."""
         kept = self.saved[0].record.finding if len(self.saved) == 1 else None
-        return kept or self.conclude()
+        return kept if kept and self.saved[0].record.version != self.version else self.conclude() or kept
 
     def sentence(self) -> str | None:
         return self.finding and self.finding.sentence
@@ -298,6 +303,19 @@ class Result:
             for frame in frames
         ]
 
+    def overview(self) -> Overview:
+        """The rows of its chart, with the few columns that matter."""
+        return Overview("", self.displays()[0], form=".3g")
+
+    def counts(self) -> str | None:
+        """Which of the run's examples the finding rests on, if that needs saying."""
+        return None
+
+    @property
+    def caveats(self) -> list[str]:
+        """Its finding's, and its notes."""
+        return [*filter(None, [self.finding and self.finding.caveat]), *self.notes]
+
     def highlighted(self) -> Any:
         """Any text to show in colour on a terminal, as the library `rich` takes it."""
         return None
@@ -309,12 +327,26 @@ class Result:
         return self
 
     def __repr__(self) -> str:
-        lines = [f"<{type(self).__name__} {self.id}>", *map(repr, self.displays()), *self.notes]
-        return printable_lines("\n".join(lines))
+        width, after = screen_width(), [*(f"Note: {for_caller(each)}" for each in self.caveats), self._more]
+        return "\n".join(
+            [
+                as_text(self._brief, self.overview(), after, width),
+                "",
+                *(wrapped(each, width) for each in after),
+            ]
+        )
 
     def _repr_html_(self) -> str:
         from .drawing import render
 
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
-        chart = render(self.chart(), "svg").decode() if self.has_chart else ""
-        return chart + self.displays()[0]._repr_html_() + notes
+        cautions.take(self.notes)
+        chart = render(self.lead_chart(), "svg").decode() if self.has_chart else ""
+        return as_html(self._brief, chart, self.overview(), list(map(for_caller, self.caveats)), self._more)
+
+    @property
+    def _brief(self) -> str:
+        return for_caller(self.finding.brief) if self.finding else ""
+
+    @property
+    def _more(self) -> str:
+        return f"Saved as {self.id}. `.sentence()` has the statistics, `.table` every row, and `.chart()` all panels."

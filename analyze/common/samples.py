@@ -38,7 +38,8 @@ RESULT_COLUMNS = {
 
 def require_run(run: Any) -> Run:
     if not isinstance(run, Run):
-        raise InputError(f"This takes a run, not {type(run).__name__}: open_store(path).run()")
+        cure = "store.run()" if hasattr(run, "all_runs") else "open_store(path).run()"
+        raise InputError(f"This takes a run, not {type(run).__name__}: {cure}")
     return run
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from ...schemas.sites import site_of
+from ...schemas.sites import STREAM, site_of
 
 LEVEL = 0.05
 """A sentence reports an effect when its p-value is at most this."""
@@ -42,12 +42,24 @@ def with_interval(row: dict[str, Any], column: str = "score", form: str = ".2f")
     return figure(row[column], form) + bounds
 
 
+def interval_text(row: dict[str, Any], form: str = ".2f", low: str = "ci_low", high: str = "ci_high") -> str:
+    """With the space before it, or empty."""
+    if row.get(low) is None or row.get(high) is None:
+        return ""
+    return f" (95% interval {figure(row[low], form)} to {figure(row[high], form)})"
+
+
 def named_site(row: dict[str, Any]) -> str:
     if row["site"] == "neurons" and row.get("neuron") is not None:
         return f"neuron {row['layer']}.{row['neuron']}"
     if (head := site_of(row).head) is not None:
         return f"{row['site']} of head {row['layer']}.{head}"
     return f"{row['site']} of layer {row['layer']}"
+
+
+def short_site(row: dict[str, Any]) -> str:
+    """For a headline, in which the stream's sites go by their layer."""
+    return f"layer {row['layer']}" if row["site"] in STREAM else named_site(row)
 
 
 def part_name(row: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """`lens`: what each layer would say, through the run's own readout."""
 
+from dataclasses import field
 from typing import Annotated, Any
 
 import numpy as np
@@ -29,7 +30,9 @@ from .tuned_result import TunedResult
 
 
 class LensOptions(Options):
-    target: Annotated[str | None, Flag("The label to look for: a number or a word.", "LABEL")] = None
+    target: Annotated[str | None, Flag("The label to look for: a number or a word.", "LABEL")] = field(
+        default=None, kw_only=False
+    )
     at: o.At = "last"
     where: o.Where = None
     sites: o.Sites = None

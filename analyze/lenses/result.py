@@ -6,9 +6,21 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from ...schemas.findings import Finding, Support
+from ..common.overview import MOST_COLUMNS, Overview, by_site
 from ..common.result import Result
 from ..common.samples import site_keys
-from ..common.sentences import LEVEL, figure, highest, named_site, p_text, pooled, scope, with_interval
+from ..common.sentences import (
+    LEVEL,
+    figure,
+    highest,
+    interval_text,
+    named_site,
+    p_text,
+    pooled,
+    scope,
+    short_site,
+    with_interval,
+)
 
 if TYPE_CHECKING:
     import altair as alt
@@ -57,7 +69,7 @@ class LensResult(Result):
         ]
 
     @property
-    def counts(self) -> dict[str, dict[str, Any]]:
+    def totals(self) -> dict[str, dict[str, Any]]:
         """For the target and each control, how often it is on top anywhere."""
         return {row["targets"]: row for row in pooled(self["lens_summary"]).filter(within=1).to_dicts()}
 
@@ -66,7 +78,7 @@ class LensResult(Result):
         return "the first token of " if self.params["match"] != "whole" else ""
 
     def _sentence(self) -> str:
-        rows, own = self.counts, self.counts["target"]
+        rows, own = self.totals, self.totals["target"]
         if not own["n"]:
             return (
                 f"In every sample{scope(self.params)}, {self.params['target']} begins the model's own output."
@@ -88,7 +100,7 @@ class LensResult(Result):
             if own.get("mlp") is not None:
                 text += f" An MLP brings it there in {own['mlp'] / own['detected']:.0%} of those."
         if own["detected"] and "head" in site_keys(self.table):
-            best = highest(pooled(self.table).filter(within=1), "detected")
+            best = highest(self._on_top, "detected")
             text += f" No site has more hits than {named_site(best)}, with {best['detected']:,}."
         if own["own_output"]:
             text += (
@@ -98,32 +110,72 @@ class LensResult(Result):
             text += " This lens is trained to foresee the output, so a hit may be its own forecast."
         return text
 
-    def conclude(self) -> Finding | None:
+    def _of_the_grid(self) -> Finding:
+        first = self.table.filter(example_id=self.table["example_id"][0], rank=1)
+        row = first.filter(pl.col("position").eq_missing(pl.max("position"))).row(-1, named=True)
+        count = self.table["example_id"].n_unique()
+        return Finding(
+            f"In example {row['example_id']}{f', the first of {count}' * (count > 1)}, the {self.name} at "
+            f"{named_site(row)} gives {row['token']!r} next, with {row['probability']:.0%}."
+        )
+
+    def conclude(self) -> Finding:
         if self.is_grid:
-            return None
-        if not (own := self.counts["target"])["n"]:
+            return self._of_the_grid()
+        if not (own := self.totals["target"])["n"]:
             return Finding(self._sentence())
         found = partial(
             Finding,
             self._sentence(),
             measure="share of samples with the target on top somewhere",
             estimate=own["share"],
-            control=self.counts["shuffled"]["share"],
+            control=self.totals["shuffled"]["share"],
             **{name: own[name] for name in ("ci_low", "ci_high", "p_value")},
         )
-        controls = f"shuffled targets {figure(self.counts['shuffled']['share'], '.0%')}"
-        if "decoy" in self.counts:
-            controls += f", {self.params['against']} {figure(self.counts['decoy']['share'], '.0%')}"
+        of = f"of {own['n']:,} samples have it as the top token in some layer{interval_text(own, '.0%')}"
+        of += f", against {figure(self.totals['shuffled']['share'], '.0%')} for shuffled targets"
+        if "decoy" in self.totals:
+            of += f" and {figure(self.totals['decoy']['share'], '.0%')} for `{self.params['against']}`"
+        found = partial(found, figure=f"{own['share']:.0%}", of=of)
+        if own["own_output"]:
+            caveat = f"{own['own_output']:,} more hits are not counted, since that token begins the model's own output."
+            found = partial(found, caveat=caveat)
         sought = f"{self._part}`{self.params['target']}`"
-        numbers = f"{own['share']:.0%}", f"of samples have it as the top token somewhere; {controls}"
-        if own["p_value"] is None or own["p_value"] > LEVEL:
+        if own["p_value"] is None:
+            words = f"Whether the {self.name} finds {sought} more often than by chance could not be tested."
+            return found(Support.DESCRIBED, words, limited_by="too few groups")
+        if own["p_value"] > LEVEL:
             words = f"The {self.name} is not shown to find {sought} more often than another sample's."
-            return found(Support.NOT_SHOWN, words, *numbers)
-        peak = highest(pooled(self.table).filter(within=1), "detected")["layer"]
-        words = f"The {self.name} finds {sought} inside the model, most often at layer {peak}."
+            return found(Support.NOT_SHOWN, words)
+        peak = short_site(highest(self._on_top, "detected"))
+        words = f"The {self.name} finds {sought} inside the model, most often at {peak}."
         if self.params.get("tuned"):
-            words = f"A lens trained to foresee the output gives {sought}, most often at layer {peak}."
-        return found(Support.READ, words, *numbers)
+            words = f"A lens trained to foresee the output gives {sought}, most often at {peak}."
+        return found(Support.READ, words)
+
+    @property
+    def _on_top(self) -> pl.DataFrame:
+        return pooled(self.table).filter(within=1)
+
+    def overview(self) -> Overview:
+        if not self.is_grid:
+            names = {
+                "share": "target",
+                "shuffled": "shuffled targets",
+                "decoy": f"decoy: {self.params['against']}",
+            }
+            title = f"Share of samples with {self.params['target']} as the top token"
+            return by_site(title, self._on_top, names, ".0%", highest(self._on_top, "detected"))
+        grid = self.displays()[0]
+        grid = grid.filter(example_id=grid["example_id"][0])
+        keys = [name for name in grid.columns if name in ("example_id", "position", *site_keys(grid))]
+        tokens = [name for name in grid.columns if name not in keys]
+        if "position" in keys:
+            title, tokens = "The likeliest next tokens, by rank", tokens[:MOST_COLUMNS]
+        else:
+            title, tokens = "The likeliest token to follow each of the last positions", tokens[-MOST_COLUMNS:]
+        unbroken = (pl.Series(name.replace(" ", ":", 1).replace(" ", "·"), grid[name]) for name in tokens)
+        return Overview(title, grid.select(*keys[::-1], *unbroken), ranked=False)
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import lens_chart
@@ -137,4 +189,6 @@ class LensResult(Result):
     def lead_chart(self) -> "alt.TopLevelMixin":
         from .chart import detection_chart
 
-        return detection_chart(pooled(self.table).filter(within=1), self.params, f"{self.title}: on top")
+        if self.is_grid:
+            return self.chart()
+        return detection_chart(self._on_top, self.params, f"{self.title}: {self.params['target']} on top")

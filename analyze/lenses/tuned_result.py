@@ -13,6 +13,7 @@ from ...store.disk.identity import changed_keys
 from ...store.runs import Run
 from ...store.stores import open_store
 from ...system.errors import InputError
+from ..common.overview import Overview, by_site
 from ..common.result import Result
 from ..common.sources import find_saved, take_up
 from .translators import translate
@@ -153,11 +154,16 @@ class TunedResult(Result):
             f"A lens trained to foresee the output comes nearer to it than the plain lens at "
             f"{(table['gain'] > 0).sum()} of {table.height} sites.",
             f"{table['kl'].mean():.2f}",
-            f"nats from the output on average, on new texts; the plain lens {table['plain_kl'].mean():.2f}",
+            f"nats is its mean KL divergence from the output on new texts, against {table['plain_kl'].mean():.2f}",
             measure="mean KL divergence from the output",
             estimate=table["kl"].to_numpy().mean(),
             control=table["plain_kl"].to_numpy().mean(),
+            caveat=FORESIGHT,
         )
+
+    def overview(self) -> Overview:
+        table = self.table.drop("ci_low", "ci_high")  # that is of their difference
+        return by_site("KL divergence from the output, in nats", table, {"kl": "tuned", "plain_kl": "plain"})
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt

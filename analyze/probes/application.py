@@ -30,9 +30,10 @@ from ..common.samples import (
 )
 from .cautions import of_the_groups
 from .features import Features, site_features, unit_of
+from .findings import HEADLINES
 from .folds import Folds
 from .question import Question
-from .result import HEADLINES, SCHEMA, FittedProbe, ProbeResult, results_table
+from .result import SCHEMA, FittedProbe, ProbeResult, results_table
 from .scoresheet import Scored, Scoresheet, with_p_values
 from .solvers.fits import Fit
 from .solvers.logistic import NEVER

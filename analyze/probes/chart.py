@@ -22,6 +22,7 @@ from ..common.drawing import (
 )
 from ..common.samples import BY, with_own_by
 from ..common.sentences import figure
+from .result import SERIES
 
 METRICS = {
     "r2": "Held-out R²",
@@ -30,7 +31,6 @@ METRICS = {
     "accuracy": "Held-out accuracy",
 }
 """The first of these that a table has is drawn."""
-SERIES = {"score": "probe", "baseline": "inputs alone", "control": "shuffled labels", "ceiling": "ceiling"}
 FLOOR = -0.25
 MAX_LINES = 8
 TIPS = ("line", "site", "layer", "score", "ci_low", "ci_high", "control", "baseline", "ceiling", "n")

@@ -1,19 +1,21 @@
 """A probe's result: its tables, its chart, and the fitted probes."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
 
-from ...schemas.findings import Finding, Support
-from ...schemas.sites import Site, make_site, site_of
+from ...schemas.findings import Finding
+from ...schemas.sites import Site, from_the_end, make_site, site_of
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
+from ..common.overview import Overview, by_site, renamed
 from ..common.result import Result
 from ..common.samples import by_column, site_keys
-from ..common.sentences import LEVEL, figure, named_site, p_text, scope, span, with_interval
+from ..common.sentences import capitalised, highest
+from .findings import HEADLINES, NAMES, of_one, of_slices
 from .solvers.fits import powers
 
 if TYPE_CHECKING:
@@ -26,12 +28,9 @@ SCHEMA: dict[str, Any] = {
     "degree": pl.Int64,
     "polynomial": pl.List(pl.Float64),
 }
-HEADLINES = {
-    "r2": "R²",
-    "balanced_accuracy": "a balanced accuracy of",
-    "variance_explained": "a share of variance of",
-}
-"""The metrics that a sentence or a verdict rests on. Plain accuracy would reward unequal classes."""
+SERIES = {"score": "probe", "baseline": "inputs alone", "control": "shuffled labels", "ceiling": "ceiling"}
+HEADLINE = pl.col("metric").is_in(list(HEADLINES))
+HIGHEST_DEGREE = pl.col("degree").eq_missing(pl.col("degree").max())
 
 
 def results_table(lines: list[dict[str, Any]]) -> pl.DataFrame:
@@ -48,38 +47,6 @@ def best_table(best: pl.DataFrame, results: pl.DataFrame, by: str | None) -> pl.
         known, on=[*keys, *site_keys(best)], nulls_equal=True, maintain_order="left"
     )
     return joined.select(best.columns).drop("penalty", "polynomial")
-
-
-def _above_chance(row: dict[str, Any]) -> bool:
-    return (
-        None not in (row["p_value"], row["ci_low"])
-        and row["p_value"] <= LEVEL
-        and row["ci_low"] > row["chance"]
-    )
-
-
-def judge(row: dict[str, Any], against_inputs: bool = True) -> str:
-    """What a line's p-value, interval and margin support."""
-    if row["chance"] == 1:
-        return "These samples are all of one class, so that cannot be told from a constant guess."
-    if row["p_value"] is None:
-        return "With one group of samples, it cannot be tested."
-    if row["ci_high"] is not None and row["ci_high"] < row["chance"]:
-        return f"That is below chance, {row['chance']:.2f}: what the probe learns does not carry over to these samples."
-    if row["p_value"] > LEVEL:
-        return f"That is not distinguishable from noise ({p_text(row['p_value'])}; chance is {row['chance']:.2f})."
-    if not _above_chance(row):
-        return (
-            f"The label is related to the activations ({p_text(row['p_value'])}), but this score is not shown to "
-            f"be above chance, {row['chance']:.2f}."
-        )
-    text = f"That is above chance ({row['chance']:.2f}; {p_text(row['p_value'])})"
-    if not against_inputs or row["margin_low"] is None:
-        return f"{text}."
-    inputs = f"the inputs alone, which give {row['baseline']:z.3f} ({row['baseline_kind']})"
-    if row["margin_low"] > 0:
-        return f"{text}, and better than {inputs}, by {row['margin_low']:.2g} to {row['margin_high']:.2g}."
-    return f"{text}, but {'no better' if row['margin'] <= 0 else 'not shown to be better'} than {inputs}."
 
 
 def array_name(site: Site, part: int, name: str) -> str:
@@ -129,15 +96,14 @@ class ProbeResult(Result):
     kind = "probe"
     title = "Probe"
     caption = (
-        "The score on samples that the probe was not fitted on. It means something only above the other "
-        "lines: what the tokens give with no model, and what shuffled labels give. No function of the "
-        "activation can pass the ceiling. The peak of the line is the best of many, and so too high: the "
-        "sentence scores a site that was chosen on other samples."
+        "The score on samples that the probe was not fitted on. It means something only above the other lines: what "
+        "the same probe reads from the inputs with no model, and what it does with shuffled labels."
     )
     order = 2
     version = 2
     about = "target"
     shown = ("probe_results", "probe_best")
+    not_in_report = ("p_value",)  # it is of a test of its own, and can be small beside a score at chance
 
     @classmethod
     def find(cls, run: Run, wanted: Result | str) -> Self:
@@ -165,7 +131,7 @@ class ProbeResult(Result):
 
     def fitted(self, site: str, layer: int, head: int | None = None, *, by: Any = None) -> FittedProbe:
         """The probe at a site, and for a probe that was split `by` a label, at this value of it."""
-        chosen = make_site(site, layer, head)
+        chosen = make_site(site, from_the_end(layer, self.summary.get("n_layers", 0)), head)
         require_choice("site of this probe", str(chosen), map(str, self.sites))
         values = self.summary["by_values"]
         if self.params["by"]:
@@ -191,87 +157,43 @@ class ProbeResult(Result):
 
     @property
     def best(self) -> pl.DataFrame:
-        """The lines of `probe_best` that a sentence rests on: one for each run and value of `by`."""
-        return self["probe_best"].filter(
-            pl.col("metric").is_in(list(HEADLINES)), pl.col("degree").eq_missing(pl.col("degree").max())
-        )
+        """The rows of `probe_best` that a sentence rests on: one for each run and value of `by`."""
+        return self["probe_best"].filter(HEADLINE, HIGHEST_DEGREE)
 
-    def _sentence(self) -> str:
-        params = self.params
-        if "probe_best" not in self.tables or not (rows := self.best.drop_nulls("score").to_dicts()):
-            return f"A probe predicted {params['target']} for {self.table['n'][0]:,} samples."
-        subject = (
-            f"{'A saved' if 'probe' in params else 'A'} {params['kind']} probe for {params['target']} at "
-            f"{params['at']}{scope(params)}"
-        )
-        metric = HEADLINES[rows[0]["metric"]]
-        if self.best.height > 1:
-            return f"{subject} scores {metric} {self._of_several(rows)}"
-        (row,) = rows
-        place = named_site(row)
-        if len(self.sites) > 1:
-            often = "most often " if row["chosen_by"] < 1 else ""
-            how = "did best where it was fitted" if "probe" in params else "does best on other samples"
-            place = f"the site that {how} ({often}{place})"
-        return f"{subject} scores {metric} {with_interval(row)} at {place}. {judge(row, params['kind'] != 'reverse')}"
-
-    def _of_several(self, rows: list[dict[str, Any]]) -> str:
-        """The end of a sentence, from the lines of `best` that have a score."""
-        parts = [f"{len(self.saved)} runs"] if len(self.saved) > 1 else []
-        if by := self.params["by"]:
-            parts.append(f"{self.best[by_column(by)].n_unique()} values of {by}")
-        scores, above = [row["score"] for row in rows], list(filter(_above_chance, rows))
-        text = f"{figure(min(scores))} to {figure(max(scores))} over {' and '.join(parts)}. "
-        text += f"It is shown to be above chance in {len(above)} of {self.best.height}"
-        if self.params["kind"] != "reverse" and any(row["margin_low"] is not None for row in above):
-            better = sum((row["margin_low"] or 0) > 0 for row in above)
-            text += f", and better than the inputs alone in {better}"
-        unscored = self.best.height - len(rows)
-        return f"{text}; {unscored} cannot be scored." if unscored else f"{text}."
+    @property
+    def _scored(self) -> bool:
+        return "probe_best" in self.tables and bool(self.best["score"].count())
 
     def conclude(self) -> Finding:
-        if "probe_best" not in self.tables or not (rows := self.best.drop_nulls("score").to_dicts()):
-            return Finding(self._sentence())
-        params, row, above = self.params, rows[0], len(list(filter(_above_chance, rows)))
-        number, of = span(self.best["score"]), row["metric"].replace("_", " ").replace("r2", "R²")
-        of += (
-            " on a random split, where twins can flatter it"
-            if params.get("cv") == "random"
-            else " on new samples"
+        params = self.params
+        if not self._scored:
+            return Finding(f"A probe predicted {params['target']} for {self.table['n'][0]:,} samples.")
+        if self.best.height > 1:
+            return of_slices(self.best, params, len(self.saved))
+        elsewhere = (params.get("test_where") or "probe" in params) and len(self.summary["classes"]) == 2
+        auroc = next(
+            self["probe_best"].filter(pl.lit(bool(elsewhere)), metric="auroc").iter_rows(named=True), None
         )
-        subject = f"`{params['target']}`" + (f", beyond `{params['given']}`," if params.get("given") else "")
-        if (count := self.best.height) > 1:
-            words = f"A probe reads {subject} above chance in {above} of {count} slices; see each for its controls."
-            return Finding(self._sentence(), Support.DESCRIBED, words, number, of)
-        figures = {name: row[name] for name in ("ci_low", "ci_high", "p_value")}
-        found = partial(
-            Finding,
-            self._sentence(),
-            measure=row["metric"],
-            estimate=row["score"],
-            control=row["chance"],
-            **figures,
-        )
-        of += f"; chance {row['chance']:.2f}"
-        if not above:
-            return found(
-                Support.NOT_SHOWN, f"No probe is shown to read {subject} at `{params['at']}`.", number, of
-            )
-        if params["kind"] == "reverse":
-            return found(
-                Support.READ,
-                f"Part of how layer {row['layer']} varies follows {subject} at `{params['at']}`.",
-                number,
-                of,
-            )
-        words = f"A probe reads {subject} from layer {row['layer']}"
-        if row["margin_low"] is None:
-            return found(Support.READ, f"{words}.", number, of)
-        of += f"; the inputs alone {row['baseline']:z.{3 if row['baseline'] > 0.99 else 2}f}"
-        if row["margin_low"] > 0:
-            return found(Support.READ, f"{words}, better than from the inputs alone.", number, of)
-        how = "no better" if row["margin"] <= 0 else "is not shown to do so better"
-        return found(Support.NOT_SHOWN, f"{words}, but {how} than from the inputs alone.", number, of)
+        peak = highest(self.table.filter(HEADLINE, HIGHEST_DEGREE), "score") if len(self.sites) > 1 else None
+        return of_one(self.best.row(0, named=True), auroc, peak, params)
+
+    def overview(self) -> Overview:
+        if not self._scored:
+            return super().overview()
+        best, by = self.best, self.params["by"]
+        title = f"{capitalised(NAMES[best['metric'][0]])} at {self.params['at']}"
+        if best.height == 1:
+            rows = self.table.filter(HEADLINE, HIGHEST_DEGREE)
+            return by_site(title, rows, SERIES, chosen=best.row(0, named=True))
+        keys = ["run"] * (len(self.saved) > 1) + ([by_column(by)] if by else [])
+        names = {name: name for name in (*keys, "layer", "head", "site")} | SERIES
+        rows = renamed(best.with_columns(pl.col(keys).cast(pl.String)), names)
+        return Overview(f"{title}, each at a site chosen on other samples", rows, "probe", ranked=False)
+
+    def counts(self) -> str | None:
+        if not self._scored or self.best.height > 1 or "probe" in self.params:
+            return None
+        return f"{self.best['n'][0]:,} samples were scored, each by a probe that was fitted without it."
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import predictions_chart, probe_chart

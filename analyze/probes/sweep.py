@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import field
 from functools import partial
 from typing import Annotated, Any
 
@@ -53,7 +54,9 @@ from .vector_targets import VectorTarget, holds_lists
 
 
 class ProbeOptions(Options):
-    target: Annotated[str, Flag("The label to read; or a site, such as resid_post_8.", "LABEL")]
+    target: Annotated[str, Flag("The label to read; or a site, such as resid_post_8.", "LABEL")] = field(
+        kw_only=False
+    )
     at: o.At = "last"
     where: o.Where = None
     sites: o.Sites = None

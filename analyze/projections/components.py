@@ -17,9 +17,10 @@ from ...system.terminal import track
 from ..common.asking import analysis
 from ..common.intervals import ratio
 from ..common.outliers import first_token_note
+from ..common.overview import Overview, by_site
 from ..common.result import Computed, Result, fingerprint
 from ..common.samples import choose_samples, drop_missing, site_keys, with_site
-from ..common.sentences import named_site, scope, span
+from ..common.sentences import named_site, scope, short_site, span
 from ..probes.features import Features, site_features
 from .points import Color, PictureLayers, colouring, pictured_layers
 
@@ -101,14 +102,20 @@ class PcaResult(Result):
         return text
 
     def conclude(self) -> Finding:
-        coloured = f", coloured by `{self.params['color']}`" if self.params["color"] else ""
-        words = f"This is how the activations at `{self.params['at']}` lie along their two main directions{coloured}."
+        planes = self.planes
+        place = short_site(planes.row(0, named=True)) if planes.height == 1 else f"{planes.height} sites"
         return Finding(
             self._sentence(),
             Support.DESCRIBED,
-            words,
-            span(self.planes["explained"], ".0%"),
+            f"The activations at `{self.params['at']}` are drawn on their two main directions, in {place}.",
+            span(planes["explained"], ".0%"),
             "of their variance is in the picture",
+        )
+
+    def overview(self) -> Overview:
+        names = {"fitted_explained": "where fitted"} if self.summary["apart"] else {}
+        return by_site(
+            "The share in the first two components", self.planes, {"explained": "variance"} | names, ".0%"
         )
 
     def chart(self) -> "alt.TopLevelMixin":

@@ -17,6 +17,7 @@ from ...system.terminal import track
 from ..common.asking import analysis
 from ..common.intervals import Bootstrap, interval, number
 from ..common.near_duplicates import with_near_duplicates
+from ..common.overview import Overview, by_site
 from ..common.result import Computed, Result, fingerprint
 from ..common.samples import (
     choose_samples,
@@ -26,7 +27,7 @@ from ..common.samples import (
     related,
     with_site,
 )
-from ..common.sentences import named_site, span, with_interval
+from ..common.sentences import figure, interval_text, named_site, short_site, with_interval
 from ..common.statistics import held_out_half
 from ..common.subspaces import Subspaces
 from .points import Color, PictureLayers, colouring, pictured_layers
@@ -59,12 +60,22 @@ class UmapResult(Result):
             f"Clusters by {self.params['color']} at {self.params['at']} are clearest at {named_site(best)}{chosen}: "
             f"silhouette {with_interval(best, 'silhouette')}; shuffled labels {best['control']:z.2f}.",
             Support.DESCRIBED,
-            f"This is how the activations at `{self.params['at']}` group by `{self.params['color']}`.",
-            span(self.table["silhouette"]),
-            "is their silhouette, where 0 is no separation and 1 is perfect",
+            f"The activations at `{self.params['at']}` are drawn by `{self.params['color']}`"
+            + f", and are furthest apart in {short_site(best)}" * (self.table.height > 1)
+            + ".",
+            figure(best["silhouette"]),
+            f"is their silhouette{interval_text(best)}, where 1 is perfect separation; shuffled labels give "
+            f"{best['control']:z.2f}",
             measure="silhouette",
             estimate=best["silhouette"],
             **{name: best[name] for name in ("ci_low", "ci_high", "control")},
+        )
+
+    def overview(self) -> Overview:
+        if not self.summary.get("best"):
+            return super().overview()
+        return by_site(
+            "On all the samples", self.table, {"silhouette": "silhouette", "control": "shuffled labels"}
         )
 
     def chart(self) -> "alt.TopLevelMixin":

@@ -10,7 +10,20 @@ from ..common.sentences import figure
 from ..probes.chart import FLOOR, METRICS
 
 MOST_WITH_INTERVALS = 12
-TIPS = ("train", "test", "score", "ci_low", "ci_high", "chance", "baseline", "site", "layer", "n", "n_train")
+TIPS = (
+    "train",
+    "test",
+    "score",
+    "ci_low",
+    "ci_high",
+    "auroc",
+    "misread",
+    "chance",
+    "baseline",
+    "site",
+    "layer",
+    "n",
+)
 
 
 def heat_map(best: pl.DataFrame, sets: list[str], params: dict[str, Any]) -> Any:
@@ -33,14 +46,20 @@ def heat_map(best: pl.DataFrame, sets: list[str], params: dict[str, Any]) -> Any
     )
     layers = [
         cells.mark_rect(stroke="white").encode(alt.Color("score:Q", title="Score", scale=scale)),
-        cells.mark_text(dy=-6 * roomy, fontSize=13 if roomy else 9, fontWeight="bold").encode(text="text:N"),
+        cells.mark_text(dy=-10 * roomy, fontSize=13 if roomy else 9, fontWeight="bold").encode(text="text:N"),
     ]
     if roomy:
-        layers.append(cells.mark_text(dy=9, fontSize=9).encode(text="bounds:N"))
+        layers.append(cells.mark_text(dy=4, fontSize=9).encode(text="bounds:N"))
+        misread = cells.transform_filter("datum.misread").mark_text(dy=15, fontSize=9, fontStyle="italic")
+        layers.append(misread.encode(text="misread:N"))
     chart = alt.layer(*layers).properties(
-        width=alt.Step(72 if roomy else 28), height=alt.Step(44 if roomy else 24)
+        width=alt.Step(72 if roomy else 28), height=alt.Step(48 if roomy else 24)
     )
     details = [METRICS[best["metric"][0]] + (", with 95% intervals" if roomy else ""), "white is chance"]
+    if roomy and best["misread"].count():
+        details.append(
+            "inverted: the AUROC is under 0.5; shifted: the AUROC is high, and the threshold has moved"
+        )
     if params["center"]:
         details.append("each set is centred")
     if params["where"]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import field
 from itertools import combinations
 from typing import Annotated, Any
 
@@ -39,7 +40,7 @@ SCHEMA: dict[str, Any] = dict.fromkeys(
 
 
 class TransferOptions(Options):
-    target: Annotated[str, Flag("The label to read.", "LABEL")]
+    target: Annotated[str, Flag("The label to read.", "LABEL")] = field(kw_only=False)
     across: Annotated[
         str | None, Flag("Each value of this label is a set. Default: each run is.", "LABEL")
     ] = None
@@ -127,7 +128,7 @@ def _stacked(runs: list[Run], indexes: list[pl.DataFrame], label: str) -> pl.Ser
     kinds = {"numbers" if index[label].dtype.is_numeric() else str(index[label].dtype) for index in indexes}
     if len(kinds) > 1:
         raise InputError(
-            f"The runs hold {label!r} as {' and as '.join(sorted(kinds))}. Cast it with `label --sql`."
+            f"The runs hold {label!r} as {' and as '.join(sorted(kinds))}. Cast it with `label` and --sql."
         )
     return pl.concat([index[label].to_frame() for index in indexes], how="vertical_relaxed").to_series()
 

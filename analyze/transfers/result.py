@@ -1,21 +1,27 @@
 """The result of `transfer`."""
 
-from functools import partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import polars as pl
 
 from ...schemas.findings import Finding, Support
+from ..common.overview import MOST_COLUMNS, Overview
 from ..common.result import Result
 from ..common.samples import site_keys
-from ..common.sentences import figure, scope
-from ..probes.result import HEADLINES
+from ..common.sentences import capitalised, figure, scope, span
+from ..probes.findings import HEADLINES, NAMES
+from ..probes.result import HEADLINE
+from ..probes.thresholds import INVERTED, SHIFTED, misreading
 
 if TYPE_CHECKING:
     import altair as alt
 
 ACROSS = pl.col("train") != pl.col("test")
-HEADLINE = pl.col("metric").is_in(list(HEADLINES))
+MEANINGS = {
+    INVERTED: "is inverted, and reads the label backwards",
+    SHIFTED: "still ranks the samples, but its threshold has moved",
+}
 
 
 class TransferResult(Result):
@@ -37,66 +43,112 @@ class TransferResult(Result):
 
     @property
     def sets(self) -> str:
-        return f"value of {self.params['across']}" if self.params["across"] else "run"
+        return f"value of `{self.params['across']}`" if self.params["across"] else "run"
 
     def displays(self) -> list[pl.DataFrame]:
         return [super().displays()[1].filter(HEADLINE)]
 
-    def _means(self) -> tuple[str, str, float | None]:
-        """The mean score across sets and within them, and that of the inputs alone across them."""
-        across, within = self.best.filter(ACROSS), self.best.filter(~ACROSS)
-        scores = [figure(each.select(pl.mean("score")).item()) for each in (across, within)]
-        return scores[0], scores[1], across.select(pl.mean("baseline")).item()
-
-    def _above(self, column: str) -> tuple[int, int]:
-        """How many cells across sets have their interval above a column, and how many there are."""
-        cells = self.best.filter(ACROSS)
-        return int((cells["ci_low"] > cells[column]).sum()), cells.height
-
-    def _sentence(self) -> str:
-        params, (across, within, baseline), (above, cells) = self.params, self._means(), self._above("chance")
-        below = self.best.filter(ACROSS, pl.col("ci_high") < pl.col("chance")).height
-        text = (
-            f"A {params['kind']} probe for {params['target']} at {params['at']}{scope(params)}, trained on one "
-            f"{self.sets} and tested on another{', each centred' if params['center'] else ''}, scores "
-            f"{HEADLINES[self.best['metric'][0]]} {across} on average, against {within} within a set. The 95% interval "
-            f"lies above chance in {above} of the {cells} cells across sets"
+    @cached_property
+    def cells(self) -> pl.DataFrame:
+        """`best`, with each cell's `auroc`; and for two classes, whether the probe is `misread` across sets."""
+        areas = {
+            (row["train"], row["test"]): row
+            for row in self["transfer_best"].filter(metric="auroc").to_dicts()
+        }
+        two, rows = self.best.select(pl.min("chance")).item() == 0.5, self.best.to_dicts()
+        own = [areas.get((row["train"], row["test"])) for row in rows]
+        misread = [
+            misreading(row["score"], area) if two and row["train"] != row["test"] else None
+            for row, area in zip(rows, own, strict=True)
+        ]
+        return self.best.with_columns(
+            auroc=pl.Series([each and each["score"] for each in own], dtype=pl.Float64),
+            misread=pl.Series(misread, dtype=pl.String),
         )
-        text += f", and below it in {below}." if below else "."
-        return (
-            text if baseline is None else f"{text} The inputs alone transfer with {baseline:z.2f} on average."
-        )
+
+    def _misread(self) -> list[str]:
+        """A sentence for each way in which the scores mislead."""
+        said = []
+        for way, meaning in MEANINGS.items():
+            if (cells := self.cells.filter(misread=way)).height:
+                one = cells.sort((pl.col("auroc") - pl.col("score")).abs(), descending=True).row(
+                    0, named=True
+                )
+                said.append(
+                    f"From {one['train']!r} to {one['test']!r} the probe {meaning}: "
+                    f"it scores {one['score']:.2f}, but its AUROC is {one['auroc']:.2f}."
+                    + f" So it is in {cells.height - 1} more of the cases."
+                    * (cells.height > 1)
+                )
+        return said
 
     def conclude(self) -> Finding:
         """One cell among many can pass by luck, so it takes most of them."""
-        (across, within, baseline), (above, cells) = self._means(), self._above("chance")
-        found = partial(
-            Finding,
-            self._sentence(),
-            measure=f"mean {self.best['metric'][0]} across sets",
-            estimate=self.best.filter(ACROSS).select(pl.mean("score")).item(),
-            control=self.best.select(pl.mean("chance")).item(),
+        params, cells, metric = self.params, self.cells.filter(ACROSS), self.best["metric"][0]
+        mean, chance, baseline = cells.select(pl.mean("score", "chance", "baseline")).row(0)
+        within = figure(self.best.filter(~ACROSS).select(pl.mean("score")).item())
+        above, below, beating = cells.select(
+            above=(pl.col("ci_low") > pl.col("chance")).sum(),
+            below=(pl.col("ci_high") < pl.col("chance")).sum(),
+            beating=(pl.col("ci_low") > pl.col("baseline")).sum(),
+        ).row(0)
+        sentence = (
+            f"A {params['kind']} probe for {params['target']} at {params['at']}{scope(params)}, trained on one "
+            f"{self.sets.replace('`', '')} and tested on another{', each centred' if params['center'] else ''}, scores "
+            f"{HEADLINES[metric]} {figure(mean)} on average, against {within} within a set. The 95% interval "
+            f"lies above chance in {above} of the {cells.height} cells across sets"
         )
-        start = f"A probe for `{self.params['target']}` that is trained on one {self.sets}"
-        of = f"on another set, on average; within a set {within}; chance {self.best['chance'].mean():.2f}"
-        if baseline is not None:
-            of += f"; the inputs alone {baseline:z.2f}"
-        if 2 * above <= cells:
-            words = f"{start} is shown to work on another in only {above} of {cells} cases."
-            return found(Support.NOT_SHOWN, words, across, of)
-        words = f"{start} beats chance on " + (
-            "all the others" if above == cells else f"another in {above} of {cells} cases"
-        )
-        if baseline is not None and 2 * self._above("baseline")[0] <= cells:
-            return found(
-                Support.NOT_SHOWN, f"{words}, but is mostly not shown to beat the inputs alone.", across, of
+        sentence += f", and below it in {below}." if below else "."
+        sentence += "" if baseline is None else f" The inputs alone transfer with {baseline:z.2f} on average."
+        caveats = self._misread()
+        if metric == "r2" and below and not params["center"]:
+            caveats.append(
+                "An R² under 0 can come from a shift between the sets alone. --center takes that out."
             )
-        return found(Support.READ, f"{words}.", across, of)
+
+        passed = 2 * above > cells.height
+        claim = f"is shown to beat chance on another in {above} of {cells.height} cases"
+        if passed and baseline is not None and 2 * beating <= cells.height:
+            passed, claim = False, f"{claim}, but mostly not to beat the inputs alone"
+        if count := cells.filter(misread=INVERTED).height:
+            claim += f"; in {count} it is inverted"
+        if count := cells.filter(misread=SHIFTED).height:
+            claim += f"; in {count} it ranks the samples well, and only its threshold has moved"
+        headline = f"Trained on one {self.sets}, a probe for `{params['target']}` {claim}."
+        of = f"is its mean {NAMES[metric]} on another set"
+        if cells.height > 1:
+            of += f" (from {span(cells['score'])})"
+        of += f", against {within} within a set; chance is {chance:.2f}"
+        if baseline is not None:
+            of += f", and the inputs alone give {baseline:z.2f}"
+        return Finding(
+            " ".join([sentence, *caveats]),
+            Support.READ if passed else Support.NOT_SHOWN,
+            headline,
+            figure(mean),
+            of,
+            f"mean {metric} across sets",
+            mean,
+            control=chance,
+            caveat=" ".join(caveats),
+        )
+
+    def overview(self) -> Overview:
+        """The map itself."""
+        sets = self.summary["sets"][:MOST_COLUMNS]
+        text = {
+            (row["train"], row["test"]): f"{figure(row['score'])} {row['misread'] or ''}".strip()
+            for row in self.cells.to_dicts()
+        }
+        columns = {f"on {test}": [text[train, test] for train in self.summary["sets"]] for test in sets}
+        some = f" (the first {len(sets)})" * (len(sets) < len(self.summary["sets"]))
+        title = f"{capitalised(NAMES[self.best['metric'][0]])} on each {self.sets.replace('`', '')}{some}"
+        return Overview(title, pl.DataFrame({"trained on": self.summary["sets"]} | columns))
 
     def lead_chart(self) -> "alt.TopLevelMixin":
         from .chart import heat_map
 
-        return heat_map(self.best, self.summary["sets"], self.params)
+        return heat_map(self.cells, self.summary["sets"], self.params)
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import transfer_chart

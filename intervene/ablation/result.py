@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from ...analyze.common.overview import Overview, form_for, renamed
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import LEVEL, p_text, with_interval
+from ...analyze.common.sentences import LEVEL, interval_text, p_text, with_interval
 from ...analyze.common.statistics import can_pass
 from ...schemas.findings import Finding, Support
 
@@ -59,11 +60,39 @@ class AblationResult(Result):
             Support.NOT_SHOWN: f"is not shown to {'keep more of the output' if keep else 'do more'} than random sets",
             Support.DESCRIBED: "was not tested against random sets",
         }
-        card = f"{action} {headlines[support]}.", format(row[column], form), f"is the {measure}"
         control = rest[0][column] if self.params["controls"] else None
+        bounds = interval_text(dict(zip(("ci_low", "ci_high"), ends, strict=True)), form.lstrip("z"))
+        if column == "effect":
+            of = f"is the {measure}{bounds}, from {row['before']:{form}} to {row['after']:{form}}"
+        else:
+            of = f"is its faithfulness{bounds}, where 1 is the whole model and 0 is none of them"
+        if control is not None:
+            of += f"; random sets average {control:{form}} ({p_text(row['p_value'])})"
         return Finding(
-            f"{text} {verdict}", support, *card, measure, row[column], *ends, control, row["p_value"], limit
+            f"{text} {verdict}",
+            support,
+            f"{action} {headlines[support]}.",
+            format(row[column], form),
+            of,
+            measure,
+            row[column],
+            *ends,
+            control,
+            row["p_value"],
+            limit,
+            verdict if limit and self.params["controls"] else "",
         )
+
+    def overview(self) -> Overview:
+        names = {"set": "set", "effect": "change", "after": "after", "faithfulness": "faithfulness"}
+        title = f"Change in {self.summary['measure']}"
+        title += ". For random sets it is the mean, with the range of 95% of them" * bool(
+            self.params["controls"]
+        )
+        return Overview(title, renamed(self.table, names), form=form_for(self.table["effect"]))
+
+    def counts(self) -> str:
+        return f"It edited {self.table['n'][0]:,} examples."
 
     def _test(self, row: dict[str, Any]) -> tuple[Support, str, str | None]:
         """What the random sets show, that in words, and why they can show nothing."""

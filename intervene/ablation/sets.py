@@ -69,7 +69,7 @@ def choose_set(
             chosen[kind] = parse_units(named, kind, n_layers, counts[kind])
             require_within(chosen[kind], kind, pool)
     if mlps is not None:
-        chosen["MLP"], counts["MLP"] = {layer: [0] for layer in choose_layers(mlps, pool)}, 1
+        chosen["MLP"], counts["MLP"] = {layer: [0] for layer in choose_layers(mlps, pool, n_layers)}, 1
     return chosen, Pool(run, pool, counts)
 
 

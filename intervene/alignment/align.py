@@ -1,5 +1,6 @@
 """`align`: learn the subspace whose interchange with a donor gives the counterfactual answer."""
 
+from dataclasses import field
 from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,7 +35,7 @@ FIGURES: dict[str, Any] = dict.fromkeys(
 
 
 class AlignmentOptions(ModelOptions):
-    target: Annotated[str, Flag("The label to take from the donor.", "LABEL")]
+    target: Annotated[str, Flag("The label to take from the donor.", "LABEL")] = field(kw_only=False)
     at: Annotated[
         Names | None, Flag("The marks to edit. Default: last; in a toy, x,y.", "MARKS", listed=True)
     ] = None

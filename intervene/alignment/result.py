@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.overview import Overview, by_site
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import figure, named_site, scope, with_interval
+from ...analyze.common.sentences import figure, interval_text, named_site, scope, with_interval
 from ...analyze.common.subspaces import Subspaces
 from ...schemas.findings import Finding, Support
 from ...schemas.sites import Site
@@ -63,9 +64,18 @@ class AlignResult(Result):
             Support.EDITED if carries else Support.NOT_SHOWN,
             headline,
             figure(row["score"]),
-            f"is its score on new groups; a random subspace {figure(row['control'])}",
+            f"is its score on held-out groups{interval_text(row)}, against "
+            + ", ".join(f"{figure(value)} for {name}" for name, value in controls.items())
+            + f" and {self.summary['chance']:.2f} by chance",
             *(row[name] for name in ("metric", "score", "ci_low", "ci_high", "control")),
+            caveat="That does not show that the model uses the label itself: `evidence` tests that."
+            * carries,
         )
+
+    def overview(self) -> Overview:
+        names = {"score": "learned"} | CONTROLS | {"whole": "the whole site"}
+        chosen = self.table.row(by_predicate=pl.col("chosen"), named=True)
+        return by_site(chosen["metric"].capitalize(), self.table, names, chosen=chosen)
 
     def chart(self) -> "alt.TopLevelMixin":
         from ..common.charts import scores_by_site

@@ -110,7 +110,7 @@ def _unless_only_thoughts(run: Run, said: list[str]) -> list[str]:
     if said and all(each == THINKING for each in said) and not run.manifest.model.random_init:
         raise InputError(
             "The model starts by thinking, so it gives no answer for an edit to change. Extract the run with thinking "
-            "turned off in --chat-kwargs, or edit while it writes with `steer --max-new-tokens`."
+            "turned off in --chat-kwargs, or edit while it writes by giving `steer` --max-new-tokens."
         )
     if THINKING in said:
         remark(f"Where the model starts by thinking, its answer is {THINKING}, and is not judged.")

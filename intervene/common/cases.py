@@ -81,7 +81,7 @@ class Case:
 
     def place(self, edit: Edit) -> Edit:
         try:
-            return edit.placed(
+            return edit.counted_from_0(self.run.manifest.model.n_layers).placed(
                 self.marks, len(self.tokens), self.run.manifest.model.n_layers, width_of(self.run, edit.site)
             )
         except InputError as error:
@@ -116,7 +116,7 @@ def require_in_prompt(run: Run, places: pl.DataFrame) -> None:
     ):
         raise InputError(
             "This edits prompts, and some of those tokens were generated. Choose marks of the prompt with --at. "
-            "To edit while generating, use `steer --max-new-tokens`."
+            "To edit while generating, give `steer` --max-new-tokens."
         )
 
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...schemas.edits import Edit
-from ...schemas.sites import EDITABLE, Site, choose_layers, require_site
-from ...system.errors import InputError
+from ...schemas.sites import EDITABLE, Site, require_site
+from ...system.errors import InputError, require_choice
 from ...system.terminal import progress
 from .answers import answers
 from .cases import Case
@@ -119,7 +119,7 @@ def activations(model: "Editor", cases: Sequence[Case], sites: Sequence[tuple[st
     """For each prompt, the model's values (tokens, width) at each (site, layer). The run need not store them."""
     for name, layer in sites:
         require_site(name, EDITABLE)
-        choose_layers(layer, range(model.run.manifest.model.n_layers))
+        require_choice("layer", layer, range(model.run.manifest.model.n_layers))
     model.open_up(chosen := [Site(*each) for each in sites])
     return model.read([_plain(model, case) for case in cases], chosen)
 

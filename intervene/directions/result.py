@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from safetensors.numpy import save
 
+from ...analyze.common.overview import Overview, by_site
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import LEVEL, highest, named_site, p_text, span
+from ...analyze.common.sentences import LEVEL, highest, named_site, p_text, short_site
 from ...schemas.findings import Finding, Support
 from ...schemas.manifest import ModelId
 from ...schemas.sites import Site, site_of
@@ -93,12 +94,23 @@ class DirectionResult(Result):
             text,
             Support.READ if passed else Support.NOT_SHOWN,
             f"The contrasts toward `{toward}` {verdict}.",
-            span(tested["cosine"]),
-            "is the mean cosine between two of them",
+            f"{best['cosine']:.2f}",
+            f"is the mean cosine between two of them in {short_site(best)}{', where it is highest' * several} "
+            f"({p_text(best['p_value'])})",
             measure="mean cosine" + ", the highest of the layers" * several,
             estimate=best["cosine"],
             p_value=best["p_value"],
+            caveat="That does not show that the model uses it. To see what it does, steer with it." * passed,
         )
+
+    def overview(self) -> Overview:
+        table = self.table.with_columns(length=self.table["norm"] / self.table["stream_norm"])
+        names = (
+            {"cosine": "mean cosine", "held_out": "held-out pairs in order"}
+            if table["cosine"].count()
+            else {}
+        )
+        return by_site("The direction in each layer", table, names | {"length": "length over the stream's"})
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt

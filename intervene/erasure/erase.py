@@ -1,6 +1,7 @@
 """`erase`: remove what a linear probe could read of a label, and see what the model then does."""
 
 from contextlib import ExitStack
+from dataclasses import field
 from functools import partial
 from typing import Annotated, Any
 
@@ -12,9 +13,9 @@ from ...analyze.common.result import Computed, fingerprint
 from ...analyze.common.samples import codes, row_keys
 from ...analyze.common.statistics import family_p_values, held_out_sql, relative
 from ...analyze.probes.features import Features, unit_of
+from ...analyze.probes.findings import HEADLINES
 from ...analyze.probes.folds import make_folds
 from ...analyze.probes.question import Question
-from ...analyze.probes.result import HEADLINES
 from ...analyze.probes.scoresheet import Scoresheet
 from ...analyze.probes.sweep import choose_classes, choose_kind, has_two_numbers
 from ...schemas import options as o
@@ -35,7 +36,7 @@ MIN_GROUPS = 5
 
 
 class ErasureOptions(MetricOptions):
-    target: Annotated[str, Flag("The label to erase.", "LABEL")]
+    target: Annotated[str, Flag("The label to erase.", "LABEL")] = field(kw_only=False)
     at: Annotated[Names | None, Flag("Marks. Default: where the model answers.", "MARKS", listed=True)] = None
     where: o.Where = None
     sites: o.EditedSites = None

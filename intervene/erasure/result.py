@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
+from ...analyze.common.overview import Overview, by_site, form_for
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import LEVEL, capitalised, named_site, p_text, scope, span, with_interval
+from ...analyze.common.sentences import (
+    LEVEL,
+    capitalised,
+    interval_text,
+    named_site,
+    p_text,
+    scope,
+    span,
+    with_interval,
+)
 from ...analyze.common.statistics import can_pass
-from ...analyze.probes.result import HEADLINES
+from ...analyze.probes.findings import HEADLINES
 from ...schemas.findings import Finding, Support
 from ...schemas.sites import Site
 from ...system.errors import require_choice
@@ -48,6 +58,7 @@ class EraseResult(Result):
         table, rows = self.table, self.table.to_dicts()
         place = named_site(rows[0]) if len(rows) == 1 else f"each of {len(rows)} sites in turn"
         text = f"{self.params['target']} was erased at {self.params['at']}{scope(self.params)}, in {place}."
+        left = 0
         if table["after"].is_not_null().any():
             metric = HEADLINES[rows[0]["metric"]]
             text += f" A fresh probe scores {metric} {span(table['before'])} before, and {span(table['after'])} after"
@@ -82,13 +93,24 @@ class EraseResult(Result):
             support,
             f"Erasing `{self.params['target']}`, with all that goes with it, {claim}.",
             span(table["harm"], ".2g"),
-            f"is the {rows[0]['measure']}; random erasures {span(table['control'], '.2g')}",
+            f"is the {rows[0]['measure']}{interval_text(one, '.2g')}, against {span(table['control'], '.2g')} for "
+            "random erasures",
             measure=rows[0]["measure"],
             estimate=one.get("harm"),
             **{name: one.get(name) for name in ("ci_low", "ci_high", "control")},
             p_value=least,
             limited_by=limit,
+            caveat=f"The erasure is not whole: a fresh probe still reads the label at {left} of {len(rows)} sites."
+            * bool(left),
         )
+
+    def overview(self) -> Overview:
+        probes = {"after": "probe after", "before": "probe before"}
+        if "harm" not in self.table.columns:
+            return by_site("What a fresh probe reads", self.table, probes)
+        names = {"harm": "the label's erasure", "control": "random erasures"} | dict(reversed(probes.items()))
+        title = f"The {self.table['measure'][0]}, and what a fresh probe reads"
+        return by_site(title, self.table, names, form_for(self.table["harm"]))
 
     def chart(self) -> "alt.TopLevelMixin":
         from ..common.charts import Panel, scores_by_site

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.overview import Overview, renamed
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import named_site
 from ...schemas.findings import Finding
@@ -82,8 +83,16 @@ class MonitorResult(Result):
         )
         whose = "the text" if len(lasts) == 1 else f"{len(lasts):,} texts"
         return Finding(
-            f"At the last token of {whose}, the {self.measure} at {named_site(self.params)} {found}."
+            f"At the last token of {whose}, the {self.measure} at {named_site(self.params)} {found}.",
+            caveat="The probe's accuracy was not measured on these tokens, and it may be far too sure.",
         )
+
+    def overview(self) -> Overview:
+        if (texts := self["monitor_results"]).height > 1:
+            names = {"prompt": "text", "last": "at the last token", "median": "median"}
+            return Overview(f"The {self.measure}", renamed(texts, names), "at the last token")
+        tokens = self.table.select("position", pl.col("token").map_elements(repr, pl.String), "score")
+        return Overview(f"The {self.measure}", tokens, "score", ranked=False)
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import monitor_chart

@@ -9,7 +9,7 @@ import polars as pl
 
 from ...analyze.common.asking import analysis
 from ...analyze.common.result import Computed
-from ...schemas.sites import format_numbers, parse_names, parse_numbers
+from ...schemas.sites import choose_layers, format_numbers, parse_names
 from ...store.answers import wrong_label
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
@@ -83,7 +83,11 @@ def patch(run: Run, options: PatchOptions) -> PatchResult:
     named = options.layers is not None or all(
         each is None for each in (options.heads, options.neurons, options.into)
     )
-    layers = run.layers if options.layers is None else parse_numbers(options.layers, "layers")
+    layers = (
+        run.layers
+        if options.layers is None
+        else choose_layers(options.layers, range(run.manifest.model.n_layers))
+    )
     params = options.saved(
         layers=format_numbers(layers) if named else None,
         source=None if options.source is None else pairs[0].source.id,

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from ...analyze.common.overview import MOST_COLUMNS, Overview, by_site, renamed
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import figure, named_site, with_interval
+from ...analyze.common.sentences import figure, interval_text, named_site, with_interval
 from ...schemas.findings import Finding, Support
 
 if TYPE_CHECKING:
@@ -78,25 +79,59 @@ class PatchResult(Result):
                 Support.EDITED,
                 f"Taking {short} from another prompt moves the output {way} that prompt's.",
             )
+        caveats = list(filter(None, (self._of_the_largest(), self._of_the_estimates())))
+        pairs = f"{best['n']} {'held-out ' * bool(best['chosen_on'])}pair{'s' * (best['n'] > 1)}"
         return Finding(
-            " ".join(filter(None, (text, self._of_the_largest(), self._of_the_estimates()))),
+            " ".join([text, *caveats]),
             support,
             "" if best["effect"] is None else headline,
             figure(best["effect"], ".0%"),
-            of,
+            f"{of} is how far it moves in {pairs}{interval_text(best, '.0%')}"
+            if divergence
+            else f"of the way to {other} is how far {self.summary['measure']} moves in {pairs}"
+            + interval_text(best, ".0%"),
             f"share {of}",
             best["effect"],
             best["ci_low"],
             best["ci_high"],
             limited_by=limit,
+            caveat=" ".join([*[f"That is no test: {limit}."] * (support is Support.DESCRIBED), *caveats]),
         )
+
+    def overview(self) -> Overview:
+        table, title = self.table, f"The effect of each patch, over all {self.summary['pairs']} pairs"
+        if {"head", "neuron", "estimate"} & set(table.columns):
+            rows = self.displays()[0]
+            rows = rows.with_columns(site=pl.Series(map(named_site, rows.to_dicts())))
+            names = {"site": "patched", "place": "at", "effect": "effect", "exact": "exact"}
+            return Overview(f"{title}: the largest", renamed(rows, names), "effect", ".0%")
+        if table["place"].n_unique() == 1:
+            return by_site(
+                f"{title}, at {table['place'][0]}", table, {"effect": "effect"}, ".0%", self.summary["best"]
+            )
+        sizes = table.group_by("place", maintain_order=True).agg(pl.col("effect").abs().max())
+        kept = sizes.sort("effect", descending=True, nulls_last=True, maintain_order=True)["place"][
+            :MOST_COLUMNS
+        ]
+        rows = table.filter(pl.col("place").is_in(kept.implode())).with_columns(place="at " + pl.col("place"))
+        title += f", at the {len(kept)} places where it is largest" * (len(kept) < sizes.height)
+        return Overview(
+            title, rows.pivot("place", index=["layer", "site"], values="effect"), form=".0%", ranked=False
+        )
+
+    def counts(self) -> str:
+        best = self.summary["best"]
+        split = f": {best['chosen_on']} chose the place, and the other {best['n']} scored it" * bool(
+            best["chosen_on"]
+        )
+        return f"It patched {self.summary['pairs']} pairs of prompts{split}."
 
     def _of_the_largest(self) -> str | None:
         if not (cell := self.summary.get("largest")):
             return None
         how = "an estimate" if cell.get("exact") is False else "the best of many, and so too large"
         place = f"{named_site(cell)} at {cell['place']}"
-        return f"The table's largest is another, {place}: {cell['effect']:z.2f}, which is {how}."
+        return f"The table's largest is another, {place}: {cell['effect']:z.0%}, which is {how}."
 
     def _of_the_estimates(self) -> str | None:
         if not (found := self.summary.get("agreement")):

@@ -46,7 +46,7 @@ def editing(
     shape = loaded.source.shape
     for each in edits:
         if isinstance(each, Edit):
-            made.append(each)
+            made.append(each.counted_from_0(shape.n_layers))
             continue
         if (given := Given.read(each)).model:
             ours = ModelId(name=loaded.source.name, revision=loaded.source.revision)

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.overview import Overview, form_for, renamed
 from ...analyze.common.result import Result
 from ...analyze.common.samples import by_column, slices
-from ...analyze.common.sentences import LEVEL, figure, named_site, p_text, with_interval
+from ...analyze.common.sentences import LEVEL, figure, interval_text, named_site, p_text, with_interval
 from ...analyze.common.statistics import can_pass, family_p_values, mean_interval, rank_p_value, relative
 from ...schemas.findings import Finding, Support
 
@@ -50,12 +51,17 @@ class SteerResult(Result):
                 "changed",
                 "share of answers changed",
                 figure(real["changed"], ".0%"),
-                "of answers change",
+                f"of answers change, against {figure(random['changed'], '.0%')} with random directions",
             )
             text += f" changes {number} of answers; {others} change {figure(random['changed'], '.0%')} on average."
         else:
-            column, measure, number = "effect", f"change in {metric}", f"{real['effect']:+.3g}"
-            of = f"is the {measure}"
+            column, measure, number = (
+                "effect",
+                f"change in {metric}",
+                f"{real['effect']:+.2g}" if abs(real["effect"]) < 10 else f"{real['effect']:+.0f}",
+            )
+            of = f"is the {measure}{interval_text(real, '.2g')}"
+            of += f"; random directions give {random['ci_low']:.2g} to {random['ci_high']:.2g}"
             text += f" changes {metric} by {with_interval(real, 'effect', '.3g')}; "
             text += f"{others} by {random['ci_low']:.3g} to {random['ci_high']:.3g}."
         test = p_text(p_value) + f", allowing for the {tried} edits tried" * (tried > 1)
@@ -76,7 +82,42 @@ class SteerResult(Result):
         along = f" along `{params['direction']}`" if params.get("direction") else ""
         figures = real[column], real["ci_low"], real["ci_high"], random[column], p_value
         headline = f"Editing layer {params['layer']}{along} {claim}."
-        return Finding(text, support, headline, number, of + best, measure + best, *figures, limit)
+        which = [f"strength {real['strength']:g}"] if real["strength"] is not None else []
+        which += [f"{params['by']} {real[by_column(params['by'])]}"] if params["by"] else []
+        caveat = f"That is for {' and '.join(which)}, which stands out most of the {tried} edits." * (
+            tried > 1
+        )
+        of += f" ({p_text(p_value)})" * (not limit)
+        return Finding(text, support, headline, number, of, measure + best, *figures, limit, caveat)
+
+    def overview(self) -> Overview:
+        real, random = (self.table.filter(edit=each) for each in ("steered", "random"))
+        by, form = self.params["by"], form_for(real["effect"])
+        keys = [by_column(by)] if by else []
+        ranges = [
+            None if low is None else f"{figure(low, form)} to {figure(high, form)}"
+            for low, high in random["ci_low", "ci_high"].rows()
+        ]
+        rows = real.with_columns(
+            pl.col(keys).cast(pl.String),
+            strength=pl.Series([None if each is None else f"{each:g}" for each in real["strength"]]),
+            random=pl.Series(ranges),
+        )
+        names = {name: name for name in keys} | {"strength": "strength", "effect": "steered"}
+        names["random"] = "95% of random directions"
+        if "changed" in real.columns:
+            pairs = zip(real["changed"], random["changed"], strict=True)
+            rows = rows.with_columns(
+                changed=pl.Series(
+                    f"{figure(own, '.0%')} (random {figure(other, '.0%')})" for own, other in pairs
+                )
+            )
+            names["changed"] = "answers changed"
+        title = f"Change in {self.summary['measure']}" if real["effect"].count() else "Each edit"
+        return Overview(title, renamed(rows, names), form=form, ranked=False)
+
+    def counts(self) -> str | None:
+        return None if self.params["by"] else f"It edited {self.table['n'][0]:,} examples."
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import steer_chart

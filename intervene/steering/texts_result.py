@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from ...analyze.common.overview import Overview
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import last_words
 from ...schemas.findings import Finding
@@ -72,6 +73,12 @@ class SteerTextResult(Result):
             return frames
         return [*frames, summary.select(*keys, pl.exclude("run", "analysis_id", "strength", "edit"))]
 
+    def overview(self) -> Overview:
+        first, count = self.displays()[0], self.table["prompt_id"].n_unique()
+        return Overview(
+            "What the model writes" + f", for the first of {count} prompts" * (count > 1), first, form=".3g"
+        )
+
     def conclude(self) -> Finding:
         summary, params = self["steered_results"], self.params
         (unedited,), steered = summary.filter(edit="none").to_dicts(), summary.filter(edit="steered")
@@ -88,7 +95,7 @@ class SteerTextResult(Result):
             text += f" {_where(looping)} the text mostly repeats itself."
         if self.table.height > sum(part.height for part in self.firsts):
             text += f" The table steered_texts has all {self.table.height:,}."
-        return Finding(text)
+        return Finding(text, caveat="These are examples, and no test.")
 
     def chart(self) -> "alt.TopLevelMixin":
         from .texts_chart import steered_chart

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ...analyze.common.overview import Overview, renamed
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import LEVEL, last_words, named_site, p_text
 from ...schemas.findings import Finding, Support
@@ -40,18 +41,24 @@ class SwapResult(Result):
         )
         verdict, p_value, limit = self.verdict()
         passed, marks = p_value is not None and p_value <= LEVEL, self.params["at"].replace(",", "` and `")
-        claim = (
-            "gives `{}`, sooner than the controls do"
-            if passed
-            else "is not shown to give `{}` sooner than controls"
-        )
+        target, reached = f"`{self.params['target']}`", real["reached"]
+        if not reached:
+            claim = f"never gives {target}"
+        elif limit:
+            claim = f"gives {target}, but that was not tested against controls"
+        else:
+            claim = (
+                f"gives {target}, {'' if passed else 'but is not shown to do so '}sooner than the controls do"
+            )
+        of = "prompts reach it"
+        if reached and searches.height == 1:
+            of += f", with {searches['least_k'][0]:,} of {self.summary['width']:,} dimensions swapped"
         return Finding(
             f"Swapping {named_site(self.params)} {text}. {verdict}".strip(),
             Support.EDITED if passed else Support.DESCRIBED if limit else Support.NOT_SHOWN,
-            f"Swapping dimensions between `{marks}` in layer {self.params['layer']} "
-            f"{claim.format(self.params['target'])}.",
+            f"Swapping dimensions between `{marks}` in layer {self.params['layer']} {claim}.",
             f"{real['reached']} of {real['n']}",
-            "prompts reach it",
+            of,
             "share of prompts that reach the target",
             real["share"],
             real["ci_low"],
@@ -59,6 +66,13 @@ class SwapResult(Result):
             max((row["share"] or 0 for row in controls), default=None),
             p_value,
             limit,
+            verdict if limit else "",
+        )
+
+    def overview(self) -> Overview:
+        names = {"search": "search", "reached": "reached", "n": "of", "median_k": "median dimensions"}
+        return Overview(
+            "Each search", renamed(self["swap_summary"].drop("ci_low", "ci_high"), names), form="g"
         )
 
     def verdict(self) -> tuple[str, float | None, str | None]:

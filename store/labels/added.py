@@ -76,6 +76,12 @@ class Added:
                 self.digests[name] += "".join(later.record.id for later in self._replacing_marks(each))
         self.digests |= dict.fromkeys(self.withdrawn, WITHDRAWN)
 
+    @property
+    def description(self) -> str:
+        """The latest that the user gave of the run."""
+        given = [each.record.params for each in self.records if "description" in each.record.params]
+        return str(given[-1]["description"]) if given else ""
+
     def notes(self) -> list[str]:
         return [
             f"{name} was set in different ways by {' and '.join(each.record.id for each in rivals)}, neither after "

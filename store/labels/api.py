@@ -17,6 +17,7 @@ from ...tasks.marking import listed_marks
 from ..catalog import Catalog
 from ..disk.layout import locked
 from ..disk.results import writing_results
+from .descriptions import describe
 from .saving import Saver
 from .sources import additions_of
 from .tables import LabelledRun
@@ -54,8 +55,9 @@ def label(
     quotes: o.Quotes = None,
     decimal: o.Decimal = None,
     encoding: o.Encoding = None,
+    description: Annotated[str | None, Flag(o.DESCRIPTION, saved=False)] = None,
 ) -> pl.DataFrame:
-    """Add labels or marks, in place of any of the same names, and return a line for each.
+    """Add labels or marks, in place of any of the same names, and return a row for each.
 
     `source` is a file, a frame, or anything else that `extract` takes as prompts. They are saved like a result,
     and the run's own files stay as they are. docs/labels.md describes each option.
@@ -64,8 +66,8 @@ def label(
         raise InputError(f"This takes a run, not {type(run).__name__}: open_store(path).run()")
     mark = listed_marks(mark) or None
     params = saved_arguments(label, locals(), apart=["source"])
-    if sum(each is not None for each in (source, sql, mark)) != 1:
-        raise InputError("Give one of --from FILE, --sql and --mark.")
+    if sum(each is not None for each in (source, sql, mark, description)) != 1:
+        raise InputError("Give one of --from FILE, --sql, --mark and --description.")
     of_table = source is not None or is_query(sql or "")
     if not of_table and (unused := [name for name in params if name not in ("sql", "mark") and params[name]]):
         raise InputError(f"--{unused[0]} goes with --from, or with a whole query.")
@@ -75,16 +77,24 @@ def label(
     store, notes = run.store, []
     with writing_results(store.results), locked(store.results, "label"):
         run.require_current()
-        saver, before = Saver(run, notes), current_results(store)
-        additions, read = additions_of(saver, params, source)
-        summary = saver.save(additions, params | {"sql": sql and without_paths(sql)}, read)
-        added = store.added_to(run, skip_damaged=True)
-    notes += [added.withdrawal(name) for name in added.withdrawn if name not in saver.added.withdrawn]
-    notes += note_on_withdrawn(before - current_results(store))
+        if description is None:
+            summary = _add(run, params, source, notes)
+        else:
+            summary = pl.DataFrame({"name": "description", "of": "run", "status": describe(run, description)})
     run.forget_labels()
     store.refresh_catalog()
     for note in notes:
         caution(note)
+    return summary
+
+
+def _add(run: LabelledRun, params: dict[str, Any], source: Any, notes: list[str]) -> pl.DataFrame:
+    saver, before = Saver(run, notes), current_results(run.store)
+    additions, read = additions_of(saver, params, source)
+    summary = saver.save(additions, params | {"sql": params["sql"] and without_paths(params["sql"])}, read)
+    added = run.store.added_to(run, skip_damaged=True)
+    notes += [added.withdrawal(name) for name in added.withdrawn if name not in saver.added.withdrawn]
+    notes += note_on_withdrawn(before - current_results(run.store))
     return summary
 
 

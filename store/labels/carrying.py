@@ -19,6 +19,7 @@ from ..disk.layout import locked, run_folder, run_manifests
 from ..disk.results import Saved
 from ..run_sql import Access
 from .added import KEYS, KIND, MARK, PLACES, RESCORED, Added, keyed, shown
+from .descriptions import describe
 from .own_text import OwnText
 from .saving import GENERATED, Additions, Saver
 from .sources import additions_of
@@ -42,6 +43,7 @@ def carrying_labels(root: Folder, manifest: Manifest) -> Iterator[None]:
             carrier = Carrier(old, new)
             while not carrier.replay():
                 pass
+            carrier.describe()
         yield
     carrier.report()
 
@@ -80,7 +82,20 @@ class Carrier:
                 return False
         return True
 
+    @property
+    def _same_examples(self) -> bool:
+        return self.old.manifest.settings.examples == self.new.manifest.settings.examples
+
+    def describe(self) -> None:
+        """A description may not be true of other examples."""
+        if self.added.description and self._same_examples:
+            describe(self.new, self.added.description)
+
     def report(self) -> None:
+        if self.added.description and not self._same_examples:
+            caution(
+                f"The examples have changed, so the old description is not kept: {self.added.description!r}"
+            )
         if kept := [name.removeprefix(MARK) for name in self.added.current if name not in self.left]:
             say(f"Carried over from the run that this replaces: {', '.join(kept)}.")
         for name, (count, saved) in self.partly.items():

@@ -72,5 +72,6 @@ def contents_of(store: Store, runs: list[str]) -> list[str]:
             f"  columns: {', '.join(others)}",
             f"  labels: {', '.join(labels) or 'none'}",
         ]
+        lines += [f"  description: {run.additions.description!r}"] * bool(run.additions.description)
         lines += [f"  {kind} results: {', '.join(own)}" for kind, own in results.items()]
     return lines

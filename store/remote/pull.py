@@ -95,9 +95,8 @@ def _follow_labels(root: Folder, source: Store, runs: list[Run]) -> None:
         record = here[name].record
         if (record.run, record.run_id) in names and record != theirs.get(name):
             if name not in theirs:
-                say(
-                    f"{', '.join(record.summary['holds'])} of {name} is no longer published, and is removed here too."
-                )
+                held = ", ".join(record.summary["holds"]) or "The description"
+                say(f"{held} of {name} is no longer published, and is removed here too.")
             remove(here.pop(name).folder.path())
     held, offered = (
         {*root.child("analyses", "").folders()},

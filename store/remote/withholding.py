@@ -20,7 +20,7 @@ from .draft import Draft
 from .index import Records
 from .ledger import Ledger
 
-FREE_TEXT = ("prompt", "system")
+FREE_TEXT = ("prompt", "system", "description")
 """The parameters that are never SQL."""
 
 

@@ -223,7 +223,7 @@ class CausalTest:
             learner = learning.Learner(editor, index, taught, self.pairing.seed)
             bases = learner.learn(site, min(RANK, max(self.run.width // 2, 1))).bases
         except Diverged as error:
-            return line(4, ALIGNED, UNTESTED, detail=str(error))
+            return line(4, ALIGNED, UNTESTED, detail=error.message)
         trial = learning.interchange(self.run, site, index, self.pairs, bases)
         return self._judge(editor, ALIGNED, place["at"], self.pairs, trial, FEW_CONTROLS, {})
 

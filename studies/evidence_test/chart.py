@@ -18,10 +18,15 @@ from ...analyze.common.drawing import (
     titled,
     tooltips,
 )
-from ...intervene.counterfactuals.scoring import GOAL, UNCHANGED
-from .inquiry import ERASURE
+from ...intervene.counterfactuals.scoring import DONORS, GOAL, UNCHANGED
+from .inquiry import ERASURE, FAILS, NOT_SHOWN, WORDS, in_words
 
 SKY = PALETTE[5]
+OUTCOMES = {
+    GOAL: "the answer for the new value",
+    DONORS: "the other prompt's answer",
+    UNCHANGED: "its first answer",
+}
 
 
 def evidence_chart(
@@ -34,8 +39,9 @@ def evidence_chart(
     frame = (
         table.drop("run", "analysis_id")
         .filter(pl.col("test") != ERASURE)
-        .with_columns(name=pl.format("{}. {}: {}", "criterion", "test", "verdict"))
+        .with_columns(pl.col("verdict").replace([FAILS, NOT_SHOWN], ["not shown"] * 2))
     )
+    frame = frame.with_columns(name=pl.Series(map(in_words, frame["test"])) + ": " + frame["verdict"])
     y = alt.Y(
         "name:N",
         title=None,
@@ -56,25 +62,47 @@ def evidence_chart(
     ]
     panels: list[Any] = [alt.layer(*layers).properties(width=380, height=alt.Step(24))]
     if outcomes is not None:
-        panels.append(outcomes_panel(outcomes, next(iter(table["unedited"].drop_nulls()), None)))
+        panels.append(_outcomes_panel(outcomes.filter(edit="edit"), bool(table["unedited"].count())))
     if sites is not None:
         panels.append(_search_panel(sites, table.filter(criterion=4).drop_nulls("site")))
     title = f"Is {target} used? {conclusion.capitalize()}"
     return titled(alt.vconcat(*panels).resolve_scale(color="independent"), title)
 
 
-def outcomes_panel(outcomes: pl.DataFrame, unedited: float | None) -> Any:
-    """`unedited` is the score with no edit, where two answers are set against each other."""
-    name = pl.when(edit="edit").then("method").otherwise(pl.format("{}: random control", "method"))
-    counts = outcomes.select("outcome", "count", "share", name=name)
-    if unedited is not None:
-        none = pl.DataFrame(
-            {"outcome": [GOAL, UNCHANGED], "share": [unedited, 1 - unedited], "name": "no edit"}
-        )
-        counts = pl.concat([counts, none], how="diagonal").with_columns(
-            pl.col("outcome").replace(UNCHANGED, "own answer")
-        )
-    counts = counts.with_row_index("order")
+def edits_chart(edits: pl.DataFrame, target: str) -> Any:
+    """Each edit's score, above the mean of its random edits."""
+    progress, first = edits["metric"][0] == "progress", edits.row(0, named=True)
+    place = pl.format("{}: at {}, layer {}", "name", "at", "layer")
+    own = edits.select("ci_low", "ci_high", "n", name=place, value="score", series=pl.lit("this edit"))
+    frames = [own, edits.select(name=place, value="control", series=pl.lit("random edits"))]
+    if first["unedited"] is not None:
+        frames.append(edits.select(name=place, value="unedited", series=pl.lit("no edit")).drop_nulls())
+    long = pl.concat(frames, how="diagonal")
+    series = long["series"].unique(maintain_order=True).to_list()
+    title = (
+        "Progress toward" if progress else f"Share that {'gives' if first['unedited'] is None else 'prefers'}"
+    )
+    x = axis_to_one(f"{title} the answer for the new value", long["value", "ci_low"])
+    x["axis"] = alt.Axis(format=".1f" if progress else "%")
+    base = chart_of(long).encode(
+        alt.Y("name:N", title=None, sort=own["name"].to_list(), axis=alt.Axis(labelLimit=330)),
+        alt.YOffset("series:N", sort=series),
+    )
+    colour = alt.Color("series:N", title=None, scale=colours(series, [BLUE, GREY, ORANGE]))
+    layers = [
+        base.mark_bar().encode(alt.X("value:Q", **x), colour, tooltip=tooltips(long, *long.columns)),
+        base.mark_rule().encode(alt.X("ci_low:Q", **x), alt.X2("ci_high:Q")),
+        base.mark_text(align="left", dx=4)
+        .transform_calculate(end="max(datum.value, datum.ci_high, 0)")
+        .encode(alt.X("end:Q", **x), alt.Text("value:Q", format=".2f" if progress else ".0%")),
+    ]
+    chart = alt.layer(*layers).properties(width=380, height=22 * len(series) * edits.height)
+    return titled(chart, f"What the model does after {target} is edited", "Lines are 95% intervals")
+
+
+def _outcomes_panel(outcomes: pl.DataFrame, by_contrast: bool) -> Any:
+    counts = outcomes.select("count", "share", pl.col("outcome").replace(OUTCOMES))
+    counts = counts.with_columns(name=pl.Series(map(in_words, outcomes["method"]))).with_row_index("order")
     kinds = counts["outcome"].unique(maintain_order=True).to_list()
     bars = (
         chart_of(counts)
@@ -94,9 +122,9 @@ def outcomes_panel(outcomes: pl.DataFrame, unedited: float | None) -> Any:
             ),
             alt.Color(
                 "outcome:N",
-                title="The model says" if unedited is None else "The model prefers",
+                title="The model prefers" if by_contrast else "The model says",
                 scale=colours(
-                    kinds, [GREEN, ORANGE, PINK, GREY, "#000000"] if unedited is None else [GREEN, GREY]
+                    kinds, [GREEN, GREY] if by_contrast else [GREEN, ORANGE, PINK, GREY, "#000000"]
                 ),
             ),
             alt.Order("order:Q"),
@@ -109,7 +137,8 @@ def outcomes_panel(outcomes: pl.DataFrame, unedited: float | None) -> Any:
 def _search_panel(sites: pl.DataFrame, scored: pl.DataFrame) -> Any:
     """The search at the mark that was chosen."""
     at = scored["at"][0] if scored.height else sites["at"][-1]
-    name = pl.coalesce(pl.format("{} × {}", "method", pl.col("strength").cast(pl.Int64)), "method")
+    method = pl.col("method").replace(WORDS)
+    name = pl.coalesce(pl.format("{} × {}", method, pl.col("strength").cast(pl.Int64)), method)
     several = sites["site"].n_unique() > 1
     place = pl.format("{} {}", "layer", "site") if several else pl.col("layer").cast(pl.String)
     frame = sites.filter(at=at).select("merit", "donors_answer", "formed", "n", name=name, place=place)
@@ -120,7 +149,7 @@ def _search_panel(sites: pl.DataFrame, scored: pl.DataFrame) -> Any:
         axis=alt.Axis(labelAngle=-45 if several else 0, labelOverlap=True, labelSeparation=4),
     )
     progress = "progress" in scored["metric"]
-    title = "Progress" if progress else "Share counterfactual (smoothed)"
+    title = "Progress" if progress else "New answer (smoothed share)"
     y = alt.Y("merit:Q", **axis_to_one(title, frame.select("merit")))
     colour = alt.Color(
         "name:N",
@@ -139,5 +168,5 @@ def _search_panel(sites: pl.DataFrame, scored: pl.DataFrame) -> Any:
     return titled(
         (shade + curves).properties(width=380, height=200),
         f"The search at {at}",
-        f"On {frame['n'][0]} cases of the other half{shaded}",
+        f"On {frame['n'][0]} examples that were not scored{shaded}",
     )

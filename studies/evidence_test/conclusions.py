@@ -57,9 +57,9 @@ def _of_use(test: CausalTest, edits: Edits, named: str | None, same: list[str]) 
     for rival, row in doubts.items():
         if row["verdict"] == NOT_SHOWN and not row["_narrow"]:
             return Verdict(UNSHOWN, f"The model may read {rival} instead. --target {rival} would test that.")
-    said = [f"Too few groups tell it from the label {rival}. More could settle that." for rival in doubts]
+    said = [f"Too few groups tell it from the label `{rival}`. More could settle that." for rival in doubts]
     said += [
-        f"The label {name} always goes with it here, so no edit can tell the two apart." for name in same
+        f"The label `{name}` always goes with it here, so no edit can tell the two apart." for name in same
     ]
     if named in doubts:
         return (

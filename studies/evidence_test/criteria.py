@@ -61,7 +61,7 @@ def encoded(
                 1,
                 "beats an untrained model",
                 UNTESTED,
-                detail=("it needs an extract --random-init run with these examples, layers and marks"),
+                detail=("it needs a run extracted with --random-init, on these examples, layers and marks"),
             )
         )
 
@@ -186,5 +186,5 @@ def describe(
         lines, site, scored = encoded(inquiry, untrained, given)
         lines += [tracks_performance(inquiry, site, scored, strata), *explains_variance(inquiry)]
     except InputError as error:
-        return [line(criterion, "a probe", UNTESTED, detail=str(error)) for criterion in (1, 2, 3)]
+        return [line(criterion, "a probe", UNTESTED, detail=error.message) for criterion in (1, 2, 3)]
     return [each | {"at": each["site"] and inquiry.at} for each in lines]

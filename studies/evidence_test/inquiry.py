@@ -9,7 +9,7 @@ import polars as pl
 from ...analyze import ProbeResult, probe
 from ...analyze.common.sentences import highest
 from ...analyze.common.statistics import held_out_sql
-from ...analyze.probes.result import HEADLINES
+from ...analyze.probes.findings import HEADLINES
 from ...catalog.database import quote_text
 from ...schemas.sites import Site
 from ...store import Run
@@ -19,6 +19,23 @@ NOT_SHOWN = "not shown at these sites"
 VALUE_EDIT, PATCH, ALIGNED, ERASURE = "value edit", "patch from a donor", "learned subspace", "erasure"
 APART, ELSEWHERE = f"{VALUE_EDIT}, apart from ", f"{VALUE_EDIT}, elsewhere"
 OUTCOMES = re.compile(r"\b(correct|prediction|answer_logprob|against_logprob|preferred)\b", re.IGNORECASE)
+WORDS = {
+    "beats the inputs": "a probe beats the inputs alone",
+    "beats an untrained model": "a probe beats an untrained model",
+    "adds to the inputs and the answer": "a probe reads it with inputs and answer taken out",
+    "probe error follows model error": "the probe errs where the model does",
+    VALUE_EDIT: "add the difference of means",
+    ELSEWHERE: "add the difference of means elsewhere",
+    PATCH: "take another prompt's activation",
+    ALIGNED: "take a learned subspace of it",
+}
+
+
+def in_words(test: str) -> str:
+    """A test's name for a reader who has not got the manual."""
+    if test.startswith(APART):
+        return f"{WORDS[VALUE_EDIT]}, apart from {test.removeprefix(APART)}"
+    return WORDS.get(test, test)
 
 
 def line(criterion: int, test: str, verdict: str, site: Site | None = None, **figures: Any) -> dict[str, Any]:

@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from ...analyze.common.overview import Overview, renamed
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import figure, named_site, p_text, with_interval
+from ...analyze.common.sentences import capitalised, figure, interval_text, named_site, p_text, with_interval
 from ...schemas.findings import Finding, Support
 from .conclusions import CARRIED, UNSHOWN, UNTESTABLE, USED
-from .inquiry import APART, PASSES, VALUE_EDIT
+from .inquiry import APART, ERASURE, PASSES, VALUE_EDIT, in_words
 from .limits import ACROSS, ANSWERING, EARLIER
 
 if TYPE_CHECKING:
@@ -34,12 +35,11 @@ SCHEMA: dict[str, Any] = {
 class EvidenceResult(Result):
     kind = "evidence"
     marks_option = "at"
-    title = "Evidence"
+    title = "Test of use"
     caption = (
-        "Used: an edit that knows only the label's value brings the counterfactual answer, above random edits, at a "
-        "site where the answer is not yet formed. Carried: only a donor's activations do, so the site holds the label "
-        "or what determines it. Places are chosen on half of the groups, and scored on the other half. Criteria 1 to 3 "
-        "describe, and have no veto."
+        "The verdict rests on the edits. One that knows only the label's new value should bring the answer for that "
+        "value, far more often than random edits do. Taking another prompt's whole activation shows how much the place "
+        "can do at all. The probes only describe. Places are chosen on some prompts, and scored on others."
     )
     order = 0
     about = "target"
@@ -79,56 +79,94 @@ class EvidenceResult(Result):
         target, conclusion, row = f"`{self.params['target']}`", self.summary["conclusion"], self._decisive
         sentence, limit = self._sentence(), self.summary["limit"]
         if conclusion == UNTESTABLE:
-            headline = f"Whether the model uses {target} could not be tested."
-            return Finding(sentence, Support.NOT_SHOWN, headline, limited_by=limit)
-        if row is None:
+            headline, reason = f"Whether the model uses {target} is not testable here.", capitalised(limit)
             return Finding(
-                sentence, Support.NOT_SHOWN, f"The model is not shown to use {target}.", limited_by=limit
+                sentence, Support.DESCRIBED, headline, limited_by=limit, caveat=f"{reason.rstrip('.')}."
             )
+        if row is None:
+            headline = f"The model is not shown to use {target}."
+            return Finding(sentence, Support.NOT_SHOWN, headline, limited_by=limit, caveat=limit)
+        form = _form(row)
         if row["metric"] == "progress":
-            number = figure(row["score"])
-            of = f"of the way to the answer for the new value; random edits {figure(row['control'])}"
+            of = "of the way to the answer for the new value is how far the output moves"
         else:
-            number, verb = f"{row['score']:.0%}", "give" if row["unedited"] is None else "prefer"
-            of = f"of {row['n']} edited prompts {verb} the answer for the new value; random edits {row['control']:.0%}"
+            verb = "give" if row["unedited"] is None else "prefer"
+            of = f"of {row['n']} edited prompts {verb} the answer for the new value"
+        of += f"{interval_text(row, form)}, against {figure(row['control'], form)} after random edits"
+        of += "" if row["unedited"] is None else f" and {row['unedited']:.0%} with none"
         what = "the answer that goes with it" if self.summary["scope"] == ANSWERING else "what goes with it"
+        place = f"at `{row['at']}` in layer {row['layer']}"
         support, headline = {
             USED: (
                 Support.USED,
-                f"The model uses {target}, or {what}: editing it in layer {row['layer']} can change the answer to "
-                "match.",
+                f"The model uses {target}, or {what}: an edit {place} changes the answer to match.",
             ),
             CARRIED: (
                 Support.EDITED,
-                f"Layer {row['layer']} carries {target}, or what determines it. Its use is not shown.",
+                f"The activation {place} carries {target}, or what determines it, but its use is not shown.",
             ),
-            UNSHOWN: (Support.NOT_SHOWN, f"The model is not shown to use {target} at the sites tried."),
+            UNSHOWN: (
+                Support.NOT_SHOWN,
+                f"The model is not shown to use {target}. The best edit is {place}.",
+            ),
         }[conclusion]
+        failure = f"That score is {row['detail']}. " * (row["verdict"] != PASSES)
         figures = (row[name] for name in ("score", "ci_low", "ci_high", "control", "p_value"))
         return Finding(
             sentence,
             support,
             headline,
-            number,
+            figure(row["score"], form),
             of,
             f"{row['metric']}, by a {row['test']}",
             *figures,
             limited_by=limit,
+            caveat=failure + limit,
+        )
+
+    @property
+    def _edits(self) -> pl.DataFrame:
+        """Those that were scored."""
+        edits = self.table.filter(pl.col("test") != ERASURE, criterion=4).drop_nulls("score")
+        return edits.with_columns(name=pl.Series(map(in_words, edits["test"]), dtype=pl.String))
+
+    def overview(self) -> Overview:
+        title = ", ".join(filter(None, (f"Verdict: {self.summary['conclusion']}", self.summary["scope"])))
+        if (edits := self._edits).is_empty():
+            rows = self.table.filter(pl.col("criterion") < 4)
+            rows = rows.with_columns(test=pl.Series(map(in_words, rows["test"]), dtype=pl.String))
+            names = {name: name for name in ("test", "verdict", "layer", "score", "control")}
+            return Overview(f"{title}. No edit was scored, and these only describe", renamed(rows, names))
+        form = _form(edits.row(0, named=True))
+        names = {
+            "name": "edit",
+            "at": "at",
+            "layer": "layer",
+            "score": "progress" if form == ".2f" else "new answer",
+        }
+        names |= {"control": "random edits", "passes": "passes"}
+        passes = pl.when(verdict=PASSES).then(pl.lit("yes")).otherwise(pl.lit("no"))
+        return Overview(title, renamed(edits.with_columns(passes=passes), names), form=form)
+
+    def displays(self) -> list[pl.DataFrame]:
+        table, *outcomes = super().displays()
+        return [
+            table,
+            *(each.with_columns(pl.col("edit").replace("random", "first random")) for each in outcomes),
+        ]
+
+    def counts(self) -> str | None:
+        if not (row := self._decisive):
+            return None
+        return (
+            f"{row['n']:,} of the examples that have `{self.params['target']}` were edited and scored. The place to "
+            "edit was chosen on others, so that the choice cannot flatter the score."
         )
 
     def lead_chart(self) -> "alt.TopLevelMixin":
-        from ...analyze.common.drawing import titled
-        from .chart import outcomes_panel
+        from .chart import edits_chart
 
-        row = self._decisive
-        if (
-            not row
-            or "evidence_outcomes" not in self.tables
-            or row["test"] not in self["evidence_outcomes"]["method"]
-        ):
-            return self.chart()
-        panel = outcomes_panel(self["evidence_outcomes"].filter(method=row["test"]), row["unedited"])
-        return titled(panel, f"After {self.params['target']} is edited at {row['at']}, in {named_site(row)}")
+        return edits_chart(self._edits, self.params["target"]) if self._edits.height else self.chart()
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import evidence_chart

@@ -1,6 +1,6 @@
 """`evidence`: does the model use a quantity?"""
 
-from dataclasses import asdict
+from dataclasses import asdict, field
 from typing import Annotated
 
 import polars as pl
@@ -40,7 +40,7 @@ from .search import stream_of
 
 
 class EvidenceOptions(ModelOptions):
-    target: Annotated[str, Flag("The label that the model may use.", "LABEL")]
+    target: Annotated[str, Flag("The label that the model may use.", "LABEL")] = field(kw_only=False)
     at: Annotated[Names | None, Flag("The marks to search. Default: found.", "MARKS", listed=True)] = None
     where: o.Where = None
     sites: o.EditedSites = None
@@ -80,11 +80,10 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
         options.rival,
         *parse_labels(options.given),
     ]
-    described = drop_missing(choose_samples(run, probed, options.where, labels), [options.target], [])
+    described = drop_missing(choose_samples(run, probed, options.where, labels), [options.target], notes)
     marks = parse_names(options.at) or usual_marks(run, described, options.where, probed)
-    index = drop_missing(
-        choose_samples(run, marks, options.where, labels), [options.target, options.rival], notes
-    )
+    index = drop_missing(choose_samples(run, marks, options.where, labels), [options.target], [])
+    index = drop_missing(index, [options.rival], notes)
     index, only_donors = with_donors(run, index, marks, [options.target, options.rival], options.donor)
     if len(marks) > 1:  # so that each mark is tried on the same examples
         index = index.filter(pl.col("mark").n_unique().over("example_id") == len(marks))
@@ -148,8 +147,8 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
             notes.extend(pairing.rule.notes)
             return CausalTest(pairing, index, together, covariates, options.sample)
         except (NoCounterfactual, TooFewCases) as error:
-            caution(str(error))
-            return str(error)[0].lower() + str(error)[1:]
+            caution(error.message)
+            return error.message[0].lower() + error.message[1:]
 
     def compute(open_editor: OpenEditor) -> Computed:
         test, without_model, tables, edited = prepare(), False, {}, []
@@ -177,7 +176,7 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
         except (ModelError, ImportError) as error:
             if options.model is not None or isinstance(error, OutOfMemory):
                 raise
-            verdict, without_model = untestable(str(error)), True
+            verdict, without_model = untestable(getattr(error, "message", str(error))), True
         rows += edited or [line(4, method, UNTESTED, detail=verdict.reason) for method in (VALUE_EDIT, PATCH)]
         table = pl.DataFrame([{name: row.get(name) for name in SCHEMA} for row in rows], SCHEMA)
         if scoring.can_move_answers and not all(run.has(stream_of(site)) for site in swept):
@@ -185,10 +184,9 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
                 "The stream is not stored, so a site was judged alone, and the answer may be formed where that "
                 "did not show. Extract resid_mid and resid_post too."
             )
-        unit = "set of near-duplicates" if together == NEAR_DUPLICATES else together
-        notes.append(
-            f"Covariates: {', '.join(covariates) or 'none'}. Halves and folds keep each {unit} together."
-        )
+        unit = "set of near-duplicates" if together == NEAR_DUPLICATES else f"value of `{together}`"
+        adjusted = f"The edit is adjusted for the labels {', '.join(covariates)}. " * bool(covariates)
+        notes.append(f"{adjusted}No {unit} both chooses the place and is scored.")
         summary = asdict(verdict) | {"parts": inquiry.parts, "provisional": without_model}
         return Computed({"evidence_results": table, **tables}, summary, notes)
 

@@ -7,7 +7,7 @@ import polars as pl
 
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure, highest, last_words, p_text, pooled, with_interval
-from ...analyze.probes.result import judge
+from ...analyze.probes.findings import judge
 from ...schemas.sites import format_numbers
 from .precedence_heads import OrderHeadsResult
 from .regression_classes import CLASSES

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from ...analyze import probe
+from ...analyze.common.overview import Overview
 from ...analyze.common.result import Computed, Result, fingerprint
 from ...analyze.common.sentences import figure, span
 from ...schemas.findings import Finding, Support
@@ -64,6 +65,11 @@ class OrderHeadsResult(Result):
             f"{self.leading['share'].sum():.0%}",
             f"of that gap is written by these {self.leading.height} of {self.table.height} heads",
         )
+
+    def overview(self) -> Overview:
+        rows = self.table.sort("share", descending=True, maintain_order=True)
+        rows = rows.select("head", pl.col("share").alias("share of the gap"), "accuracy", "ci_low", "ci_high")
+        return Overview("Each head of layer 0, and a probe on it alone", rows, "share of the gap", ".0%")
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from ...analyze.common.overview import Overview, renamed
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure
 from ...schemas.findings import Finding, Support
@@ -24,6 +25,21 @@ class RegressionResult(Result):
         return [
             self.table.select(*columns, pl.col("^(overwrite|difference)_(w|class)$"), pl.col("^align_score$"))
         ]
+
+    def conclude(self) -> Finding | None:
+        """Each model is saved alone, and says nothing of the grid."""
+        return self.conclusions()["intervention"] if len(self.saved) > 1 else None
+
+    def overview(self) -> Overview:
+        names = {
+            "depth": "layers",
+            "width": "width",
+            "seed": "seed",
+            "mse": "MSE",
+            "quadratic_r2": "probe's R²",
+        }
+        names |= {"overwrite_class": "overwriting w", "align_score": "learned subspace"}
+        return Overview("Each model", renamed(self.table.sort("depth", "width", "seed"), names), form=".2g")
 
     def figures(self) -> dict[str, tuple[Any, str]]:
         """The paper's five figures by name, each with a caption."""
@@ -52,7 +68,7 @@ class RegressionResult(Result):
         of = "models follow the new slope"
         if "align_score" in models.columns:
             halfway = (models["align_score"] >= 0.5).sum()
-            of += f"; a donor's learned subspace moves it half the way or more in {halfway} of {n}"
+            of += f"; a subspace learned from another sequence moves it half the way or more in {halfway} of {n}"
         untrained, inputs = map(
             figure, models.select(pl.max("quadratic_untrained", "quadratic_baseline")).row(0)
         )
@@ -67,7 +83,7 @@ class RegressionResult(Result):
                 Support.DESCRIBED,
                 f"A probe reads half of the slope's variance or more in {some(holding)}.",
                 f"{holding} of {n}",
-                f"reach an R² of 0.5; untrained models at most {untrained}, the inputs alone at most {inputs}",
+                f"reach an R² of 0.5; untrained models reach at most {untrained}, and the inputs alone {inputs}",
             ),
         }
         if (good := models.filter(pl.col("mse") < 0.001).drop_nulls("tracking_r")).height:

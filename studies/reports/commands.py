@@ -39,8 +39,10 @@ def command(words: list[str], options: Mapping[str, Any]) -> str:
 
 
 def result_command(result: Result, store: str, run: Run) -> str:
-    """A result that no public function makes has none."""
+    """A result that no public function makes has none, and nor has one whose metric was a function."""
     if not (function := _public_functions().get(result.function_name)):
+        return ""
+    if str(result.params.get("metric")).startswith("(the function "):
         return ""
     options = {"run": run.name}
     for name, option in options_of(function).items():

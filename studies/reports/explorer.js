@@ -27,13 +27,29 @@ function chip(parent, tag, token, below, shade, strength) {
   return element;
 }
 
+// The grid is one stop of the Tab key, and the arrow keys move within it.
+const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+
+function moveFocus(event) {
+  const [cell, move] = [event.target, MOVES[event.key]];
+  if (!move || cell.tagName !== "TD") return;
+  event.preventDefault();
+  const next = cell.closest("table").rows[cell.parentNode.rowIndex + move[0]]?.cells[cell.cellIndex + move[1]];
+  if (next?.tagName === "TD") next.focus();
+}
+
 // Each pane is set up once, and returns the function that shows a prompt in it.
 function lensPane(holder, { sites, labels }) {
   add(holder, "h3", "What each layer would say next");
-  const help = add(holder, "p", "Darker is likelier. Choose a cell for its top tokens. ", "help");
+  const words =
+    "Each cell is the next token that the model would give if it stopped at that layer. Darker is likelier. " +
+    "Choose a cell, by a click or the arrow keys, for its top tokens. ";
+  const help = add(holder, "p", words + (labels.length ? "A frame marks this prompt's value of: " : ""), "help");
   labels.forEach((label, i) => add(help, "span", label, `key marked-${i}`));
   const scroll = add(holder, "div", "", "scroll");
   const tops = add(holder, "p", "", "tops");
+  tops.ariaLive = "polite";
+  scroll.onkeydown = moveFocus;
   return (prompt) => {
     scroll.replaceChildren();
     const table = add(scroll, "table");
@@ -50,7 +66,12 @@ function lensPane(holder, { sites, labels }) {
         labels.forEach((label, i) => cell.classList.toggle(`marked-${i}`, spells.split(", ").includes(label)));
         cell.title = best.map(([each, share]) => `${visible(each)} ${percent(share)}`).join(",  ");
         const after = visible(prompt.tokens[prompt.stored[line]]);
-        cell.onclick = () => (tops.textContent = `At ${sites[site]}, after ${after}:  ${cell.title}`);
+        cell.tabIndex = -1;
+        cell.onfocus = cell.onclick = () => {
+          table.querySelectorAll("[tabindex='0']").forEach((other) => (other.tabIndex = -1));
+          cell.tabIndex = 0;
+          tops.textContent = `At ${sites[site]}, after ${after}:  ${cell.title}`;
+        };
       });
     }
     table.rows[1].lastChild.click();
@@ -106,6 +127,7 @@ function attentionPane(holder, { heads, head, all_heads }) {
       button.onclick = () => {
         asking = place;
         show(prompt);
+        chips.children[place].focus();
       };
     });
     help.textContent = "Its attention from the framed token. Choose another token to look from there.";
@@ -117,6 +139,7 @@ function attentionPane(holder, { heads, head, all_heads }) {
 function explore(holder, data) {
   const names = data.prompts.map(({ name, wrong }) => (wrong ? `${name} (answered wrongly)` : name));
   const select = chooser(holder, "Prompt", names, Math.max(data.prompts.findIndex(({ wrong }) => !wrong), 0));
+  const example = add(holder, "div", "", "example");
   const remark = add(holder, "p", "", "help");
   const panes = [];
   if (data.sites.length) panes.push(lensPane(holder, data));
@@ -124,7 +147,10 @@ function explore(holder, data) {
   if (data.heads) panes.push(attentionPane(holder, data));
   function show() {
     const prompt = data.prompts[select.selectedIndex];
-    remark.textContent = `${prompt.cut ? "Only its end is shown. " : ""}· is a space. ${data.note ?? ""}`;
+    example.replaceChildren();
+    add(example, "p", prompt.text, "prompt");
+    for (const [name, text] of Object.entries(prompt.answers ?? {})) add(add(example, "span", `${name}: `), "strong", text);
+    remark.textContent = `${prompt.cut ? "Only its end is shown below. " : ""}· is a space. ${data.note ?? ""}`;
     for (const pane of panes) pane(prompt);
   }
   holder.addEventListener("change", show);

@@ -17,9 +17,10 @@ from ...analyze.probes.result import ProbeResult
 from ...schemas.sites import STREAM, Site, parse_names, parse_numbers, site_of
 from ...store.runs import KEY, Run
 from ...system.errors import InputError
+from .opening import answers_of
 
 PROMPTS, MAX_PROMPTS = 12, 40
-TOKENS, TOP_K, PROBES = 32, 3, 6
+TOKENS, TOP_K, PROBES, LONGEST_PROMPT = 32, 3, 6, 5000
 MAX_CELLS, MAX_PRODUCTS = 8000, 3e11
 """Of the lens: the positions times the sites, and the multiplications that they take."""
 MAX_WEIGHTS = 500_000
@@ -57,6 +58,8 @@ def explorer_data(run: Run, results: Sequence[Result], wanted: list[int] | None)
     labels = _marked_labels(run, results)
     grid = grid_table(run, index, sites, normalised, TOP_K, labels, False) if sites else None
     data = _prompts(tokens, index, grid, labels) | {"probes": _probes(run, results, index)}
+    for prompt in data["prompts"]:
+        prompt["answers"] = answers_of(run, index.row(prompt["first"], named=True))
     if any(run.has(Site("pattern", layer)) for layer in run.layers):
         data |= _attention(run, results, tokens, data["prompts"])
     if wanted and fitting.height < len(ids):
@@ -124,6 +127,7 @@ def _prompts(
         example, shown = own["example_id"][0], tokens.filter(example_id=own["example_id"][0])
         prompt = {
             "name": f"{example}: {last_words(own['prompt'][0], 100)}",
+            "text": last_words(own["prompt"][0], LONGEST_PROMPT),
             "wrong": "correct" in own.columns and own["correct"][0] is False,
             "tokens": shown["token"].to_list(),
             "cut": shown["position"][0] > 0,

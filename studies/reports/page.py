@@ -1,16 +1,16 @@
 """The report as HTML. Every piece of text goes through `escape`, and all data through `script_json`."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from html import escape
 from importlib.resources import files
 from typing import Any
 
-import polars as pl
-
 from ...analyze.common.drawing import script_json, specification, vega_script
+from ...analyze.common.overview import Overview
 from ...schemas.findings import Finding, Support
+from ...system.markup import html_table, with_code
 
 POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data:"
@@ -28,25 +28,10 @@ SUPPORT = {
 }
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return f"<td>{escape('' if value is None else str(value))}</td>"
-    return (
-        f'<td class="number">{value:,}</td>'
-        if isinstance(value, int)
-        else f'<td class="number">{value:.3g}</td>'
-    )
-
-
-def _words(text: str) -> str:
-    """Those of a conclusion."""
-    return re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))
-
-
-def _table(frame: pl.DataFrame) -> str:
-    head = "".join(f"<th>{escape(name)}</th>" for name in frame.columns)
-    body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in frame.rows())
-    return f'<div class="wide"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+def _table(overview: Overview) -> str:
+    cells = overview.cells(MAX_ROWS)
+    title = f'<p class="help">{escape(cells.title)}</p>' * bool(cells.title)
+    return f'{title}<div class="wide numbers">{html_table(cells.header, cells.rows, cells.numeric)}</div>'
 
 
 class Page:
@@ -85,7 +70,7 @@ class Page:
 
     def _listed(self, text: str, anchor: str | None, style: str) -> str:
         anchor = anchor or f"s{len(self.body)}"
-        self._add(f'<li class="{style}"><a href="#{anchor}">{escape(text)}</a></li>', self.contents)
+        self._add(f'<li class="{style}"><a href="#{escape(anchor)}">{escape(text)}</a></li>', self.contents)
         return anchor
 
     def heading(self, text: str, anchor: str | None = None) -> None:
@@ -99,7 +84,7 @@ class Page:
         """With an `anchor`, it is in the table of contents."""
         named = f' class="result" id="{self._listed(title, anchor, "result")}"' if anchor else ""
         self._add(
-            f"<details{named}><summary><strong>{escape(title)}</strong> <span>{_words(gist)}</span></summary>"
+            f"<details{named}><summary><strong>{escape(title)}</strong> <span>{with_code(gist)}</span></summary>"
         )
         yield
         self._add("</details>")
@@ -107,19 +92,34 @@ class Page:
     @contextmanager
     def conclusion(self, finding: Finding, remarks: Sequence[str], anchor: str) -> Iterator[None]:
         """Its chart goes inside, and `anchor` is that of its details."""
+        untested = finding.support is Support.DESCRIBED and finding.limited_by
         self._add(
             f'<section class="conclusion {finding.support.name.lower()}"><p class="support">'
-            f"{SUPPORT[finding.support]}</p><h3>{_words(finding.headline)}</h3>"
+            f"{'Not tested' if untested else SUPPORT[finding.support]}</p><h3>{with_code(finding.headline)}</h3>"
         )
         if finding.figure:
-            self._add(f'<p class="figure"><strong>{escape(finding.figure)}</strong> {escape(finding.of)}</p>')
+            self._add(
+                f'<p class="figure"><strong>{escape(finding.figure)}</strong> {with_code(finding.of)}.</p>'
+            )
         yield
+        caveats = with_code(" ".join([finding.caveat, *remarks]))
         self._add(
-            f'<p class="remarks">{escape(" ".join(remarks))} <a href="#{anchor}">Details and cautions</a></p></section>'
+            f'<p class="remarks">{caveats} <a href="#{escape(anchor)}">Details and cautions</a></p></section>'
         )
 
     def text(self, text: str, style: str = "") -> None:
-        self._add(f'<p class="{style}">{escape(text)}</p>')
+        self._add(f'<p class="{style}">{with_code(text)}</p>')
+
+    def items(self, texts: Iterable[str]) -> None:
+        self._add(f"<ul>{''.join(f'<li>{with_code(each)}</li>' for each in texts)}</ul>")
+
+    def example(self, prompt: str, answers: Mapping[str, str]) -> None:
+        said = "".join(
+            f"<span>{name}: <strong>{escape(text)}</strong></span> " for name, text in answers.items()
+        )
+        self._add(
+            f'<div class="example"><small>For example</small><p class="prompt">{escape(prompt)}</p>{said}</div>'
+        )
 
     def command(self, command: str) -> None:
         self._add(f"<pre><code>{escape(command)}</code></pre>")
@@ -135,12 +135,9 @@ class Page:
         body = "".join(f"<tr>{''.join(row)}</tr>" for row in cells)
         self._add(f'<table class="claims"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>')
 
-    def table(self, frame: pl.DataFrame, folded: bool = False) -> None:
-        html = _table(frame.head(MAX_ROWS))
-        if folded or frame.height > MAX_ROWS:
-            first = f" (the first {MAX_ROWS} of {frame.height:,} lines)" if frame.height > MAX_ROWS else ""
-            html = f"<details><summary>The numbers{first}</summary>{html}</details>"
-        self._add_if_room(html)
+    def table(self, *tables: Overview, fold: str = "") -> None:
+        html = "".join(map(_table, tables))
+        self._add_if_room(f"<details><summary>{escape(fold)}</summary>{html}</details>" if fold else html)
 
     def figure(self, name: str, draw: Callable[[], Any], caption: str = "") -> None:
         name = f"{len(self.charts) + 1:02}-{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:80]}"

@@ -56,9 +56,11 @@ class Question:
             some = (
                 "the prompts that the model answers correctly"
                 if where == "correct"
-                else "some of the samples"
+                else f"the samples where `{where}`"
             )
             remarks.append(f"On {some}.")
+        if corrupted := self.lead.params.get("corrupted") or self.lead.params.get("pairs"):
+            remarks.append(f"The other prompt of each pair is in `{corrupted}`.")
         if self.finding and (others := [each.support for each in self.findings[1:] if each]):
             differing = sum(each != self.finding.support for each in others)
             outcome = f"another outcome in {differing}" if differing else "the same kind of outcome"

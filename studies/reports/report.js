@@ -45,16 +45,17 @@ async function draw(holder) {
   if (picture) picture.style.minWidth = `${0.75 * picture.getAttribute("width")}px`;
 }
 
-function unfold() {
-  const target = location.hash && document.getElementById(location.hash.slice(1));
+function unfold(hash) {
+  const target = hash && document.getElementById(decodeURIComponent(hash.slice(1)));
   if (target?.tagName === "DETAILS") target.open = true;
 }
 
 for (const holder of document.querySelectorAll("[data-explorer]")) explore(holder, data[holder.dataset.explorer]);
 document.querySelector("nav details").open = matchMedia("(min-width: 1200px)").matches;
-addEventListener("hashchange", unfold);
+addEventListener("hashchange", () => unfold(location.hash));
+addEventListener("click", ({ target }) => unfold(target.closest("a")?.hash)); // the address may be this one already
 addEventListener("toggle", ({ target }) => target.querySelectorAll(":scope > figure [data-chart]").forEach(draw), true);
-unfold();
+unfold(location.hash);
 (async () => {
   for (const holder of document.querySelectorAll("[data-chart]")) {
     await draw(holder);

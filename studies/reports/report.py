@@ -10,6 +10,7 @@ from typing import Annotated
 import polars as pl
 
 from ...analyze.common.drawing import save_chart
+from ...analyze.common.overview import Overview
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import scope
 from ...schemas import InputError
@@ -17,21 +18,23 @@ from ...schemas.kinds import TEXT
 from ...schemas.options import Flag
 from ...schemas.sites import Numbers, format_numbers, parse_numbers
 from ...store import Run, Store, open_store
-from ...store.answers import answer_rules
 from ...store.catalog import of_runs
 from ...store.currency import Currency
 from ...store.disk.results import Saved
+from ...store.introductions import in_short
 from ...store.labels.added import KIND, RESCORED
 from ...store.outdated import Outdated
 from ...store.stores import StoreLike
 from ...system.atomic import write_bytes
 from ...system.errors import StoreError
 from ...system.terminal import caution, format_bytes, say
+from ...tasks.regression import Regression
 from ..papers.claims import COLUMNS, PRECEDENCE, REGRESSION, precedence_rows, regression_rows
 from ..papers.regression_result import RegressionResult
 from .commands import command, result_command, result_kinds
 from .comparisons import comparable, comparison_chart
 from .explorer import explorer_data, saved_data
+from .opening import opening, terms
 from .page import Page
 from .questions import Question, questions_of
 
@@ -74,9 +77,14 @@ def report(
         run for run in runs if own[run.name] or (run.kind == TEXT and not run.manifest.model.random_init)
     ]
 
-    for run in shown[:LEADING]:
-        page.text(_introduction(run))
+    if shown:
+        opening(page, shown[:LEADING], own)
+    elif regression:
+        page.heading("The task")
+        page.text(Regression.description, "task")
+        page.text(f"{regression.table.height} such models, of different sizes, were trained and studied.")
     _conclusions(page, questions, regression, several=len(shown) > 1)
+    terms(page)
     explored = sorted((run for run in shown if run.kind == TEXT), key=lambda run: -len(own[run.name]))
     for run in explored[:EXPLORED]:
         _explorer(
@@ -96,8 +104,9 @@ def report(
         for group in groups:
             page.figure(f"compared-{group[0].kind}", partial(comparison_chart, group), caption)
     page.heading("Runs")
-    columns = "run, model, task, dtype, n_layers, width, n_examples, n_rows, complete"
-    page.table(store.sql(f"select {columns} from runs order by run"), folded=len(runs) > 6)
+    columns = "run, model, task, dtype, n_layers as layers, width, n_examples as examples, complete"
+    listing = Overview("", store.sql(f"select {columns} from runs order by run"))
+    page.table(listing, fold=f"{len(runs)} runs" * (len(runs) > 6))
 
     out.parent.mkdir(parents=True, exist_ok=True)
     write_bytes(out, page.html().encode())
@@ -170,24 +179,6 @@ def _renewed(old: Result, results: Sequence[Result]) -> bool:
     )
 
 
-def _introduction(run: Run) -> str:
-    model, judged = run.manifest.model, run.examples["correct"].drop_nulls()
-    text = f"{run.name}: {model.name}, with {model.n_layers} layers, on {run.examples.height:,} examples."
-    if Outdated(run, run.additions).reason:
-        return text
-    if len(judged):
-        text += (
-            f" It answers {judged.sum():,} of {len(judged):,} correctly ({judged.sum() / len(judged):.0%})."
-        )
-    rules, compared = (
-        answer_rules(run),
-        run.examples.get_column("preferred", default=pl.Series()).drop_nulls(),
-    )
-    if rules and rules.against and len(compared):  # a copy may have been published without it
-        text += f" It prefers the right answer to `{rules.against}` in {compared.sum() / len(compared):.0%}."
-    return text
-
-
 def _conclusions(
     page: Page, questions: list[Question], regression: RegressionResult | None, several: bool
 ) -> None:
@@ -226,6 +217,9 @@ def _explorer(page: Page, run: Run, results: list[Result], wanted: list[int] | N
         caution(f"The explorer of {run.name} cannot read its arrays. {error}")
     if data := data or saved_data(results):
         page.heading(f"Explorer: {run.name}" if several else "Explorer")
+        page.text(
+            "One prompt at a time. These are illustrations, and the conclusions do not rest on them.", "help"
+        )
         page.explorer(data)
 
 
@@ -240,13 +234,16 @@ def _regression(page: Page, result: RegressionResult, store: str) -> None:
         for number, (name, (_, caption)) in enumerate(result.figures().items(), 1):
             with page.folded(f"Figure {number}: {name}", anchor=f"regression-{name}"):
                 page.figure(f"regression-{name}", partial(result.figure, name), caption)
-    page.table(models.drop("run", "analysis_id"), folded=True)
+    page.table(
+        _whole(models.drop("run", "analysis_id")) if result.outdated else result.overview(),
+        fold="The numbers",
+    )
     grid = {f"{axis}s": format_numbers(models[axis].unique()) for axis in ("depth", "width", "seed")}
     page.command(command(["midstream", "study", "regression"], {"out": store} | result.params | grid))
 
 
 def _run(page: Page, run: Run, questions: Sequence[Question], store: str) -> None:
-    page.heading(f"Results: {run.name}")
+    page.heading(f"Details: {run.name}")
     if run.manifest.task.name == "arithmetic" and "operands" not in run.manifest.task.options:
         _beside_the_paper(
             page, run, [each for question in questions for each in question.results if not each.outdated]
@@ -277,7 +274,7 @@ def _run(page: Page, run: Run, questions: Sequence[Question], store: str) -> Non
 
 
 def _making(page: Page, run: Run, store: str) -> None:
-    page.text(f"{_introduction(run)} Its width is {run.width}, in {run.manifest.settings.dtype}.")
+    page.text(f"{in_short(run)}. Its width is {run.width}, in {run.manifest.settings.dtype}.")
     for note in run.manifest.task.notes:
         page.text(note, "note")
     if run.manifest.options:  # a run of format 1 recorded none
@@ -290,6 +287,8 @@ def _making(page: Page, run: Run, store: str) -> None:
             }
             verb = "rescore" if RESCORED in names else "label"
             page.command(command(["midstream", verb, store], {"run": run.name} | options))
+    if text := run.additions.description:
+        page.command(command(["midstream", "label", store], {"run": run.name, "description": text}))
 
 
 def _beside_the_paper(page: Page, run: Run, results: list[Result]) -> None:
@@ -302,22 +301,32 @@ def _beside_the_paper(page: Page, run: Run, results: list[Result]) -> None:
         page.text(PRECEDENCE)
         page.rows(("Claim", *COLUMNS), precedence_rows(accuracy, results))
         page.subheading("Accuracy by form")
-        page.table(accuracy.sort("form", "first operator"))
+        page.table(Overview("", accuracy.sort("form", "first operator"), form=".0%"))
+
+
+def _whole(frame: pl.DataFrame) -> Overview:
+    """Its headings can break between words."""
+    names = {name: name.replace("_", " ") for name in frame.columns if not name.startswith("ci_")}
+    return Overview(
+        "", frame.rename({old: new for old, new in names.items() if new not in frame.columns}), form=".3g"
+    )
 
 
 def _result(page: Page, run: Run, result: Result, store: str) -> None:
     if result.outdated:
         page.text(MISREAD.format(result.misread) if result.misread else OUTDATED, "note")
-        frames = Result.displays(result)  # as they were saved, which may not be as its kind now expects
+        # As they were saved, which may not be as its kind now expects.
+        page.table(*map(_whole, Result.displays(result)), fold="The numbers")
     else:
         if sentence := result.sentence():
             page.text(sentence)
         subject = (result.about and result.params[result.about]) or "result"
         if result.has_chart:
             page.figure(f"{result.kind}-{subject}-{run.name}", result.chart, result.caption)
-        frames = result.displays()
-    for frame in frames if page.has_room else ():
-        page.table(frame, folded=True)
+        if page.has_room:
+            page.table(result.overview(), fold="The numbers")
+            frames = (each.drop(result.not_in_report, strict=False) for each in result.displays())
+            page.table(*map(_whole, frames), fold="More rows and columns")
     for note in result.notes:
         page.text(note, "note")
     if repeat := result_command(result, store, run):

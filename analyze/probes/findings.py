@@ -1,0 +1,176 @@
+"""What a probe's best rows support, in words."""
+
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from ...schemas.findings import Finding, Support
+from ..common.samples import by_column
+from ..common.sentences import (
+    LEVEL,
+    figure,
+    interval_text,
+    named_site,
+    p_text,
+    scope,
+    short_site,
+    span,
+    with_interval,
+)
+from .thresholds import INVERTED, SHIFTED, best_threshold, misreading
+
+Row = dict[str, Any]
+HEADLINES = {
+    "r2": "R²",
+    "balanced_accuracy": "a balanced accuracy of",
+    "variance_explained": "a share of variance of",
+}
+"""The metrics that a sentence or a verdict rests on. Plain accuracy would reward unequal classes."""
+NAMES = {
+    "r2": "R²",
+    "balanced_accuracy": "balanced accuracy",
+    "variance_explained": "share of variance explained",
+}
+
+
+def above_chance(row: Row) -> bool:
+    return (
+        None not in (row["p_value"], row["ci_low"])
+        and row["p_value"] <= LEVEL
+        and row["ci_low"] > row["chance"]
+    )
+
+
+def _untested(row: Row) -> str | None:
+    if row["chance"] == 1:
+        return "These samples are all of one class, so that cannot be told from a constant guess."
+    if row["p_value"] is None:
+        return "With one group of samples, it cannot be tested."
+    return None
+
+
+def judge(row: Row, against_inputs: bool = True) -> str:
+    """What a row's p-value, interval and margin support."""
+    if untested := _untested(row):
+        return untested
+    if row["ci_high"] is not None and row["ci_high"] < row["chance"]:
+        return f"That is below chance, {row['chance']:.2f}: what the probe learns does not carry over to these samples."
+    if row["p_value"] > LEVEL:
+        return f"That is not distinguishable from noise ({p_text(row['p_value'])}; chance is {row['chance']:.2f})."
+    if not above_chance(row):
+        return (
+            f"That is not shown to be above chance, {row['chance']:.2f}. A more sensitive test finds that the label is "
+            f"related to the activations ({p_text(row['p_value'])}), so more samples might let a probe read it."
+        )
+    text = f"That is above chance ({row['chance']:.2f}; {p_text(row['p_value'])})"
+    if not against_inputs or row["margin_low"] is None:
+        return f"{text}."
+    inputs = f"the inputs alone, which give {row['baseline']:z.3f} ({row['baseline_kind']})"
+    if row["margin_low"] > 0:
+        return f"{text}, and better than {inputs}, by {row['margin_low']:.2g} to {row['margin_high']:.2g}."
+    return f"{text}, but {'no better' if row['margin'] <= 0 else 'not shown to be better'} than {inputs}."
+
+
+def _subject(params: Row) -> str:
+    article = "A saved" if "probe" in params else "A"
+    return f"{article} {params['kind']} probe for {params['target']} at {params['at']}{scope(params)}"
+
+
+def _label(params: Row) -> str:
+    return f"`{params['target']}`" + (f", beyond `{params['given']}`," if params.get("given") else "")
+
+
+def _measure(row: Row, params: Row) -> str:
+    if params.get("cv") == "random":
+        return f"{NAMES[row['metric']]} on a random split, where duplicates can flatter it"
+    return f"{NAMES[row['metric']]} on {'these' if 'probe' in params else 'held-out'} samples"
+
+
+def of_slices(best: pl.DataFrame, params: Row, runs: int) -> Finding:
+    """Of several runs, or values of `by`."""
+    rows, parts = best.drop_nulls("score").to_dicts(), [f"{runs} runs"] * (runs > 1)
+    if by := params["by"]:
+        parts.append(f"{best[by_column(by)].n_unique()} values of {by}")
+    above, over = list(filter(above_chance, rows)), " and ".join(parts)
+    tally = f"above chance in {len(above)} of {best.height}"
+    if params["kind"] != "reverse" and any(row["margin_low"] is not None for row in above):
+        tally += f", and better than the inputs alone in {sum((row['margin_low'] or 0) > 0 for row in above)}"
+    if unscored := best.height - len(rows):
+        tally += f"; {unscored} cannot be scored"
+    return Finding(
+        f"{_subject(params)} scores {HEADLINES[rows[0]['metric']]} {span(best['score'])} over {over}. It is shown to "
+        f"be {tally}.",
+        Support.DESCRIBED,
+        f"Over {over}, a probe for {_label(params)} is shown to be {tally}.",
+        span(best["score"]),
+        f"is its {_measure(rows[0], params)}",
+    )
+
+
+def of_one(row: Row, auroc: Row | None, peak: Row | None, params: Row) -> Finding:
+    """`auroc` is given for two classes on another set, and `peak` is the highest row of a sweep of several sites."""
+    place, caveats = named_site(row), []
+    if peak:
+        how = "did best where it was fitted" if "probe" in params else "does best on other samples"
+        place = f"the site that {how} ({'most often ' * (row['chosen_by'] < 1)}{place})"
+    sentence = f"{_subject(params)} scores {HEADLINES[row['metric']]} {with_interval(row)} at {place}."
+    of = f"is its {_measure(row, params)}{interval_text(row)}; chance is {row['chance']:.2f}"
+    if params["kind"] != "reverse" and row["baseline"] is not None:
+        of += f", and the inputs alone give {row['baseline']:z.{3 if row['baseline'] > 0.99 else 2}f}"
+    verdict, misread = judge(row, params["kind"] != "reverse"), misreading(row["score"], auroc)
+    if auroc and misread == INVERTED:
+        verdict = f"The probe is inverted there: its AUROC is {with_interval(auroc)}, where chance is 0.50."
+        caveats.append(verdict)
+    elif auroc and misread == SHIFTED:
+        caveats.append(
+            f"Its AUROC is {with_interval(auroc)}, so its threshold has moved: another would score at least "
+            f"{best_threshold(auroc['score']):.2f} on these samples."
+        )
+        verdict = f"{verdict} {caveats[0]}" if above_chance(row) else caveats[0]
+    if peak and above_chance(row) and peak["score"] - row["score"] >= 0.015:
+        caveats.append(
+            f"The highest score by site is {figure(peak['score'])}, but the best of many is too high. Quote "
+            f"{figure(row['score'])}, for which the site was chosen on other samples."
+        )
+    found = partial(
+        Finding,
+        f"{sentence} {verdict}",
+        figure=figure(row["score"]),
+        of=of,
+        measure=row["metric"],
+        estimate=row["score"],
+        control=row["chance"],
+        caveat=" ".join(caveats),
+        **{name: row[name] for name in ("ci_low", "ci_high", "p_value")},
+    )
+    if untested := _untested(row):
+        headline = f"A probe for {_label(params)} could not be tested."
+        return found(Support.DESCRIBED, headline, limited_by="one class or one group", caveat=untested)
+    return found(*_claim(row, misread, params))
+
+
+def _claim(row: Row, misread: str | None, params: Row) -> tuple[Support, str]:
+    label, site, at = _label(params), short_site(row), f"at `{params['at']}`"
+    there = f"where `{params['test_where']}`" if params.get("test_where") else "on these samples"
+    if misread == INVERTED:
+        return Support.NOT_SHOWN, f"A probe for {label} is inverted {there}: it reads the label backwards."
+    if not above_chance(row):
+        if misread == SHIFTED:
+            return (
+                Support.NOT_SHOWN,
+                f"A probe for {label} ranks the samples {there}, but its threshold has moved.",
+            )
+        return (
+            Support.NOT_SHOWN,
+            f"No probe is shown to read {label} {there if params.get('test_where') else at}.",
+        )
+    if params["kind"] == "reverse":
+        return Support.READ, f"Part of how {site} varies follows {label} {at}."
+    words = f"A probe reads {label} from {site}" + f", also {there}" * bool(params.get("test_where"))
+    if row["margin_low"] is None:
+        return Support.READ, f"{words}."
+    if row["margin_low"] > 0:
+        return Support.READ, f"{words}, better than from the inputs alone."
+    how = "no better" if row["margin"] <= 0 else "is not shown to do so better"
+    return Support.NOT_SHOWN, f"{words}, but {how} than from the inputs alone."
