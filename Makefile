@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup lint pytest check test thorough floors demo arithmetic bench
+.PHONY: setup lint pytest check test thorough floors docs guide demo arithmetic bench
 
 setup: .venv/installed
 
@@ -56,9 +56,15 @@ floors: .venv-floors/installed
 bench: setup .venv-peers/installed .venv-tracr/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/run $(ONLY)
 
+docs: setup
+	$(BIN)/python docs/tools/reference.py
+	$(BIN)/mkdocs build --strict
+
+guide: setup
+	$(BIN)/python docs/tools/outputs.py $(ONLY)
+
 demo: setup
 	$(BIN)/extract --model openai-community/gpt2 --task ioi --out demo/ioi.zarr
-	$(BIN)/midstream sql demo/ioi.zarr "select io_place, count(*) as prompts, avg(correct::int) as accuracy from examples where io is not null group by all order by all"
 	$(BIN)/midstream probe demo/ioi.zarr --target io_place --sites resid_post
 	$(BIN)/midstream attribute demo/ioi.zarr --target io --against s
 	$(BIN)/midstream attention demo/ioi.zarr --to io

@@ -27,7 +27,7 @@ def extract(options: Options) -> Store:
     `model` is a name on the Hub, a folder, a folder or list of toy checkpoints (a run for each), what
     `load_model` returns, or a PyTorch model with its `tokenizer`. The same call resumes an unfinished run,
     repairs a damaged one, and does nothing to a whole one. `dry_run` prints a preview and writes nothing.
-    docs/extract.md describes each option.
+    docs/reference/extract.md describes each option.
     """
     if options.out is None and not options.dry_run:
         raise InputError("Name the store to write with --out, such as store.zarr.")

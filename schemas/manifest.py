@@ -1,4 +1,4 @@
-"""What a run and a saved analysis record about themselves. docs/format.md describes each field."""
+"""What a run and a saved analysis record about themselves. docs/reference/format.md describes each field."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self

@@ -36,7 +36,7 @@ def facts_of(run: LabelledRun) -> Facts:
     facts = {
         "model": f"{manifest.model.n_layers} layers of width {run.width:,}, in {settings.dtype}",
         "task": description(run),
-        "first prompt": repr(first["prompt"][-300:]) if first["prompt"] else "",
+        "first prompt": repr(first["prompt"][-300:]) if first.get("prompt") else "",
         "labels": listed([*labels, *run.additions.labels_of("tokens")]),
         "marks": listed(run.mark_names),
         "stored": f"{stored}, at {'every token' if 'all' in settings.at else ', '.join(settings.at)}",

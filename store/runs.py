@@ -30,11 +30,11 @@ from ..schemas.units import Units, by_head, parse_units, require_within
 from ..system.errors import InputError, StoreError, require_choice
 from ..system.memory import BYTES_PER_CELL, FEWER, require_memory
 from ..system.terminal import caution
-from . import introductions
 from .answers import AnswerLabels
 from .catalog import Catalog
 from .disk.exact import EXACT, ExactVectors
 from .disk.folder import Folder
+from .introductions import Facts, as_html, as_text, facts_of, in_short
 from .labels.added import KEYS
 from .labels.api import label
 from .labels.expressions import with_next_token
@@ -77,13 +77,13 @@ class Run(LabelledRun):
         return cls(store, found.folder, found.manifest)
 
     def __repr__(self) -> str:
-        return introductions.as_text(*self._introduction())
+        return as_text(*self._introduction())
 
     def _repr_html_(self) -> str:
-        return introductions.as_html(*self._introduction())
+        return as_html(*self._introduction())
 
-    def _introduction(self) -> tuple[str, introductions.Facts]:
-        return f"Run {self.name!r}: {introductions.in_short(self)}", introductions.facts_of(self)
+    def _introduction(self) -> tuple[str, Facts]:
+        return f"Run {self.name!r}: {in_short(self)}", facts_of(self)
 
     def activations(
         self,

@@ -9,10 +9,10 @@ import polars as pl
 from ..schemas.options import Flag
 from ..schemas.sites import STREAM, format_numbers
 from ..system.errors import InputError, listed
-from . import introductions
 from .catalog import Catalog
 from .disk.folder import Folder
 from .disk.layout import readout_path, require_store
+from .introductions import Facts, as_html, as_text, in_short
 from .labels.added import KIND
 from .remote.index import open_mirror
 from .runs import Run
@@ -27,12 +27,12 @@ class Store(Catalog):
         """In the store that `extract` returns, the runs that the call made or found whole."""
 
     def __repr__(self) -> str:
-        return introductions.as_text(*self._introduction())
+        return as_text(*self._introduction())
 
     def _repr_html_(self) -> str:
-        return introductions.as_html(*self._introduction())
+        return as_html(*self._introduction())
 
-    def _introduction(self) -> tuple[str, introductions.Facts]:
+    def _introduction(self) -> tuple[str, Facts]:
         runs = self.all_runs()
         saved = [each.record for each in self.analyses(runs, self.currency(runs, skip_damaged=True))]
         steps, facts = {part for each in saved for part in each.summary.get("parts", ())}, []
@@ -43,7 +43,7 @@ class Store(Catalog):
             asked = listed(
                 dict.fromkeys(f"{each.kind} {each.params.get('target') or ''}".strip() for each in own)
             )
-            facts.append((run.name, introductions.in_short(run) + f". Results: {asked}" * bool(own)))
+            facts.append((run.name, in_short(run) + f". Results: {asked}" * bool(own)))
         return f"Store {self.location!r}: {len(runs)} run{'s' * (len(runs) != 1)}", facts
 
     def run(self, name: str | None = None) -> Run:

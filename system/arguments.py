@@ -62,6 +62,6 @@ def _as_argument(match: re.Match[str]) -> str:
     value, switch = match["value"], name.removeprefix("no-")
     if switch in SWITCHES:
         return f"{switch.replace('-', '_')}={switch == name}" + (f" {value}" if value else "")
-    if value and not re.fullmatch(r"""-?\d+(\.\d+)?|['"].*|[A-Z=]+""", value):
+    if value and not re.fullmatch(r"""-?\d+(\.\d+)?|['"].*|[A-Z]+""", value):
         value = f'"{value}"'
     return f"{RENAMED.get(name, name).replace('-', '_')}={value or ''}"

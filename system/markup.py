@@ -11,15 +11,12 @@ def with_code(text: str) -> str:
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[bool] = ()) -> str:
-    def row(tag: str, cells: Sequence[str]) -> str:
-        styles = [
-            ' class="number"' if each else ' style="text-align: left"'
-            for each in numeric or [False] * len(cells)
-        ]
-        return "".join(
-            f"<{tag}{style}>{escape(each)}</{tag}>" for style, each in zip(styles, cells, strict=True)
-        )
-
-    body = "".join(f"<tr>{row('td', each)}</tr>" for each in rows)
-    head = f"<thead><tr>{row('th', header)}</tr></thead>" if header else ""
-    return f"<table>{head}<tbody>{body}</tbody></table>"
+    """Each cell has its column's name, for a narrow screen that shows a row as a paragraph."""
+    styles = [
+        ' class="number"' if each else ' style="text-align:left"' for each in numeric or [False] * len(header)
+    ]
+    head = "".join(f"<th{style}>{escape(name)}</th>" for style, name in zip(styles, header, strict=True))
+    starts = [f'<td{style} data-name="{escape(name)}">' for style, name in zip(styles, header, strict=True)]
+    cells = ((f"{start}{escape(each)}</td>" for start, each in zip(starts, row, strict=True)) for row in rows)
+    body = "".join(f"<tr>{''.join(row)}</tr>" for row in cells)
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"

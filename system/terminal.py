@@ -28,7 +28,8 @@ def printable_lines(text: str) -> str:
 
 
 def screen_width() -> int:
-    return max(min(shutil.get_terminal_size((WIDEST, 0)).columns, WIDEST), 60)
+    """A file or a pipe always gets the same."""
+    return max(min(shutil.get_terminal_size().columns, WIDEST), 60) if sys.stdout.isatty() else WIDEST
 
 
 def wrapped(text: str, width: int, indent: str = "  ") -> str:

@@ -101,7 +101,7 @@ def test_one_that_is_not_whole_is_kept_until_overwrite_computes_it_anew(harm, ol
     else:
         next(before.folder.path().rglob("manifest.json" if harm == "manifest lost" else "c.0.0")).unlink()
     files = contents(old)
-    with pytest.raises(StoreError, match="--overwrite"):
+    with pytest.raises(StoreError, match="overwrite=True"):
         extract(TINY, out=old, **LANGUAGE)
     assert contents(old) == files
     run = extract(TINY, out=old, overwrite=True, **LANGUAGE).run()

@@ -73,7 +73,7 @@ class AttentionResult(Result):
             row = self._from_the_last.row(0, named=True)
             return Finding(
                 f"From the last token of this example, head {row['layer']}.{row['head']} is the most focused: "
-                f"{row['attention']:.0%} of its attention goes to {row['to_token']!r}, at position {row['to_position']}."
+                f"{row['attention']:.0%} of its attention is on {row['to_token']!r}, at position {row['to_position']}."
             )
         row = highest(self.table.partition_by("from_mark", "to_mark")[0], "attention")
         return Finding(

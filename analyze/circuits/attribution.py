@@ -129,7 +129,7 @@ class AttributionOptions(Options):
 def attribute(run: Run, options: AttributionOptions) -> AttributionResult:
     """Split the logit of `target`, or its lead over `against`, among the embedding, the heads and the MLPs.
 
-    The parts and the remainder add up to the whole. docs/heads.md has the method.
+    The parts and the remainder add up to the whole. docs/reference/heads.md has the method.
     """
     if not run.manifest.model.whole_mlp:
         raise InputError(

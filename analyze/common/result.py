@@ -92,7 +92,7 @@ def added_digests(run: Run) -> dict[str, str]:
 class Result:
     """One analysis, of one run or of several compared. All of it comes from what was saved.
 
-    A subclass that names a `kind` is all that the report needs in order to show that kind. docs/extending.md has two.
+    A subclass that names a `kind` is all that the report needs in order to show that kind. docs/reference/extending.md has two.
     """
 
     kinds: ClassVar[dict[str, type["Result"]]] = {}
@@ -114,8 +114,6 @@ class Result:
     """The tables to show, of those that exist; by default all. The first is `table`."""
     shown_when_null: ClassVar[tuple[str, ...]] = ()
     """Columns that say something even when they are all null."""
-    not_in_report: ClassVar[tuple[str, ...]] = ()
-    """Columns that would mislead a reader who has not got the manual."""
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -268,7 +266,11 @@ class Result:
     def finding(self) -> Finding | None:
         """In today's words, unless an earlier version of the method made its tables."""
         kept = self.saved[0].record.finding if len(self.saved) == 1 else None
-        return kept if kept and self.saved[0].record.version != self.version else self.conclude() or kept
+        return (self.conclude() if self._of_this_version else None) or kept
+
+    @property
+    def _of_this_version(self) -> bool:
+        return all(each.record.version == self.version for each in self.saved)
 
     def sentence(self) -> str | None:
         return self.finding and self.finding.sentence
@@ -307,6 +309,10 @@ class Result:
         """The rows of its chart, with the few columns that matter."""
         return Overview("", self.displays()[0], form=".3g")
 
+    def details(self) -> list[pl.DataFrame]:
+        """What the report has after the overview. It is for a reader who has not got the manual."""
+        return self.displays()[type(self).overview is Result.overview :]
+
     def counts(self) -> str | None:
         """Which of the run's examples the finding rests on, if that needs saying."""
         return None
@@ -330,7 +336,7 @@ class Result:
         width, after = screen_width(), [*(f"Note: {for_caller(each)}" for each in self.caveats), self._more]
         return "\n".join(
             [
-                as_text(self._brief, self.overview(), after, width),
+                as_text(self._brief, self._overview, after, width),
                 "",
                 *(wrapped(each, width) for each in after),
             ]
@@ -340,8 +346,15 @@ class Result:
         from .drawing import render
 
         cautions.take(self.notes)
-        chart = render(self.lead_chart(), "svg").decode() if self.has_chart else ""
-        return as_html(self._brief, chart, self.overview(), list(map(for_caller, self.caveats)), self._more)
+        chart = render(self.lead_chart(), "svg").decode() if self.has_chart and self._of_this_version else ""
+        return as_html(self._brief, chart, self._overview, list(map(for_caller, self.caveats)), self._more)
+
+    @property
+    def _overview(self) -> Overview:
+        """Another version's tables may not be as its kind now expects."""
+        return (
+            self.overview() if self._of_this_version else Overview("", Result.displays(self)[0], form=".3g")
+        )
 
     @property
     def _brief(self) -> str:

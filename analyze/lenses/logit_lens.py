@@ -58,7 +58,7 @@ def lens(run: Run, options: LensOptions) -> LensResult:
     """Rank a label's value among all tokens at each layer, beside shuffled targets and a decoy.
 
     With `example` or `prompt`, gives that example's top tokens by layer instead, or with `at="all"` by layer and
-    position, and marks any that spell `target` or `against`. docs/lens.md describes each option.
+    position, and marks any that spell `target` or `against`. docs/reference/lens.md describes each option.
     """
     sites = options.sites
     run.tokenizer  # noqa: B018 - a toy run has none, and says so

@@ -43,7 +43,7 @@ class TuningOptions(Options):
 def tune_lens(run: Run, options: TuningOptions) -> TunedResult:
     """Fit an affine map for each site, after which the readout comes nearest to the model's own output.
 
-    `lens(tuned=…)` then uses it on any run of the same model. docs/lens.md has the method.
+    `lens(tuned=…)` then uses it on any run of the same model. docs/reference/lens.md has the method.
     """
     run.tokenizer  # noqa: B018 - a toy run has none, and says so
     require_at_least(0, steps=options.steps)

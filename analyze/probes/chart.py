@@ -22,7 +22,7 @@ from ..common.drawing import (
 )
 from ..common.samples import BY, with_own_by
 from ..common.sentences import figure
-from .result import SERIES
+from .findings import SERIES
 
 METRICS = {
     "r2": "Held-out R²",

@@ -32,6 +32,7 @@ NAMES = {
     "balanced_accuracy": "balanced accuracy",
     "variance_explained": "share of variance explained",
 }
+SERIES = {"score": "probe", "baseline": "inputs alone", "control": "shuffled labels", "ceiling": "ceiling"}
 
 
 def above_chance(row: Row) -> bool:

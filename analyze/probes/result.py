@@ -15,7 +15,7 @@ from ..common.overview import Overview, by_site, renamed
 from ..common.result import Result
 from ..common.samples import by_column, site_keys
 from ..common.sentences import capitalised, highest
-from .findings import HEADLINES, NAMES, of_one, of_slices
+from .findings import HEADLINES, NAMES, SERIES, of_one, of_slices
 from .solvers.fits import powers
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ SCHEMA: dict[str, Any] = {
     "degree": pl.Int64,
     "polynomial": pl.List(pl.Float64),
 }
-SERIES = {"score": "probe", "baseline": "inputs alone", "control": "shuffled labels", "ceiling": "ceiling"}
 HEADLINE = pl.col("metric").is_in(list(HEADLINES))
 HIGHEST_DEGREE = pl.col("degree").eq_missing(pl.col("degree").max())
 
@@ -103,7 +102,6 @@ class ProbeResult(Result):
     version = 2
     about = "target"
     shown = ("probe_results", "probe_best")
-    not_in_report = ("p_value",)  # it is of a test of its own, and can be small beside a score at chance
 
     @classmethod
     def find(cls, run: Run, wanted: Result | str) -> Self:
@@ -189,6 +187,16 @@ class ProbeResult(Result):
         names = {name: name for name in (*keys, "layer", "head", "site")} | SERIES
         rows = renamed(best.with_columns(pl.col(keys).cast(pl.String)), names)
         return Overview(f"{title}, each at a site chosen on other samples", rows, "probe", ranked=False)
+
+    def details(self) -> list[pl.DataFrame]:
+        """Without `p_value`, which is of a test of its own, and can be small beside a score at chance."""
+        table = self.displays()[0].sort(~HEADLINE, "metric", maintain_order=True)
+        table = table.drop(
+            "p_value", "penalty", "baseline_kind", "margin", "margin_low", "margin_high", strict=False
+        )
+        return [
+            table.rename({old: new for old, new in SERIES.items() if new not in table.columns}, strict=False)
+        ]
 
     def counts(self) -> str | None:
         if not self._scored or self.best.height > 1 or "probe" in self.params:

@@ -84,7 +84,7 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
     """Fit a probe at each site and score it on samples that it has not seen.
 
     Each score comes with an interval, a p-value, a control, a baseline and a ceiling. Several runs are
-    compared on their common examples, with the same folds. docs/probes.md describes each option.
+    compared on their common examples, with the same folds. docs/reference/probes.md describes each option.
     """
     sites, layers, kind, degree = options.sites, options.layers, options.kind, options.degree
     runs: list[Any] = list(run) if isinstance(run, Sequence) and not isinstance(run, str) and run else [run]

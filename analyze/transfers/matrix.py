@@ -59,7 +59,7 @@ class TransferOptions(Options):
 def transfer(run: Run | Sequence[Run], options: TransferOptions) -> TransferResult:
     """Train a probe on each value of `across`, or on each of several runs, and test it on every other.
 
-    docs/transfer.md says what each cell is.
+    docs/reference/transfer.md says what each cell is.
     """
     kind = options.kind
     given = list(run) if isinstance(run, Sequence) and not isinstance(run, str) and run else [run]

@@ -63,7 +63,7 @@ class AblationOptions(MetricOptions):
 def ablate(run: Run, options: AblationOptions) -> AblationResult:
     """Replace some `heads`, `mlps` or `neurons` together, or with `keep` all others, and measure the change.
 
-    The run need not store them. docs/patching.md describes each option.
+    The run need not store them. docs/reference/patching.md describes each option.
     """
     run.tokenizer  # noqa: B018 - a toy run has none, and says so
     mode = options.mode or ("resample" if options.corrupted else "mean")
@@ -146,7 +146,7 @@ def _choose_pairs(run: Run, metric: Metric, mode: str, options: AblationOptions)
     }
     ids = require_having(ids, scored, metric.needs)
     ids = require_having(ids, set(_marked(run, ids, marks)), f"the marks {','.join(marks)}")
-    ids = require_having(ids, named, f"a partner named by {label}")
+    ids = require_having(ids, named, f"another prompt in the label {label}")
     pairs = draw_pairs(run, ids, named, options.sample, options.group, options.seed, marks)
     if mode == "zero":
         return pairs, []

@@ -58,16 +58,19 @@ class AblationResult(Result):
         headlines = {
             Support.EDITED: f"{claim} random sets do",
             Support.NOT_SHOWN: f"is not shown to {'keep more of the output' if keep else 'do more'} than random sets",
-            Support.DESCRIBED: "was not tested against random sets",
+            Support.DESCRIBED: f"takes the metric from {row['before']:{form}} to {row['after']:{form}}, with "
+            + ("too few random sets for a test" if self.params["controls"] else "no control"),
         }
         control = rest[0][column] if self.params["controls"] else None
         bounds = interval_text(dict(zip(("ci_low", "ci_high"), ends, strict=True)), form.lstrip("z"))
         if column == "effect":
-            of = f"is the {measure}{bounds}, from {row['before']:{form}} to {row['after']:{form}}"
+            of = f"is the {measure}{bounds}"
+            of += f", from {row['before']:{form}} to {row['after']:{form}}" * (not limit)
         else:
             of = f"is its faithfulness{bounds}, where 1 is the whole model and 0 is none of them"
         if control is not None:
-            of += f"; random sets average {control:{form}} ({p_text(row['p_value'])})"
+            of += f"; random sets average {control:{form}}"
+            of += f" ({p_text(row['p_value'])})" * (not limit)
         return Finding(
             f"{text} {verdict}",
             support,

@@ -58,7 +58,7 @@ class AlignmentOptions(ModelOptions):
 def align(run: Run, options: AlignmentOptions) -> AlignResult:
     """Learn a subspace at each site on half of the groups, and score its interchange on the other half.
 
-    docs/align.md describes the method and its controls.
+    docs/reference/align.md describes the method and its controls.
     """
     require_at_least(MIN_CASES, sample=options.sample)
     require_at_least(1, steps=options.steps)

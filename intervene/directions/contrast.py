@@ -69,7 +69,7 @@ class DirectionOptions(ModelOptions):
 def direction(run: Run, options: DirectionOptions) -> DirectionResult:
     """Measure a direction to steer with. Pairs in `prompts` go through the run's model; a `target` needs none.
 
-    From Python, `prompts` can be a list of (positive, negative). docs/steering.md describes each option.
+    From Python, `prompts` can be a list of (positive, negative). docs/reference/steering.md describes each option.
     """
     params = options.saved("prompts", *(OF_A_FILE if options.prompts is None else OF_A_LABEL))
     require_site(options.site, SITES)

@@ -110,7 +110,8 @@ class DirectionResult(Result):
             if table["cosine"].count()
             else {}
         )
-        return by_site("The direction in each layer", table, names | {"length": "length over the stream's"})
+        names["length"] = "length over the stream's"
+        return by_site("The direction in each layer", table, names, chosen=highest(table, "cosine"))
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt

@@ -53,7 +53,7 @@ class ErasureOptions(MetricOptions):
 def erase(run: Run, options: ErasureOptions) -> EraseResult:
     """Fit LEACE at each site on half of the groups. On the other half, probe what is left, and run the model.
 
-    docs/erase.md describes each figure.
+    docs/reference/erase.md describes each figure.
     """
     kind = options.kind
     marks = ",".join(parse_names(options.at)) or task_class(run.manifest.task.name).answer_mark

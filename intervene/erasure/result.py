@@ -73,7 +73,7 @@ class EraseResult(Result):
             text += " There are too few random erasures for a test of the harm: it takes 19."
             support, claim, limit = (
                 Support.DESCRIBED,
-                "was not tested against random erasures",
+                "was measured, with too few random erasures for a test",
                 "too few controls",
             )
         elif not harmed:

@@ -83,8 +83,7 @@ class MonitorResult(Result):
         )
         whose = "the text" if len(lasts) == 1 else f"{len(lasts):,} texts"
         return Finding(
-            f"At the last token of {whose}, the {self.measure} at {named_site(self.params)} {found}.",
-            caveat="The probe's accuracy was not measured on these tokens, and it may be far too sure.",
+            f"At the last token of {whose}, the {self.measure} at {named_site(self.params)} {found}."
         )
 
     def overview(self) -> Overview:

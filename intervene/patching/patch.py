@@ -48,7 +48,7 @@ def patch(run: Run, options: PatchOptions) -> PatchResult:
     """Patch between each example and its `corrupted` prompt, or from one `source` into one `target`.
 
     The effect is the change in the `metric`, as a share of the gap between the two prompts: 0 as in the prompt that
-    takes the patch, and 1 as in the one that gives it. docs/patching.md describes each option.
+    takes the patch, and 1 as in the one that gives it. docs/reference/patching.md describes each option.
     """
     require_choice("direction", options.direction, ("restore", "corrupt"))
     require_choice("method", options.method, MOST_CELLS)

@@ -12,7 +12,7 @@ from ...schemas.findings import Finding, Support
 if TYPE_CHECKING:
     import altair as alt
 
-SHOWN = 20
+SHOWN, LISTED = 20, 12
 
 
 class PatchResult(Result):
@@ -48,7 +48,9 @@ class PatchResult(Result):
         of = f"of the way to {other}, by {self.summary['measure']}"
         of = "of the KL divergence between the two prompts" if divergence else of
         moves = f"{'changes the output by' if divergence else 'moves the output'} {with_interval(best, 'effect')} {of}."
-        short = named_site(best) + ("" if best["place"] == "all" else f" at `{best['place']}`")
+        short = named_site(best).removeprefix("z of ") + (
+            "" if best["place"] == "all" else f" at `{best['place']}`"
+        )
         short = f"the path from {short} into {into}" if into else short
         text, limit = f"Over {best['n']} pairs, {verb} at {place} {moves}", None
         if best["chosen_on"]:
@@ -77,7 +79,7 @@ class PatchResult(Result):
             way = "toward" if best["effect"] > 0 else "away from"
             support, headline = (
                 Support.EDITED,
-                f"Taking {short} from another prompt moves the output {way} that prompt's.",
+                f"Patching {short} {'does most: it ' * bool(best['chosen_on'])}moves the output {way} {other}'s.",
             )
         caveats = list(filter(None, (self._of_the_largest(), self._of_the_estimates())))
         pairs = f"{best['n']} {'held-out ' * bool(best['chosen_on'])}pair{'s' * (best['n'] > 1)}"
@@ -86,9 +88,7 @@ class PatchResult(Result):
             support,
             "" if best["effect"] is None else headline,
             figure(best["effect"], ".0%"),
-            f"{of} is how far it moves in {pairs}{interval_text(best, '.0%')}"
-            if divergence
-            else f"of the way to {other} is how far {self.summary['measure']} moves in {pairs}"
+            f"{of if divergence else 'of the gap between the two prompts'} is its effect, in {pairs}"
             + interval_text(best, ".0%"),
             f"share {of}",
             best["effect"],
@@ -99,10 +99,13 @@ class PatchResult(Result):
         )
 
     def overview(self) -> Overview:
-        table, title = self.table, f"The effect of each patch, over all {self.summary['pairs']} pairs"
+        table, title = self.table, f"Each patch's effect on {self.summary['measure']}"
+        title += f", in all {self.summary['pairs']} pairs" * (self.summary["pairs"] > 1)
         if {"head", "neuron", "estimate"} & set(table.columns):
-            rows = self.displays()[0]
-            rows = rows.with_columns(site=pl.Series(map(named_site, rows.to_dicts())))
+            rows = self.displays()[0].head(LISTED)
+            rows = rows.with_columns(
+                site=pl.Series(named_site(row).removeprefix("z of ") for row in rows.to_dicts())
+            )
             names = {"site": "patched", "place": "at", "effect": "effect", "exact": "exact"}
             return Overview(f"{title}: the largest", renamed(rows, names), "effect", ".0%")
         if table["place"].n_unique() == 1:
@@ -113,7 +116,8 @@ class PatchResult(Result):
         kept = sizes.sort("effect", descending=True, nulls_last=True, maintain_order=True)["place"][
             :MOST_COLUMNS
         ]
-        rows = table.filter(pl.col("place").is_in(kept.implode())).with_columns(place="at " + pl.col("place"))
+        unbroken = "at " + pl.col("place").str.replace(" ", ":").str.replace_all(" ", "·")
+        rows = table.filter(pl.col("place").is_in(kept.implode())).with_columns(place=unbroken)
         title += f", at the {len(kept)} places where it is largest" * (len(kept) < sizes.height)
         return Overview(
             title, rows.pivot("place", index=["layer", "site"], values="effect"), form=".0%", ranked=False

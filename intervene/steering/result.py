@@ -8,7 +8,7 @@ import polars as pl
 from ...analyze.common.overview import Overview, form_for, renamed
 from ...analyze.common.result import Result
 from ...analyze.common.samples import by_column, slices
-from ...analyze.common.sentences import LEVEL, figure, interval_text, named_site, p_text, with_interval
+from ...analyze.common.sentences import LEVEL, figure, interval_text, named_site, p_text, span, with_interval
 from ...analyze.common.statistics import can_pass, family_p_values, mean_interval, rank_p_value, relative
 from ...schemas.findings import Finding, Support
 
@@ -61,7 +61,7 @@ class SteerResult(Result):
                 f"{real['effect']:+.2g}" if abs(real["effect"]) < 10 else f"{real['effect']:+.0f}",
             )
             of = f"is the {measure}{interval_text(real, '.2g')}"
-            of += f"; random directions give {random['ci_low']:.2g} to {random['ci_high']:.2g}"
+            of += f"; random directions give {span(pl.Series([random['ci_low'], random['ci_high']]), '.2g')}"
             text += f" changes {metric} by {with_interval(real, 'effect', '.3g')}; "
             text += f"{others} by {random['ci_low']:.3g} to {random['ci_high']:.3g}."
         test = p_text(p_value) + f", allowing for the {tried} edits tried" * (tried > 1)
@@ -75,7 +75,7 @@ class SteerResult(Result):
         else:
             support, claim, limit = (
                 Support.DESCRIBED,
-                "was not tested against random directions",
+                "was measured, with too few random directions for a test",
                 "too few controls",
             )
             text += " That is too few directions for a test: it takes 19."
@@ -87,16 +87,17 @@ class SteerResult(Result):
         caveat = f"That is for {' and '.join(which)}, which stands out most of the {tried} edits." * (
             tried > 1
         )
+        caveat += " A test takes --controls 19." * bool(limit)
         of += f" ({p_text(p_value)})" * (not limit)
-        return Finding(text, support, headline, number, of, measure + best, *figures, limit, caveat)
+        return Finding(text, support, headline, number, of, measure + best, *figures, limit, caveat.strip())
 
     def overview(self) -> Overview:
         real, random = (self.table.filter(edit=each) for each in ("steered", "random"))
         by, form = self.params["by"], form_for(real["effect"])
         keys = [by_column(by)] if by else []
         ranges = [
-            None if low is None else f"{figure(low, form)} to {figure(high, form)}"
-            for low, high in random["ci_low", "ci_high"].rows()
+            None if None in ends else span(pl.Series(ends), form)
+            for ends in random["ci_low", "ci_high"].rows()
         ]
         rows = real.with_columns(
             pl.col(keys).cast(pl.String),
@@ -104,7 +105,7 @@ class SteerResult(Result):
             random=pl.Series(ranges),
         )
         names = {name: name for name in keys} | {"strength": "strength", "effect": "steered"}
-        names["random"] = "95% of random directions"
+        names["random"] = "random directions"
         if "changed" in real.columns:
             pairs = zip(real["changed"], random["changed"], strict=True)
             rows = rows.with_columns(

@@ -31,7 +31,7 @@ def steer(run: Run, options: SteerOptions) -> SteerResult | SteerTextResult:
 
     A reverse `probe` sets its label to `value`. Any other probe, or a `direction`, is added at each of
     `strengths`. `ablate` is zero, mean or direction. It generates if given a prompt that the run lacks, several
-    layers, or any option that is about text. docs/steering.md describes each option.
+    layers, or any option that is about text. docs/reference/steering.md describes each option.
     """
     aim, given = Aim.of(run, options), {name for name, value in vars(options).items() if value is not None}
     generates = len(aim.sites) > 1 or bool(given.intersection(FOR_TEXTS))

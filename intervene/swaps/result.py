@@ -45,7 +45,7 @@ class SwapResult(Result):
         if not reached:
             claim = f"never gives {target}"
         elif limit:
-            claim = f"gives {target}, but that was not tested against controls"
+            claim = f"gives {target}, with too few controls for a test"
         else:
             claim = (
                 f"gives {target}, {'' if passed else 'but is not shown to do so '}sooner than the controls do"

@@ -47,7 +47,7 @@ def swap(run: Run, options: SwapOptions) -> SwapResult:
     """Rank dimensions by how swapping each moves the model toward `target`, then swap the top k together.
 
     Both controls run `controls` times: dimensions in random order, and the same search aimed at an
-    unrelated answer. docs/interventions.md describes each option.
+    unrelated answer. docs/reference/interventions.md describes each option.
     """
     run.tokenizer  # noqa: B018 - a toy run has none, and says so
     require_choice("label", options.target, run.examples.columns)

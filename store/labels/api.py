@@ -60,7 +60,7 @@ def label(
     """Add labels or marks, in place of any of the same names, and return a row for each.
 
     `source` is a file, a frame, or anything else that `extract` takes as prompts. They are saved like a result,
-    and the run's own files stay as they are. docs/labels.md describes each option.
+    and the run's own files stay as they are. docs/reference/labels.md describes each option.
     """
     if not isinstance(run, LabelledRun):
         raise InputError(f"This takes a run, not {type(run).__name__}: open_store(path).run()")

@@ -97,7 +97,11 @@ def edits_chart(edits: pl.DataFrame, target: str) -> Any:
         .encode(alt.X("end:Q", **x), alt.Text("value:Q", format=".2f" if progress else ".0%")),
     ]
     chart = alt.layer(*layers).properties(width=380, height=22 * len(series) * edits.height)
-    return titled(chart, f"What the model does after {target} is edited", "Lines are 95% intervals")
+    how = (
+        f"An edit gives {target} another value inside the model, and leaves the prompt as it is. The answer for the "
+        "new value is the one that would then be right. Lines are 95% intervals."
+    )
+    return titled(chart, f"What the model does after {target} is edited", how)
 
 
 def _outcomes_panel(outcomes: pl.DataFrame, by_contrast: bool) -> Any:

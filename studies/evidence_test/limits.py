@@ -27,7 +27,7 @@ def of_use(scope: str, target: str, alone: bool, few_answers: bool) -> str:
         )
     if scope != ACROSS:
         return "It is not shown to work for a second question. More examples of one would settle that."
-    return f"The edit also moves whatever else goes with {target}. --rival tests a label that might."
+    return f"The edit also moves whatever else goes with {target}. To rule out such a label, name it with --rival."
 
 
 def too_few(cases: int, groups: int, group: str) -> str:

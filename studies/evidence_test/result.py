@@ -9,7 +9,7 @@ from ...analyze.common.result import Result
 from ...analyze.common.sentences import capitalised, figure, interval_text, named_site, p_text, with_interval
 from ...schemas.findings import Finding, Support
 from .conclusions import CARRIED, UNSHOWN, UNTESTABLE, USED
-from .inquiry import APART, ERASURE, PASSES, VALUE_EDIT, in_words
+from .inquiry import APART, ERASURE, FAILS, PASSES, VALUE_EDIT, in_words
 from .limits import ACROSS, ANSWERING, EARLIER
 
 if TYPE_CHECKING:
@@ -128,12 +128,18 @@ class EvidenceResult(Result):
     def _edits(self) -> pl.DataFrame:
         """Those that were scored."""
         edits = self.table.filter(pl.col("test") != ERASURE, criterion=4).drop_nulls("score")
-        return edits.with_columns(name=pl.Series(map(in_words, edits["test"]), dtype=pl.String))
+        names = [
+            in_words(test) + f" × {strength or 1:g}" * ((strength or 1) > 1)
+            for test, strength in edits["test", "strength"].rows()
+        ]
+        return edits.with_columns(name=pl.Series(names, dtype=pl.String))
 
     def overview(self) -> Overview:
         title = ", ".join(filter(None, (f"Verdict: {self.summary['conclusion']}", self.summary["scope"])))
         if (edits := self._edits).is_empty():
-            rows = self.table.filter(pl.col("criterion") < 4)
+            rows = self.table.filter(pl.col("criterion") < 4).with_columns(
+                pl.col("verdict").replace(FAILS, UNSHOWN)
+            )
             rows = rows.with_columns(test=pl.Series(map(in_words, rows["test"]), dtype=pl.String))
             names = {name: name for name in ("test", "verdict", "layer", "score", "control")}
             return Overview(f"{title}. No edit was scored, and these only describe", renamed(rows, names))
@@ -148,12 +154,27 @@ class EvidenceResult(Result):
         passes = pl.when(verdict=PASSES).then(pl.lit("yes")).otherwise(pl.lit("no"))
         return Overview(title, renamed(edits.with_columns(passes=passes), names), form=form)
 
-    def displays(self) -> list[pl.DataFrame]:
-        table, *outcomes = super().displays()
-        return [
-            table,
-            *(each.with_columns(pl.col("edit").replace("random", "first random")) for each in outcomes),
-        ]
+    def details(self) -> list[pl.DataFrame]:
+        """The rows of the whole chart."""
+        table = self.table.with_columns(
+            pl.col("verdict").replace(FAILS, UNSHOWN),
+            pl.col("metric").str.replace_all("_", " "),
+            test=pl.Series(map(in_words, self.table["test"])),
+        )
+        names = (
+            "test",
+            "verdict",
+            "at",
+            "layer",
+            "metric",
+            "score",
+            "ci_low",
+            "ci_high",
+            "control",
+            "n",
+            "detail",
+        )
+        return [table.select(names)]
 
     def counts(self) -> str | None:
         if not (row := self._decisive):

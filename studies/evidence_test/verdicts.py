@@ -61,7 +61,7 @@ class EvidenceOptions(ModelOptions):
 def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
     """Test whether the model uses a label. `summary["conclusion"]` is used, carried, not shown or not testable.
 
-    docs/evidence.md gives the rules.
+    docs/reference/evidence.md gives the rules.
     """
     scoring, task = SCORING[run.kind], task_class(run.manifest.task.name)
     require_at_least(MIN_CASES, sample=options.sample)
@@ -184,9 +184,10 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
                 "The stream is not stored, so a site was judged alone, and the answer may be formed where that "
                 "did not show. Extract resid_mid and resid_post too."
             )
-        unit = "set of near-duplicates" if together == NEAR_DUPLICATES else f"value of `{together}`"
-        adjusted = f"The edit is adjusted for the labels {', '.join(covariates)}. " * bool(covariates)
-        notes.append(f"{adjusted}No {unit} both chooses the place and is scored.")
+        if edited and covariates:
+            notes.append(f"The edit is adjusted for {', '.join(f'`{each}`' for each in covariates)}.")
+        if together != NEAR_DUPLICATES:  # which has a note of its own
+            notes.append(f"Examples with the same `{together}` stay on one side of every split.")
         summary = asdict(verdict) | {"parts": inquiry.parts, "provisional": without_model}
         return Computed({"evidence_results": table, **tables}, summary, notes)
 

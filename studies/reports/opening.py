@@ -75,8 +75,11 @@ def _names(run: Run, questions: Sequence[Question]) -> list[str]:
 def _example(page: Page, run: Run, names: list[str]) -> None:
     examples, task = run.examples, TASKS.get(run.manifest.task.name)
     labels = [name for name in names if name in examples.columns][:MOST_NAMES]
-    fullest = examples.select(pl.sum_horizontal(0, pl.col(labels).is_not_null()).arg_max()).item()
-    example = examples.row(fullest or 0, named=True)
+    usual = pl.col("correct").eq_missing(
+        pl.col("correct").mean() >= 0.5
+    )  # so that it is neither flattering nor rare
+    fitting = examples.select(pl.sum_horizontal(usual, 2 * pl.col(labels).is_not_null()).arg_max()).item()
+    example = examples.row(fitting or 0, named=True)
     if example["prompt"]:
         page.example(last_words(example["prompt"], LONGEST_PROMPT), answers_of(run, example))
     tokens = run.lines_of("tokens", [example["example_id"]])
@@ -121,8 +124,8 @@ def answers_of(run: Run, example: dict[str, Any]) -> dict[str, str]:
         judged = {True: " (right)", False: " (not the right answer)", None: ""}[example["correct"]]
         said["The model says"] = (_text(example["prediction"]).strip(" ") or "nothing") + judged
     if (wrong := wrong_label(run)) and example.get("preferred") is not None and wrong in example:
-        rival = f"the wrong answer, {_text(example[wrong]).strip()}"
-        said["It finds likelier"] = f"the right answer than {rival}" if example["preferred"] else rival
+        said["Wrong answer"] = _text(example[wrong]).strip()
+        said["Of the two, it prefers"] = "the right one" if example["preferred"] else "the wrong one"
     return said
 
 

@@ -15,7 +15,7 @@ from ...system.markup import html_table, with_code
 POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data:"
 )
-MAX_ROWS = 60
+MAX_ROWS, PHONE_LETTERS = 60, 42
 DETAIL_BYTES, MAX_BYTES = 8_000_000, 9_500_000
 """Past the first, a page takes no more charts or tables. Past the second, it is full."""
 LEFT_OUT = "To keep the page under 10 MB, this is left out here. The command below gives it."
@@ -31,7 +31,9 @@ SUPPORT = {
 def _table(overview: Overview) -> str:
     cells = overview.cells(MAX_ROWS)
     title = f'<p class="help">{escape(cells.title)}</p>' * bool(cells.title)
-    return f'{title}<div class="wide numbers">{html_table(cells.header, cells.rows, cells.numeric)}</div>'
+    words = (" ".join(column).split() for column in zip(cells.header, *cells.rows, strict=True))
+    stacked = " stacked" * (sum(max(map(len, each), default=0) + 1 for each in words) > PHONE_LETTERS)
+    return f'{title}<div class="wide numbers{stacked}">{html_table(cells.header, cells.rows, cells.numeric)}</div>'
 
 
 class Page:
@@ -126,14 +128,7 @@ class Page:
 
     def rows(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         """A table of words, which a narrow screen shows as a paragraph for each row."""
-        names = [escape(name) for name in header]
-        head = "".join(f"<th>{name}</th>" for name in names)
-        cells = (
-            (f'<td data-name="{name}">{escape(each)}</td>' for name, each in zip(names, row, strict=True))
-            for row in rows
-        )
-        body = "".join(f"<tr>{''.join(row)}</tr>" for row in cells)
-        self._add(f'<table class="claims"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>')
+        self._add(f'<div class="stacked">{html_table(header, rows)}</div>')
 
     def table(self, *tables: Overview, fold: str = "") -> None:
         html = "".join(map(_table, tables))

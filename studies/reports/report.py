@@ -325,8 +325,8 @@ def _result(page: Page, run: Run, result: Result, store: str) -> None:
             page.figure(f"{result.kind}-{subject}-{run.name}", result.chart, result.caption)
         if page.has_room:
             page.table(result.overview(), fold="The numbers")
-            frames = (each.drop(result.not_in_report, strict=False) for each in result.displays())
-            page.table(*map(_whole, frames), fold="More rows and columns")
+            if frames := result.details():
+                page.table(*map(_whole, frames), fold="More rows and columns")
     for note in result.notes:
         page.text(note, "note")
     if repeat := result_command(result, store, run):

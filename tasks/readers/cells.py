@@ -69,13 +69,13 @@ def typed(
         line = min(map(cells.index, unclear[:100]))
         raise InputError(
             f"At {place(line)}, {column.name} is {cells[line]}, which could be a decimal or thousands. "
-            'Say which sign is the decimal one, with --decimal . or --decimal ","'
+            'Say which sign is the decimal one, with --decimal "." or --decimal ","'
         )
     if not signs:
         return pl.Series(column.name, [cell or None for cell in cells], pl.String)
     if signs == [","] and likely == "." and not decimal:
         notes.append(
-            f"The commas in {column.name!r} are read as decimal signs. To keep them as text, use --decimal ."
+            f'The commas in {column.name!r} are read as decimal signs. To keep them as text, use --decimal "."'
         )
     numbers = convert(lambda text: _number(text, signs[0]), pl.Float64)
     whole = not any(signs[0] in text or "e" in text.lower() for text in values.values())

@@ -177,7 +177,7 @@ def test_bad_input_is_explained(function, options, words, run):
 
 def test_what_a_run_lacks_is_named(llama, tmp_path):
     run = extract(llama, out=tmp_path / "s", sample=5, layers=0, predict=False).run()
-    with pytest.raises(InputError, match="--sites .*pattern"):
+    with pytest.raises(InputError, match="pattern in sites="):
         attention(run)
     with pytest.raises(InputError, match="resid_post of the last layer"):
         attribute(run, target="a")

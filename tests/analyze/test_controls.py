@@ -193,13 +193,13 @@ def test_a_probe_that_is_reversed_on_a_slice_is_not_called_noise(tmp_path, cli):
         "--layers",
         0,
     )
-    assert "That is below chance, 0.50" in printed.err
+    assert "is inverted where" in printed.out
 
 
 def test_a_labels_name_reaches_the_terminal_as_text(tmp_path, cli):
     planted(tmp_path / "s", X, **{"bit\x1b[2J": LABELS["bit"]})
     printed = cli("probe", tmp_path / "s", "--target", "bit\x1b[2J", "--sites", "resid_pre", "--layers", 0)
-    assert "\x1b" not in printed.err and printed.err.count("bit\\x1b[2J") == 1
+    assert "\x1b" not in printed.out + printed.err and printed.out.count("bit\\x1b[2J") == 1
 
 
 def test_sentences_over_slices_count_what_each_supports(tmp_path):

@@ -180,7 +180,7 @@ def test_a_first_token_that_goes_with_the_length_is_no_sighting(digits):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({}, "--target"),
+        ({}, "target="),
         (dict(target="expression"), "several tokens"),
         (dict(prompt="hi"), "no prompt 'hi'"),
         (dict(example=99_999), "no example"),

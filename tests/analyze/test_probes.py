@@ -296,7 +296,7 @@ def test_a_rare_class_or_an_unseen_covariate_is_not_silently_mishandled(tmp_path
         line(probe(run, target=name, kind="reverse", **SITE))["score"] for name in ("rare", "three")
     )
     assert with_rare == pytest.approx(without, abs=0.01)
-    with pytest.raises(InputError, match="--given topic cannot be allowed for: 100%"):
+    with pytest.raises(InputError, match="given= topic cannot be allowed for: 100%"):
         probe(run, target="y", given="topic", group="topic", **SITE)
 
 
@@ -333,7 +333,7 @@ def test_missing_labels_and_absent_classes_are_reported(run):
         (dict(kind="logistic"), "400 different values"),
         (dict(given="y"), "explains all"),
         (dict(test_where="true"), "holds out all"),
-        (dict(degree=2), "--degree"),
+        (dict(degree=2), "degree="),
     ],
 )
 def test_bad_input_is_explained(options, words, run):

@@ -60,7 +60,7 @@ def test_analyses_at_once_and_an_open_client_lose_nothing(store):
 def test_a_read_only_store_is_analysed_with_a_results_folder(store, tmp_path, monkeypatch):
     before, real = contents(store), os.access
     monkeypatch.setattr(os, "access", lambda path, mode: str(store) not in str(path) and real(path, mode))
-    with pytest.raises(StoreError, match="--results DIR"):
+    with pytest.raises(StoreError, match="results=DIR"):
         probe(open_store(store).run(), **QUICK)
     probe(open_store(store, results=tmp_path / "mine").run(), **QUICK)
     assert open_store(store, results=tmp_path / "mine").sql("from probe_results").height == 1

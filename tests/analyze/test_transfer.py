@@ -66,7 +66,7 @@ def test_centring_shows_a_shared_direction_behind_an_offset(topics):
     )
     assert all(plain[each] == centred[each] > 0.9 for each in ("aa", "bb", "cc"))
     assert "above chance in 2 of the 6 cells across sets, and below it in 4" in result.sentence()
-    assert "only 2 of 6" in result.finding.headline
+    assert "in 2 of 6 cases; in 4 it is inverted" in result.finding.headline
 
 
 def test_a_centred_number_equals_scikit_learn(topics):
@@ -120,10 +120,7 @@ def test_a_label_that_the_inputs_give_is_said_to_transfer_no_better(store, cli, 
         "--chart",
         tmp_path / "a.svg",
     )
-    assert (
-        "The inputs alone transfer with 1.00" in printed.err
-        and "Trained on" in (tmp_path / "a.svg").read_text()
-    )
+    assert "the inputs alone give 1.00" in printed.out and "Trained on" in (tmp_path / "a.svg").read_text()
 
 
 def test_bad_input_is_explained(store, tmp_path):
@@ -132,7 +129,7 @@ def test_bad_input_is_explained(store, tmp_path):
     run = open_store(store).run()
     wide = extract(models.save(tmp_path / "wide", hidden_size=64), out=store, sample=30, predict=False).run()
     for words, runs, options in [
-        ("--across", run, {}),
+        ("across=", run, {}),
         ("in one way", [run, wide], dict(across="form")),
         ("different runs", [run, run], {}),
         ("differ in width", [run, wide], {}),

@@ -79,7 +79,7 @@ def test_each_site_is_nearer_to_the_live_model_on_another_run(tuned, store, llam
         np.argsort(-logits[0][0])[:2]
     )
     printed = cli("lens", store, "--run", "other", "--target", "a", "--tuned", tuned.id)
-    assert "The tuned lens puts" in printed.err and "trained to foresee" in printed.err
+    assert "as the top token" in printed.out and "trained to foresee" in printed.err
     assert "not held out" not in printed.err and "foresee" in tuned.sentence()
 
 
@@ -107,7 +107,7 @@ def test_bad_input_is_explained(store, llama):
     early = extract(llama, out=store, run="early", sample=20, layers=0, predict=False).run()
     for words, ask in {
         "no map for resid_post of layer 0": lambda: lens(run, target="a", tuned=one, layers=0),
-        "--no-norm": lambda: lens(run, target="a", tuned=one, norm=False),
+        "norm=False": lambda: lens(run, target="a", tuned=one, norm=False),
         "tuned lens 'x'": lambda: lens(run, target="a", tuned="x"),
         "needs 10 values of form": lambda: tune_lens(run, group="form"),
         "needs no tuning": lambda: tune_lens(run, layers=2, sites="resid_post"),

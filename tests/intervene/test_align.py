@@ -106,7 +106,7 @@ def test_killed_training_resumes_to_the_same_subspace(toy, monkeypatch):
     [
         ({"rank": 5}, InputError, "the model's width, 4"),
         ({"where": "example_id % 10 = 0"}, InputError, "10 are needed"),
-        ({"rate": 1e300}, ModelError, "diverged.*Lower --rate"),
+        ({"rate": 1e300}, ModelError, "diverged.*Lower rate="),
         ({"rate": 0.0}, InputError, "positive"),
         ({"decoy": "mark"}, InputError, "both must be numbers"),
         ({"where": "context = 0"}, InputError, "No answer that can be scored"),

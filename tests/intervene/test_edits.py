@@ -116,7 +116,7 @@ def test_other_weights_and_a_lost_model_are_refused(tmp_path):
     run = extract(folder, out=tmp_path / "s.zarr", sample=2).run()
     variants = [(run.examples["example_id"][0], [])]
     moved = folder.rename(tmp_path / "moved")
-    with pytest.raises(ModelError, match="no longer in its folder.*--model"):
+    with pytest.raises(ModelError, match="no longer in its folder.*model="):
         run_edits(run, variants)
     assert run_edits(run, variants, model=moved, read=[5]).values.shape == (1, 1)
     with pytest.raises(ModelError, match="other weights"):

@@ -75,7 +75,7 @@ def test_the_harm_is_what_a_plain_hook_does(store, llama, cli):
                 harms.append(before - logprob())
     assert result.table["n"][0] == len(harms) > 20
     assert result.table["harm"][0] == pytest.approx(np.mean(harms), abs=1e-5)
-    assert "A fresh probe" in cli("erase", store, "--target", "intermediate", "--controls", 0).err
+    assert "A fresh probe" in cli("erase", store, "--target", "intermediate", "--controls", 0).out
     with pytest.raises(InputError, match="5 are needed"):
         erase(run, target="intermediate", group="form")
 

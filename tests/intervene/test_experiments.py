@@ -239,14 +239,14 @@ def test_a_watched_answer_of_several_words_is_read_whole(tmp_path):
 def test_commands(cli, store, tmp_path):
     run = open_store(store).run()
     saved = probe(run, target="form", layers=1, sites="resid_post").id
-    flags = ["--layer", 1, "--probe", saved, "--value", "a o b o c", "--sample", 8, "--by", "form"]
+    flags = ["--layer", 1, "--probe", saved, "value=", "a o b o c", "--sample", 8, "--by", "form"]
     lines = json.loads(cli("steer", store, *flags, "--format", "json", "--chart", tmp_path / "s.svg").out)
     assert {line["strength"] for line in lines} == {-2, -1, 1, 2} and "Strength" in (
         tmp_path / "s.svg"
     ).read_text()
     assert (
-        "before" in cli("steer", store, *flags).out
-        and "least_k" in cli("swap", store, "--sample", 1, "--points", 4).out
+        "before" in cli("steer", store, *flags, "--full").out
+        and "least_k" in cli("swap", store, "--sample", 1, "--points", 4, "--full").out
     )
     one, other = run.examples["example_id"][[50, 200]]
     assert "resid_mid" in cli("patch", store, "--source", one, "--target", other, "--at", "op1,last").out
@@ -263,9 +263,9 @@ def test_commands(cli, store, tmp_path):
         (swap, dict(at="op1"), "two of them"),
         (steer, dict(layer=0, direction=[1, 2]), "width 32"),
         (steer, dict(layer=0), "Give one of"),
-        (steer, dict(layer=0, direction="form"), "--value"),
+        (steer, dict(layer=0, direction="form"), "value="),
         (steer, dict(layer=0, probe="probe-0"), "Unknown probe"),
-        (patch, dict(source=1), "--source and a --target"),
+        (patch, dict(source=1), "source= and a target="),
     ],
 )
 def test_bad_input_is_explained(function, options, words, store):

@@ -204,10 +204,10 @@ def test_commands_draw_their_charts(llama, cli, tmp_path):
         (patch, ONE | dict(into="3.0:v"), "no head 3.0"),
         (patch, ONE | dict(into="2.0"), "such as 8.6:v"),
         (patch, ONE | dict(into="1.0:q", heads="0.1,2.1"), "no path leads there"),
-        (patch, ONE | dict(noise="b"), "no --target"),
+        (patch, ONE | dict(noise="b"), "no target="),
         (ablate, dict(neurons="0.48"), "no neuron 0.48"),
-        (ablate, dict(), "--heads, --mlps or both"),
-        (ablate, dict(heads="0.0", donor="partner"), "--mode resample"),
+        (ablate, dict(), "heads=, mlps= or both"),
+        (ablate, dict(heads="0.0", donor="partner"), 'mode="resample"'),
     ],
 )
 def test_bad_input_is_explained_before_the_model_loads(function, options, words, run):

@@ -160,10 +160,10 @@ def test_generation_stops_at_the_context_with_a_note(runs, model):
         (dict(layer=3), "no layer 3"),
         (dict(layer=None), "Choose where to edit"),
         (dict(layers=2), "not both"),
-        (dict(on="answer"), "Unknown --on"),
-        (dict(on="generated", at="last"), "cannot go with --on generated"),
-        (dict(max_new_tokens=0), "--max-new-tokens must be"),
-        (dict(max_new_tokens=3, watch="True"), "--watch is for the answers"),
+        (dict(on="answer"), "Unknown on="),
+        (dict(on="generated", at="last"), 'cannot go with on="generated"'),
+        (dict(max_new_tokens=0), "max_new_tokens= must be"),
+        (dict(max_new_tokens=3, watch="True"), "watch= is for the answers"),
         (dict(watch="True"), "has no prompt"),
         (dict(dtype="float16"), "Unknown dtype for this run"),
     ],
@@ -213,7 +213,7 @@ def test_pairs_of_chats_are_averaged_over_the_assistants_turn(runs, model, tmp_p
 
 def test_a_file_of_pairs_with_other_columns_is_explained(runs, model, tmp_path):
     (path := tmp_path / "pairs.csv").write_text("topic,good,bad\ntwo,six,ten\n")
-    with pytest.raises(InputError, match="topic,good,bad.*--positive and --negative"):
+    with pytest.raises(InputError, match="topic,good,bad.*positive= and negative="):
         direction(runs[0], prompts=path)
     assert (
         "not used: topic"

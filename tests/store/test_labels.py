@@ -104,15 +104,15 @@ def test_rows_that_match_nothing_or_twice_are_reported(run, capsys):
             "record 1, record 2 give different labels to example 3",
         ),
         (dict(source={"example_id": [99], "x": [1]}), "No row matches any example"),
-        (dict(source=pl.DataFrame({"first": ["cat"], "x": [1]})), "never by their order.*--key first"),
-        (dict(source={"example_id": [0], "text": ["dog is"], "x": [1]}), "--key text"),
+        (dict(source=pl.DataFrame({"first": ["cat"], "x": [1]})), 'never by their order.*key="first"'),
+        (dict(source={"example_id": [0], "text": ["dog is"], "x": [1]}), 'key="text"'),
         (dict(source={"example_id": [0]}), "no label to add"),
         (dict(source={"example_id": [0], "position": [1], "mark": ["last"]}), "cannot be called 'last'"),
         (dict(sql="example_id + 1"), "Give each expression a name"),
         (dict(sql="nothing as x"), "nothing.*\nThe columns are"),
         (dict(sql="unnest([1, 2]) as x"), "one value for each line"),
         (dict(mark="w=/cat/"), "examples cannot be marked"),
-        (dict(sql="1 as x", key="code"), "--key goes with --from"),
+        (dict(sql="1 as x", key="code"), "key= goes with source="),
         (dict(), "Give one of"),
     ],
 )
@@ -211,7 +211,7 @@ def test_a_users_own_columns_with_our_names_stay_theirs(llama, tmp_path):
     )
     run = extract(llama, prompts=rows, template="Q {q}", out=tmp_path / "s", predict=False).run()
     rows = rows.with_columns(y=pl.col("q") + "!")
-    with pytest.raises(InputError, match="--key example_id=label_example_id"):
+    with pytest.raises(InputError, match='key="example_id=label_example_id"'):
         run.add_labels(rows)
     table = run.add_labels(rows, key="example_id=label_example_id")
     assert table.filter(pl.col("status") != "unchanged")["name"].to_list() == ["y"]
@@ -220,7 +220,7 @@ def test_a_users_own_columns_with_our_names_stay_theirs(llama, tmp_path):
 
 def test_a_position_does_not_move_labels_to_tokens(run):
     rows = FACTS.with_columns(position=1)
-    with pytest.raises(InputError, match="about tokens.*--labels"):
+    with pytest.raises(InputError, match="about tokens.*labels="):
         run.add_labels(rows)
     assert run.add_labels(rows, labels="position")["name", "of"].rows() == [("label_position", "examples")]
 

@@ -55,7 +55,7 @@ def test_a_second_model_is_one_more_run_and_an_open_client_does_not_block_it(sto
     assert both.sql(query).item() == 20
     with duckdb.connect(store / "catalog.duckdb") as client:
         assert client.sql("select count(*) from runs").fetchall() == [(2,)]
-    with pytest.raises(InputError, match="--run: gpt2-arithmetic, llama-arithmetic"):
+    with pytest.raises(InputError, match="run=: gpt2-arithmetic, llama-arithmetic"):
         open_store(store).run()
 
 
@@ -81,9 +81,9 @@ def test_a_newer_format_is_refused(llama, store):
     [
         (dict(site="resid"), "attn_out, resid_mid"),
         (dict(layer=7), "layers 0-2"),
-        (dict(layer=-1), "whole numbers from 0"),
+        (dict(layer=-4), "no layer -4: the model has 3"),
         (dict(at="first"), "last, num1"),
-        (dict(at="mean"), "--at mean"),
+        (dict(at="mean"), 'at="mean"'),
         (dict(where="colour = 1"), "columns are: .*intermediate"),
         (dict(where="a"), "true or false"),
         (dict(where="columns('^[ab]$') > 4"), "true or false"),

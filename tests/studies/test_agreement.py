@@ -122,7 +122,7 @@ def test_a_mislabelled_answer_and_a_second_name_for_the_label_are_told(tmp_path)
         model=model,
     )
     assert result.summary["conclusion"] == "used"
-    assert "singular always goes with it" in result.finding.limited_by
+    assert "`singular` always goes with it" in result.finding.limited_by
     assert "1 of 256 examples have another value's answer" in " ".join(result.notes)
 
 

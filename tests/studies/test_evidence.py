@@ -91,7 +91,7 @@ def test_arithmetic_cases_have_the_right_counterfactuals_and_distinct_outcomes(s
         start = at(own["subexpression"])
         rewritten = own["expression"][:start] + str(donor["intermediate"]) + own["expression"][start + 5 :]
         assert eval(rewritten) == int(expected["counterfactual"]) != own["answer"]
-    printed = cli("evidence", store, "--target", "intermediate", "--sample", 20).out
+    printed = cli("evidence", store, "--target", "intermediate", "--sample", 20, "--full").out
     assert "counterfactual" in printed and "--random-init" in printed
     assert evidence(run, target="intermediate", sample=20).summary["reason"].startswith("the model cannot do")
 

@@ -209,7 +209,7 @@ def test_a_question_with_two_replies_makes_a_direction(brief, llama):
             brief, prompts=rows, positive="yes", negative="no", question=question, layers=1
         ).vectors.values()
         np.testing.assert_allclose(found, expected, atol=1e-4)
-    with pytest.raises(InputError, match="cancel.*--question"):
+    with pytest.raises(InputError, match="cancel.*question="):
         direction(brief, prompts=rows, positive="yes", negative="no", question="")
 
 

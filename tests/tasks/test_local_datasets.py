@@ -60,7 +60,7 @@ def test_a_local_dataset_is_read_as_its_file_is(name, streamed, tmp_path, monkey
 def test_the_splits_and_shards_of_a_folder_are_those_that_datasets_finds(tmp_path):
     for name in ("train-0.csv.gz", "train-1.csv.gz", "test.csv.gz"):
         (tmp_path / name).write_bytes(gzip.compress(f"text,code\n{name},007\nx,y,z\n".encode()))
-    with pytest.raises(InputError, match="--split: train, test"):
+    with pytest.raises(InputError, match="split=: train, test"):
         Prompts(dataset=tmp_path)
     task = Prompts(dataset=tmp_path, split="train")
     assert texts(task)[::2] == ["train-0.csv.gz", "train-1.csv.gz"] and task.table["code"][0] == "007"
@@ -99,7 +99,7 @@ def test_a_file_in_a_code_page_is_read_rightly_or_refused_with_its_line(encoding
         try:
             assert texts(Prompts(prompts=path))[-1] == lines[1]
         except InputError as error:
-            assert "Line 501" in str(error) and "--encoding" in str(error)
+            assert "Line 501" in str(error) and "encoding=" in str(error)
 
 
 def test_an_encoding_that_is_named_is_checked(tmp_path, monkeypatch):

@@ -73,7 +73,7 @@ def test_other_sources_read_the_same(tmp_path):
     assert_is_the_frame(prompts=tmp_path / "book.xlsx")
     datasets.DatasetDict(a=dataset, b=dataset.select([0])).save_to_disk(tmp_path / "saved")
     assert_is_the_frame(dataset=tmp_path / "saved", split="a")
-    with pytest.raises(InputError, match="--split: a, b"):
+    with pytest.raises(InputError, match="split=: a, b"):
         Prompts(dataset=tmp_path / "saved")
 
 
@@ -135,11 +135,11 @@ def test_a_name_that_clashes_is_kept_under_a_stated_one():
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.csv", b"prompt;n\na;1,234\n", "line 2, n is 1,234.*--decimal"),
-        ("a.csv", b"prompt;n\na;1.234\n", "line 2, n is 1.234.*--decimal"),
+        ("a.csv", b"prompt;n\na;1,234\n", "line 2, n is 1,234.*decimal="),
+        ("a.csv", b"prompt;n\na;1.234\n", "line 2, n is 1.234.*decimal="),
         ("a.csv", b'prompt,n\na,1\n"b,2\nc,3\n', "line 3, a quoted cell"),
         ("a.csv", b"prompt\na, b\n", "2 cells, and the header 1"),
-        ("a.csv", b"question,n\na,1\n", "question,n.*--text-column"),
+        ("a.csv", b"question,n\na,1\n", "question,n.*text_column="),
         ("a.csv", b"prompt,n,n\na,1,2\n", "two columns named 'n'"),
         ("a.csv", b"prompt,Text\na,b\n", "Both prompt and Text"),
         ("a.csv", b"prompt\ncaf\xc3\xa9\ncaf\xc3", "Line 3 is not valid UTF-8"),

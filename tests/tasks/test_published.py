@@ -76,7 +76,7 @@ def test_the_table_is_found_in_json(content, template, saved):
 def test_several_lists_of_records_are_splits(saved):
     content = json.dumps({"train": ROWS, "test": ROWS[1:]})
     assert texts(saved("a.json", content, split="test")) == TEXTS[1:]
-    with pytest.raises(InputError, match="--split: train, test"):
+    with pytest.raises(InputError, match="split=: train, test"):
         saved("a.json", content)
 
 
@@ -96,7 +96,7 @@ def test_compressed_files(saved):
 
 def test_quotation_marks_that_may_or_may_not_join_rows(saved):
     content = 'n\ttext\n1\t"Come in.\n0\tIt is late.\n1\tSit down."\n0\tNo.\n'
-    with pytest.raises(InputError, match="line 2.*--no-quotes"):
+    with pytest.raises(InputError, match="line 2.*quotes=False"):
         saved("a.tsv", content)
     assert texts(saved("a.tsv", content, quotes=False)) == ['"Come in.', "It is late.", 'Sit down."', "No."]
     assert len(texts(saved("a.tsv", content, quotes=True))) == 2
@@ -109,7 +109,7 @@ def test_quotation_marks_that_may_or_may_not_join_rows(saved):
     ["word,tag\nowl,N\ntext,V\nred,A\n", "word,tag\nowl,N\n\ntext,N\nred,A\n", "word\nowl\nprompt\nred\n"],
 )
 def test_a_word_is_not_taken_for_the_header(content, saved):
-    with pytest.raises(InputError, match="first row has: word.*--text-column"):
+    with pytest.raises(InputError, match="first row has: word.*text_column="):
         saved("a.csv", content)
     assert len(texts(saved("a.csv", content, text_column="word"))) == 3
 
@@ -123,11 +123,11 @@ def test_a_title_is_still_left_out(above, saved):
 
 def test_a_file_with_no_header(saved):
     content = '1\t"Hm," he said.\n0\ttext\n'
-    with pytest.raises(InputError, match="--columns"):
+    with pytest.raises(InputError, match="columns="):
         saved("a.tsv", content)
     task = saved("a.tsv", content, columns="n,text")
     assert texts(task) == ['"Hm," he said.', "text"] and task.table["n"].to_list() == [1, 0]
-    with pytest.raises(InputError, match="--columns has 3 names"):
+    with pytest.raises(InputError, match="columns= has 3 names"):
         saved("a.tsv", content, columns="n,text,x")
 
 
@@ -243,7 +243,7 @@ def test_arithmetic_with_a_template_and_wider_operands():
     fewer = Arithmetic(operands="0-999", sample=9).table
     assert task.table.height == 50 and fewer.join(task.table, on=["example_id", "expression"]).height == 9
     assert "(10 + 2) * 3" not in Arithmetic(operands="2,3,10", shots=1).table["expression"]
-    with pytest.raises(InputError, match="--sample"):
+    with pytest.raises(InputError, match="sample="):
         Arithmetic(operands="1-99")
 
 
