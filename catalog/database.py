@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -47,7 +48,9 @@ def connect(tables: Tables, **settings: str) -> duckdb.DuckDBPyConnection:
             **settings,
         }
     )
-    connection.execute("set enable_progress_bar = false; set enable_external_file_cache = false")
+    connection.execute("set enable_external_file_cache = false")
+    with suppress(duckdb.InvalidInputException):  # in a notebook with no ipywidgets, where it is off already
+        connection.execute("set enable_progress_bar = false")
     for table, pieces in tables.items():
         connection.execute(f"create view {quote_name(table)} as {union(connection, table, pieces)}")
     return connection

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import TypeVar
 
 from .arguments import for_caller
@@ -135,7 +136,7 @@ def progress(title: str, total: float, *, done: int = 0) -> Iterator[Callable[[f
                 left = (now - start) * max(total - done - new, 0) / new
                 say(f"{title}: {(done + new) / total:.0%}, {format_seconds(left)} left")
 
-    if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
+    if not (sys.stderr.isatty() or ("ipykernel" in sys.modules and find_spec("ipywidgets"))):
         yield advance
         return
     from rich.console import Console

@@ -7,10 +7,14 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import outputs
 import polars as pl
 import pytest
+import reference
 import typer
 import xxhash
 
@@ -22,13 +26,16 @@ from midstream.schemas.manifest import FORMAT, Manifest
 from midstream.schemas.tables import TABLES
 from midstream.store import open_store
 from support import models
+from support.cases import usually
 
 ROOT = Path(__file__).parents[1]
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def page(name):
-    return (ROOT / "docs" / name).read_text()
+    return next(
+        path for path in (ROOT / "docs" / name, ROOT / "docs/reference" / name) if path.exists()
+    ).read_text()
 
 
 def blocks(name, language):
@@ -107,17 +114,48 @@ def test_the_arithmetic_for_a_70b_model_is_the_planners():
     )
 
 
+def claims(text):
+    """The first line of each output, without its figures, which vary a little between processors."""
+    return [re.sub(r"\d+", "N", each) for each in re.findall(r"```text\n(.*)", text)]
+
+
 @pytest.mark.slow
-def test_the_tutorial_runs_on_a_quarter_of_its_statements(cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", usually(["tutorial.md"], [each.name for each in outputs.GUIDE]))
+def test_a_page_of_the_guide_prints_what_it_shows(name, tmp_path, monkeypatch):
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [])
+    assert claims(outputs.rerun(page(name))) == claims(page(name)) != []
+
+
+def test_the_readme_shows_the_tutorials_verdict():
+    (shown,) = re.findall(r"```text\n(.*?)\n\n", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert shown in page("tutorial.md")
+
+
+@pytest.mark.slow
+def test_the_page_on_probes_runs_on_a_quarter_of_its_statements(cli, tmp_path, monkeypatch):
     (tmp_path / "docs").mkdir()
     statements = pl.read_csv(ROOT / "docs/statements.csv", infer_schema=False)
     some = statements.filter(pl.col("subject").rank("dense") % 4 == 0)
     some.write_csv(tmp_path / "docs/statements.csv")
     monkeypatch.chdir(tmp_path)
-    run_commands("tutorial.md", cli)
+    run_commands("where.md", cli)
     store = open_store("truth.zarr")
-    assert store.run().manifest.model.name == models.SMOL and store.sql("from analyses").height == 6
-    assert "data-explorer=" in Path("truth.html").read_text()
+    assert store.run().manifest.model.name == models.SMOL
+    assert sorted(store.sql("from findings")["kind"]) == ["lens", "probe", "probe", "transfer"]
+
+
+def test_the_generated_pages_are_those_of_the_code():
+    for path, text in reference.pages().items():
+        assert path.read_text() == text, "Run `make docs`."
+
+
+def test_the_manual_builds_with_every_link_and_anchor(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "mkdocs", "build", "--strict", "-q", "-d", tmp_path], cwd=ROOT, check=True
+    )
+    assert "<table>" in (tmp_path / "glossary.html").read_text()
 
 
 @pytest.mark.slow
@@ -169,7 +207,7 @@ def test_the_labels_page_reads_parts_of_speech_from_gpt2(cli, tmp_path, monkeypa
 
 
 def test_every_link_leads_somewhere():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
     links = [
         (path, target) for path in pages for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
     ]

@@ -1,4 +1,4 @@
-"""The two files of docs/reference/extending.md: they are saved, resumed, controlled and reported as our own methods are."""
+"""The two files of docs/reference/extending.md: saved, resumed, controlled and reported as our own methods are."""
 
 import ast
 import runpy

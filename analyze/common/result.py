@@ -92,7 +92,8 @@ def added_digests(run: Run) -> dict[str, str]:
 class Result:
     """One analysis, of one run or of several compared. All of it comes from what was saved.
 
-    A subclass that names a `kind` is all that the report needs in order to show that kind. docs/reference/extending.md has two.
+    A subclass that names a `kind` is all that the report needs in order to show that kind.
+    docs/reference/extending.md has two.
     """
 
     kinds: ClassVar[dict[str, type["Result"]]] = {}

@@ -61,6 +61,36 @@ def across(center: bool, folder: Path, trials: int, seed: int) -> Rates:
     return rates
 
 
+def misread(way: str, folder: Path, trials: int, seed: int) -> Rates:
+    """Two classes that are decided by one axis and noise of half its size, in sets of 120 in groups of 4.
+
+    For `inverted`, the second set's classes follow another axis, or the same one backwards. For `shifted`, the second
+    set is like the first, or lies two deviations along that axis.
+    """
+    n, rates = 120, Rates()
+    world = World(folder, seed, 3 * n * trials, n_layers=1)
+    lines = np.arange(world.n_words)
+    own, shared = world.rng.standard_normal((2, len(lines), 17))
+    values, part = (own + shared[lines // 4]) / 2**0.5, lines // n % 3
+    first, other, noise = values[:, 0].copy(), values[:, 1], values[:, 16] / 2
+    if way == "inverted":
+        first = np.choose(part, [first, other, -first])
+    else:
+        values[:, 0] += 2 * (part == 2)
+    world.embeddings[:] = torch.from_numpy(values[:, :16])
+    columns = {"prompt": world.prompts(lines[:, None]), "trial": lines // (3 * n), "family": lines // 4}
+    run = world.run(columns | {"y": first + noise > 0, "part": part}, sites="resid_pre")
+    with run.store.one_refresh():
+        for trial in range(trials):
+            result = transfer(
+                run, "y", across="part", where=f"trial = {trial}", group="family", seed=trial, **SITE
+            )
+            rates.alarms.append(result.cells["misread"][1] == way)
+            rates.finds.append(result.cells["misread"][2] == way)
+            forget(result)
+    return rates
+
+
 def vectors(folder: Path, trials: int, seed: int) -> Rates:
     """A target of 12 dimensions of unequal size, of which the planted one's first three follow a middle site."""
     study, rates = Study(folder, Design(120, (4,)), trials, seed), Rates()
@@ -85,5 +115,7 @@ def vectors(folder: Path, trials: int, seed: int) -> Rates:
 CELLS = {
     "transfer, sets of 120 in groups of 4": partial(across, False),
     "transfer, the same with --center": partial(across, True),
+    "a probe is inverted on another set": partial(misread, "inverted"),
+    "a probe is shifted on another set": partial(misread, "shifted"),
     "a vector of 12 dimensions, n = 120, in groups of 4": vectors,
 }

@@ -35,16 +35,12 @@ PAGES = {
 METHODS = {Store: ("run", "sql"), Run: ("activations", "samples", "add_labels")}
 
 
-def _flag(param: Any) -> str:
-    if param.param_type_name == "argument":
-        name = param.name.upper()
-    else:
-        choices = ",".join(map(str, getattr(param.type, "choices", ())))
-        value = "" if param.is_flag else f" {param.metavar or (f'{{{choices}}}' if choices else 'TEXT')}"
-        name = ", ".join([*param.opts, *param.secondary_opts]) + value
-    plain = param.default is None or param.default is False
-    default = " Required." if param.required else "" if plain else f" Default: {param.default}."
-    return f"| `{name}` | {param.help}{default} |"
+def _flag(param: Any, context: Any) -> str:
+    name, meaning = param.get_help_record(context)
+    meaning = re.sub(
+        r" +\[(default: .*|required)\]$", lambda each: f" {each[1][0].upper()}{each[1][1:]}.", meaning
+    )
+    return f"| `{name.replace('|', ',').removesuffix(' <str>')}` | {meaning} |"
 
 
 def commands() -> Iterator[str]:
@@ -55,11 +51,13 @@ def commands() -> Iterator[str]:
         yield f"\n## {job}"
         for name in (name for name in names if name != "study"):
             command, title = (program.commands | studies)[name], "study " * (name in studies) + name
-            yield f"\n### {title}\n\n{command.help} [Its method and limits]({PAGES[name]}.md).\n\n```sh"
+            yield f"\n### {title}\n\n{command.help} [Details]({PAGES[name]}.md).\n\n```sh"
             yield from (f"midstream {title} {example}" for example in EXAMPLES[name])
             yield "```\n\n| flag | meaning |\n|---|---|"
             yield from (
-                _flag(param) for params in sections(name, command.params).values() for param in params
+                _flag(param, typer.Context(command))
+                for params in sections(name, command.params).values()
+                for param in params
             )
 
 

@@ -79,7 +79,7 @@ class SwapResult(Result):
         """In words, with its p-value and any limit. The target must come sooner than by both controls."""
         real, *controls = self["swap_summary"].to_dicts()
         if not real["reached"]:
-            return "", None, None
+            return "", None, "no controls" if len(controls) < 2 else None
         if len(controls) < 2:
             return (
                 "Without both controls, that says nothing of what those dimensions hold.",

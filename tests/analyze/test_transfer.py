@@ -2,11 +2,12 @@ import numpy as np
 import polars as pl
 import pytest
 from sklearn.linear_model import Ridge
-from sklearn.metrics import r2_score
+from sklearn.metrics import r2_score, roc_auc_score, roc_curve
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from midstream.analyze import probe, transfer
+from midstream.analyze.probes.thresholds import best_threshold
 from midstream.extract import extract
 from midstream.schemas import InputError
 from midstream.store import open_store
@@ -120,7 +121,8 @@ def test_a_label_that_the_inputs_give_is_said_to_transfer_no_better(store, cli, 
         "--chart",
         tmp_path / "a.svg",
     )
-    assert "the inputs alone give 1.00" in printed.out and "Trained on" in (tmp_path / "a.svg").read_text()
+    assert "the inputs alone give 1.00" in " ".join(printed.out.split())
+    assert "Trained on" in (tmp_path / "a.svg").read_text()
 
 
 def test_bad_input_is_explained(store, tmp_path):
@@ -139,3 +141,28 @@ def test_bad_input_is_explained(store, tmp_path):
     ]:
         with pytest.raises(InputError, match=words):
             transfer(runs, target="a", layers=0, **options)
+
+
+def test_a_score_at_chance_is_explained_by_the_auroc(topics):
+    """Into and out of b, every sample falls on one side of the threshold."""
+    result = transfer(topics[0], "truth", across="topic", **SITE)
+    misread = {
+        train + test: way for train, test, way in result.cells["train", "test", "misread"].rows() if way
+    }
+    assert misread == {"ab": "shifted", "ba": "shifted"} | dict.fromkeys(("ac", "ca", "bc", "cb"), "inverted")
+    assert "in 4 it is inverted; in 2 it ranks the samples well" in result.finding.headline
+    assert result.overview().rows["on b"].to_list()[::2] == ["0.50 shifted", "0.50 inverted"]
+    for held_out, words in (("b", "its threshold has moved"), ("c", "is inverted")):
+        options = dict(where=f"topic in ('a', '{held_out}')", test_where=f"topic = '{held_out}'", **SITE)
+        found = probe(topics[0], "truth", **options).finding
+        assert words in found.headline
+        assert "AUROC" in found.sentence
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_some_threshold_does_as_well_as_the_auroc_guarantees(seed):
+    rng = np.random.default_rng(seed)
+    labels = np.arange(60) % 3 == 0
+    scores = rng.standard_t(2, 60) * rng.uniform(0.1, 3, 2)[labels.astype(int)] + rng.uniform(0, 6) * labels
+    false, true, _ = roc_curve(labels, scores)
+    assert (1 + (true - false).max()) / 2 >= best_threshold(roc_auc_score(labels, scores)) - 1e-9

@@ -241,3 +241,19 @@ def test_a_mark_that_is_replaced_loses_its_labels(run, capsys):
     run.add_labels(sql="case when mark = 'm' then position end as place")
     run.add_labels(mark="m=/\\d/")
     assert "no longer has place" in capsys.readouterr().err and run.marks["place"].count() == 0
+
+
+def test_a_description_is_kept_replaced_and_changes_no_result(llama, tmp_path, cli, capsys):
+    options = dict(
+        out=tmp_path / "s", prompts=[{"prompt": f"{n} is", "n": n} for n in range(30)], predict=False
+    )
+    run = extract(llama, description="Numbers.", **options).run()
+    first = probe(run, target="n", layers=0)
+    assert "replaced" in cli("label", run.store, "--description", "Small numbers.").out
+    assert "unchanged" in cli("label", run.store, "--description", "Small numbers.").out
+    assert "Small numbers." in cli("info", run.store).out
+    assert run.store.sql("select analysis_id from findings").item() == first.id
+    assert extract(llama, layers=0, overwrite=True, **options).run().additions.description == "Small numbers."
+    other = extract(llama, overwrite=True, **options | {"prompts": ["one", "two"]}).run()
+    assert other.additions.description == ""
+    assert "'Small numbers.'" in capsys.readouterr().err

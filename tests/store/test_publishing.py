@@ -819,3 +819,10 @@ def test_a_push_lists_what_it_sends_and_keeps_back_what_it_is_told_to(hub, llama
         assert words in cli("push", run.store, "me/acts", "--without", name, status=1).err
     push(run.store, "me/acts", without="")
     assert open_store(URL).run().examples.equals(run.examples)
+
+
+def test_a_description_is_published_as_it_was_written(hub, store):
+    text = "Sums, as in 'data/sums.csv'."
+    open_store(store).run().add_labels(description=text)
+    push(store, "me/acts")
+    assert open_store(URL).run().additions.description == text

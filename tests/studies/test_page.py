@@ -119,3 +119,51 @@ def test_long_titles_and_prompts_are_cut_between_words():
     for letters in range(20, 40):
         kept = last_words(" ".join(words), letters).removeprefix("…").split()
         assert kept and kept == words[-len(kept) :]
+
+
+@pytest.mark.slow
+def test_a_link_opens_its_fold_every_time(studied, visit):
+    page = visit(studied[1])
+    link = page.get_by_role("link", name="Details and cautions").first
+    fold = page.locator(link.get_attribute("href"))
+    for _ in range(2):
+        link.click()
+        assert fold.get_attribute("open") is not None
+        fold.locator("summary").first.click()
+        assert fold.get_attribute("open") is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [375, 1280])
+def test_tables_start_with_the_charts_rows_and_fit_the_page(width, studied, visit):
+    page = visit(studied[1], width=width)
+    page.evaluate("document.querySelectorAll('main details').forEach((each) => (each.open = true))")
+    overflow = page.locator(".numbers").evaluate_all("(all) => all.map((e) => e.scrollWidth - e.clientWidth)")
+    assert len(overflow) > 10
+    assert max(overflow) == 0
+    result = probe(studied[0], target="planted")
+    fold = page.locator(f"#{result.id}")
+    first = fold.locator("table").first
+    assert first.locator("th").all_text_contents()[2:] == ["probe", "95% interval", "shuffled labels"]
+    assert {"probe", "shuffled labels"} < set(fold.locator(".role-legend-label").all_text_contents())
+    scores = first.locator("td[data-name=probe]").all_text_contents()
+    assert list(map(float, scores)) == pytest.approx(result.table["score"], abs=0.005)
+    assert fold.locator("td[data-name='p value']").count() == 0
+
+
+@pytest.mark.slow
+def test_the_explorer_has_both_answers_a_whole_prompt_and_cells_for_the_keyboard(llama, tmp_path, visit):
+    prompts = [{"prompt": "one two six ten " * 8 + word, "answer": "ten"} for word in ("one", "two")]
+    run = extract(llama, prompts=prompts, answer_column="answer", out=tmp_path / "s").run()
+    page = visit(report(run.store, out=tmp_path / "r.html", example=1), width=375)
+    example = page.locator(".explorer .example")
+    assert example.locator(".prompt").inner_text() == prompts[1]["prompt"]
+    assert example.evaluate("(e) => e.scrollWidth - e.clientWidth") == 0
+    said = run.examples["prediction"][1].strip()
+    assert example.locator("strong").all_text_contents() == ["ten", f"{said} (not the right answer)"]
+    page.get_by_label("Prompt").focus()
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.tagName") == "TD"
+    assert page.inner_text(".tops").startswith("At resid_post of layer 2, after ·two")
+    page.keyboard.press("ArrowDown"), page.keyboard.press("ArrowLeft")
+    assert page.inner_text(".tops").startswith("At resid_post of layer 1, after ·ten")
