@@ -129,7 +129,7 @@ def test_a_page_of_the_guide_prints_what_it_shows(name, tmp_path, monkeypatch):
 
 
 def test_the_readme_shows_the_tutorials_verdict():
-    (shown,) = re.findall(r"```text\n(.*?)\n\n", (ROOT / "README.md").read_text(), re.DOTALL)
+    (shown,) = re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert shown in page("tutorial.md")
 
 

@@ -49,7 +49,7 @@ def rerun(page: str) -> str:
 
 if __name__ == "__main__":
     terminal.LOG_EVERY_SECONDS = math.inf
-    for path in [Path(each).resolve() for each in sys.argv[1:]] or [*GUIDE, DOCS.parent / "README.md"]:
+    for path in [Path(each).resolve() for each in sys.argv[1:]] or GUIDE:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             Path("docs").symlink_to(DOCS)
             path.write_text(page := rerun(path.read_text()))

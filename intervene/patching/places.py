@@ -51,7 +51,7 @@ def choose(run: Run, options: PatchOptions) -> Pairs:
         having = f"the mark {','.join(noise)}"
     elif given in ({"pairs"}, {"corrupted"}):
         label = str(options.pairs or options.corrupted)
-        named, having = named_sources(run, label), f"another prompt in the label {label}"
+        named, having = named_sources(run, label), f"a second prompt, named by `{label}`,"
     else:
         raise InputError(
             "Give a label for --corrupted or for --pairs, a --source and a --target, or marks for --noise."

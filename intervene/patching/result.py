@@ -6,7 +6,7 @@ import polars as pl
 
 from ...analyze.common.overview import MOST_COLUMNS, Overview, by_site, renamed
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import figure, interval_text, named_site, with_interval
+from ...analyze.common.sentences import figure, highest, interval_text, named_site, with_interval
 from ...schemas.findings import Finding, Support
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ class PatchResult(Result):
                 f"Patching {short} {'does most: it ' * bool(best['chosen_on'])}moves the output {way} {other}'s.",
             )
         caveats = list(filter(None, (self._of_the_largest(), self._of_the_estimates())))
+        untested = f"That is no test: {limit}." * (support is Support.DESCRIBED)
         pairs = f"{best['n']} {'held-out ' * bool(best['chosen_on'])}pair{'s' * (best['n'] > 1)}"
         return Finding(
             " ".join([text, *caveats]),
@@ -95,7 +96,7 @@ class PatchResult(Result):
             best["ci_low"],
             best["ci_high"],
             limited_by=limit,
-            caveat=" ".join([*[f"That is no test: {limit}."] * (support is Support.DESCRIBED), *caveats]),
+            caveat=" ".join(filter(None, (untested, self._of_all_pairs(other), *caveats))),
         )
 
     def overview(self) -> Overview:
@@ -129,6 +130,15 @@ class PatchResult(Result):
             best["chosen_on"]
         )
         return f"It patched {self.summary['pairs']} pairs of prompts{split}."
+
+    def _of_all_pairs(self, other: str) -> str | None:
+        """Why the table differs from the headline; and if that is of a cell that does harm, which does most good."""
+        if not (best := self.summary["best"])["chosen_on"]:
+            return None
+        text = f"The table also has the {best['chosen_on']} pairs that chose this place, so its figure for it differs."
+        if (best["effect"] or 0) < 0 < (top := highest(self.table, "effect"))["effect"]:
+            text += f" Toward {other}, {named_site(top).removeprefix('z of ')} does most there."
+        return text
 
     def _of_the_largest(self) -> str | None:
         if not (cell := self.summary.get("largest")):

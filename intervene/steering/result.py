@@ -67,7 +67,7 @@ class SteerResult(Result):
         test = p_text(p_value) + f", allowing for the {tried} edits tried" * (tried > 1)
         best, limit = f", for the one of {tried} edits that stands out most" * (tried > 1), None
         if p_value <= LEVEL:
-            support, claim = Support.EDITED, "changes the output more than a random direction"
+            support, claim = Support.EDITED, "changes the output more than random directions tend to"
             text += f" That is more than a random direction does ({test})."
         elif can_pass(params["controls"]):
             support, claim = Support.NOT_SHOWN, "is not shown to do more than a random direction"
@@ -88,7 +88,8 @@ class SteerResult(Result):
             tried > 1
         )
         caveat += " A test takes --controls 19." * bool(limit)
-        of += f" ({p_text(p_value)})" * (not limit)
+        rivals = round(real["p_value"] * (params["controls"] + 1)) - 1
+        of += f"; {rivals} of the {params['controls']} did as much ({p_text(p_value)})" * (not limit)
         return Finding(text, support, headline, number, of, measure + best, *figures, limit, caveat.strip())
 
     def overview(self) -> Overview:

@@ -19,9 +19,9 @@ MAX_MARKS, MAX_EXAMPLES = 8, 5000
 ALIKE = 0.9
 """A mark that is on another's token in so many examples adds nothing."""
 CHANGES = {
-    "last_change": "the last token at which prompts of different values differ",
-    "after_change": "the first token of the end that prompts of different values share",
-    "first_change": "the end of the first word at which prompts of different values differ",
+    "last_change": "the last token at which contrasting prompts differ",
+    "after_change": "the first token of the end that contrasting prompts share",
+    "first_change": "the end of the first word at which contrasting prompts differ",
 }
 
 
@@ -61,7 +61,7 @@ def with_changes(
             taken.append(positions)
             places.append(pl.DataFrame({"example_id": ids, "position": positions, "mark": name}))
             example = f"{cases[0].texts[positions[0]]!r} in {cases[0]}"
-            remark(f"The run has no marks, so {name} was tried: {CHANGES[name]}, such as {example}.")
+            remark(f"`{name}` is {CHANGES[name]}, such as {example}.")
     if not places:
         return index, marks
     tokens = run.samples(at="all", where=f"example_id in ({', '.join(map(str, ids))})")

@@ -110,7 +110,8 @@ class EvidenceResult(Result):
                 f"The model is not shown to use {target}. The best edit is {place}.",
             ),
         }[conclusion]
-        failure = f"That score is {row['detail']}. " * (row["verdict"] != PASSES)
+        detail = row["detail"].replace("0.1 above", "10 points above") if form == ".0%" else row["detail"]
+        failure = f"That score is {detail}. " * (row["verdict"] != PASSES)
         figures = (row[name] for name in ("score", "ci_low", "ci_high", "control", "p_value"))
         return Finding(
             sentence,

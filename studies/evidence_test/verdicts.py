@@ -185,7 +185,10 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
                 "did not show. Extract resid_mid and resid_post too."
             )
         if edited and covariates:
-            notes.append(f"The edit is adjusted for {', '.join(f'`{each}`' for each in covariates)}.")
+            fixed = ", ".join(f"`{each}`" for each in covariates)
+            notes.append(
+                f"The difference of means is taken with {fixed} held fixed, as far as the examples allow."
+            )
         if together != NEAR_DUPLICATES:  # which has a note of its own
             notes.append(f"Examples with the same `{together}` stay on one side of every split.")
         summary = asdict(verdict) | {"parts": inquiry.parts, "provisional": without_model}

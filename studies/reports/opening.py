@@ -66,7 +66,7 @@ def _names(run: Run, questions: Sequence[Question]) -> list[str]:
     for result in (each.lead for each in questions):
         named += [result.params.get(option) for option in LABEL_OPTIONS]
         if result.finding and not result.outdated:
-            named += re.findall("`([^`]+)`", " ".join([result.finding.brief, *result.caveats]))
+            named += re.findall("`([^`]+)`", result.finding.brief + result.finding.caveat)
     named = [each for each in named if isinstance(each, str)] or run.examples.columns
     ours = {*RESERVED, *PREFERENCE}
     return [name for name in dict.fromkeys([*named, wrong_label(run)]) if name and name not in ours]

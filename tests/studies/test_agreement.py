@@ -53,7 +53,7 @@ def test_the_subject_is_found_with_no_marks_though_the_model_never_says_a_verb(t
     edit = result.table.row(0, named=True)
     assert (result.summary["conclusion"], result.summary["scope"]) == ("used", "from an earlier token")
     assert (edit["layer"], edit["score"], edit["unedited"]) == (0, 1, 0)
-    assert f"so {edit['at']} was tried" in " ".join(result.notes) and "such as 'n0'" in " ".join(
+    assert f"`{edit['at']}` is the" in " ".join(result.notes) and "such as 'n0'" in " ".join(
         result.notes
     ).replace("' n", "'n")
     assert result.table.filter(test="value edit, apart from mostly")["score"].item() == 1
