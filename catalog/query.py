@@ -100,7 +100,10 @@ def _explaining(
         yield
     except (duckdb.Error, OSError) as error:
         kind = UnknownColumn if isinstance(error, duckdb.BinderException) else InputError
-        raise kind(f"Cannot use the {what}: {_line(error, 0)}\nThe columns are: {listed(columns)}.") from None
+        quotes = " Text goes in single quotes." * (kind is UnknownColumn and '"' in query)
+        raise kind(
+            f"Cannot use the {what}: {_line(error, 0)}{quotes}\nThe columns are: {listed(columns)}."
+        ) from None
 
 
 def _fetch(connection: duckdb.DuckDBPyConnection, query: str) -> pl.DataFrame:

@@ -114,8 +114,9 @@ def print_result(result: "Result", flags: dict[str, Any]) -> None:
         cautions.release()
         return say("\n".join(map(printable, filter(None, (result.sentence(), saved)))))
     width, finding = screen_width(), result.finding
-    caveats = [finding.caveat] if finding and finding.caveat else []
-    caveats = _unsaid([*caveats, *cautions.take()], finding.sentence if finding and flags["full"] else "")
+    caveats = _unsaid(
+        [*result.caveats, *cautions.take()], finding.sentence if finding and flags["full"] else ""
+    )
     more = ["--full prints the statistics and every column"] * (not flags["full"])
     more += ["--chart FILE draws it"] * ("chart" in flags and result.has_chart and not chart)
     after = [

@@ -92,6 +92,10 @@ def require_sound(function: Callable[..., Any], arguments: Mapping[str, Any]) ->
                 f"{flag} takes a label's name, not {type(value).__name__}. Add values of your own as a label first: "
                 '`run.add_labels({"example_id": run.examples["example_id"], "mine": values})`. Then name "mine".'
             )
+        if option.flag.metavar == "SQL" and not isinstance(value, str | None):
+            raise InputError(
+                f"{flag} takes SQL as text, such as \"topic = 'law'\", not {type(value).__name__}."
+            )
         if name in ("target", "by", "at") and isinstance(value, str) and not value.replace(",", "").strip():
             raise InputError(f"{flag} is empty. Name {'marks, or all' if name == 'at' else 'a label'}.")
         if isinstance(value, int) and name == "seed" and not 0 <= value < 2**64:

@@ -27,7 +27,7 @@ from ..schemas.sites import (
     sweep,
 )
 from ..schemas.units import Units, by_head, parse_units, require_within
-from ..system.errors import InputError, StoreError, require_choice
+from ..system.errors import InputError, StoreError, unknown
 from ..system.memory import BYTES_PER_CELL, FEWER, require_memory
 from ..system.terminal import caution
 from .answers import AnswerLabels
@@ -238,7 +238,8 @@ class Run(LabelledRun):
                 "example_id", position=nothing, row_id=nothing, mark=pl.lit("mean")
             )
         for name in names:
-            require_choice("mark", name, self.mark_names + ["mean"] * ("mean" in kept))
+            if name not in (known := self.mark_names + ["mean"] * ("mean" in kept)):
+                raise InputError(f"{unknown('mark', name, known).message} `label` adds one, with --mark.")
         marks = self.marks.filter(pl.col("mark").is_in(names))
         return marks.join(self._tokens_at(marks[KEY]), on=KEY, how="left", maintain_order="left")
 

@@ -37,7 +37,7 @@ _VALUE = (
     r"|(?!(?:alone|too|again|several|takes|ablates)\b)[\w=-]+(?:,\w+)*(?=[.,;:)](?:\s|$))"
 )
 """The word after a flag is its value if it is a number, is quoted, is a common choice or ends the clause."""
-_FLAG = re.compile(rf"{_LEFT_ALONE}|(?<![\w-])--(?P<name>[a-z][a-z-]*)(?: (?P<value>{_VALUE}))?")
+_FLAG = re.compile(rf"{_LEFT_ALONE}|(?<![\w/\\=-])--(?P<name>[a-z][a-z-]*)(?: (?P<value>{_VALUE}))?")
 _flags_as_typed = False
 
 

@@ -58,8 +58,12 @@ def listed(names: Iterable[object], near: object = "") -> str:
 
 def unknown(what: str, value: object, valid: Iterable[object]) -> InputError:
     """The error for a name that does not exist, listing those that do."""
-    names = listed(valid, value) or "(there are none)"
-    return InputError(f"Unknown {what} {value!r}. Choose from: {names}.")
+    names = list(map(str, valid))
+    alike = (each for each in names if each != str(value) and each.lower() == str(value).lower())
+    meant = next((f" Did you mean {each!r}?" for each in alike), "")
+    return InputError(
+        f"Unknown {what} {value!r}. Choose from: {listed(names, value) or '(there are none)'}.{meant}"
+    )
 
 
 def require_choice(what: str, value: object, valid: Iterable[object]) -> None:
@@ -73,6 +77,11 @@ def require_at_least(minimum: int, **values: int | None) -> None:
     for name, value in values.items():
         if value is not None and value < minimum:
             raise InputError(f"--{name.replace('_', '-')} must be at least {minimum}, not {value}.")
+
+
+def message_of(error: BaseException) -> str:
+    """For a result to keep, so that it does not depend on who called."""
+    return error.message if isinstance(error, MidstreamError) else str(error)
 
 
 def first_line(error: BaseException) -> str:

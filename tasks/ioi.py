@@ -56,13 +56,14 @@ class IndirectObjects(Task):
     description = (
         "Indirect object identification. Each prompt names two people and repeats one of them, and the model should "
         "go on with the other. A third of the prompts name three different people instead: they have no right "
-        "answer, and are there for comparison."
+        "answer, and only patching and ablation use them."
     )
     meanings = {
         "io": "the right name, which is not repeated",
         "s": "the wrong name, which is repeated",
-        "io_place": "whether the right name is the first or the second of the two",
-        "order": "the same, as the pattern of the names: ABBA or BABA",
+        "io_place": "whether the right name is the first or the second of the two. With the other value, the other "
+        "name would be right.",
+        "order": "a second name for io_place: ABBA is first, BABA is second, and ABC has no right name",
         "first": "the first name",
         "second": "the second name",
         "third": "the third name",

@@ -33,6 +33,7 @@ def run(store):
         ("Add --no-predict or --overwrite.", "Add predict=False or overwrite=True."),
         ("--key goes with --from.", "key= goes with source=."),
         ("The run's prompt 'ls --all' needs --at.", "The run's prompt 'ls --all' needs at=."),
+        ("Cannot read data/--old/a.csv.", "Cannot read data/--old/a.csv."),
         ("Restore it with: midstream restore s --run a", "Restore it with: midstream restore s --run a"),
     ],
 )

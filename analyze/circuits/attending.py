@@ -18,7 +18,7 @@ from ..common.intervals import Jackknife, number
 from ..common.overview import Overview, renamed
 from ..common.result import Computed, Result, fingerprint
 from ..common.samples import choose_samples, codes, default_group, find_examples, related
-from ..common.sentences import highest, interval_text, scope
+from ..common.sentences import interval_text, scope
 
 if TYPE_CHECKING:
     import altair as alt
@@ -75,13 +75,16 @@ class AttentionResult(Result):
                 f"From the last token of this example, head {row['layer']}.{row['head']} is the most focused: "
                 f"{row['attention']:.0%} of its attention is on {row['to_token']!r}, at position {row['to_position']}."
             )
-        row = highest(self.table.partition_by("from_mark", "to_mark")[0], "attention")
+        part = self.table.partition_by("from_mark", "to_mark")[0]
+        row, *_ = rows = part.sort("attention", descending=True, maintain_order=True).head(3).to_dicts()
+        heads = [f"{each['layer']}.{each['head']}" for each in rows]
         return Finding(
             self._sentence(),
             Support.DESCRIBED,
-            f"Head {row['layer']}.{row['head']} attends most from `{row['from_mark']}` to `{row['to_mark']}`.",
+            f"The heads that attend most from `{row['from_mark']}` to `{row['to_mark']}` are {', '.join(heads)}.",
             f"{row['attention']:.0%}",
-            f"of its attention goes there{interval_text(row, '.0%')}; an even spread would give {row['even']:.0%}",
+            f"of the attention of {heads[0]} goes there{interval_text(row, '.0%')}; an even spread would give "
+            f"{row['even']:.0%}",
             measure=f"attention of head {row['layer']}.{row['head']}, the highest of all",
             estimate=row["attention"],
             control=row["even"],

@@ -83,14 +83,18 @@ class AttributionResult(Result):
         if adding.is_empty():
             return Finding(self._sentence(), **total)
         names, params = list(map(part_name, adding.to_dicts())), self.params
+        opposing = self.largest.filter(pl.col("part") != "remainder", pl.col("logit") < 0).head(1).to_dicts()
+        against = "".join(
+            f", and {row['logit']:+.2f} from {part_name(row)}, the most against" for row in opposing
+        )
         rival = f" rather than `{params['against']}`" if params["against"] else ""
         return Finding(
             self._sentence(),
             Support.DESCRIBED,
             f"The parts that write most directly for `{params['target']}`{rival} are {', '.join(names)}.",
             f"{adding['logit'][0]:+.2f}",
-            f"logits come from {names[0]}{interval_text(adding.row(0, named=True))}; all parts together give "
-            f"{self.summary['logit']:+.2f}, since others add or take away",
+            f"logits come from {names[0]}{interval_text(adding.row(0, named=True))}{against}; all parts "
+            f"together give {self.summary['logit']:+.2f}",
             **total,
             caveat="This counts only what a part writes straight to the output. One that works through later layers "
             "shows nothing here.",

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 
+from .samples import by_column
 from .sentences import figure
 
 INTERVAL, CHOSEN = "95% interval", "_chosen"
@@ -26,7 +28,10 @@ class Overview:
     title: str
     """What the numbers are."""
     rows: pl.DataFrame
-    """Under the names that the chart uses. `ci_low` and `ci_high` make one column, and `_chosen` is never left out."""
+    """Under the names that the chart uses. `ci_low` and `ci_high` make one column, and `_chosen` is never left out.
+
+    With no such column, the highest and the lowest `value` are kept.
+    """
     value: str | None = None
     """The column to draw as bars."""
     form: str = ".2f"
@@ -61,9 +66,18 @@ class Overview:
     def _some(self, most: int) -> pl.DataFrame:
         if self.ranked or self.rows.height <= most:
             return self.rows.head(most)
-        chosen = pl.col(CHOSEN).fill_null(False) if CHOSEN in self.rows.columns else pl.lit(False)
-        step = -(-self.rows.height // max(most - 1, 1))
-        return self.rows.filter(chosen | (pl.int_range(pl.len()).reverse() % step == 0))
+        kept = pl.col(CHOSEN).fill_null(False) if CHOSEN in self.rows.columns else pl.lit(False)
+        if self.value and CHOSEN not in self.rows.columns:
+            kept = pl.int_range(pl.len()).is_in(
+                [self.rows[self.value].arg_min(), self.rows[self.value].arg_max()]
+            )
+        # A layer, or a slice, is shown with all its rows or not at all, unless it has too many.
+        units = self.rows.get_column("layer", default=self.rows.to_series()).rle_id().to_numpy()
+        units = units if 3 * np.bincount(units).max() <= most else np.arange(len(units))
+        for step in range(2, len(units) + 1):
+            if (some := self.rows.filter(kept | pl.Series((units[-1] - units) % step == 0))).height <= most:
+                return some
+        return self.rows.tail(most)
 
     def _texts(self, rows: pl.DataFrame) -> dict[str, list[str]]:
         texts = {}
@@ -93,6 +107,13 @@ def renamed(table: pl.DataFrame, names: Mapping[str, str]) -> pl.DataFrame:
         first = next((place for place, name in enumerate(kept) if table[name].dtype.is_float()), len(kept))
         kept[first + 1 : first + 1] = ["ci_low", "ci_high"]
     return table.select(*(pl.col(name).alias(names.get(name, name)) for name in kept), pl.col(f"^{CHOSEN}$"))
+
+
+def sliced(table: pl.DataFrame, by: str | None) -> tuple[pl.DataFrame, dict[str, str]]:
+    """With the label `by` in a column that clashes with none of ours; and that column's name, for `renamed`."""
+    if not by:
+        return table, {}
+    return table.with_columns(_slice=pl.col(by_column(by)).cast(pl.String)), {"_slice": f"by {by}"}
 
 
 def by_site(

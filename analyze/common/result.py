@@ -320,8 +320,9 @@ class Result:
 
     @property
     def caveats(self) -> list[str]:
-        """Its finding's, and its notes."""
-        return [*filter(None, [self.finding and self.finding.caveat]), *self.notes]
+        """Its finding's, its scope, and its notes."""
+        scope = (where := self.params.get("where")) and f"This is for the samples where `{where}`."
+        return [*filter(None, [self.finding and self.finding.caveat, scope]), *self.notes]
 
     def highlighted(self) -> Any:
         """Any text to show in colour on a terminal, as the library `rich` takes it."""

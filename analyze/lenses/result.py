@@ -147,7 +147,9 @@ class LensResult(Result):
         if own["p_value"] > LEVEL:
             words = f"The {self.name} is not shown to find {sought} more often than another sample's."
             return found(Support.NOT_SHOWN, words)
-        peak = short_site(highest(self._on_top, "detected"))
+        peak = short_site(best := highest(self._on_top, "detected"))
+        if (best["site"], best["layer"]) == ("resid_post", self.summary["n_layers"] - 1):
+            peak += ", which is the model's own output"
         words = f"The {self.name} finds {sought} inside the model, most often at {peak}."
         if self.params.get("tuned"):
             words = f"A lens trained to foresee the output gives {sought}, most often at {peak}."

@@ -6,10 +6,12 @@ from typing import Any
 import polars as pl
 
 from ...schemas.findings import Finding, Support
+from ...schemas.sites import STREAM, format_numbers
 from ..common.samples import by_column
 from ..common.sentences import (
     LEVEL,
     figure,
+    highest,
     interval_text,
     named_site,
     p_text,
@@ -32,6 +34,8 @@ NAMES = {
     "balanced_accuracy": "balanced accuracy",
     "variance_explained": "share of variance explained",
 }
+ALIKE = 0.015
+"""Scores that differ by less are about the same."""
 SERIES = {"score": "probe", "baseline": "inputs alone", "control": "shuffled labels", "ceiling": "ceiling"}
 
 
@@ -69,7 +73,8 @@ def judge(row: Row, against_inputs: bool = True) -> str:
         return f"{text}."
     inputs = f"the inputs alone, which give {row['baseline']:z.3f} ({row['baseline_kind']})"
     if row["margin_low"] > 0:
-        return f"{text}, and better than {inputs}, by {row['margin_low']:.2g} to {row['margin_high']:.2g}."
+        margin = f"{row['margin_low']:#.2g} to {row['margin_high']:#.2g}"
+        return f"{text}, and better than {inputs}, by a margin of {margin}."
     return f"{text}, but {'no better' if row['margin'] <= 0 else 'not shown to be better'} than {inputs}."
 
 
@@ -109,16 +114,32 @@ def of_slices(best: pl.DataFrame, params: Row, runs: int) -> Finding:
     )
 
 
-def of_one(row: Row, auroc: Row | None, peak: Row | None, params: Row) -> Finding:
-    """`auroc` is given for two classes on another set, and `peak` is the highest row of a sweep of several sites."""
+def _of_the_sweep(row: Row, sweep: pl.DataFrame) -> list[str]:
+    """What the other sites' scores say of the one that was chosen."""
+    said, peak = [], highest(sweep, "score")
+    layers = set(sweep.filter(pl.col("score") >= row["score"] - ALIKE)["layer"]) | {row["layer"]}
+    if len(layers) > 1 and row["site"] in STREAM:
+        said.append(
+            f"Layers {format_numbers(layers)} do about as well, so make little of layer {row['layer']}."
+        )
+    if peak["score"] - row["score"] >= ALIKE:
+        said.append(
+            f"The highest score by site is {figure(peak['score'])}, but the best of many is too high. Quote "
+            f"{figure(row['score'])}, for which the site was chosen on other samples."
+        )
+    return said
+
+
+def of_one(row: Row, auroc: Row | None, sweep: pl.DataFrame, params: Row) -> Finding:
+    """`auroc` is given for two classes on another set, and `sweep` has each site's row."""
     place, caveats = named_site(row), []
-    if peak:
+    if sweep.height > 1:
         how = "did best where it was fitted" if "probe" in params else "does best on other samples"
         place = f"the site that {how} ({'most often ' * (row['chosen_by'] < 1)}{place})"
     sentence = f"{_subject(params)} scores {HEADLINES[row['metric']]} {with_interval(row)} at {place}."
     of = f"is its {_measure(row, params)}{interval_text(row)}; chance is {row['chance']:.2f}"
     if params["kind"] != "reverse" and row["baseline"] is not None:
-        of += f", and the inputs alone give {row['baseline']:z.{3 if row['baseline'] > 0.99 else 2}f}"
+        of += f", and the inputs alone give {row['baseline']:z.{3 if 0.99 < row['baseline'] < 1 else 2}f}"
     verdict, misread = judge(row, params["kind"] != "reverse"), misreading(row["score"], auroc)
     if auroc and misread == INVERTED:
         verdict = f"The probe is inverted there: its AUROC is {with_interval(auroc)}, where chance is 0.50."
@@ -129,11 +150,7 @@ def of_one(row: Row, auroc: Row | None, peak: Row | None, params: Row) -> Findin
             f"{best_threshold(auroc['score']):.2f} on these samples."
         )
         verdict = f"{verdict} {caveats[0]}" if above_chance(row) else caveats[0]
-    if peak and above_chance(row) and peak["score"] - row["score"] >= 0.015:
-        caveats.append(
-            f"The highest score by site is {figure(peak['score'])}, but the best of many is too high. Quote "
-            f"{figure(row['score'])}, for which the site was chosen on other samples."
-        )
+    caveats += _of_the_sweep(row, sweep) if above_chance(row) else []
     found = partial(
         Finding,
         f"{sentence} {verdict}",
@@ -168,7 +185,7 @@ def _claim(row: Row, misread: str | None, params: Row) -> tuple[Support, str]:
         )
     if params["kind"] == "reverse":
         return Support.READ, f"Part of how {site} varies follows {label} {at}."
-    words = f"A probe reads {label} from {site}" + f", also {there}" * bool(params.get("test_where"))
+    words = f"A probe reads {label} {at} in {site}" + f", also {there}" * bool(params.get("test_where"))
     if row["margin_low"] is None:
         return Support.READ, f"{words}."
     if row["margin_low"] > 0:

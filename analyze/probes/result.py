@@ -11,10 +11,10 @@ from ...schemas.findings import Finding
 from ...schemas.sites import Site, from_the_end, make_site, site_of
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
-from ..common.overview import Overview, by_site, renamed
+from ..common.overview import Overview, by_site, renamed, sliced
 from ..common.result import Result
 from ..common.samples import by_column, site_keys
-from ..common.sentences import capitalised, highest
+from ..common.sentences import capitalised
 from .findings import HEADLINES, NAMES, SERIES, of_one, of_slices
 from .solvers.fits import powers
 
@@ -172,8 +172,9 @@ class ProbeResult(Result):
         auroc = next(
             self["probe_best"].filter(pl.lit(bool(elsewhere)), metric="auroc").iter_rows(named=True), None
         )
-        peak = highest(self.table.filter(HEADLINE, HIGHEST_DEGREE), "score") if len(self.sites) > 1 else None
-        return of_one(self.best.row(0, named=True), auroc, peak, params)
+        return of_one(
+            self.best.row(0, named=True), auroc, self.table.filter(HEADLINE, HIGHEST_DEGREE), params
+        )
 
     def overview(self) -> Overview:
         if not self._scored:
@@ -183,9 +184,9 @@ class ProbeResult(Result):
         if best.height == 1:
             rows = self.table.filter(HEADLINE, HIGHEST_DEGREE)
             return by_site(title, rows, SERIES, chosen=best.row(0, named=True))
-        keys = ["run"] * (len(self.saved) > 1) + ([by_column(by)] if by else [])
-        names = {name: name for name in (*keys, "layer", "head", "site")} | SERIES
-        rows = renamed(best.with_columns(pl.col(keys).cast(pl.String)), names)
+        best, names = sliced(best, by)
+        keys = ["run"] * (len(self.saved) > 1) + ["layer", "head", "site"]
+        rows = renamed(best, names | {name: name for name in keys} | SERIES)
         return Overview(f"{title}, each at a site chosen on other samples", rows, "probe", ranked=False)
 
     def details(self) -> list[pl.DataFrame]:

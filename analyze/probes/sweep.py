@@ -171,7 +171,7 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
                 sheets.append((value, lines, sheet))
             except InputError as error:
                 raise type(error)(
-                    f"Where {options.by} is {value}: {error}" if options.by else str(error)
+                    f"Where {options.by} is {value}: {error.message}" if options.by else error.message
                 ) from None
         bases = {site: within.basis(site, options.at) for site in chosen} if within else {}
         found = _sweep(run, index, chosen, sheets, options.by, bases)

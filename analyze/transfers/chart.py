@@ -57,9 +57,7 @@ def heat_map(best: pl.DataFrame, sets: list[str], params: dict[str, Any]) -> Any
     )
     details = [METRICS[best["metric"][0]] + (", with 95% intervals" if roomy else ""), "white is chance"]
     if roomy and best["misread"].count():
-        details.append(
-            "inverted: the AUROC is under 0.5; shifted: the AUROC is high, and the threshold has moved"
-        )
+        details.append("inverted: the AUROC is under 0.5; shifted: it is above, but the threshold has moved")
     if params["center"]:
         details.append("each set is centred")
     if params["where"]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 ACROSS = pl.col("train") != pl.col("test")
 MEANINGS = {
     INVERTED: "is inverted, and reads the label backwards",
-    SHIFTED: "still ranks the samples, but its threshold has moved",
+    SHIFTED: "still ranks the samples above chance, but its threshold has moved",
 }
 
 
@@ -74,11 +74,12 @@ class TransferResult(Result):
                 one = cells.sort((pl.col("auroc") - pl.col("score")).abs(), descending=True).row(
                     0, named=True
                 )
+                others = f" In all {cells.height} such cases it is {span(cells['auroc'])}." * (
+                    cells.height > 1
+                )
                 said.append(
-                    f"From {one['train']!r} to {one['test']!r} the probe {meaning}: "
-                    f"it scores {one['score']:.2f}, but its AUROC is {one['auroc']:.2f}."
-                    + f" So it is in {cells.height - 1} more of the cases."
-                    * (cells.height > 1)
+                    f"From {one['train']!r} to {one['test']!r} the probe {meaning}: it scores {one['score']:.2f}, "
+                    f"but its AUROC is {one['auroc']:.2f}.{others}"
                 )
         return said
 
@@ -101,6 +102,11 @@ class TransferResult(Result):
         sentence += f", and below it in {below}." if below else "."
         sentence += "" if baseline is None else f" The inputs alone transfer with {baseline:z.2f} on average."
         caveats = self._misread()
+        high = pl.col("score") >= (1 + pl.col("chance")) / 2
+        if wide := cells.filter(high, pl.col("ci_low") <= pl.col("chance")).height:
+            caveats.append(
+                f"{wide} of the cases score high, but on so few samples that the interval reaches chance."
+            )
         if metric == "r2" and below and not params["center"]:
             caveats.append(
                 "An R² under 0 can come from a shift between the sets alone. --center takes that out."
@@ -113,10 +119,11 @@ class TransferResult(Result):
         if count := cells.filter(misread=INVERTED).height:
             claim += f"; in {count} it is inverted"
         if count := cells.filter(misread=SHIFTED).height:
-            claim += f"; in {count} it ranks the samples well, and only its threshold has moved"
-        headline = f"Trained on one {self.sets}, a probe for `{params['target']}` {claim}."
+            claim += f"; in {count} it still ranks the samples, but its threshold has moved"
+        sets = self.sets + ", each centred" * params["center"]
+        headline = f"Trained on one {sets}, a probe for `{params['target']}` {claim}."
         of = f"is its mean {NAMES[metric]} on another set"
-        if cells.height > 1:
+        if " to " in span(cells["score"]):
             of += f" (from {span(cells['score'])})"
         of += f", against {within} within a set; chance is {chance:.2f}"
         if baseline is not None:

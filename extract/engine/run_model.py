@@ -10,7 +10,7 @@ import numpy as np
 from ...store.disk.identity import changed_keys
 from ...store.disk.layout import LOCAL
 from ...store.runs import Run
-from ...system.errors import MidstreamError, ModelError
+from ...system.errors import MidstreamError, ModelError, message_of
 from ..model.adapters import Adapter
 from ..model.devices import choose_device, dtype_name
 from ..model.loading import HUB_NAME, open_sources
@@ -66,7 +66,7 @@ def _load(run: Run, model: Any, device: str | None, trust_remote_code: bool, see
     try:
         sources = open_sources(model, revision=revision, trust_remote_code=trust_remote_code)
     except MidstreamError as error:
-        raise ModelError(f"The model of the run {run.name!r} cannot be loaded. {error}") from None
+        raise ModelError(f"The model of the run {run.name!r} cannot be loaded. {message_of(error)}") from None
     source = next((source for source in sources if source.name == info.name), sources[0])
     if source.origin == "memory" and seed is None:
         return LoadedModel(source)

@@ -14,7 +14,7 @@ import xxhash
 from ...schemas.examples import Example
 from ...schemas.tables import PREFERENCE
 from ...schemas.turns import REPLY_PART, Parts
-from ...system.errors import InputError
+from ...system.errors import InputError, message_of
 from ...system.shelf import Shelf
 from ...system.terminal import progress
 from ...tasks.base import Labels, Task
@@ -69,7 +69,7 @@ class _Builder:
             try:
                 batch.append((labels, example := self.handler.example(labels)))
             except InputError as error:
-                self.problems[labels["example_id"]] = str(error)
+                self.problems[labels["example_id"]] = message_of(error)
                 continue
             characters += len(example.prompt or "")
             if len(batch) == BATCH_EXAMPLES or characters > BATCH_CHARACTERS:
@@ -84,7 +84,7 @@ class _Builder:
             try:
                 items = self.handler.encode(example, own)
             except InputError as error:
-                self.problems[labels["example_id"]] = str(error)
+                self.problems[labels["example_id"]] = message_of(error)
                 continue
             for item in items:
                 encoded[len(self.sources) if self.cuts else labels["example_id"]] = item

@@ -146,7 +146,7 @@ def _choose_pairs(run: Run, metric: Metric, mode: str, options: AblationOptions)
     }
     ids = require_having(ids, scored, metric.needs)
     ids = require_having(ids, set(_marked(run, ids, marks)), f"the marks {','.join(marks)}")
-    ids = require_having(ids, named, f"a second prompt, named by `{label}`,")
+    ids = require_having(ids, named, f"a second prompt, named by `{label}`")
     pairs = draw_pairs(run, ids, named, options.sample, options.group, options.seed, marks)
     if mode == "zero":
         return pairs, []

@@ -17,7 +17,6 @@ from ...store.runs import Run
 from ...system.errors import InputError, require_at_least
 from ..common.choices import editable_samples, sites_to_edit, usual_group
 from ..common.experiment import ModelOptions, OpenEditor, obtain_with_model
-from ..counterfactuals.contrast import ContrastScoring
 from ..counterfactuals.pairing import MIN_CASES, Pairing, check_donor_flags, with_donors
 from ..counterfactuals.scoring import DONORS, SCORING, Counterfactuals, Scoring, share_of
 from ..counterfactuals.untrained import untrained_run
@@ -202,9 +201,7 @@ def _figures(
         "decoy": None,
         "untrained": None,
         "whole": whole["score"],
-        "donors_answer": None
-        if isinstance(scoring, ContrastScoring)
-        else share_of(DONORS, pairs, outputs[3])["score"],
+        "donors_answer": None if scoring.by_contrast else share_of(DONORS, pairs, outputs[3])["score"],
         "n": len(pairs),
         "loss": learned.loss,
     }

@@ -99,7 +99,7 @@ def choose_pairs(
 ) -> Pairs:
     """A seeded sample of the examples as bases. The label `source` holds each one's source: an id, or any prompt."""
     named = named_sources(run, source) if source else None
-    having = require_having(matching_ids(run, where), named, f"a second prompt, named by `{source}`,")
+    having = require_having(matching_ids(run, where), named, f"a second prompt, named by `{source}`")
     return draw_pairs(run, having, named, sample, group, seed)
 
 

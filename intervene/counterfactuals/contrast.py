@@ -28,6 +28,7 @@ ABLE = 0.6
 class ContrastScoring(TextScoring):
     metric = "share counterfactual leads"
     outcomes = [GOAL, UNCHANGED]
+    by_contrast = True
 
     def expected(self, run: Run, goal: Any, value: Any, mine: Line, theirs: Line) -> Expected:
         own = self.answer(run, mine)

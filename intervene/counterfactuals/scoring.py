@@ -64,6 +64,8 @@ class Scoring(ABC):
     default_marks: str
     can_move_answers: bool
     """Whether an edit that knows the value alone could write the answer itself."""
+    by_contrast = False
+    """Whether two answers are set against each other, whatever the model would say."""
 
     @abstractmethod
     def asked(self, run: Run, index: pl.DataFrame) -> pl.DataFrame:

@@ -22,7 +22,7 @@ from ...schemas import options as o
 from ...schemas.options import Flag
 from ...schemas.sites import Names, format_numbers, parse_names
 from ...store.runs import Run
-from ...system.errors import InputError, ModelError, OutOfMemory, require_at_least, require_choice
+from ...system.errors import InputError, ModelError, OutOfMemory, message_of, require_at_least, require_choice
 from ...system.terminal import track
 from ...tasks.registry import task_class
 from ..common.choices import editable_samples, sites_to_edit, usual_group
@@ -92,7 +92,7 @@ def erase(run: Run, options: ErasureOptions) -> EraseResult:
             except (ModelError, ImportError) as error:
                 if options.model is not None or isinstance(error, OutOfMemory):
                     raise
-                notes.append(f"What the erasure does to the model is not tested. {error}")
+                notes.append(f"What the erasure does to the model is not tested. {message_of(error)}")
             shuffles = erasing.shuffles(options.controls if editor else 0)
             for site in track(swept, f"Erasing {options.target}"):
                 erasers, values = erasing.erasers(site, shuffles), run.values(site, sheet.index)

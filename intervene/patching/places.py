@@ -51,14 +51,14 @@ def choose(run: Run, options: PatchOptions) -> Pairs:
         having = f"the mark {','.join(noise)}"
     elif given in ({"pairs"}, {"corrupted"}):
         label = str(options.pairs or options.corrupted)
-        named, having = named_sources(run, label), f"a second prompt, named by `{label}`,"
+        named, having = named_sources(run, label), f"a second prompt, named by `{label}`"
     else:
         raise InputError(
             "Give a label for --corrupted or for --pairs, a --source and a --target, or marks for --noise."
         )
     # A clean prompt's answers are in its own row if it has one, and else in the example's. Those are never mixed.
     if options.pairs and (stored := {base: each for base, each in named.items() if isinstance(each, int)}):
-        named, having = Named(stored), f"{having} in the run"
+        named, having = Named(stored), f"{having}, in the run"
     ids = require_having(matching_ids(run, options.where), named, having)
     pairs = draw_pairs(run, ids, named, options.sample, options.group, options.seed)
     if marks == ["all"]:

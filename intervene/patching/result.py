@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from ...analyze.common.overview import MOST_COLUMNS, Overview, by_site, renamed
+from ...analyze.common.overview import CHOSEN, MOST_COLUMNS, Overview, by_site, renamed
 from ...analyze.common.result import Result
 from ...analyze.common.sentences import figure, highest, interval_text, named_site, with_interval
 from ...schemas.findings import Finding, Support
@@ -120,9 +120,12 @@ class PatchResult(Result):
         unbroken = "at " + pl.col("place").str.replace(" ", ":").str.replace_all(" ", "·")
         rows = table.filter(pl.col("place").is_in(kept.implode())).with_columns(place=unbroken)
         title += f", at the {len(kept)} places where it is largest" * (len(kept) < sizes.height)
-        return Overview(
-            title, rows.pivot("place", index=["layer", "site"], values="effect"), form=".0%", ranked=False
+        best = self.summary["best"]
+        chosen = (pl.col("site") == best["site"]) & (pl.col("layer") == best["layer"])
+        grid = rows.pivot("place", index=["layer", "site"], values="effect").with_columns(
+            chosen.alias(CHOSEN)
         )
+        return Overview(title, grid, form=".0%", ranked=False)
 
     def counts(self) -> str:
         best = self.summary["best"]

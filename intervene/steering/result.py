@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from ...analyze.common.overview import Overview, form_for, renamed
+from ...analyze.common.overview import CHOSEN, Overview, form_for, renamed, sliced
 from ...analyze.common.result import Result
 from ...analyze.common.samples import by_column, slices
 from ...analyze.common.sentences import LEVEL, figure, interval_text, named_site, p_text, span, with_interval
@@ -94,18 +94,17 @@ class SteerResult(Result):
 
     def overview(self) -> Overview:
         real, random = (self.table.filter(edit=each) for each in ("steered", "random"))
-        by, form = self.params["by"], form_for(real["effect"])
-        keys = [by_column(by)] if by else []
+        (real, names), form = sliced(real, self.params["by"]), form_for(real["effect"])
         ranges = [
             None if None in ends else span(pl.Series(ends), form)
             for ends in random["ci_low", "ci_high"].rows()
         ]
         rows = real.with_columns(
-            pl.col(keys).cast(pl.String),
+            (pl.int_range(pl.len()) == self.summary["line"] // 2).alias(CHOSEN),
             strength=pl.Series([None if each is None else f"{each:g}" for each in real["strength"]]),
             random=pl.Series(ranges),
         )
-        names = {name: name for name in keys} | {"strength": "strength", "effect": "steered"}
+        names |= {"strength": "strength", "effect": "steered"}
         names["random"] = "random directions"
         if "changed" in real.columns:
             pairs = zip(real["changed"], random["changed"], strict=True)

@@ -120,7 +120,7 @@ def _withhold(draft: Draft, without: Sequence[str]) -> list[str]:
         own = {name for owner, name in names if owner == run.name}
         _cut_run(draft, run, own)
         for saved in run.additions.records:
-            if {name.lower() for name in _holds(saved)} <= own:
+            if _holds(saved) and {name.lower() for name in _holds(saved)} <= own:  # a description holds none
                 ids.add(saved.record.id)
             else:
                 _cut_label(draft, saved, own)

@@ -93,7 +93,7 @@ class CausalTest:
             place, patch = place or other, self._patch(editor, other) if other else self._nowhere(PATCH)
             others.insert(0, patch)
             # Training can make one of two answers lead without much help from the label.
-            if place and patch["verdict"] != PASSES and not self.unable and self.unedited is None:
+            if place and patch["verdict"] != PASSES and not self.unable and not self.scoring.by_contrast:
                 others.append(self._aligned(editor, place))
         if place and not self.unable:
             others.append(self._erasure(editor, place))

@@ -18,7 +18,7 @@ from ...analyze.common.drawing import (
     titled,
     tooltips,
 )
-from ...intervene.counterfactuals.scoring import DONORS, GOAL, UNCHANGED
+from ...intervene.counterfactuals.scoring import DONORS, GOAL, UNCHANGED, VALUE
 from .inquiry import ERASURE, FAILS, NOT_SHOWN, WORDS, in_words
 
 SKY = PALETTE[5]
@@ -26,6 +26,7 @@ OUTCOMES = {
     GOAL: "the answer for the new value",
     DONORS: "the other prompt's answer",
     UNCHANGED: "its first answer",
+    VALUE: "the label's new value",
 }
 
 
@@ -99,7 +100,8 @@ def edits_chart(edits: pl.DataFrame, target: str) -> Any:
     chart = alt.layer(*layers).properties(width=380, height=22 * len(series) * edits.height)
     how = (
         f"An edit gives {target} another value inside the model, and leaves the prompt as it is. The answer for the "
-        "new value is the one that would then be right. Lines are 95% intervals."
+        "new value is the one that would then be right. Each edit has random ones of its own size. "
+        "Lines are 95% intervals."
     )
     return titled(chart, f"What the model does after {target} is edited", how)
 

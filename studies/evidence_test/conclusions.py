@@ -35,7 +35,7 @@ def decide(test: CausalTest, edits: Edits, named: str | None, same: list[str]) -
     carried = any(row["verdict"] == PASSES for row in edits.others)
     reason = edit["detail"] if edit["verdict"] == UNTESTED else None
     # Between two answers, a donor's activations can make one lead in a model that knows neither.
-    if test.unable and (not carried or test.unedited is not None):
+    if test.unable and (not carried or test.scoring.by_contrast):
         return untestable(f"the model cannot do the task: {test.unable}")
     if reason and not carried:
         return untestable(reason)

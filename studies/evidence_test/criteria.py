@@ -71,7 +71,11 @@ def encoded(
     try:
         beyond = headline(inquiry.probe(inquiry.run, site, given=given)).row(0, named=True)
     except NothingLeft:
-        return [*lines, line(1, test, FAILS, detail=f"{', '.join(given)} give it entirely")], site, result
+        return (
+            [*lines, line(1, test, FAILS, detail=f"it follows entirely from {', '.join(given)}")],
+            site,
+            result,
+        )
     return [*lines, _beats(test, site, beyond, rivals(beyond))], site, result
 
 

@@ -27,7 +27,7 @@ def of_use(scope: str, target: str, alone: bool, few_answers: bool) -> str:
         )
     if scope != ACROSS:
         return "It is not shown to work for a second question. More examples of one would settle that."
-    return f"The edit also moves whatever else goes with {target}. To rule out such a label, name it with --rival."
+    return f"The edit also moves anything unlabelled that goes with {target}. A label for it would let it be tested."
 
 
 def too_few(cases: int, groups: int, group: str) -> str:
@@ -45,11 +45,18 @@ def left_out(tried: pl.DataFrame) -> str | None:
     allowed = max(rows.filter(~pl.col("formed"))["merit"], default=0)
     if (better := rows.filter("formed", pl.col("merit") > max(allowed + 0.1, 0.5))).is_empty():
         return None
-    at = better.sort("merit")["at"][-1]
-    layers = format_numbers(set(better.filter(at=at)["layer"]))
+    parts = better.sort("merit", descending=True).partition_by("at")
+    places = " and ".join(
+        f"at {part['at'][0]} in layers {format_numbers(set(part['layer']))}" for part in parts
+    )
+    if better["donors_answer"].count():
+        return (
+            f"The search did best {places}, but left those sites out: another prompt's activation there brings that "
+            "prompt's own answer, so an edit may just write the answer. A mark before the question could settle it."
+        )
     return (
-        f"The search did best at {at} in layers {layers}, but left those sites out: the answer is formed there, and "
-        "an edit can just write it. An earlier mark, or a second question, could settle it."
+        f"The search did best {places}, but left those sites out: the answer is formed there, and an edit can just "
+        "write it. An earlier mark, or a second question, could settle it."
     )
 
 

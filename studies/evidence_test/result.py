@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import altair as alt
 
 SCOPES = {
-    ACROSS: "one edit gives each question its own new answer",
+    ACROSS: "the same edit gives different prompts their own new answers, and so does not just write one word",
     EARLIER: "later layers carry it from an earlier token to the answer",
     ANSWERING: "later layers read it at the token that answers",
 }
@@ -37,14 +37,20 @@ class EvidenceResult(Result):
     marks_option = "at"
     title = "Test of use"
     caption = (
-        "The verdict rests on the edits. One that knows only the label's new value should bring the answer for that "
-        "value, far more often than random edits do. Taking another prompt's whole activation shows how much the place "
-        "can do at all. The probes only describe. Places are chosen on some prompts, and scored on others."
+        "The verdict rests on the edits. Adding the difference of means should bring the answer for the new value, far "
+        "more often than random edits of that size do. Taking another prompt's activation is there for comparison. "
+        "The probes have no say in the verdict. They are fitted on the examples that chose the place and scored on the "
+        "others, so their figures can differ from those of a probe of its own."
     )
     order = 0
     about = "target"
-    version = 5
+    version = 6
     shown = ("evidence_results", "evidence_outcomes")
+
+    @property
+    def verdict(self) -> str:
+        """used, carried, not shown or not testable."""
+        return self.summary["conclusion"]
 
     def _sentence(self) -> str:
         question, conclusion = f"Is {self.params['target']} used?", self.summary["conclusion"]
@@ -99,7 +105,7 @@ class EvidenceResult(Result):
         support, headline = {
             USED: (
                 Support.USED,
-                f"The model uses {target}, or {what}: an edit {place} changes the answer to match.",
+                f"The model uses {target}, or {what}: an edit {place} can change the answer to match.",
             ),
             CARRIED: (
                 Support.EDITED,
@@ -182,7 +188,7 @@ class EvidenceResult(Result):
             return None
         return (
             f"{row['n']:,} of the examples that have `{self.params['target']}` were edited and scored. The place to "
-            "edit was chosen on others, so that the choice cannot flatter the score."
+            "edit was chosen on some of the others, so that the choice cannot flatter the score."
         )
 
     def lead_chart(self) -> "alt.TopLevelMixin":

@@ -142,12 +142,28 @@ class Search:
             if others := self._of_the_answer(at, pairs, [edits[each] for each in doubtful], strength):
                 by_answer[doubtful] = self.scoring.merits(editor, pairs, others)
                 formed &= ~(by_answer < merits / 2)
+            for each in (
+                doubtful[formed[doubtful]] if self.scoring.by_contrast and not self.answers_at(at) else ()
+            ):
+                formed[each] = (
+                    not shares[each] - self._blindly(editor, at, sites[each], count, strength) < FORMED
+                )
         rows = site_table(sites).with_columns(
             at=pl.lit(at), method=pl.lit(method), strength=strength if by_value else None, n=len(pairs)
         )
         figures = {"merit": merits, "donors_answer": shares, "by_answer": by_answer}
         figures["formed"] = np.where(asked, formed, np.nan)
         return rows.with_columns(**figures).fill_nan(None).select(*SCHEMA).cast(pl.Schema(SCHEMA))
+
+    def _blindly(self, editor: "Editor", at: str, site: Site, count: int, strength: float) -> float:
+        """How often the donor's answer leads after the value edit, which knows nothing of the donor's question.
+
+        It does where the model takes one question for another. That much shows nothing of what a site holds.
+        """
+        if self.telling is None:
+            return 0
+        edit = self.value_edit(at, site, pairs := self.telling.first(count))
+        return self.scoring.donors_answers(editor, pairs, [edit.adding(strength * edit.values)])[0]
 
     def _of_the_answer(
         self, at: str, pairs: Counterfactuals, edits: list[SampleEdit], strength: float

@@ -26,7 +26,7 @@ from ...schemas import options as o
 from ...schemas.options import Flag, split_key
 from ...schemas.sites import Names, format_numbers, parse_labels, parse_names
 from ...store import Run
-from ...system.errors import InputError, ModelError, OutOfMemory, require_at_least
+from ...system.errors import InputError, ModelError, OutOfMemory, message_of, require_at_least
 from ...system.terminal import caution, hushed
 from ...tasks.registry import task_class
 from .causal import CausalTest
@@ -176,7 +176,7 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
         except (ModelError, ImportError) as error:
             if options.model is not None or isinstance(error, OutOfMemory):
                 raise
-            verdict, without_model = untestable(getattr(error, "message", str(error))), True
+            verdict, without_model = untestable(message_of(error)), True
         rows += edited or [line(4, method, UNTESTED, detail=verdict.reason) for method in (VALUE_EDIT, PATCH)]
         table = pl.DataFrame([{name: row.get(name) for name in SCHEMA} for row in rows], SCHEMA)
         if scoring.can_move_answers and not all(run.has(stream_of(site)) for site in swept):

@@ -43,6 +43,7 @@ function lensPane(holder, { sites, labels }) {
   add(holder, "h3", "What each layer would say next");
   const words =
     "Each cell is the next token that the model would give if it stopped at that layer. Darker is likelier. " +
+    "The first layers often give nonsense. " +
     "Choose a cell, by a click or the arrow keys, for its top tokens. ";
   const help = add(holder, "p", words + (labels.length ? "A frame marks this prompt's value of: " : ""), "help");
   labels.forEach((label, i) => add(help, "span", label, `key marked-${i}`));

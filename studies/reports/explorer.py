@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from ...analyze.common.result import Result
 from ...analyze.common.samples import site_keys
-from ...analyze.common.sentences import highest, last_words, named_site
+from ...analyze.common.sentences import highest, last_words, named_site, short_site
 from ...analyze.lenses.grid import grid_table
 from ...analyze.probes.result import ProbeResult
 from ...schemas.sites import STREAM, Site, parse_names, parse_numbers, site_of
@@ -162,7 +162,7 @@ def _outputs(run: Run, result: ProbeResult, index: pl.DataFrame) -> dict[str, An
     marks = run.marks.filter(pl.col("mark").is_in(parse_names(params["at"]))).unique(KEY)
     tested = index.select(KEY).join(marks, on=KEY, how="left", maintain_order="left")["mark"].is_not_null()
     found = {
-        "name": f"{params['target']}, from {named_site(best)}",
+        "name": f"{params['target']}, from {short_site(best)}",
         "at": params["at"] or "all",
         "tested": (tested | (params["at"] in (None, "all"))).to_list(),
         "classes": list(map(str, fitted.classes)),

@@ -22,7 +22,8 @@ from .questions import Question
 MOST_NAMES, MOST_VALUES, LONGEST_PROMPT = 10, 4, 600
 LABEL_OPTIONS = ("target", "against", "across", "color", "by", "group", "direction", "corrupted", "pairs")
 TERMS = {
-    "token": "A word, or a piece of one, as the model reads it. A sample is one token of one prompt.",
+    "token, example, sample": "A token is a word or a piece of one. An example is a prompt. A sample is one token of "
+    "it, which is the last unless another is named.",
     "layer, activation": "The model works in layers, counted from 0. At each layer it holds a vector of numbers for "
     "each token: the activation. resid_mid is that vector after the layer's attention, and resid_post after its MLP.",
     "head, MLP": "The parts of a layer. A head moves information between tokens, and 9.6 is head 6 of layer 9.",
@@ -35,17 +36,21 @@ TERMS = {
     "of its variance that is predicted. 1 is perfect.",
     "edit": "A change to an activation while the model runs. Random edits of the same size show what any such change "
     "would do.",
+    "difference of means": "The mean activation of the examples with the label's new value, less that of those with "
+    "its old one. The model can work the old value out again from the prompt, so it may be added twice or four times.",
+    "across questions": "The strongest kind of use: the same edit gives different prompts different new answers.",
+    "not shown": "The test was not passed. That is no proof of the opposite.",
     "95% interval": "The range in which the figure would likely lie on many more prompts of the same kind.",
-    "p": "How often a control, such as shuffled labels or a random edit, does as well. Under 0.05 counts as a pass.",
+    "p": "How often a control, such as shuffled labels or a random edit, does as well. At most 0.05 passes.",
 }
 
 
 def opening(page: Page, runs: Sequence[Run], questions: dict[str, list[Question]]) -> None:
-    """Runs of the same task share one account of it."""
+    """Runs of the same examples share one account of them."""
     page.heading("The task")
     tasks: dict[Any, list[Run]] = {}
     for run in runs:
-        tasks.setdefault(description(run) or tuple(run.own_columns("examples")), []).append(run)
+        tasks.setdefault((description(run), run.manifest.settings.examples), []).append(run)
     for first, *others in tasks.values():
         names = _names(first, [each for run in (first, *others) for each in questions[run.name]])
         page.text(description(first) or f"The run {first.name} has no description of its task.", "task")

@@ -61,12 +61,18 @@ class Question:
             remarks.append(f"On {some}.")
         if corrupted := self.lead.params.get("corrupted") or self.lead.params.get("pairs"):
             remarks.append(f"The other prompt of each pair is in `{corrupted}`.")
-        if self.finding and (others := [each.support for each in self.findings[1:] if each]):
-            differing = sum(each != self.finding.support for each in others)
-            outcome = f"another outcome in {differing}" if differing else "the same kind of outcome"
+        others = [pair for pair in zip(self.results[1:], self.findings[1:], strict=True) if pair[1]]
+        if self.finding and others:
+            differing = [
+                (result, each) for result, each in others if each and each.support != self.finding.support
+            ]
+            outcome = f"another outcome in {len(differing)}" if differing else "the same kind of outcome"
             remarks.append(
                 f"Asked in {len(others)} other way{'s' if len(others) > 1 else ''}, with {outcome}."
             )
+            for result, each in differing[:2]:
+                where = result.params.get("where")
+                remarks.append(f"{f'Where `{where}`' if where else 'In one'}: {each.headline}")
         return remarks
 
 

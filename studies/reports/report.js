@@ -35,7 +35,7 @@ async function draw(holder) {
   if (room < 600) {
     narrow(spec);
     spec.config.legend = { ...spec.config.legend, orient: "bottom", layout: { bottom: { direction: "vertical" } } };
-    spec.config.legend.columns = 2;
+    spec.config.legend.columns = holder.dataset.chart.includes("evidence") ? 1 : 2; // its labels are long
   }
   const actions = room < 600 ? false : { export: true, source: false, compiled: false, editor: false };
   const options = { actions, renderer: "svg", downloadFileName: holder.dataset.chart };

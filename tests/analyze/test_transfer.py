@@ -68,6 +68,7 @@ def test_centring_shows_a_shared_direction_behind_an_offset(topics):
     assert all(plain[each] == centred[each] > 0.9 for each in ("aa", "bb", "cc"))
     assert "above chance in 2 of the 6 cells across sets, and below it in 4" in result.sentence()
     assert "in 2 of 6 cases; in 4 it is inverted" in result.finding.headline
+    assert "each centred" in result.finding.headline
 
 
 def test_a_centred_number_equals_scikit_learn(topics):
@@ -150,7 +151,7 @@ def test_a_score_at_chance_is_explained_by_the_auroc(topics):
         train + test: way for train, test, way in result.cells["train", "test", "misread"].rows() if way
     }
     assert misread == {"ab": "shifted", "ba": "shifted"} | dict.fromkeys(("ac", "ca", "bc", "cb"), "inverted")
-    assert "in 4 it is inverted; in 2 it ranks the samples well" in result.finding.headline
+    assert "in 4 it is inverted; in 2 it still ranks the samples" in result.finding.headline
     assert result.overview().rows["on b"].to_list()[::2] == ["0.50 shifted", "0.50 inverted"]
     for held_out, words in (("b", "its threshold has moved"), ("c", "is inverted")):
         options = dict(where=f"topic in ('a', '{held_out}')", test_where=f"topic = '{held_out}'", **SITE)

@@ -104,6 +104,37 @@ def test_a_long_table_is_thinned_evenly_and_keeps_the_chosen_row():
     assert cells.title == "Scores (11 of 40 rows)."
 
 
+def test_a_layer_keeps_all_its_sites_and_the_extremes_stay():
+    scores = np.eye(40)[4] - np.eye(40)[9]
+    rows = pl.DataFrame({"layer": np.arange(40) // 2, "site": ["mid", "post"] * 20, "score": scores})
+    shown = [
+        (int(layer), site) for layer, site, _ in Overview("", rows, "score", ranked=False).cells(10).rows
+    ]
+    assert shown == [(2, "mid"), *((layer, site) for layer in (4, 9, 14, 19) for site in ("mid", "post"))]
+
+
+def test_a_label_that_is_named_like_a_column_of_the_screen_can_split_a_result(store, cli):
+    open_store(store).run().add_labels(sql="a % 2 as probe, b % 2 as random")
+    assert "by probe" in cli("probe", store, "--target", "c", "--by", "probe", "--layers", 0).out
+    flags = [
+        "--layer",
+        "0",
+        "--ablate",
+        "zero",
+        "--by",
+        "random",
+        "--sample",
+        "8",
+        "--controls",
+        "1",
+        "--where",
+        "c>2",
+    ]
+    printed = cli("steer", store, *flags)
+    assert "by random" in printed.out
+    assert "This is for the samples where `c>2`." in printed.err
+
+
 def test_a_caution_waits_for_the_finding_but_not_for_long_work_or_an_error(capsys, monkeypatch):
     with pytest.raises(KeyError), terminal.cautions.holding():
         terminal.caution("early")

@@ -824,5 +824,5 @@ def test_a_push_lists_what_it_sends_and_keeps_back_what_it_is_told_to(hub, llama
 def test_a_description_is_published_as_it_was_written(hub, store):
     text = "Sums, as in 'data/sums.csv'."
     open_store(store).run().add_labels(description=text)
-    push(store, "me/acts")
+    push(store, "me/acts", without="swapped_answer")
     assert open_store(URL).run().additions.description == text

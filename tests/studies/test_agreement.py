@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import polars as pl
 import pytest
-from simulations.agreement import agreeing
+from simulations.agreement import BIAS, agreeing
 
 from midstream.extract import extract
 from midstream.schemas import InputError
@@ -129,3 +129,22 @@ def test_a_mislabelled_answer_and_a_second_name_for_the_label_are_told(tmp_path)
 def test_against_needs_a_label_with_two_values(built):
     with pytest.raises(InputError, match="does not have just two"):
         evidence(built[0], target="few", against="wrong")
+
+
+def test_a_question_that_the_model_mistakes_for_another_does_not_hide_the_subject(tmp_path):
+    """It leans to the past in any prompt, so a plural subject brings `were`, also where `are` is wanted."""
+    model = agreeing(16)
+    model.model.lm_head.weight[4:6, BIAS] = 0.02
+    rows = [
+        {"prompt": f"the n{subject} near n{other} {end}", "verb": verbs[subject % 2], "end": end}
+        | {"plural": subject % 2 == 1, "other": other}
+        for subject, other in itertools.product(range(16), repeat=2)
+        for end, verbs in (("now", ("is", "are")), ("the", ("was", "were")))
+    ]
+    marks = r"subject=/n\d+(?= near)/"
+    run = extract(model, prompts=rows, answer_column="verb", mark=marks, out=tmp_path / "s").run()
+    result = evidence(
+        run, "plural", at="subject", sites="resid_pre", layers=0, given="end", group="other", model=model
+    )
+    assert result["evidence_sites"]["donors_answer"][0] > 0.25
+    assert result.verdict == "used"
