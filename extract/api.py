@@ -12,7 +12,7 @@ from ..store.labels.descriptions import require_description
 from ..store.outdated import Outdated
 from ..store.stores import Store, open_store
 from ..system.errors import InputError, require_at_least, require_choice
-from ..system.terminal import caution, say, screen_width, wrapped
+from ..system.terminal import caution, say, status
 from .options import Options
 from .pipeline.asked import Asked
 
@@ -58,7 +58,7 @@ def extract(options: Options) -> Store:
         if options.dry_run:
             print(preview(job))
             continue
-        say(wrapped(job.describe(), screen_width()))
+        status(job.describe())
         execute(job)
         names.append(name)
     if options.dry_run:

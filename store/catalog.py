@@ -63,7 +63,7 @@ class Catalog:
         needed = mentioned(query, contents.names)
         for line in contents.lines["runs"]:
             if not line["complete"] and set(needed) & set(RUN_TABLES):
-                say(f"The run {line['run']!r} is unfinished, and has no lines in this result.")
+                say(f"The run {line['run']!r} is unfinished, and has no rows in this result.")
         for _, added in contents.labelled if set(needed) & set(RUN_TABLES) else ():
             for name in added.withdrawn:
                 if mentioned(query, [name.lower()]):

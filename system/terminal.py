@@ -42,6 +42,12 @@ def say(message: str) -> None:
     print(printable_lines(for_caller(message)), file=sys.stderr, flush=True)
 
 
+def status(message: str) -> None:
+    """How a step stands. A study keeps its own steps quiet."""
+    if not _hushed.get():
+        say(wrapped(message, screen_width()))
+
+
 class _Cautions:
     """They wait while a finding is on its way, so that it comes first. Long work lets them out sooner."""
 

@@ -16,7 +16,8 @@ class Regression(Task):
     name = "regression"
     description = (
         "In-context linear regression. A small transformer sees pairs x, y with y = w·x, and should predict each y "
-        "from its x. The slope w is new in every sequence, so the model has to work it out from the earlier pairs."
+        "from its x. The slope w is new in every sequence, so the model has to work it out from the earlier pairs. "
+        "For example, after 0.4, 0.2, −0.6, −0.3 and 0.8, the slope is 0.5 and the right answer is 0.4."
     )
     meanings = {"w": "the sequence's slope"}
     places = {"x": "each x", "y": "each y"}

@@ -159,6 +159,14 @@ class LensResult(Result):
     def _on_top(self) -> pl.DataFrame:
         return pooled(self.table).filter(within=1)
 
+    def counts(self) -> str | None:
+        if self.is_grid:
+            return None
+        return (
+            f"{self.totals['target']['n']:,} samples count. Any whose target cannot be looked for as one token, or is "
+            "what the model goes on to say, are left out."
+        )
+
     def overview(self) -> Overview:
         if not self.is_grid:
             names = {

@@ -47,7 +47,7 @@ def cautions(sheets: Sheets, rows: np.ndarray, cv: str, summary: dict[str, Any])
         summary |= {"twin_share": twins, "group_share": related}
         also = f", and {related:.0%} share a {summary['group']} with it" if summary["group"] else ""
         notes.append(
-            f"Under this random split, {twins:.0%} of the test samples have an identical twin in training{also}."
+            f"Under this random split, {twins:.0%} of the test samples have a duplicate in training{also}."
         )
     return notes
 

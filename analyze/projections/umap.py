@@ -27,7 +27,7 @@ from ..common.samples import (
     related,
     with_site,
 )
-from ..common.sentences import figure, interval_text, named_site, short_site, with_interval
+from ..common.sentences import figure, interval_text, named_site, with_interval
 from ..common.statistics import held_out_half
 from ..common.subspaces import Subspaces
 from .points import Color, PictureLayers, colouring, pictured_layers
@@ -61,7 +61,7 @@ class UmapResult(Result):
             f"silhouette {with_interval(best, 'silhouette')}; shuffled labels {best['control']:z.2f}.",
             Support.DESCRIBED,
             f"The activations at `{self.params['at']}` are drawn by `{self.params['color']}`"
-            + f", and are furthest apart in {short_site(best)}" * (self.table.height > 1)
+            + f", and are furthest apart in {named_site(best)}" * (self.table.height > 1)
             + ".",
             figure(best["silhouette"]),
             f"is their silhouette{interval_text(best)}, where 1 is perfect separation; shuffled labels give "
@@ -69,6 +69,8 @@ class UmapResult(Result):
             measure="silhouette",
             estimate=best["silhouette"],
             **{name: best[name] for name in ("ci_low", "ci_high", "control")},
+            caveat="That is on the half of the samples that did not choose this site. The chart's figures are on all."
+            * (self.table.height > 1),
         )
 
     def overview(self) -> Overview:

@@ -23,7 +23,7 @@ from ...store.labels.carrying import carrying_labels
 from ...store.readout import Readout
 from ...system.atomic import SCRATCH, write_sealed
 from ...system.errors import InputError, ModelError, StoreError
-from ...system.terminal import caution, format_bytes, say
+from ...system.terminal import caution, format_bytes, say, status
 from ..engine.answering import accuracy, answer_notes
 from ..engine.passes import Engine
 from ..model.adapters import Adapter
@@ -196,7 +196,7 @@ def _write_run(
         )
     if existing and RunWriter(job.root, existing).is_whole(vouchers):
         RunWriter.begin(job.out, existing, identity, overwrite=False).tidy()
-        say(f"{job.name} is already complete.")
+        status(f"{job.name} is already complete.")
         return
     if existing and existing.format < FORMAT:
         raise StoreError(
@@ -267,4 +267,4 @@ def _finish(job: Job, writer: RunWriter, readout: Readout) -> None:
     writer.tidy()
     for note in notes:
         say(note)
-    say(f"{job.name} is complete{accuracy(tables.answers, job.handler.against)}.")
+    status(f"{job.name} is complete{accuracy(tables.answers, job.handler.against)}.")

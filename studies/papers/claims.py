@@ -116,7 +116,7 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
                 f"{figure(after['baseline'], '.1%')}, shuffled {figure(after['control'], '.0%')}"
             )
             control += (
-                f"; {result.summary['twin_share']:.0%} of test samples have a twin in training"
+                f"; {result.summary['twin_share']:.0%} of test samples have a duplicate in training"
                 if "twin_share" in result.summary
                 else ""
             )

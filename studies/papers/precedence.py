@@ -1,6 +1,5 @@
 """The operator-precedence study (Yugeswardeenoo et al.). Copy it for your own: all but `order_heads` is public."""
 
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,14 +7,15 @@ from ...analyze import lens, probe, umap
 from ...intervene import swap
 from ...schemas import options as o
 from ...schemas.options import Flag
+from ...store import Run
 from ...system.errors import InputError, ModelError, OutOfMemory
+from ...system.terminal import hushed, say, status
 from ..reports.report import report as write_report
 from .precedence_heads import order_heads
 
 ENOUGH_CORRECT = 300
 PAPER_PROMPTS = ("3 + 4 * 5 = ", "2 + 3 * 3 = ", "4 + 8 / 4 = ")
 EXPLORED = 40
-log = logging.getLogger("midstream")
 
 
 def study_precedence(
@@ -47,11 +47,17 @@ def study_precedence(
     n_correct = subject.examples["correct"].sum()
     where = "correct" if n_correct >= min(ENOUGH_CORRECT, subject.examples.height / 2) else None
     if where is None:
-        log.warning(
+        status(
             f"Only {n_correct:,} of {subject.examples.height:,} answers are correct, too few to study alone. "
             "Using all prompts, and leaving out the swaps. Worked examples often help: try --shots 3."
         )
 
+    with hushed():  # their cautions are in the report
+        _analyse(subject, loaded, where, {"sample": sample, "shots": shots, "bos": bos})
+    return write_report(store, out=report or Path(out).with_name(f"{Path(out).stem}.html"))
+
+
+def _analyse(subject: Run, loaded: Any, where: str | None, options: dict[str, Any]) -> None:
     lens(
         subject,
         target="intermediate",
@@ -68,7 +74,7 @@ def study_precedence(
         top_k=5,
     )
 
-    # Each probe runs with the paper's random split, and with folds that keep twins together.
+    # Each probe runs with the paper's random split, and with folds that keep duplicates together.
     for cv in ("random", "grouped"):
         probe(subject, target="intermediate", where=where, cv=cv)
         probe(subject, target="evaluated", at="op1,op2", layers=0, where=where, cv=cv)
@@ -76,15 +82,14 @@ def study_precedence(
     bracketed = " and ".join(filter(None, (where, "form <> 'a o b o c'")))
     probe(subject, target="evaluated", at="op1,op2", layers=0, where=bracketed)
     try:
-        order_heads(subject, loaded, bracketed, {"sample": sample, "shots": shots, "bos": bos})
+        order_heads(subject, loaded, bracketed, options)
     except OutOfMemory:
         raise
     except ModelError as error:
-        log.warning(f"Leaving out the heads. {error}")
+        say(f"Leaving out the heads. {error}")
     umap(subject, color="operator_label", at="op1,op2", layers=0, sites="resid_pre,resid_mid", where=where)
 
     if where is not None:
         for prompt in PAPER_PROMPTS:
             swap(subject, prompt=prompt, model=loaded)
         swap(subject, prompt=PAPER_PROMPTS[0], site="resid_mid", model=loaded)
-    return write_report(store, out=report or Path(out).with_name(f"{Path(out).stem}.html"))

@@ -61,9 +61,9 @@ class OrderHeadsResult(Result):
         return Finding(
             f"In layer 0, on prompts with parentheses, {self.writers()}. For comparison, {self.control()}.",
             Support.DESCRIBED,
-            f"These heads of layer 0 write most of what tells an operator whether it comes first: {heads}.",
+            f"Heads {heads} write most of what tells an operator, in layer 0, whether it comes first.",
             f"{self.leading['share'].sum():.0%}",
-            f"of that gap is written by these {self.leading.height} of {self.table.height} heads",
+            f"of that difference is written by these {self.leading.height} of {self.table.height} heads",
         )
 
     def overview(self) -> Overview:

@@ -15,7 +15,7 @@ from ...schemas import InputError, ModelError
 from ...schemas import options as o
 from ...schemas.options import Flag
 from ...store import Run
-from ...system.terminal import hushed, say
+from ...system.terminal import hushed, track
 from ..reports.report import report as write_report
 from .regression_edits import set_w
 from .regression_result import RegressionResult
@@ -62,17 +62,17 @@ def study_regression(
     if not (toys := [folder / name for name in grid.filter(~pl.col("diverged"))["model"]]):
         raise ModelError("Every model of the grid diverged, so there is nothing to study.")
     run_all = partial(extract, toys, out=out, task="regression", sample=sample, device=device)
-    trained = run_all()
-    controls = run_all(random_init=True).extracted, run_all(split="ood", at="x").extracted
-    saved = []
+    with hushed():
+        trained, saved = run_all(), []
+        controls = run_all(random_init=True).extracted, run_all(split="ood", at="x").extracted
     with trained.one_refresh(), hushed():
-        for count, names in enumerate(zip(trained.extracted, *controls, strict=True), 1):
-            say(f"Studying {names[0]} ({count} of {len(toys)})")
+        for names in track(list(zip(trained.extracted, *controls, strict=True)), "Studying the models"):
             runs = [trained.run(name) for name in names]
             params = {"preset": preset, "steps": steps, "sample": sample}
             work = partial(_study_model, *runs, device=device)
             saved += RegressionResult.obtain(runs[0], params, [run.id for run in runs], work, False).saved
-    write_report(trained, out=report or out.with_name(f"{out.stem}.html"))
+    with hushed():
+        write_report(trained, out=report or out.with_name(f"{out.stem}.html"))
     return RegressionResult(saved)
 
 

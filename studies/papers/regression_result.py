@@ -1,5 +1,6 @@
 """The regression study's result."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -93,7 +94,15 @@ class RegressionResult(Result):
                 figure(good.select(pl.median("tracking_r")).item()),
                 f"is their median correlation, in the {good.height} models with an MSE under 0.001",
             )
+        if 2 * (learned := self.learned) < n:
+            caveat = f"Only {learned} of the {n} models learned the task well, so this says little of ones that do."
+            found = {name: replace(each, caveat=caveat) for name, each in found.items()}
         return found
+
+    @property
+    def learned(self) -> int:
+        """How many models have an MSE under 0.001."""
+        return self.table.filter(pl.col("mse") < 0.001).height
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt

@@ -83,8 +83,9 @@ def _example(page: Page, run: Run, names: list[str]) -> None:
     usual = pl.col("correct").eq_missing(
         pl.col("correct").mean() >= 0.5
     )  # so that it is neither flattering nor rare
-    fitting = examples.select(pl.sum_horizontal(usual, 2 * pl.col(labels).is_not_null()).arg_max()).item()
-    example = examples.row(fitting or 0, named=True)
+    fit = pl.sum_horizontal(usual, 2 * pl.col(labels).is_not_null())
+    fitting = examples.filter(fit == fit.max())
+    example = fitting.row(fitting.height // 2, named=True)  # a task's first is often its most trivial
     if example["prompt"]:
         page.example(last_words(example["prompt"], LONGEST_PROMPT), answers_of(run, example))
     tokens = run.lines_of("tokens", [example["example_id"]])
@@ -106,7 +107,9 @@ def _example(page: Page, run: Run, names: list[str]) -> None:
         (
             f"at {name}",
             places.get(name, "a marked token"),
-            ", ".join(marks.filter(mark=name)["token"].drop_nulls()[:6]),
+            ", ".join(
+                each.strip() or "(white space)" for each in marks.filter(mark=name)["token"].drop_nulls()[:6]
+            ),
             "",
         )
         for name in dict.fromkeys(part for each in names for part in parse_names(each))

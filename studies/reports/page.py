@@ -15,7 +15,7 @@ from ...system.markup import html_table, with_code
 POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data:"
 )
-MAX_ROWS, PHONE_LETTERS = 60, 42
+MAX_ROWS, MAX_SITES, PHONE_LETTERS = 60, 170, 42
 DETAIL_BYTES, MAX_BYTES = 8_000_000, 9_500_000
 """Past the first, a page takes no more charts or tables. Past the second, it is full."""
 LEFT_OUT = "To keep the page under 10 MB, this is left out here. The command below gives it."
@@ -29,7 +29,7 @@ SUPPORT = {
 
 
 def _table(overview: Overview) -> str:
-    cells = overview.cells(MAX_ROWS)
+    cells = overview.cells(MAX_ROWS if overview.ranked else MAX_SITES)
     title = f'<p class="help">{escape(cells.title)}</p>' * bool(cells.title)
     words = (" ".join(column).split() for column in zip(cells.header, *cells.rows, strict=True))
     stacked = " stacked" * (sum(max(map(len, each), default=0) + 1 for each in words) > PHONE_LETTERS)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...analyze.common.result import Result
+from ...analyze.common.sentences import scope
 from ...schemas.findings import Finding, Support
 
 MANNER = (
@@ -71,8 +72,7 @@ class Question:
                 f"Asked in {len(others)} other way{'s' if len(others) > 1 else ''}, with {outcome}."
             )
             for result, each in differing[:2]:
-                where = result.params.get("where")
-                remarks.append(f"{f'Where `{where}`' if where else 'In one'}: {each.headline}")
+                remarks.append(f"In one{scope(result.params)}: {each.headline}")
         return remarks
 
 

@@ -27,7 +27,7 @@ from ...store.outdated import Outdated
 from ...store.stores import StoreLike
 from ...system.atomic import write_bytes
 from ...system.errors import StoreError
-from ...system.terminal import caution, format_bytes, say
+from ...system.terminal import caution, format_bytes, say, status
 from ...tasks.regression import Regression
 from ..papers.claims import COLUMNS, PRECEDENCE, REGRESSION, precedence_rows, regression_rows
 from ..papers.regression_result import RegressionResult
@@ -82,7 +82,10 @@ def report(
     elif regression:
         page.heading("The task")
         page.text(Regression.description, "task")
-        page.text(f"{regression.table.height} such models, of different sizes, were trained and studied.")
+        page.text(
+            f"{regression.table.height} such models, of different sizes, were trained and studied. "
+            f"{regression.learned} of them learned the task well, with a mean squared error under 0.001."
+        )
     _conclusions(page, questions, regression, several=len(shown) > 1)
     terms(page)
     explored = sorted((run for run in shown if run.kind == TEXT), key=lambda run: -len(own[run.name]))
@@ -194,6 +197,7 @@ def _conclusions(
             cards.append((finding, [], "regression", name, partial(regression.figure, name)))
     cards.sort(key=lambda card: card[0].support.rank)
     for finding, remarks, anchor, name, draw in cards[:LEADING]:
+        status(finding.headline)
         with page.conclusion(finding, remarks, anchor):
             if draw:
                 page.figure(f"conclusion-{name}", draw)

@@ -186,7 +186,7 @@ def test_duplicated_rows_with_random_labels_score_chance_unless_the_split_is_ran
     grouped, random = (probe(twins, target="y", cv=cv, **SITE) for cv in ("grouped", "random"))
     assert line(grouped)["ci_low"] < 0.55 and line(grouped)["score"] < 0.62 and line(grouped)["ceiling"] == 1
     assert line(random)["score"] > 0.95 and line(random)["control"] > 0.95 and line(random)["n"] == 144
-    assert random.summary["twin_share"] > 0.95 and "identical twin" in " ".join(random.notes)
+    assert random.summary["twin_share"] > 0.95 and "a duplicate in training" in " ".join(random.notes)
     assert "No group is known" in " ".join(grouped.notes)
 
 

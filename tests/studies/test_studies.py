@@ -66,11 +66,11 @@ def test_the_order_is_traced_to_the_one_head_that_writes(tmp_path):
     assert open_store(tmp_path / "s").runs == [run.name]
 
 
-def test_too_few_correct_answers_are_said_and_the_rest_still_runs(llama, tmp_path, caplog, monkeypatch):
+def test_too_few_correct_answers_are_said_and_the_rest_still_runs(llama, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(precedence, "umap", lambda *_, **__: None)
     study_precedence(llama, out=tmp_path / "s.zarr", sample=60)
     kinds = open_store(tmp_path / "s.zarr").sql("select distinct kind from analyses order by all")["kind"]
-    assert "--shots" in caplog.text and kinds.to_list() == ["lens", "order_heads", "probe"]
+    assert "shots=3" in capsys.readouterr().err and kinds.to_list() == ["lens", "order_heads", "probe"]
 
 
 def test_users_text_stays_text(llama, tmp_path, visit):
