@@ -60,7 +60,8 @@ def _as_argument(match: re.Match[str]) -> str:
     if not (name := match["name"]):
         return match[0]
     value, switch = match["value"], name.removeprefix("no-")
-    if switch in SWITCHES:
+    merely_named = switch == name and match.string.endswith(("other ", ", "), 0, match.start())
+    if switch in SWITCHES and not merely_named:
         return f"{switch.replace('-', '_')}={switch == name}" + (f" {value}" if value else "")
     if value and not re.fullmatch(r"""-?\d+(\.\d+)?|['"].*|[A-Z]+""", value):
         value = f'"{value}"'

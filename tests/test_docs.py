@@ -12,7 +12,6 @@ import sys
 from pathlib import Path
 
 import outputs
-import polars as pl
 import pytest
 import reference
 import typer
@@ -25,7 +24,6 @@ from midstream.extract.pipeline.plan import choose_part_rows
 from midstream.schemas.manifest import FORMAT, Manifest
 from midstream.schemas.tables import TABLES
 from midstream.store import open_store
-from support import models
 from support.cases import usually
 
 ROOT = Path(__file__).parents[1]
@@ -120,7 +118,7 @@ def claims(text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", usually(["tutorial.md"], [each.name for each in outputs.GUIDE]))
+@pytest.mark.parametrize("name", usually(["tutorial.md", "where.md"], [each.name for each in outputs.GUIDE]))
 def test_a_page_of_the_guide_prints_what_it_shows(name, tmp_path, monkeypatch):
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     monkeypatch.chdir(tmp_path)
@@ -131,19 +129,6 @@ def test_a_page_of_the_guide_prints_what_it_shows(name, tmp_path, monkeypatch):
 def test_the_readme_shows_the_tutorials_verdict():
     (shown,) = re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert shown in page("tutorial.md")
-
-
-@pytest.mark.slow
-def test_the_page_on_probes_runs_on_a_quarter_of_its_statements(cli, tmp_path, monkeypatch):
-    (tmp_path / "docs").mkdir()
-    statements = pl.read_csv(ROOT / "docs/statements.csv", infer_schema=False)
-    some = statements.filter(pl.col("subject").rank("dense") % 4 == 0)
-    some.write_csv(tmp_path / "docs/statements.csv")
-    monkeypatch.chdir(tmp_path)
-    run_commands("where.md", cli)
-    store = open_store("truth.zarr")
-    assert store.run().manifest.model.name == models.SMOL
-    assert sorted(store.sql("from findings")["kind"]) == ["lens", "probe", "probe", "transfer"]
 
 
 def test_the_generated_pages_are_those_of_the_code():

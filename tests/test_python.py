@@ -31,6 +31,7 @@ def run(store):
         ("Use --dtype float32.", 'Use dtype="float32".'),
         ("It takes --controls 19.", "It takes controls=19."),
         ("Add --no-predict or --overwrite.", "Add predict=False or overwrite=True."),
+        ("It exists, with another --predict.", "It exists, with another predict=."),
         ("--key goes with --from.", "key= goes with source=."),
         ("The run's prompt 'ls --all' needs --at.", "The run's prompt 'ls --all' needs at=."),
         ("Cannot read data/--old/a.csv.", "Cannot read data/--old/a.csv."),

@@ -43,7 +43,7 @@ from .choices import (
     usual_group,
     without_shared_starts,
 )
-from .controls.baselines import baselines
+from .controls.baselines import baselines, knows_embeddings
 from .controls.permutations import MAX_ROWS
 from .features import site_features, unit_of
 from .folds import make_folds
@@ -176,6 +176,11 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
         bases = {site: within.basis(site, options.at) for site in chosen} if within else {}
         found = _sweep(run, index, chosen, sheets, options.by, bases)
         found.summary |= {"group": keep_together, "n_layers": run.manifest.model.n_layers}
+        if (found.tables["probe_best"]["margin_low"] > 0).any() and not knows_embeddings(run):
+            found.notes.append(
+                "The run lacks the embeddings of some tokens, so the inputs alone may score too low. For the strictest "
+                "comparison, store resid_pre of layer 0 at every token, as `extract` does by default."
+            )
         found.notes += notes + cautions(sheets, rows, options.cv, found.summary)
         return found
 

@@ -19,7 +19,7 @@ from ...analyze.common.drawing import (
     tooltips,
 )
 from ...intervene.counterfactuals.scoring import DONORS, GOAL, UNCHANGED, VALUE
-from .inquiry import ERASURE, FAILS, NOT_SHOWN, WORDS, in_words
+from .inquiry import FAILS, WORDS, in_words
 
 SKY = PALETTE[5]
 OUTCOMES = {
@@ -32,16 +32,24 @@ OUTCOMES = {
 
 def evidence_chart(
     table: pl.DataFrame,
+    edits: pl.DataFrame,
     outcomes: pl.DataFrame | None,
     sites: pl.DataFrame | None,
     target: str,
-    conclusion: str,
 ) -> Any:
-    frame = (
-        table.drop("run", "analysis_id")
-        .filter(pl.col("test") != ERASURE)
-        .with_columns(pl.col("verdict").replace([FAILS, NOT_SHOWN], ["not shown"] * 2))
-    )
+    """What the verdict rests on comes first."""
+    panels = [edits_chart(edits, target)] if edits.height else []
+    if sites is not None:
+        panels.append(_search_panel(sites, table.filter(criterion=4).drop_nulls("site")))
+    if outcomes is not None and not table["unedited"].count():  # between two answers, the score says it all
+        panels.append(_outcomes_panel(outcomes.filter(edit="edit")))
+    if (described := table.filter(pl.col("criterion") < 4)).height:
+        panels.append(_probes_panel(described))
+    return alt.vconcat(*panels).resolve_scale(color="independent")
+
+
+def _probes_panel(table: pl.DataFrame) -> Any:
+    frame = table.drop("run", "analysis_id").with_columns(pl.col("verdict").replace(FAILS, "not shown"))
     frame = frame.with_columns(name=pl.Series(map(in_words, frame["test"])) + ": " + frame["verdict"])
     y = alt.Y(
         "name:N",
@@ -61,13 +69,8 @@ def evidence_chart(
         .mark_circle(size=70, opacity=1)
         .encode(alt.X("value:Q", **x), y, colour, tooltip=tips),
     ]
-    panels: list[Any] = [alt.layer(*layers).properties(width=380, height=alt.Step(24))]
-    if outcomes is not None:
-        panels.append(_outcomes_panel(outcomes.filter(edit="edit"), bool(table["unedited"].count())))
-    if sites is not None:
-        panels.append(_search_panel(sites, table.filter(criterion=4).drop_nulls("site")))
-    title = f"Is {target} used? {conclusion.capitalize()}"
-    return titled(alt.vconcat(*panels).resolve_scale(color="independent"), title)
+    chart = alt.layer(*layers).properties(width=380, height=alt.Step(24))
+    return titled(chart, "What probes show", "These have no say in the verdict")
 
 
 def edits_chart(edits: pl.DataFrame, target: str) -> Any:
@@ -89,7 +92,8 @@ def edits_chart(edits: pl.DataFrame, target: str) -> Any:
         alt.Y("name:N", title=None, sort=own["name"].to_list(), axis=alt.Axis(labelLimit=330)),
         alt.YOffset("series:N", sort=series),
     )
-    colour = alt.Color("series:N", title=None, scale=colours(series, [BLUE, GREY, ORANGE]))
+    scale = colours(series, [BLUE, GREY, ORANGE])
+    colour = alt.Color("series:N", title=None, scale=scale, legend=alt.Legend(offset=45))
     layers = [
         base.mark_bar().encode(alt.X("value:Q", **x), colour, tooltip=tooltips(long, *long.columns)),
         base.mark_rule().encode(alt.X("ci_low:Q", **x), alt.X2("ci_high:Q")),
@@ -106,7 +110,7 @@ def edits_chart(edits: pl.DataFrame, target: str) -> Any:
     return titled(chart, f"What the model does after {target} is edited", how)
 
 
-def _outcomes_panel(outcomes: pl.DataFrame, by_contrast: bool) -> Any:
+def _outcomes_panel(outcomes: pl.DataFrame) -> Any:
     counts = outcomes.select("count", "share", pl.col("outcome").replace(OUTCOMES))
     counts = counts.with_columns(name=pl.Series(map(in_words, outcomes["method"]))).with_row_index("order")
     kinds = counts["outcome"].unique(maintain_order=True).to_list()
@@ -128,16 +132,14 @@ def _outcomes_panel(outcomes: pl.DataFrame, by_contrast: bool) -> Any:
             ),
             alt.Color(
                 "outcome:N",
-                title="The model prefers" if by_contrast else "The model says",
-                scale=colours(
-                    kinds, [GREEN, GREY] if by_contrast else [GREEN, ORANGE, PINK, GREY, "#000000"]
-                ),
+                title="The model says",
+                scale=colours(kinds, [GREEN, ORANGE, PINK, GREY, "#000000"]),
             ),
             alt.Order("order:Q"),
             tooltip=tooltips(counts, "outcome", "count", "share"),
         )
     )
-    return bars.properties(width=380, height=alt.Step(24))
+    return titled(bars.properties(width=380, height=alt.Step(24)), "What else the model says after each edit")
 
 
 def _search_panel(sites: pl.DataFrame, scored: pl.DataFrame) -> Any:

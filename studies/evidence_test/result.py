@@ -197,12 +197,14 @@ class EvidenceResult(Result):
         return edits_chart(self._edits, self.params["target"]) if self._edits.height else self.chart()
 
     def chart(self) -> "alt.TopLevelMixin":
+        from ...analyze.common.drawing import titled
         from .chart import evidence_chart
 
         outcomes, sites = (
             self[name] if name in self.tables else None for name in ("evidence_outcomes", "evidence_sites")
         )
-        return evidence_chart(self.table, outcomes, sites, self.params["target"], self.summary["conclusion"])
+        chart = evidence_chart(self.table, self._edits, outcomes, sites, self.params["target"])
+        return titled(chart, f"Is {self.params['target']} used? {self.verdict.capitalize()}")
 
 
 def _form(row: dict[str, Any]) -> str:

@@ -225,3 +225,12 @@ def test_the_chart_of_a_probe_on_unlabelled_samples_has_its_predictions(tmp_path
         classes["probe_predictions"]["predicted_class"].unique_counts()
     )
     assert list(drawn(numbers.chart(), "median")) == [pytest.approx(np.sort(X[:50, 0])[25], abs=0.01)]
+
+
+def test_a_margin_over_a_baseline_with_no_embeddings_is_cautioned(tmp_path):
+    """Each prompt is a new word, so only its embedding can give the label."""
+    options = dict(target="bit", sites="resid_post")
+    whole = probe(planted(tmp_path / "whole", X, bit=LABELS["bit"]), **options)
+    lacking = probe(planted(tmp_path / "lacking", X, sites="resid_post", bit=LABELS["bit"]), **options)
+    assert (whole.finding.passed, lacking.finding.passed) == (False, True)
+    assert ["lacks the embeddings" in " ".join(each.notes) for each in (whole, lacking)] == [False, True]

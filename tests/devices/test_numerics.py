@@ -187,7 +187,7 @@ def test_a_fault_that_only_a_long_prompt_shows_is_found_in_16_bits(fault, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("size", "words"), [(0, None), (40, "For finer work"), (1000, "Use --dtype float32")]
+    ("size", "words"), [(0, None), (40, "For finer work"), (1000, 'Use dtype="float32"')]
 )
 def test_a_dtype_that_spoils_a_models_activations_is_named(size, words, tmp_path, capsys):
     """Adding a constant and taking it away again loses the more, the larger it is."""

@@ -71,8 +71,8 @@ def test_a_label_of_a_document_goes_to_each_of_its_windows(llama, tmp_path):
         ({"window": 0}, "at least 1"),
         ({"window": 10**6}, "at most the model's context"),
         ({"window": 1, "bos": True}, "no room"),
-        ({"window": 8, "truncate": True}, "cannot go with --truncate"),
-        ({"window": 8, "prompts": None}, "cuts the texts of --prompts"),
+        ({"window": 8, "truncate": True}, "cannot go with truncate=True"),
+        ({"window": 8, "prompts": None}, "cuts the texts of prompts="),
     ],
 )
 def test_a_window_that_means_nothing_is_refused(options, words, llama, tmp_path):
@@ -114,5 +114,5 @@ def test_a_mask_that_is_wrong_only_far_into_a_prompt_is_found(tmp_path, long_pro
 def test_running_out_of_memory_in_a_check_is_no_traceback(tmp_path):
     model = models.build()
     model.model.norm.register_forward_hook(lambda *_: torch.empty(2**55))
-    with pytest.raises(ModelError, match="Out of memory on cpu.*--window"):
+    with pytest.raises(ModelError, match="Out of memory on cpu.*window="):
         extract(model, tokenizer=models.tokenizer(), sample=4, out=tmp_path / "s")

@@ -76,14 +76,14 @@ def test_a_finished_run_is_left_alone(llama, store, computed):
     ("change", "words"),
     [
         ({"sample": 5}, "examples"),
-        ({"layers": "0"}, "--layers"),
-        ({"dtype": "bfloat16"}, "--dtype"),
-        ({"predict": False}, "--predict"),
-        ({"sites": "resid_post"}, "--sites"),
+        ({"layers": "0"}, "layers="),
+        ({"dtype": "bfloat16"}, "dtype="),
+        ({"predict": False}, "predict="),
+        ({"sites": "resid_post"}, "sites="),
     ],
 )
 def test_other_settings_are_refused(change, words, llama, store, pristine):
-    with pytest.raises(StoreError, match=f"{words}.*--overwrite"):
+    with pytest.raises(StoreError, match=f"{words}.*overwrite=True"):
         extract(llama, out=store, **SAME | change)
     assert contents(store) == contents(pristine)
 
@@ -179,12 +179,12 @@ def test_a_folder_that_is_not_a_store_is_never_written_into(llama, tmp_path):
         ({"layers": "2-1"}, "0,8-12"),
         ({"at": "op3"}, "op3.*op1, op2"),
         ({"dtype": "int8"}, "bfloat16"),
-        ({"device": "abacus"}, "--device cpu"),
+        ({"device": "abacus"}, 'device="cpu"'),
         ({"run": "../up"}, "run name"),
         ({"sample": 0}, "at least 1"),
         ({"sites": "heads"}, "attn_out, resid_mid"),
         ({"codec": "gzip"}, "lz4, zstd, none"),
-        ({"batch_tokens": 0}, "--batch-tokens must be at least 1"),
+        ({"batch_tokens": 0}, "batch_tokens= must be at least 1"),
         ({"task": "poetry"}, "arithmetic"),
         ({"task": "regression"}, "language model"),
     ],

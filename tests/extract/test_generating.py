@@ -127,7 +127,7 @@ def test_finished_text_is_never_generated_again(llama, tmp_path, monkeypatch):
         .examples["continuation"]
         .equals(texts)
     )
-    with pytest.raises(StoreError, match="already exists.*--generate"):
+    with pytest.raises(StoreError, match="already exists.*generate="):
         make(llama, out, **options | dict(generate=8))
 
 
@@ -258,13 +258,13 @@ def test_a_16_bit_run_keeps_its_bits(llama, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (dict(generate=0), "--generate must be at least 1"),
-        (dict(generate=None, samples=2), "--samples goes with --generate"),
-        (dict(generate=None, answer_pattern="a"), "needs --generate"),
+        (dict(generate=0), "generate= must be at least 1"),
+        (dict(generate=None, samples=2), "samples= goes with generate="),
+        (dict(generate=None, answer_pattern="a"), "needs generate="),
         (dict(generate=None, mean_over="reply"), "it has no reply"),
-        (dict(samples=2, temperature=0), "need a --temperature"),
-        (dict(temperature=float("nan")), "--temperature must be"),
-        (dict(top_p=0), "--top-p must be"),
+        (dict(samples=2, temperature=0), "need a temperature="),
+        (dict(temperature=float("nan")), "temperature= must be"),
+        (dict(top_p=0), "top_p= must be"),
         (dict(answer_pattern="("), "pattern of the answer is not valid"),
         (dict(choices="a,b"), r"--answer-pattern '\(a|b\)'"),
         (dict(mark="reply:x=nothing"), "Unknown column 'nothing'"),

@@ -85,7 +85,7 @@ def test_a_conversation_and_a_dated_template_resume_with_the_same_prompt(llama, 
     )
     assert extract(llama, **options).run().id == first.id
     assert "2099" in extract(llama, overwrite=True, **options).run().examples["prompt"][0]
-    with pytest.raises(InputError, match="needs --chat"):
+    with pytest.raises(InputError, match="needs chat=True"):
         extract(llama, out=tmp_path / "s", prompts=[{"messages": talk}])
 
 
@@ -195,10 +195,10 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
         "auto_map": {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"},
     }
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ModelError, match="--trust-remote-code"):
+    with pytest.raises(ModelError, match="trust_remote_code=True"):
         extract(folder, out=tmp_path / "s", sample=2)
     assert not proof.exists()
     run = extract(folder, out=tmp_path / "s", sample=2, trust_remote_code=True).run()
     assert proof.exists()
-    with pytest.raises(ModelError, match="--trust-remote-code"):
+    with pytest.raises(ModelError, match="trust_remote_code=True"):
         run_edits(run, [(run.examples["example_id"][0], [])])

@@ -26,7 +26,7 @@ def test_wanting_one_site_stores_one(site, array, llama, store):
     assert models.error(one.activations(site, 1).values, whole.activations(site, 1).values) < 1e-5
     assert info(store).filter(run="one")["sites"].item() == site
     for ask in (lambda: one.activations("resid_mid", 1), lambda: ActivationDataset(one, "attn_out", 1)):
-        with pytest.raises(InputError, match=f"--sites {site}, and so lacks"):
+        with pytest.raises(InputError, match=f'sites="{site}", and so lacks'):
             ask()
 
 
@@ -67,7 +67,7 @@ def test_a_named_half_is_exact_and_so_is_a_derived_one_that_would_be_far_off(hug
     assert models.error(exact.activations("attn_out", 0, where=where).values, expected) < 0.01
     assert "--sites" not in capsys.readouterr().err
     assert models.error(derived.activations("attn_out", 0, where=where).values, expected) < 0.01
-    assert "extract with --sites attn_out" in capsys.readouterr().err
+    assert 'extract with sites="attn_out"' in capsys.readouterr().err
 
 
 def test_each_result_that_rests_on_a_derived_16_bit_site_says_so(huge_stream, pristine):

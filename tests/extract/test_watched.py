@@ -67,7 +67,7 @@ def test_gemma_4_with_layer_scales_shared_keys_and_experts(tmp_path, capsys):
 
 def test_heads_are_had_in_those_layers_that_have_them(tmp_path):
     model, ids = tiny_model("lfm2"), torch.tensor([[5, 6, 7]])
-    with pytest.raises(ModelError, match="in layer 0.*--layers 1,3"):
+    with pytest.raises(ModelError, match='in layer 0.*layers="1,3"'):
         run_of(model, tmp_path, sites="z")
     assert run_of(model, tmp_path, sites="z", layers="1,3").activations("z", 3).values.any()
     with editing(model, Edit(site="z", layer=1, at="all", operation="set", values=torch.zeros(64).numpy())):

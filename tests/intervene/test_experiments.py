@@ -239,7 +239,7 @@ def test_a_watched_answer_of_several_words_is_read_whole(tmp_path):
 def test_commands(cli, store, tmp_path):
     run = open_store(store).run()
     saved = probe(run, target="form", layers=1, sites="resid_post").id
-    flags = ["--layer", 1, "--probe", saved, "value=", "a o b o c", "--sample", 8, "--by", "form"]
+    flags = ["--layer", 1, "--probe", saved, "--value", "a o b o c", "--sample", 8, "--by", "form"]
     lines = json.loads(cli("steer", store, *flags, "--format", "json", "--chart", tmp_path / "s.svg").out)
     assert {line["strength"] for line in lines} == {-2, -1, 1, 2} and "Strength" in (
         tmp_path / "s.svg"

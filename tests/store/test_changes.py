@@ -249,7 +249,7 @@ def test_our_own_columns_need_no_quotes_and_a_documents_id_is_not_an_examples(ag
         {"example_id": range(72), "x": SCORES},
         {"example_id": range(72), "text": FACTS["text"], "x": SCORES},
     ):
-        with pytest.raises(InputError, match="--key example_id=document_id"):
+        with pytest.raises(InputError, match='key="example_id=document_id"'):
             run.add_labels(rows)
     run.add_labels({"example_id": range(72), "x": SCORES}, key="example_id=document_id")
     assert run.examples["x"].to_list() == [SCORES[each] for each in run.examples["document_id"]]
@@ -276,5 +276,5 @@ def test_what_was_made_on_another_model_needs_a_flag(run, again, llama, tmp_path
     for use in uses:
         assert "another model" not in " ".join(use(same).notes)
         assert "another model" in " ".join(use(other, other_model=True).notes)
-        with pytest.raises(InputError, match="--other-model"):
+        with pytest.raises(InputError, match="other_model=True"):
             use(other)

@@ -158,7 +158,7 @@ def test_what_would_not_fit_is_refused_with_a_cure(pristine, monkeypatch, cli):
     monkeypatch.setattr(memory, "free_memory", lambda: 200_000)
     run = open_store(pristine).run()
     for ask in (run.samples, lambda: run.samples(where="position > 0"), lambda: run.tokens):
-        with pytest.raises(InputError, match="memory or more, and only 200.0 kB is free.*--sample"):
+        with pytest.raises(InputError, match="memory or more, and only 200.0 kB is free.*sample="):
             ask()
     assert "copy (select" in cli("sql", pristine, "from tokens", status=1).err
     many = "select 1::tinyint from range(5000)"

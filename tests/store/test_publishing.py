@@ -210,7 +210,7 @@ def test_a_partial_copy_knows_what_it_lacks_and_pulling_again_keeps_results(hub,
     copy = tmp_path / "copy"
     cli("pull", "me/acts", "--out", copy, "--layers", 1)
     assert verify(copy).height == 1 and open_store(copy).sql("from sites").height == 3
-    with pytest.raises(InputError, match="layers 1 only.*--layers 2"):
+    with pytest.raises(InputError, match="layers 1 only.*layers=2"):
         values(copy, 2)
     mine = probe(open_store(copy).run(), **QUICK)
     with pytest.raises(StoreError, match="midstream restore"):
@@ -580,7 +580,7 @@ def test_a_refusal_that_is_only_text_keeps_its_reason():
 
 
 def test_a_bad_licence_and_a_full_quota_are_told_in_the_hubs_words(hub, small):
-    with pytest.raises(InputError, match="must be one of.*cc-by-4.0.*--license"):
+    with pytest.raises(InputError, match="must be one of.*cc-by-4.0.*license="):
         push(small, "me/acts", license="cc-by-4")
     assert not hub.blobs and not hub.uploaded
     hub.private_bytes = 100

@@ -31,7 +31,7 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
     )
     path = study_precedence(llama, out=tmp_path / "s.zarr", sample=120)
     page = visit(path)
-    assert page.locator("h2").first.inner_text() == "Conclusions"
+    assert page.locator("h2").first.inner_text() == "The task"
     assert (
         page.locator(".conclusion [data-chart]").count(),
         page.locator("details [data-chart]").count(),

@@ -217,6 +217,11 @@ def _embeddings(inputs: Inputs) -> Baselines:
 BASELINES = {TEXT: (_plain_inputs, _current_token, _numbers_by_size, _embeddings), NUMBERS: (_plain_inputs,)}
 
 
+def knows_embeddings(run: Run) -> bool:
+    """Without them, a baseline cannot tell that a word is like others that it has seen."""
+    return not run.kind.has_tokenizer or (run.has(EMBEDDING) and "all" in run.manifest.settings.at)
+
+
 def baselines(run: Run, index: pl.DataFrame, seed: int) -> Baselines:
     """Each kind of baseline that these samples can have, by its name."""
     inputs = Inputs(run, index, seed)
