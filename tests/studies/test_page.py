@@ -144,7 +144,7 @@ def test_tables_start_with_the_charts_rows_and_fit_the_page(width, studied, visi
     result = probe(studied[0], target="planted")
     fold = page.locator(f"#{result.id}")
     first = fold.locator("table").first
-    legend = fold.locator(".role-legend-label").all_text_contents()
+    legend = fold.locator("figure").first.locator(".role-legend-label").all_text_contents()
     assert first.locator("th").all_text_contents()[2:] == [legend[0], "95% interval", *legend[1:]]
     scores = first.locator("td[data-name=probe]").all_text_contents()
     assert list(map(float, scores)) == pytest.approx(result.table["score"], abs=0.005)
