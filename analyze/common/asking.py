@@ -86,9 +86,8 @@ def _require_fitting(
 
 
 def _ready(runs: list[Run], options: Given) -> tuple[list[Run], Given]:
-    if (
-        len(depths := {run.manifest.model.n_layers for run in runs}) == 1
-    ):  # so that -1 has the last layer's id
+    depths = {run.manifest.model.n_layers for run in runs}
+    if len(depths) == 1:  # so that a result at -1 is the same as at the last layer
         named = {name: value for name, value in vars(options).items() if name in ("layer", "layers", "mlps")}
         options = replace(options, **{name: from_the_end(each, *depths) for name, each in named.items()})  # type: ignore[arg-type]
     labels, given, flags = options.labels(), vars(options), options_of(type(options))

@@ -311,8 +311,8 @@ class Result:
         return Overview("", self.displays()[0], form=".3g")
 
     def details(self) -> list[pl.DataFrame]:
-        """What the report has after the overview. It is for a reader who has not got the manual."""
-        return self.displays()[type(self).overview is Result.overview :]
+        """The tables that the report has after the overview, for a reader who has not got the manual."""
+        return self.displays()[1:] if type(self).overview is Result.overview else self.displays()
 
     def counts(self) -> str | None:
         """Which of the run's examples the finding rests on, if that needs saying."""

@@ -42,11 +42,10 @@ def with_interval(row: dict[str, Any], column: str = "score", form: str = ".2f")
     return figure(row[column], form) + bounds
 
 
-def interval_text(row: dict[str, Any], form: str = ".2f", low: str = "ci_low", high: str = "ci_high") -> str:
+def interval_text(row: dict[str, Any], form: str = ".2f") -> str:
     """With the space before it, or empty."""
-    if row.get(low) is None or row.get(high) is None:
-        return ""
-    return f" (95% interval {figure(row[low], form)} to {figure(row[high], form)})"
+    ends = row.get("ci_low"), row.get("ci_high")
+    return "" if None in ends else f" (95% interval {figure(ends[0], form)} to {figure(ends[1], form)})"
 
 
 def named_site(row: dict[str, Any]) -> str:

@@ -8,23 +8,19 @@ from ...system.markup import html_table, with_code
 from ...system.terminal import printable, wrapped
 from .overview import Cells, Overview
 
-LINES, FEWEST_ROWS, MOST_ROWS, BAR = 40, 4, 24, 20
+LINES, FEWEST_ROWS, MOST_ROWS, BAR = 40, 4, 28, 20
 
 
 def as_text(finding: str, overview: Overview, after: Sequence[str], width: int) -> str:
     """The finding and the table, with as many rows as leave room on the screen for the paragraphs `after` them."""
-    opening = (
-        "".join(wrapped(each, width, indent="") + "\n" for each in finding.split("\n") + [""])
-        if finding
-        else ""
-    )
-    room = LINES - opening.count("\n") - sum(wrapped(each, width).count("\n") + 1 for each in after) - 1
-    most = MOST_ROWS
-    while (table := _table(overview.cells(most), overview.whole, width)).count(
-        "\n"
-    ) >= room and most > FEWEST_ROWS:
-        most -= 1
-    return opening + table
+    opening = [*(wrapped(each, width, indent="") for each in finding.split("\n")), ""] if finding else []
+    rest = ["", *(wrapped(each, width) for each in after)]
+    text = ""
+    for most in range(MOST_ROWS, FEWEST_ROWS - 1, -1):
+        text = "\n".join([*opening, _table(overview.cells(most), overview.whole, width)])
+        if "\n".join([text, *rest]).count("\n") < LINES:
+            break
+    return text
 
 
 def _table(cells: Cells, whole: float, width: int) -> str:

@@ -125,16 +125,20 @@ def answers_of(run: Run, example: dict[str, Any]) -> dict[str, str]:
     """The right answer and the model's, as far as the run has them and they are not outdated."""
     label, said = answer_label(run), {}
     if label and example[label] is not None:
-        said["Right answer"] = _text(example[run.answers.whole(label)])
+        said["Right answer"] = _answers(run, example[run.answers.whole(label)])
     if Outdated(run, run.additions).reason:
         return said
     if example["prediction"] is not None:
         judged = {True: " (right)", False: " (not the right answer)", None: ""}[example["correct"]]
         said["The model says"] = (_text(example["prediction"]).strip(" ") or "nothing") + judged
     if (wrong := wrong_label(run)) and example.get("preferred") is not None and wrong in example:
-        said["Wrong answer"] = _text(example[wrong]).strip()
+        said["Wrong answer"] = _answers(run, example[wrong])
         said["Of the two, it prefers"] = "the right one" if example["preferred"] else "the wrong one"
     return said
+
+
+def _answers(run: Run, value: Any) -> str:
+    return _text(" or ".join(each.strip() for each in run.answers.texts(value)))
 
 
 def _text(value: Any) -> str:

@@ -153,14 +153,14 @@ def test_tables_start_with_the_charts_rows_and_fit_the_page(width, studied, visi
 
 @pytest.mark.slow
 def test_the_explorer_has_both_answers_a_whole_prompt_and_cells_for_the_keyboard(llama, tmp_path, visit):
-    prompts = [{"prompt": "one two six ten " * 8 + word, "answer": "ten"} for word in ("one", "two")]
+    prompts = [{"prompt": "one two six ten " * 8 + word, "answer": ["ten", "six"]} for word in ("one", "two")]
     run = extract(llama, prompts=prompts, answer_column="answer", out=tmp_path / "s").run()
     page = visit(report(run.store, out=tmp_path / "r.html", example=1), width=375)
     example = page.locator(".explorer .example")
     assert example.locator(".prompt").inner_text() == prompts[1]["prompt"]
     assert example.evaluate("(e) => e.scrollWidth - e.clientWidth") == 0
     said = run.examples["prediction"][1].strip()
-    assert example.locator("strong").all_text_contents() == ["ten", f"{said} (not the right answer)"]
+    assert example.locator("strong").all_text_contents() == ["ten or six", f"{said} (not the right answer)"]
     page.get_by_label("Prompt").focus()
     page.keyboard.press("Tab")
     assert page.evaluate("document.activeElement.tagName") == "TD"
