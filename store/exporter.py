@@ -37,7 +37,7 @@ def export(
     to: Annotated[str | None, Flag("parquet, safetensors or dataset. Default: by the suffix.")] = None,
     overwrite: Annotated[bool, Flag("Replace an earlier export.")] = False,
 ) -> Any:
-    """Write a line for each sample, in the order of `Run.activations`, with a column for each site.
+    """Write a row for each sample, in the order of `Run.activations`, with a column for each site.
 
     A site's heads lie side by side in its column, unless `heads` names some, which get a column each.
     `to` follows from the suffix of `out`. Returns the path, or for `dataset` the `datasets.Dataset`.

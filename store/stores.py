@@ -104,7 +104,7 @@ def sql(
 
 
 def info(store: StoreLike) -> pl.DataFrame:
-    """A line for each run: what it holds, its labels and marks, and its size on this disk."""
+    """A row for each run: what it holds, its labels and marks, and its size on this disk."""
     store = open_store(store)
     contents, lines = store.contents(), []
     for run, line in zip(store.all_runs(), contents.lines["runs"], strict=False):

@@ -44,7 +44,7 @@ def train(
 ) -> "pl.DataFrame":
     """Train a toy transformer for each depth, width and seed, each into a folder of `out`.
 
-    Finished models are kept and unfinished ones resume. Returns a line per model, with its held-out
+    Finished models are kept and unfinished ones resume. Returns a row for each model, with its held-out
     `mse` (leaving out each sequence's first prediction), which is null if its training diverged.
     """
     require_sound(train, locals())

@@ -18,6 +18,7 @@ from ...analyze.common.drawing import (
     titled,
     tooltips,
 )
+from ...analyze.common.sentences import figure
 from ...intervene.counterfactuals.scoring import DONORS, GOAL, UNCHANGED, VALUE
 from .inquiry import FAILS, WORDS, in_words
 
@@ -82,6 +83,11 @@ def edits_chart(edits: pl.DataFrame, target: str) -> Any:
     if first["unedited"] is not None:
         frames.append(edits.select(name=place, value="unedited", series=pl.lit("no edit")).drop_nulls())
     long = pl.concat(frames, how="diagonal")
+    texts = (
+        f"{figure(value, '.2f' if progress else '.0%')} {name}"
+        for value, name in long["value", "series"].rows()
+    )
+    long = long.with_columns(text=pl.Series(texts))
     series = long["series"].unique(maintain_order=True).to_list()
     title = (
         "Progress toward" if progress else f"Share that {'gives' if first['unedited'] is None else 'prefers'}"
@@ -93,13 +99,13 @@ def edits_chart(edits: pl.DataFrame, target: str) -> Any:
         alt.YOffset("series:N", sort=series),
     )
     scale = colours(series, [BLUE, GREY, ORANGE])
-    colour = alt.Color("series:N", title=None, scale=scale, legend=alt.Legend(offset=45))
+    colour = alt.Color("series:N", title=None, scale=scale, legend=None)
     layers = [
         base.mark_bar().encode(alt.X("value:Q", **x), colour, tooltip=tooltips(long, *long.columns)),
         base.mark_rule().encode(alt.X("ci_low:Q", **x), alt.X2("ci_high:Q")),
         base.mark_text(align="left", dx=4)
         .transform_calculate(end="max(datum.value, datum.ci_high, 0)")
-        .encode(alt.X("end:Q", **x), alt.Text("value:Q", format=".2f" if progress else ".0%")),
+        .encode(alt.X("end:Q", **x), alt.Text("text:N")),
     ]
     chart = alt.layer(*layers).properties(width=380, height=22 * len(series) * edits.height)
     how = (
