@@ -58,6 +58,14 @@ def judge(model: str, name: str, task: Row, trial: str, seed: int, layers: list[
         )
 
 
+def print_odds(table: pl.DataFrame) -> None:
+    print("| model | task | difference of means | `align` |\n|---|---|---|---|")
+    for row in table.sort("model", "task").to_dicts():
+        print("| {model} | {task} | {means:.2f} | {align:.2f} |".format(**row))
+    for row in table.group_by("model").agg(pl.len(), pl.mean("means", "align")).to_dicts():
+        print("| {model} | the mean of {len} | {means:.2f} | {align:.2f} |".format(**row))
+
+
 def summarise(table: pl.DataFrame) -> bool:
     """Prints the tables, and says whether the targets are met."""
     verdicts, models = table.filter(trial="verdict"), [each for each in MODELS if each in table["model"]]
@@ -84,15 +92,6 @@ def summarise(table: pl.DataFrame) -> bool:
         part = table.filter(trial=trial)
         print(f"{trial}: {dict(Counter(part['conclusion']))}")
         met.append(part.filter(used).height <= 0.05 * part.height)
-    if "align" in table.columns:
-        for row in (
-            table.filter(trial="odds").group_by("model").agg(pl.len(), pl.mean("means", "align")).to_dicts()
-        ):
-            print(
-                "Log odds ratios of {model}, over {len} tasks: means {means:.2f}, align {align:.2f}".format(
-                    **row
-                )
-            )
     both = table.filter(trial="dropped").join(verdicts, on=["model", "task"])
     changed = both.filter(pl.col("conclusion") != pl.col("conclusion_right"))
     print(
@@ -130,4 +129,9 @@ if __name__ == "__main__":
             print(rows[-1], file=sys.stderr, flush=True)
             if args.keep:
                 args.keep.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    sys.exit(not summarise(pl.DataFrame(rows, infer_schema_length=None)))
+    table = pl.DataFrame(rows, infer_schema_length=None)
+    if "odds" in table["trial"]:
+        print_odds(table.filter(trial="odds"))
+    if "verdict" in table["trial"]:
+        sys.exit(not summarise(table))
+    print(*table.group_by(pl.col("^(model|trial|conclusion)$")).len().rows(), sep="\n")

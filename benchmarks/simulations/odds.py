@@ -17,7 +17,7 @@ from midstream.system.terminal import hushed
 from .syntax import Row, draw_pairs, extracted, loaded
 
 TESTED = 50
-"""Pairs to test on, each both ways."""
+"""Pairs to test on, each both ways; or a third of them, in a task that has few."""
 
 
 def region_ends(rows: list[Row], tokenizer: Any) -> dict[str, np.ndarray]:
@@ -41,7 +41,11 @@ def log_odds(name: str, task: Row, seed: int, layers: list[int] | None = None) -
     The direction is learned as `align` learns it, but without the decoy, which would double the time.
     """
     rows, model = draw_pairs(task, seed), loaded(name)
-    ends, tokenizer, tested = region_ends(rows, model.tokenizer), model.tokenizer, rows[: 2 * TESTED]
+    ends, tokenizer, tested = (
+        region_ends(rows, model.tokenizer),
+        model.tokenizer,
+        rows[: 2 * min(TESTED, len(rows) // 6)],
+    )
     texts = [
         [tokenizer.bos_token_id, *tokenizer.encode(row["prompt"], add_special_tokens=False)] for row in tested
     ]
