@@ -5,29 +5,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 SWITCHES = {
-    *(
-        "bos",
-        "center",
-        "chat",
-        "dry-run",
-        "exact",
-        "full",
-        "keep",
-        "norm",
-        "other-model",
-        "overwrite",
-        "predict",
-    ),
-    *(
-        "public",
-        "quotes",
-        "random-init",
-        "recompute",
-        "skip-bad",
-        "truncate",
-        "trust-remote-code",
-        "with-readout",
-    ),
+    "bos",
+    "center",
+    "chat",
+    "dry-run",
+    "exact",
+    "full",
+    "keep",
+    "norm",
+    "other-model",
+    "overwrite",
+    "predict",
+    "public",
+    "quotes",
+    "random-init",
+    "recompute",
+    "skip-bad",
+    "truncate",
+    "trust-remote-code",
+    "with-readout",
 }
 RENAMED = {"from": "source"}
 _LEFT_ALONE = r"""`[^`]*`|(?<!\w)'[^']*'|"[^"]*"|“[^”]*”|(?:midstream [a-z]+|: label|: extract) .*"""

@@ -153,7 +153,7 @@ class ProbeResult(Result):
             table = table.with_columns(polynomial=pl.Series(terms))
         return [each.drop("target") for each in (table, *(best if len(self.sites) > 1 else []))]
 
-    @property
+    @cached_property
     def best(self) -> pl.DataFrame:
         """The rows of `probe_best` that a sentence rests on: one for each run and value of `by`."""
         return self["probe_best"].filter(HEADLINE, HIGHEST_DEGREE)

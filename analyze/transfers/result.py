@@ -36,7 +36,7 @@ class TransferResult(Result):
     about = "target"
     shown = ("transfer_results", "transfer_best")
 
-    @property
+    @cached_property
     def best(self) -> pl.DataFrame:
         """A line for each cell: its headline metric, at the site that did best on its training samples."""
         return self["transfer_best"].filter(HEADLINE)

@@ -5,6 +5,7 @@ from ...system.errors import InputError
 from ...system.inputs import Inputs
 from ..disk.results import analysis_id, save_analysis
 from .added import KIND
+from .saving import VERSION
 from .tables import LabelledRun
 
 LONGEST = 4000
@@ -23,9 +24,9 @@ def describe(run: LabelledRun, text: str) -> str:
         return "unchanged"
     number = 1 + max((each.record.summary["number"] for each in added.records), default=0)
     record = Analysis(
-        id=analysis_id(KIND, 1, run.name, run.id, [text, number]),
+        id=analysis_id(KIND, VERSION, run.name, run.id, [text, number]),
         kind=KIND,
-        version=1,
+        version=VERSION,
         run=run.name,
         run_id=run.id,
         params={"description": text},

@@ -141,13 +141,16 @@ class EvidenceResult(Result):
         ]
         return edits.with_columns(name=pl.Series(names, dtype=pl.String))
 
+    @property
+    def _in_words(self) -> pl.DataFrame:
+        """The table, with its tests and verdicts as the chart names them."""
+        tests = pl.Series(map(in_words, self.table["test"]), dtype=pl.String)
+        return self.table.with_columns(pl.col("verdict").replace(FAILS, UNSHOWN), test=tests)
+
     def overview(self) -> Overview:
         title = ", ".join(filter(None, (f"Verdict: {self.summary['conclusion']}", self.summary["scope"])))
         if (edits := self._edits).is_empty():
-            rows = self.table.filter(pl.col("criterion") < 4).with_columns(
-                pl.col("verdict").replace(FAILS, UNSHOWN)
-            )
-            rows = rows.with_columns(test=pl.Series(map(in_words, rows["test"]), dtype=pl.String))
+            rows = self._in_words.filter(pl.col("criterion") < 4)
             names = {name: name for name in ("test", "verdict", "layer", "score", "control")}
             return Overview(f"{title}. No edit was scored, and these only describe", renamed(rows, names))
         form = _form(edits.row(0, named=True))
@@ -163,11 +166,7 @@ class EvidenceResult(Result):
 
     def details(self) -> list[pl.DataFrame]:
         """The rows of the whole chart."""
-        table = self.table.with_columns(
-            pl.col("verdict").replace(FAILS, UNSHOWN),
-            pl.col("metric").str.replace_all("_", " "),
-            test=pl.Series(map(in_words, self.table["test"])),
-        )
+        table = self._in_words.with_columns(pl.col("metric").str.replace_all("_", " "))
         names = (
             "test",
             "verdict",

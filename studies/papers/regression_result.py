@@ -14,6 +14,8 @@ from ...schemas.findings import Finding, Support
 if TYPE_CHECKING:
     import altair as alt
 
+LEARNED = pl.col("mse") < 0.001
+
 
 class RegressionResult(Result):
     kind = "regression"
@@ -87,7 +89,7 @@ class RegressionResult(Result):
                 f"reach an R² of 0.5; untrained models reach at most {untrained}, and the inputs alone {inputs}",
             ),
         }
-        if (good := models.filter(pl.col("mse") < 0.001).drop_nulls("tracking_r")).height:
+        if (good := models.filter(LEARNED).drop_nulls("tracking_r")).height:
             found["error"] = _card(
                 Support.DESCRIBED,
                 "This is how the probe's error and the model's go together, as the context grows.",
@@ -102,7 +104,7 @@ class RegressionResult(Result):
     @property
     def learned(self) -> int:
         """How many models have an MSE under 0.001."""
-        return self.table.filter(pl.col("mse") < 0.001).height
+        return self.table.filter(LEARNED).height
 
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt
