@@ -1,3 +1,4 @@
+import math
 import os
 import shutil
 import subprocess
@@ -39,6 +40,12 @@ def no_waiting_for_the_disk():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_lines_of_progress(monkeypatch):
+    """What a command prints would otherwise depend on how fast the machine is."""
+    monkeypatch.setattr("midstream.system.terminal.LOG_EVERY_SECONDS", math.inf)
 
 
 @pytest.fixture(scope="session")
