@@ -78,6 +78,9 @@ COMMANDS = [
     _analysis(
         "ablate", "intervene", "Knock out heads, MLPs or neurons, or keep only those, beside random sets."
     ),
+    _analysis(
+        "circuit", "intervene", "Find the edges that do a task by EAP-IG, and test their faithfulness."
+    ),
     _analysis("direction", "intervene", "Measure a direction to steer with, from contrast pairs."),
     _analysis(
         "steer", "intervene", "Set a label, add a direction or ablate, and see the answer or the text."

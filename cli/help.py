@@ -10,7 +10,7 @@ JOBS = {
     "Run the model once": ("extract", "label", "rescore"),
     "Find where a label is, with no model": ("probe", "transfer", "lens", "tune-lens", "pca", "umap"),
     "Test whether the model uses it": ("evidence", "align", "erase"),
-    "Find the heads and MLPs": ("attribute", "attention", "patch", "ablate"),
+    "Find the heads and MLPs": ("attribute", "attention", "patch", "ablate", "circuit"),
     "Change or watch what it says": ("direction", "steer", "swap", "apply-probe"),
     "Read the results": ("report", "info", "sql"),
     "Share a store": ("push", "pull", "export", "verify", "restore"),
@@ -53,6 +53,11 @@ EXAMPLES = {
     "ablate": (
         "ioi.zarr --heads 9.6,9.9 --against s --at last",
         "store.zarr --mlps 8-11 --keep --corrupted corrupt",
+    ),
+    "circuit": (
+        "ioi.zarr --corrupted partner --against s --chart circuit.html",
+        "store.zarr --corrupted corrupt --edges 325 --out circuit.json",
+        "store.zarr --run other --corrupted corrupt --circuit circuit-1a2b3c4d5e6f",
     ),
     "direction": ("store.zarr --target sentiment --group pair --out mood.safetensors",),
     "steer": (

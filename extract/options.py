@@ -15,7 +15,7 @@ class Options:
     _: KW_ONLY
     out: Annotated[o.Location | None, Flag("The store to create or add to.", "STORE", saved=False)] = None
     run: o.NewRun = None
-    task: Annotated[str | None, Flag("arithmetic (the default), ioi or regression.")] = None
+    task: Annotated[str | None, Flag("arithmetic (the default), ioi, greater-than or regression.")] = None
     shots: o.Shots = None
     prompts: o.Prompts = None
     dataset: Annotated[o.Location | None, Flag("A dataset on the Hub, or its folder.", "NAME")] = None

@@ -1,5 +1,6 @@
 from .ablation.ablate import ablate as ablate
 from .alignment.align import align as align
+from .circuits.circuit import circuit as circuit
 from .common.effects import Effects as Effects
 from .common.effects import activations as activations
 from .common.effects import effects as effects

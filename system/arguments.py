@@ -12,6 +12,7 @@ SWITCHES = {
     "exact",
     "full",
     "keep",
+    "nodes",
     "norm",
     "other-model",
     "overwrite",

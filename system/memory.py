@@ -37,8 +37,9 @@ def free_memory() -> int:
     return int(max(min(room), 0))
 
 
-def require_memory(needed: float, what: str, cure: str) -> None:
-    if needed > UNCHECKED_BYTES and needed > (free := free_memory()):
+def require_memory(needed: float, what: str, cure: str, free: int | None = None) -> None:
+    """`free` is by default the host's."""
+    if needed > UNCHECKED_BYTES and needed > (free := free_memory() if free is None else free):
         raise InputError(
             f"{what} would take about {format_bytes(int(needed))} of memory or more, and only {format_bytes(free)} "
             f"is free. {cure}"

@@ -46,6 +46,8 @@ class Task(ABC):
     """The labels that state the input, which `evidence` takes as covariates."""
     strata: tuple[str, ...] = ()
     """Examples that agree in these labels are of like difficulty."""
+    corrupted: str | None = None
+    """The label with each example's corrupted prompt, which `circuit` takes by default."""
 
     def __init__(self, table: pl.DataFrame, against: str | None = None, **options: Any) -> None:
         if against is not None:

@@ -79,6 +79,7 @@ class IndirectObjects(Task):
     sites = (*STREAM, "z", "pattern")
     inputs = ("first", "second", "third")
     strata = ("template",)
+    corrupted = "partner"
     judge = staticmethod(judge_words)
 
     def __init__(self, *, sample: int = SIZE, seed: int = 0, against: str | None = None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from ..system.errors import InputError, require_choice
 from .arithmetic import Arithmetic
 from .base import Task
+from .greater_than import GreaterThan
 from .ioi import IndirectObjects
 from .prompts import Prompts
 from .regression import Regression
@@ -14,6 +15,7 @@ from .regression import Regression
 TASKS: dict[str, type[Task]] = {
     "arithmetic": Arithmetic,
     "ioi": IndirectObjects,
+    "greater-than": GreaterThan,
     "regression": Regression,
     "prompts": Prompts,
 }

@@ -69,12 +69,28 @@ def _weight(module: Any) -> Tensor:
     return module.weight if isinstance(module, nn.Linear) else module.weight.T  # GPT-2 keeps it transposed
 
 
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")  # type: ignore
+
+
+class _Linear(torch.autograd.Function):
+    """That kernel has no gradient of its own. The weights take none."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, module: Any) -> Tensor:
+        ctx.weight = _weight(module)
+        return _product(inputs, ctx.weight, module.bias)
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None]:
+        return _product(slopes[0].contiguous(), ctx.weight.T), None
+
+
 def _linear(module: Any, least_rows: int, inputs: Tensor) -> Tensor:
     weight = vars(module)[PACKED] if PACKED in vars(module) else _weight(module)
-    large = inputs.dtype == weight.dtype == torch.float32 and _rows(inputs) >= least_rows
-    if large and not inputs.requires_grad:  # this kernel has no gradient
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, module.bias, "none", [], "")  # type: ignore
-    return type(module).forward(module, inputs)
+    if not (inputs.dtype == weight.dtype == torch.float32 and _rows(inputs) >= least_rows):
+        return type(module).forward(module, inputs)
+    return _Linear.apply(inputs, module) if inputs.requires_grad else _product(inputs, weight, module.bias)  # type: ignore
 
 
 @contextmanager

@@ -92,6 +92,7 @@ FAMILIES = {
 }
 NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f")
 ATTENTIONS = ("self_attn", "attn", "attention", "self_attention")
+ATTENTION_NORMS = ("ln_attn", "input_layernorm", "ln_1", "self_attn_layer_norm")
 HEAD_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense", "out")
 NEURON_PROJECTIONS = (
     *(
@@ -122,6 +123,11 @@ def listed_layout(family: str, config: Any, block: nn.Module) -> BlockLayout | N
             layout = replace(layout, mlp=LLAMA.mlp, parallel=False)
         layout = replace(layout, packs=not config.alibi)
     return layout if layout.fits(block) else None
+
+
+def attention_norm(block: nn.Module) -> nn.Module | None:
+    """The norm between the stream and attention, if there is one."""
+    return next((getattr(block, name) for name in ATTENTION_NORMS if hasattr(block, name)), None)
 
 
 class HeadInput(NamedTuple):

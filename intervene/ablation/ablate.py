@@ -25,7 +25,7 @@ from ..common.pairs import Pair, Pairs, draw_pairs, require_having
 from ..common.sources import named_sources
 from .replacements import replacements
 from .result import VERBS, AblationResult
-from .sets import UnitSet, choose_set, in_words, listing, name_of, size_of
+from .sets import UnitSet, choose_set, in_words, listing, name_of, of_circuit, size_of
 
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
@@ -38,6 +38,8 @@ class AblationOptions(MetricOptions):
     heads: o.Heads = None
     mlps: Annotated[Numbers | None, Flag("The MLPs of these layers: 8-11.", "RANGES")] = None
     neurons: o.Neurons = None
+    circuit: Annotated[Any, Flag("Or the heads and MLPs of a saved circuit.", "ID")] = None
+    other_model: o.OtherModel = False
     keep: Annotated[bool, Flag("Keep these, and ablate all others of their kinds.")] = False
     mode: Annotated[
         str | None,
@@ -77,7 +79,12 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
         raise InputError(
             "--corrupted gives the values to put in, so it cannot go with --reference or --mode zero."
         )
-    chosen, pool = choose_set(run, options.heads, options.neurons, options.mlps, options.layers)
+    heads, mlps, circuit = options.heads, options.mlps, None
+    if options.circuit is not None:
+        if any(each is not None for each in (heads, mlps, options.neurons)):
+            raise InputError("--circuit takes the place of --heads, --mlps and --neurons.")
+        circuit, heads, mlps = of_circuit(run, options.circuit, options.other_model)
+    chosen, pool = choose_set(run, heads, options.neurons, mlps, options.layers, both=bool(circuit))
     if options.keep and not any(pool.without(chosen).values()):
         raise InputError("With --keep, that leaves nothing to ablate.")
     rng = np.random.default_rng([options.seed, 1])
@@ -113,6 +120,7 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
         return Computed(_tables(pairs, sets, found.before, changes, options.keep, rounding), summary)
 
     named = {f"{kind.lower()}s": listing(kind, units) for kind, units in chosen.items()}
+    named = {"circuit": circuit} if circuit else named
     params = options.saved(**named, mode=mode, layers=format_numbers(pool.layers))
     ids = [[case.id for case in each] for each in ([pair.base for pair in pairs], references)]
     return experiment(AblationResult, run, options, work, params, ids)

@@ -6,10 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...analyze.common.result import Result
+from ...analyze.common.sources import find_saved, use
+from ...schemas.graphs import EMBED
 from ...schemas.sites import Names, Numbers, Site, choose_layers, format_numbers
 from ...schemas.units import Units, format_units, parse_units, require_within
 from ...store.runs import Run
 from ...system.errors import InputError
+from ...system.inputs import remark
 from ..common.cases import inner_of, width_of
 
 SITES = {"head": "z", "neuron": "neurons", "MLP": "mlp_out"}
@@ -55,8 +59,14 @@ class Pool:
 
 
 def choose_set(
-    run: Run, heads: Names | None, neurons: Names | None, mlps: Numbers | None, layers: Numbers | None
+    run: Run,
+    heads: Names | None,
+    neurons: Names | None,
+    mlps: Numbers | None,
+    layers: Numbers | None,
+    both: bool,
 ) -> tuple[UnitSet, Pool]:
+    """With `both`, the pool has heads and MLPs even if the set has only one kind."""
     if (heads is None and mlps is None) == (neurons is None):
         raise InputError(
             "Name the set with --heads, --mlps or both, such as --heads 9.6,9.9 --mlps 8-11; or with --neurons alone."
@@ -70,7 +80,33 @@ def choose_set(
             require_within(chosen[kind], kind, pool)
     if mlps is not None:
         chosen["MLP"], counts["MLP"] = {layer: [0] for layer in choose_layers(mlps, pool, n_layers)}, 1
+    if both:
+        chosen = {kind: chosen.get(kind, {}) for kind in ("head", "MLP")}
+        counts = {"head": inner_of(run, ["z"]).heads, "MLP": 1}
     return chosen, Pool(run, pool, counts)
+
+
+def of_circuit(
+    run: Run, wanted: Result | str, other_model: bool
+) -> tuple[str, list[str] | None, list[int] | None]:
+    """A saved circuit's id, its heads, and the layers of its MLPs."""
+    saved = (
+        wanted.saved[0] if isinstance(wanted, Result) else find_saved(run.store, "circuit", "circuit", wanted)
+    )
+    if saved.record.kind != "circuit":
+        raise InputError("--circuit takes the result of `circuit`.")
+    use(run, saved, other_model)
+    nodes = [each for each in saved.table("circuit_nodes").filter("kept")["node"] if each != EMBED]
+    if not nodes:
+        raise InputError(
+            f"No head or MLP of {saved.record.id} lies on a path from the embedding to the logits."
+        )
+    remark(
+        f"These are the whole heads and MLPs of {saved.record.id}, with all their edges, and these examples may be "
+        "among those that chose them."
+    )
+    mlps = [int(each.removeprefix("mlp")) for each in nodes if each.startswith("mlp")]
+    return saved.record.id, [each for each in nodes if "." in each] or None, mlps or None
 
 
 def size_of(units: Units) -> int:
@@ -88,6 +124,7 @@ def name_of(chosen: UnitSet) -> str:
         "mlp" * (kind == "MLP") + each
         for kind, units in chosen.items()
         for each in listing(kind, units).split(",")
+        if each
     )
 
 

@@ -14,7 +14,7 @@ from ...system.errors import InputError, require_choice
 from ...system.inputs import remark
 from .answers import spell
 from .cases import Case
-from .pairs import Pair
+from .pairs import Pair, Pairs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -218,3 +218,31 @@ def choose_metric(
     return OfAnswers(
         metric, *(each if isinstance(each, Wanted) else Wanted.labelled(run, each) for each in wanted)
     )
+
+
+def metric_between(run: Run, pairs: Pairs, metric: Any, answer: str | None, against: str | None) -> Metric:
+    """For clean and corrupted prompts. The wrong answer is by default the corrupted one's own, or else the run's."""
+    wrong: str | Wanted | None = against
+    if wrong is None and run.kind.has_tokenizer:
+        right = Wanted.labelled(run, answer)
+
+        def corrupted(pair: Pair) -> Any:
+            return right.of(pair._replace(example=pair.source if pair.base is pair.example else pair.base))
+
+        wrong = Wanted(f"the corrupted prompt's {right.name}", corrupted)
+        if not any(tells_apart(run, [right.of(pair), wrong.of(pair)]) for pair in pairs) and (
+            own := wrong_label(run)
+        ):
+            wrong = Wanted.labelled(run, own)
+    return choose_metric(run, metric, answer, wrong)
+
+
+def fitting(pairs: Pairs, metric: Metric, against: str | None) -> Pairs:
+    """Those that the metric can measure."""
+    if all(fits := [metric.fits(pair) for pair in pairs]):
+        return pairs
+    if not any(fits):
+        cure = " Name the wrong answer with --against." * (len(metric.wanted) > 1 and not against)
+        raise InputError(f"A pair needs {metric.needs}, and none has that.{cure}")
+    remark(f"Left out {len(pairs) - sum(fits)} of {len(pairs)} pairs, since each needs {metric.needs}.")
+    return pairs.where(fits)

@@ -10,7 +10,6 @@ import polars as pl
 from ...analyze.common.asking import analysis
 from ...analyze.common.result import Computed
 from ...schemas.sites import choose_layers, format_numbers, parse_names
-from ...store.answers import wrong_label
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.inputs import remark
@@ -23,11 +22,11 @@ from ..common.metrics import (
     Metric,
     OfAnswers,
     Predictions,
-    Wanted,
     choose_metric,
-    tells_apart,
+    fitting,
+    metric_between,
 )
-from ..common.pairs import Pair, Pairs
+from ..common.pairs import Pairs
 from .cells import Cells, choose_cells
 from .options import PatchOptions
 from .places import Places, align, choose, position_names, with_noise
@@ -60,8 +59,9 @@ def patch(run: Run, options: PatchOptions) -> PatchResult:
             "The KL divergence is least with no patch, so its gradient there is 0. Use --method exact."
         )
     cells, pairs = choose_cells(run, options), choose(run, options)
-    metric = _metric(run, pairs, options)
-    pairs = _fitting(pairs, metric, options)
+    asked = options.metric, options.answer, options.against
+    metric = choose_metric(run, *asked) if options.noise else metric_between(run, pairs, *asked)
+    pairs = fitting(pairs, metric, options.against)
     places = align(pairs, parse_names(options.at))
     if (count := len(cells.units) * sum(map(len, places))) > MOST_CELLS[options.method]:
         quicker = ", or estimate them with --method gradient" if options.method == "exact" else ""
@@ -96,33 +96,6 @@ def patch(run: Run, options: PatchOptions) -> PatchResult:
     return experiment(
         PatchResult, run, options, work, params, [(pair.source.id, pair.base.id) for pair in pairs]
     )
-
-
-def _metric(run: Run, pairs: Pairs, options: PatchOptions) -> Metric:
-    """By default the wrong answer is the corrupted prompt's own; or if that never differs, the run's."""
-    wrong = options.against
-    if wrong is None and not options.noise and run.kind.has_tokenizer:
-        right = Wanted.labelled(run, options.answer)
-
-        def corrupted(pair: Pair) -> Any:
-            return right.of(pair._replace(example=pair.source if pair.base is pair.example else pair.base))
-
-        wrong = Wanted(f"the corrupted prompt's {right.name}", corrupted)
-        if not any(tells_apart(run, [right.of(pair), wrong.of(pair)]) for pair in pairs) and (
-            own := wrong_label(run)
-        ):
-            wrong = Wanted.labelled(run, own)
-    return choose_metric(run, options.metric, options.answer, wrong)
-
-
-def _fitting(pairs: Pairs, metric: Metric, options: PatchOptions) -> Pairs:
-    if all(fits := [metric.fits(pair) for pair in pairs]):
-        return pairs
-    if not any(fits):
-        cure = " Name the wrong answer with --against." * (len(metric.wanted) > 1 and not options.against)
-        raise InputError(f"A pair needs {metric.needs}, and none has that.{cure}")
-    remark(f"Left out {len(pairs) - sum(fits)} of {len(pairs)} pairs, since each needs {metric.needs}.")
-    return pairs.where(fits)
 
 
 def _patch(

@@ -1,10 +1,12 @@
 """The operator-precedence study (Yugeswardeenoo et al.). Copy it for your own: all but `order_heads` is public."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 from ...analyze import lens, probe, umap
-from ...intervene import swap
+from ...intervene import circuit, swap
 from ...schemas import options as o
 from ...schemas.options import Flag
 from ...store import Run
@@ -15,7 +17,7 @@ from .precedence_heads import order_heads
 
 ENOUGH_CORRECT = 300
 PAPER_PROMPTS = ("3 + 4 * 5 = ", "2 + 3 * 3 = ", "4 + 8 / 4 = ")
-EXPLORED = 40
+EXPLORED, CIRCUIT_PAIRS = 40, 60
 
 
 def study_precedence(
@@ -57,6 +59,17 @@ def study_precedence(
     return write_report(store, out=report or Path(out).with_name(f"{Path(out).stem}.html"))
 
 
+@contextmanager
+def _optional(what: str, *refusals: type[Exception]) -> Iterator[None]:
+    """A step that some models cannot take."""
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except refusals as error:
+        say(f"Leaving out {what}. {error}")
+
+
 def _analyse(subject: Run, loaded: Any, where: str | None, options: dict[str, Any]) -> None:
     lens(
         subject,
@@ -81,12 +94,10 @@ def _analyse(subject: Run, loaded: Any, where: str | None, options: dict[str, An
     # Without parentheses, the first operator cannot know its order. With them it can.
     bracketed = " and ".join(filter(None, (where, "form <> 'a o b o c'")))
     probe(subject, target="evaluated", at="op1,op2", layers=0, where=bracketed)
-    try:
+    with _optional("the heads", ModelError):
         order_heads(subject, loaded, bracketed, options)
-    except OutOfMemory:
-        raise
-    except ModelError as error:
-        say(f"Leaving out the heads. {error}")
+    with _optional("the circuit", ModelError, InputError):
+        circuit(subject, where=where, sample=CIRCUIT_PAIRS, steps=0, controls=19, model=loaded)
     umap(subject, color="operator_label", at="op1,op2", layers=0, sites="resid_pre,resid_mid", where=where)
 
     if where is not None:

@@ -1,0 +1,1 @@
+"""`circuit`: the edges that do a task, and how faithful they are."""

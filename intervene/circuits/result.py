@@ -1,0 +1,214 @@
+"""The result of `circuit`."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from ...analyze.common.overview import CHOSEN, Overview
+from ...analyze.common.result import Result
+from ...analyze.common.sentences import LEVEL, figure, interval_text, p_text, with_interval
+from ...analyze.common.statistics import can_pass
+from ...schemas.findings import Finding, Support
+from ...schemas.graphs import Graph
+from ...system.atomic import write_bytes
+from .mib import as_mib, require_json
+from .pairs import CHOOSING, SCORING, TESTING
+from .trials import FIRST, REFINED, REMOVED, TOLERANCE
+
+if TYPE_CHECKING:
+    import altair as alt
+
+NAMED, STABLE, MOST_LISTED = 4, 0.9, 1000
+
+
+class CircuitResult(Result):
+    kind = "circuit"
+    title = "Circuit"
+    caption = (
+        "An edge is one part's output as another part reads it. A circuit runs with all other edges carrying what they "
+        "would on the corrupted prompt. Faithfulness is the share of the gap between the two prompts that it then "
+        "gives. It is a share of a mean, so the KL divergence says better whether each output is the model's. Other "
+        "circuits may do as well."
+    )
+    order = 5
+    shown = ("circuit_results",)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph(**self.summary["graph"])
+
+    @property
+    def mask(self) -> np.ndarray:
+        """For each of the graph's units, whether it is kept."""
+        return self._units["kept"].to_numpy()
+
+    @property
+    def seen(self) -> np.ndarray:
+        """A digest of each prompt that took part in choosing it."""
+        return self.saved[0].arrays()["seen"]
+
+    @cached_property
+    def _units(self) -> pl.DataFrame:
+        return self["circuit_nodes" if self.graph.of_nodes else "circuit_edges"].drop("run", "analysis_id")
+
+    @cached_property
+    def kept(self) -> pl.DataFrame:
+        """The circuit's edges, or its nodes, with the largest scores first."""
+        kept = self._units.slice(self.graph.n_fixed).filter("kept").drop("kept")
+        return kept.sort(pl.col("score").abs(), descending=True, maintain_order=True)
+
+    @cached_property
+    def sizes(self) -> pl.DataFrame:
+        """`table`, with its count of edges or nodes as `size`."""
+        return self.table.rename({"nodes" if self.graph.of_nodes else "edges": "size"})
+
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        """Write the JSON of the Mechanistic Interpretability Benchmark."""
+        path, edges = require_json(path), None if self.graph.of_nodes else self._units
+        described = as_mib(self.graph, self.summary["width"], self["circuit_nodes"], edges)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(path, json.dumps(described).encode())
+        return path
+
+    def conclude(self) -> Finding:
+        row, rest = (
+            self.sizes.row(by_predicate=each, named=True) for each in (pl.col("chosen"), _is(REMOVED))
+        )
+        tested, measure = self["circuit_pairs"].filter(part=TESTING), self.summary["measure"]
+        subject = f"A circuit of {row['size']:,} of the model's {self.graph.n_free:,} {self.graph.units}"
+        clean, corrupted = tested["clean"].to_numpy().mean(), tested["corrupted"].to_numpy().mean()
+        form = "z.2f" if abs(clean - corrupted) >= 0.1 else ".3g"
+        support, verdict, limit = self._test(row)
+        text = (
+            f"{subject} has a faithfulness of {with_interval(row, 'faithfulness')} on {tested.height} held-out pairs: "
+            f"{measure} is {row['metric']:{form}} with it, {clean:{form}} with the whole model, and "
+            f"{corrupted:{form}} on the corrupted prompts. Its KL divergence from the model is {row['kl']:.2g}, and "
+            f"that of the corrupted prompts {self.summary['empty_kl']:.2g}. With it taken out, the faithfulness of "
+            f"the rest is {with_interval(rest, 'faithfulness')}. {verdict}"
+        )
+        if self.summary.get("distance") is not None:
+            text += f" The first estimate's circuit-model distance (CMD) is {self.summary['distance']:.3f}."
+        ending = {
+            Support.EDITED: ", and does better than random circuits",
+            Support.NOT_SHOWN: ", and is not shown to do better than random circuits",
+        }
+        of = f"is its faithfulness in {tested.height} held-out pairs{interval_text(row)}, where 1 is the whole model "
+        of += "and 0 the corrupted prompt"
+        if row["control"] is not None:
+            of += f"; random circuits average {figure(row['control'])}" + f" ({p_text(row['p_value'])})" * (
+                not limit
+            )
+        return Finding(
+            " ".join([text, *self._about_units()]),
+            support,
+            f"{subject} {_extent(row)} the gap between clean and corrupted prompts{ending.get(support, '')}.",
+            figure(row["faithfulness"]),
+            f"{of}. With the circuit taken out, {figure(rest['faithfulness'])} is left",
+            f"faithfulness, by {measure}",
+            row["faithfulness"],
+            row["ci_low"],
+            row["ci_high"],
+            row["control"],
+            row["p_value"],
+            limit,
+            " ".join([*[verdict] * bool(limit), *self._about_units()]),
+        )
+
+    def _test(self, row: dict[str, Any]) -> tuple[Support, str, str | None]:
+        """What the random circuits show, that in words, and why they can show nothing."""
+        controls = self.params["controls"]
+        if not controls:
+            return Support.DESCRIBED, "No random circuit was tried.", "no controls"
+        if row["ci_low"] is None:
+            text = "The held-out pairs are too few to tell their gap from zero, so the faithfulness can be far off."
+            return Support.DESCRIBED, f"{text} Raise --sample.", "too few pairs"
+        if not can_pass(controls):
+            text = f"{controls} random circuits are too few for a test: it takes --controls 19."
+            return Support.DESCRIBED, text, "too few controls"
+        others = f"{controls} random circuits of its size ({p_text(row['p_value'])})"
+        if row["p_value"] <= LEVEL:
+            return Support.EDITED, f"Its faithfulness is nearer to 1 than that of {others}.", None
+        return (
+            Support.NOT_SHOWN,
+            f"Its faithfulness is not shown to be nearer to 1 than that of {others}.",
+            None,
+        )
+
+    def _about_units(self) -> list[str]:
+        kept, graph = self.kept, self.graph
+        name = pl.col("node") if graph.of_nodes else pl.format("{} → {}", "source", "destination")
+        largest = ", ".join(
+            f"{name} ({score:+.3g})" for name, score in kept.select(name, "score").head(NAMED).rows()
+        )
+        stable = (
+            f"{(kept['stability'] >= STABLE).sum():,} are in the first estimate of {STABLE:.0%} of resamples"
+        )
+        if not graph.of_nodes and (idle := (~kept["connected"]).sum()):
+            stable += f", and {idle:,} lie on no path from the embedding to the logits"
+        texts = [f"Its largest scores are {largest}. Of its {graph.units}, {stable}."]
+        if (refined := self.sizes.filter(_is(REFINED))).height:
+            texts.append(
+                f"Refining replaced {(~kept['first']).sum():,} of the first estimate's {graph.units}."
+                if refined["chosen"][0]
+                else "The refined circuit did not win on the pairs that choose, so the first estimate is kept."
+            )
+        return texts
+
+    def overview(self) -> Overview:
+        names = {"size": "nodes" if self.graph.of_nodes else "edges", "kl": "KL", "control": "random"}
+        rows = self.sizes.filter(~_is(FIRST) | (pl.col("size") < self.graph.n_free) | pl.col("chosen"))
+        rows = rows.sort(_is(REMOVED), "size", maintain_order=True).select(
+            pl.when("chosen").then(pl.format("{} (kept)", "circuit")).otherwise("circuit").alias("circuit"),
+            *("size", "faithfulness", "ci_low", "ci_high", "control"),
+            pl.col("kl").map_elements(lambda value: f"{value:.3f}", pl.String),
+            pl.col("chosen").alias(CHOSEN),
+        )
+        title = f"On the held-out pairs: faithfulness by {self.summary['measure']}, and KL divergence from the model"
+        return Overview(title, rows.rename(names), "faithfulness", ranked=False)
+
+    def displays(self) -> list[pl.DataFrame]:
+        return [*super().displays(), self.kept]
+
+    def details(self) -> list[pl.DataFrame]:
+        return [*super().displays(), self.kept.head(MOST_LISTED)]
+
+    def counts(self) -> str:
+        scoring, choosing, testing = (
+            self["circuit_pairs"].filter(part=each).height for each in (SCORING, CHOOSING, TESTING)
+        )
+        if not scoring:
+            return f"It tested a saved circuit on {testing:,} pairs."
+        return f"It found the circuit with {scoring + choosing:,} pairs, and tested it on {testing:,} others."
+
+    def chart(self) -> "alt.TopLevelMixin":
+        from .chart import whole_chart
+
+        return whole_chart(self)
+
+    def lead_chart(self) -> "alt.TopLevelMixin":
+        from .chart import graph_chart
+
+        return graph_chart(self)
+
+
+def _is(name: str) -> pl.Expr:
+    return pl.col("circuit") == name
+
+
+def _extent(row: dict[str, Any]) -> str:
+    """How much of the gap a circuit gives, in words that its interval supports."""
+    share, low, high = row["faithfulness"], row["ci_low"], row["ci_high"]
+    if share is None or low is None:
+        return "gives an uncertain share of"
+    if abs(1 - share) <= TOLERANCE and high - low <= 4 * TOLERANCE:
+        return "gives about all of"
+    if low > 1:
+        return "overshoots"
+    if high < 0:
+        return "works against"
+    return "gives most of" if low > 0.5 else "gives part of" if low > 0 else "is not shown to give any of"

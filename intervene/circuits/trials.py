@@ -1,0 +1,116 @@
+"""Running circuits on some pairs: faithfulness and KL divergence, beside random circuits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from ...analyze.common.intervals import number
+from ...analyze.common.statistics import mean_interval, rank_p_value, ratio_intervals
+from ...schemas.graphs import Graph
+from ...system.terminal import progress
+
+if TYPE_CHECKING:
+    from ...extract.engine.edges import Circuits, Couple
+
+FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
+"""The sizes of the Mechanistic Interpretability Benchmark, as shares of the graph."""
+TOLERANCE = 0.1
+"""A circuit is faithful if its faithfulness is this near to 1."""
+FIRST, REFINED, GIVEN, REMOVED = "first estimate", "refined", "given", "taken out"
+
+
+def ladder(graph: Graph) -> list[int]:
+    return sorted({int(each * graph.n_free) for each in FRACTIONS} - {0})
+
+
+class Trials:
+    """Some pairs, with what each circuit that has been run gave on them."""
+
+    def __init__(self, circuits: "Circuits", couples: Sequence["Couple"], groups: np.ndarray) -> None:
+        self.circuits, self.couples, self.groups, self.graph = circuits, couples, groups, circuits.graph
+        self.ends = [np.ones(self.graph.size, bool), np.zeros(self.graph.size, bool)]
+        self._known: dict[bytes, np.ndarray] = {}
+
+    def run(self, masks: Sequence[np.ndarray], title: str | None = None) -> np.ndarray:
+        """(2, pairs, masks): the metric, and the KL divergence."""
+        live = list(map(self.graph.connected, masks))
+        keys = [np.packbits(each).tobytes() for each in live]
+        if new := {key: mask for key, mask in zip(keys, live, strict=True) if key not in self._known}:
+            with progress(title, len(new) * len(self.couples)) if title else nullcontext(_ignore) as advance:
+                found = self.circuits.outputs(self.couples, list(new.values()), advance)
+            self._known.update(zip(new, np.moveaxis(found, -1, 0), strict=True))
+        return np.stack([self._known[key] for key in keys], -1)
+
+    def faithfulness(self, masks: Sequence[np.ndarray]) -> np.ndarray:
+        """(3, masks): (circuit − empty) / (whole − empty) of the mean metric, and the ends of its interval."""
+        values = self.run([*self.ends, *masks])[0]
+        return ratio_intervals(values[:, 2:] - values[:, 1:2], values[:, 0] - values[:, 1], self.groups)
+
+    def divergences(self, masks: Sequence[np.ndarray]) -> np.ndarray:
+        return self.run(masks)[1]
+
+
+def _ignore(amount: float) -> None:
+    pass
+
+
+def results(
+    trials: Trials,
+    chosen: tuple[str, int],
+    tried: Mapping[tuple[str, int], np.ndarray],
+    controls: int,
+    seed: int,
+) -> dict[str, pl.DataFrame]:
+    """`tried` has circuits by their name and size. That size of the `chosen` gets `controls`, and any other one."""
+    graph, rng, size = trials.graph, np.random.default_rng([seed, 1]), chosen[1]
+    counts = {each: controls if each == size else min(controls, 1) for _, each in tried}
+    random = {
+        each: [graph.top(rng.random(graph.size), each) for _ in range(count)]
+        for each, count in counts.items()
+    }
+    rest = graph.top(~tried[chosen], graph.n_free - size)
+    every = [*trials.ends, *tried.values(), rest, *(mask for each in random.values() for mask in each)]
+    trials.run(every, "Testing")
+
+    def row(name: str, count: int, mask: np.ndarray, others: list[np.ndarray]) -> dict[str, Any]:
+        shares, divergences = trials.faithfulness([mask, *others]), trials.divergences([mask, *others])
+        found = {"circuit": name, "edges": count, "chosen": (name, count) == chosen}
+        found |= zip(("faithfulness", "ci_low", "ci_high"), map(number, shares[:, 0]), strict=True)
+        found |= zip(
+            ("kl", "kl_low", "kl_high"), _positive_mean(divergences[:, 0], trials.groups), strict=True
+        )
+        return found | {
+            "control": number(shares[0, 1:].mean()) if others else None,
+            "control_kl": divergences[:, 1:].mean() if others else None,
+            "p_value": rank_p_value(-abs(1 - shares[0])) if others and found["chosen"] else None,
+            "metric": trials.run([mask])[0].mean(),
+        }
+
+    rows = [row(name, count, mask, random[count]) for (name, count), mask in tried.items()]
+    table = pl.DataFrame([*rows, row(REMOVED, size, rest, [])], infer_schema_length=None)
+    tables = {"circuit_results": table.with_columns(pl.selectors.by_dtype(pl.Null).cast(pl.Float64))}
+    if controls:
+        null = {
+            "faithfulness": trials.faithfulness(random[size])[0],
+            "kl": trials.divergences(random[size]).mean(0),
+        }
+        tables["circuit_null"] = pl.DataFrame(null).fill_nan(None)
+    return tables
+
+
+def _positive_mean(values: np.ndarray, groups: np.ndarray) -> tuple[float | None, ...]:
+    """Divergences are skewed, so the interval is even in their logarithm."""
+    mean, _, high = mean_interval(values.clip(0), groups)
+    if not mean or high is None:
+        return mean, high, high
+    factor = np.exp((high - mean) / mean)
+    return mean, mean / factor, mean * factor
+
+
+def distance(faithfulness: Callable[[int], float | None], graph: Graph) -> float | None:
+    """MIB's circuit-model distance: the area under |1 − faithfulness|, over its sizes."""
+    shares = [faithfulness(size) if (size := int(each * graph.n_free)) else 0 for each in FRACTIONS]
+    return number(float(np.trapezoid(abs(1 - np.array(shares, float)), FRACTIONS)))
