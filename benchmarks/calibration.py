@@ -11,12 +11,23 @@ from concurrent.futures import as_completed
 from pathlib import Path
 
 from loky import ProcessPoolExecutor
-from simulations import agreement, directions, edits, heads, lenses, probes, sentences, transfers, wordings
+from simulations import (
+    agreement,
+    directions,
+    edges,
+    edits,
+    heads,
+    lenses,
+    probes,
+    sentences,
+    transfers,
+    wordings,
+)
 from simulations.rates import HEADER, Rates
 
 from midstream.system.terminal import hushed
 
-MODULES = (probes, sentences, wordings, transfers, lenses, edits, heads, directions, agreement)
+MODULES = (probes, sentences, wordings, transfers, lenses, edits, heads, edges, directions, agreement)
 CELLS = {name: cell for module in MODULES for name, cell in module.CELLS.items()}
 
 

@@ -50,6 +50,7 @@ ANALYSES = (
     "apply-probe --probe {probe} --where 'b > 4'",
     "patch --source 3 --target 11 --at last --layers 1",
     "ablate --heads 1.0 --answer a --sample 4 --controls 2",
+    "circuit --sample 8 --edges 20 --steps 2 --controls 1 --metric kl --out {out}/circuit.json",
     "direction --target a --value 3 --layers 1 --out {out}/direction.npy",
     "steer --layer 1 --direction a --value 3 --watch 1 --sample 4",
     "align --target intermediate --layers 1 --steps 4 --sample 10",

@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 
 from midstream.analyze import attention, attribute, lens, pca, probe, transfer, tune_lens, umap
 from midstream.extract import extract, load_model
-from midstream.intervene import ablate, align, apply_probe, direction, erase, patch, steer, swap
+from midstream.intervene import ablate, align, apply_probe, circuit, direction, erase, patch, steer, swap
 from midstream.schemas import InputError
 from midstream.store import open_store
 from midstream.studies import evidence, report
@@ -107,6 +107,9 @@ class Session:
             "steer text": lambda: steer(run, layer=1, max_new_tokens=2, sample=2, where=some, **used, **live),
             "erase": lambda: erase(run, target="x", layers=1, **few, **live),
             "ablate": lambda: ablate(run, heads="1.0", answer="x", **few, **live),
+            "circuit": lambda: circuit(
+                run, answer="x", sample=8, edges=9, steps=0, method="eap", controls=0, **live
+            ),
             "patch": lambda: patch(run, answer="x", against="b", layers=1, **pair, **live),
             "swap": lambda: swap(run, target="x", layer=1, sample=1, points=2, controls=1, **live),
             "align": lambda: align(run, target="a", where="g > 0", layers=1, sample=10, steps=2, **live),

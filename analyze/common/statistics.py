@@ -55,6 +55,15 @@ def mean_interval(values: np.ndarray, groups: np.ndarray) -> Estimate:
     return Estimate(number(means[0]), **jack.interval(means))
 
 
+def positive_mean_interval(values: np.ndarray, groups: np.ndarray) -> Estimate:
+    """For values that are never negative, and so skewed, such as divergences. It is even in their logarithm."""
+    mean, _, high = found = mean_interval(values.clip(0), groups)
+    if not mean or high is None:
+        return found
+    factor = float(np.exp(high / mean - 1))
+    return Estimate(mean, mean / factor, mean * factor)
+
+
 def ratio_intervals(above_nk: np.ndarray, below_n: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """(3, k): each column's mean over that of `below_n`, and the ends of Fieller's 95% interval.
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .result import CircuitResult
 
 MOST_EDGES, WIDTH = 400, 560
-SIGNS = ["raises the metric", "lowers it"]
+SIGNS = ["improves the metric", "worsens it"]
 RANDOM = "random"
 
 
@@ -105,8 +105,12 @@ def _by_size(result: "CircuitResult", value: str, ends: tuple[str, str], control
     every = pl.concat([table.drop("control"), random], how="diagonal")
     names = every["circuit"].unique(maintain_order=True).to_list()
     palette = [{FIRST: BLUE, RANDOM: GREY}.get(name, GREEN) for name in names]
+    scale, ticks = (
+        alt.Scale(type="log", nice=False, padding=10),
+        alt.Axis(values=[10**power for power in range(9)]),
+    )
     base = chart_of(every).encode(
-        alt.X("size:Q", title=capitalised(result.graph.units), scale=alt.Scale(type="log")),
+        alt.X("size:Q", title=capitalised(result.graph.units), scale=scale, axis=ticks),
         alt.Color("circuit:N", title=None, scale=colours(names, palette), legend=alt.Legend(orient="top")),
     )
     tips = tooltips(every, "circuit", "size", "value", "low", "high")

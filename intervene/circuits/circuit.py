@@ -99,35 +99,43 @@ class _Model:
         self.circuits.forget()
         return Trials(self.circuits, [self.couples[each] for each in places], self.pairs.groups[places])
 
-    def require_gap(self) -> int:
-        """Faithfulness is a share of the gap between the two prompts. It gives the sign of a score that helps."""
+    def require_gap(self, clear: bool) -> None:
+        """Faithfulness is a share of the gap between the two prompts. To choose a size by it, that must be `clear`."""
         editor, metric = self.circuits.editor, self.metric
         ends = gaps(editor, self.pairs, metric)
         gap, low, high = mean_interval(-ends.change[:, 0], self.pairs.groups)
-        rounding = MIN_GAP * metric.rounding(editor, ends.before).mean()
-        if gap is None or abs(gap) <= rounding or (low is not None and high is not None and low <= 0 <= high):
+        if (np.abs(ends.change[:, 0]) <= MIN_GAP * metric.rounding(editor, ends.before)).all():
             raise InputError(
-                f"The clean and the corrupted prompts are not shown to differ in {metric.words}: the mean gap is "
-                f"{gap:.2g} in {len(self.pairs)} pairs. So there is nothing for a circuit to explain. Use more pairs, "
-                "or a --corrupted and an --against that the model tells apart."
+                f"The two prompts of each pair give the same value of {metric.words}, so there is nothing for a "
+                "circuit to explain."
             )
-        if gap * metric.worse > 0 and not isinstance(metric, Function):
+        if gap is None or low is None or high is None or low <= 0 <= high:
+            if clear:
+                raise InputError(
+                    f"The clean and the corrupted prompts are not shown to differ in {metric.words}: the mean gap is "
+                    f"{gap:.2g} in {len(self.pairs)} pairs. Faithfulness is a share of that gap, so it cannot choose "
+                    "a size. Use more pairs, or ones that the model tells apart; or give --metric kl or --edges."
+                )
+        elif gap * metric.worse > 0 and not isinstance(metric, Function):
             remark(
                 f"The corrupted prompts do better than the clean ones by {metric.words}, so this is the circuit of "
                 "a change for the worse."
             )
-        return -metric.worse
 
     def computed(
         self, trials: Trials, parts: np.ndarray, mask: np.ndarray, tables: dict[str, pl.DataFrame], seen: Any
     ) -> Computed:
-        values = np.full((len(self.pairs), 3), np.nan)
-        values[parts == TESTING] = trials.run([*trials.ends, mask])[0]
+        values = np.full((len(self.pairs), 4), np.nan)
+        values[parts == TESTING] = np.hstack(
+            [trials.run([*trials.ends, mask])[0], trials.divergences([mask])]
+        )
         ids = {
             "example_id": [pair.base.id for pair in self.pairs],
             "source_id": [pair.source.id for pair in self.pairs],
         }
-        columns = ids | {"part": parts} | dict(zip(("clean", "corrupted", "circuit"), values.T, strict=True))
+        columns = (
+            ids | {"part": parts} | dict(zip(("clean", "corrupted", "circuit", "kl"), values.T, strict=True))
+        )
         summary = {
             "measure": self.metric.words,
             "graph": asdict(self.graph),
@@ -147,10 +155,10 @@ def _find(
     circuits, graph = model.circuits, model.graph
     if (options.edges or 0) > graph.n_free:
         raise InputError(f"--edges is too large: the model has {graph.n_free:,} {graph.units}.")
-    sign = model.require_gap()
+    model.require_gap(clear=not options.edges)
     scoring = np.random.default_rng([options.seed, 4]).permutation(np.flatnonzero(parts == SCORING))
     couples = [model.couples[each] for each in scoring]
-    scores = score(circuits, couples, pairs.groups[scoring], options.method, sign)
+    scores = score(circuits, couples, pairs.groups[scoring], options.method, -metric.worse)
 
     choosing = model.trials(np.flatnonzero(parts == CHOOSING))
     size = options.edges or smallest_size(scores, choosing)
@@ -168,7 +176,7 @@ def _find(
     )
     used = [case for pair in pairs.where(parts != TESTING) for case in (pair.base, pair.source)]
     found = model.computed(testing, parts, tried[chosen], tables, set(map(digest_of, used)))
-    found.summary["distance"] = distance(lambda each: testing.faithfulness([tried[FIRST, each]])[0, 0], graph)
+    found.summary["distance"] = distance(testing, scores.circuit)
     return found
 
 
@@ -178,7 +186,7 @@ def _test(
     model = _Model(editor, pairs, metric, given.graph.of_nodes)
     if model.graph != given.graph:
         raise InputError(f"{given.id} is of a model whose MLPs read other edges than this one's.")
-    model.require_gap()
+    model.require_gap(clear=False)
     mask, testing = given.mask, model.trials(np.arange(len(pairs)))
     chosen = GIVEN, int(mask.sum()) - model.graph.n_fixed
     tables = results(testing, chosen, {chosen: mask}, options.controls, options.seed)

@@ -6,6 +6,7 @@ from collections.abc import Container
 import numpy as np
 import xxhash
 
+from ...analyze.common.statistics import FEWEST_TO_HALVE
 from ...store.runs import Run
 from ...system.errors import InputError, listed
 from ...system.inputs import remark
@@ -79,9 +80,9 @@ def _at_random(run: Run, options: CircuitOptions) -> Pairs:
 def parts_of(pairs: Pairs, seed: int) -> np.ndarray:
     """For each pair, its group's part."""
     distinct, places = np.unique(pairs.groups, return_inverse=True)
-    if len(distinct) < len(SHARES):
+    if len(distinct) < FEWEST_TO_HALVE:
         raise InputError(
-            f"To find a circuit on some pairs and test it on others takes {len(SHARES)} groups of unrelated pairs, "
+            f"To find a circuit on some pairs and test it on others takes {FEWEST_TO_HALVE} groups of unrelated pairs, "
             f"and these {len(pairs)} pairs make {len(distinct)}. Use more examples, or another --group."
         )
     return np.array(SHARES)[np.random.default_rng(seed).permutation(len(distinct))[places] % len(SHARES)]

@@ -42,7 +42,7 @@ class CircuitResult(Result):
     def graph(self) -> Graph:
         return Graph(**self.summary["graph"])
 
-    @property
+    @cached_property
     def mask(self) -> np.ndarray:
         """For each of the graph's units, whether it is kept."""
         return self._units["kept"].to_numpy()
@@ -122,11 +122,14 @@ class CircuitResult(Result):
     def _test(self, row: dict[str, Any]) -> tuple[Support, str, str | None]:
         """What the random circuits show, that in words, and why they can show nothing."""
         controls = self.params["controls"]
+        if row["ci_low"] is None:
+            text = (
+                "In the held-out pairs the gap between the two prompts cannot be told from zero, so a share of it can "
+                "be far off. Use more pairs, or ones that the model tells apart."
+            )
+            return Support.DESCRIBED, text, "no clear gap"
         if not controls:
             return Support.DESCRIBED, "No random circuit was tried.", "no controls"
-        if row["ci_low"] is None:
-            text = "The held-out pairs are too few to tell their gap from zero, so the faithfulness can be far off."
-            return Support.DESCRIBED, f"{text} Raise --sample.", "too few pairs"
         if not can_pass(controls):
             text = f"{controls} random circuits are too few for a test: it takes --controls 19."
             return Support.DESCRIBED, text, "too few controls"
@@ -149,7 +152,7 @@ class CircuitResult(Result):
             f"{(kept['stability'] >= STABLE).sum():,} are in the first estimate of {STABLE:.0%} of resamples"
         )
         if not graph.of_nodes and (idle := (~kept["connected"]).sum()):
-            stable += f", and {idle:,} lie on no path from the embedding to the logits"
+            stable += f", and {idle:,} lie{'s' * (idle == 1)} on no path from the embedding to the logits"
         texts = [f"Its largest scores are {largest}. Of its {graph.units}, {stable}."]
         if (refined := self.sizes.filter(_is(REFINED))).height:
             texts.append(

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.intervals import number
-from ...analyze.common.statistics import mean_interval, rank_p_value, ratio_intervals
+from ...analyze.common.statistics import positive_mean_interval, rank_p_value, ratio_intervals
 from ...schemas.graphs import Graph
 from ...system.terminal import progress
 
@@ -24,6 +24,14 @@ FIRST, REFINED, GIVEN, REMOVED = "first estimate", "refined", "given", "taken ou
 
 def ladder(graph: Graph) -> list[int]:
     return sorted({int(each * graph.n_free) for each in FRACTIONS} - {0})
+
+
+def faithfulness(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """(3, circuits): (circuit − empty) / (whole − empty) of the mean metric, and the ends of its interval.
+
+    `values` has a line for each pair, with the whole model's metric, the empty circuit's, and each circuit's.
+    """
+    return ratio_intervals(values[:, 2:] - values[:, 1:2], values[:, 0] - values[:, 1], groups)
 
 
 class Trials:
@@ -45,9 +53,7 @@ class Trials:
         return np.stack([self._known[key] for key in keys], -1)
 
     def faithfulness(self, masks: Sequence[np.ndarray]) -> np.ndarray:
-        """(3, masks): (circuit − empty) / (whole − empty) of the mean metric, and the ends of its interval."""
-        values = self.run([*self.ends, *masks])[0]
-        return ratio_intervals(values[:, 2:] - values[:, 1:2], values[:, 0] - values[:, 1], self.groups)
+        return faithfulness(self.run([*self.ends, *masks])[0], self.groups)
 
     def divergences(self, masks: Sequence[np.ndarray]) -> np.ndarray:
         return self.run(masks)[1]
@@ -80,12 +86,13 @@ def results(
         found = {"circuit": name, "edges": count, "chosen": (name, count) == chosen}
         found |= zip(("faithfulness", "ci_low", "ci_high"), map(number, shares[:, 0]), strict=True)
         found |= zip(
-            ("kl", "kl_low", "kl_high"), _positive_mean(divergences[:, 0], trials.groups), strict=True
+            ("kl", "kl_low", "kl_high"), positive_mean_interval(divergences[:, 0], trials.groups), strict=True
         )
+        tested = others and found["chosen"] and found["ci_low"] is not None
         return found | {
             "control": number(shares[0, 1:].mean()) if others else None,
             "control_kl": divergences[:, 1:].mean() if others else None,
-            "p_value": rank_p_value(-abs(1 - shares[0])) if others and found["chosen"] else None,
+            "p_value": rank_p_value(-abs(1 - shares[0])) if tested else None,
             "metric": trials.run([mask])[0].mean(),
         }
 
@@ -101,16 +108,8 @@ def results(
     return tables
 
 
-def _positive_mean(values: np.ndarray, groups: np.ndarray) -> tuple[float | None, ...]:
-    """Divergences are skewed, so the interval is even in their logarithm."""
-    mean, _, high = mean_interval(values.clip(0), groups)
-    if not mean or high is None:
-        return mean, high, high
-    factor = np.exp((high - mean) / mean)
-    return mean, mean / factor, mean * factor
-
-
-def distance(faithfulness: Callable[[int], float | None], graph: Graph) -> float | None:
-    """MIB's circuit-model distance: the area under |1 − faithfulness|, over its sizes."""
-    shares = [faithfulness(size) if (size := int(each * graph.n_free)) else 0 for each in FRACTIONS]
-    return number(float(np.trapezoid(abs(1 - np.array(shares, float)), FRACTIONS)))
+def distance(trials: Trials, circuit: Callable[[int], np.ndarray]) -> float | None:
+    """MIB's circuit-model distance of the circuits of each size: the area under |1 − faithfulness|."""
+    masks = [circuit(int(each * trials.graph.n_free)) for each in FRACTIONS]
+    shares, lows, _ = trials.faithfulness(masks)
+    return None if np.isnan(lows).any() else float(np.trapezoid(abs(1 - shares), FRACTIONS))

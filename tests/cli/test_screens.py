@@ -39,6 +39,7 @@ direction --target "a > 4"
 patch --source FIRST --target SECOND
 patch --source FIRST --target SECOND --sites z --at last
 ablate --mlps -1 --sample 4 --controls 3
+circuit --sample 8 --edges 50 --steps 1 --controls 1 --metric kl --nodes
 steer --layer -1 --direction a --value 3 --by form --sample 6 --controls 1
 steer --layer 1 --direction "a > 4" --prompt "1 + 1" --max-new-tokens 60
 swap --sample 1 --points 2 --controls 0
