@@ -56,12 +56,15 @@ def mean_interval(values: np.ndarray, groups: np.ndarray) -> Estimate:
 
 
 def positive_mean_interval(values: np.ndarray, groups: np.ndarray) -> Estimate:
-    """For values that are never negative, and so skewed, such as divergences. It is even in their logarithm."""
-    mean, _, high = found = mean_interval(values.clip(0), groups)
+    """For values that are never negative, and so skewed, such as divergences. It is even in their logarithm.
+
+    A sample tends to lack the rare large ones, so the upper end allows for one more like its largest.
+    """
+    mean, _, high = found = mean_interval(values := values.clip(0), groups)
     if not mean or high is None:
         return found
-    factor = float(np.exp(high / mean - 1))
-    return Estimate(mean, mean / factor, mean * factor)
+    factor, raised = float(np.exp(high / mean - 1)), float(np.append(values, values.max()).mean())
+    return Estimate(mean, mean / factor, raised * factor)
 
 
 def ratio_intervals(above_nk: np.ndarray, below_n: np.ndarray, groups: np.ndarray) -> np.ndarray:

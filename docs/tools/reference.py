@@ -25,6 +25,7 @@ PAGES = {
     **dict.fromkeys(("pca", "umap"), "pictures"),
     **dict.fromkeys(("attribute", "attention"), "heads"),
     **dict.fromkeys(("patch", "ablate"), "patching"),
+    "circuit": "circuits",
     **dict.fromkeys(("direction", "steer"), "steering"),
     **dict.fromkeys(("info", "sql"), "catalog"),
     **dict.fromkeys(("push", "pull", "export", "restore"), "publishing"),

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -95,9 +96,9 @@ class _Model:
         self.circuits = Circuits(editor, of_nodes, self.couples, BYTES_PER_UNIT)
         self.graph = self.circuits.graph
 
-    def trials(self, places: np.ndarray) -> Trials:
+    def trials(self, among: np.ndarray) -> Trials:
         self.circuits.forget()
-        return Trials(self.circuits, [self.couples[each] for each in places], self.pairs.groups[places])
+        return Trials(self.circuits, list(compress(self.couples, among)), self.pairs.groups[among])
 
     def require_gap(self, clear: bool) -> None:
         """Faithfulness is a share of the gap between the two prompts. To choose a size by it, that must be `clear`."""
@@ -160,16 +161,15 @@ def _find(
     couples = [model.couples[each] for each in scoring]
     scores = score(circuits, couples, pairs.groups[scoring], options.method, -metric.worse)
 
-    choosing = model.trials(np.flatnonzero(parts == CHOOSING))
-    size = options.edges or smallest_size(scores, choosing)
+    size = options.edges or smallest_size(scores, model.trials(parts != TESTING))
     tried = {(FIRST, each): scores.circuit(each) for each in sorted({*ladder(graph), size})}
     chosen = FIRST, size
     if options.steps and size < graph.n_free:
         circuits.forget()
         tried[REFINED, size] = refined = refine(circuits, couples, scores, size, options.steps)
-        chosen = (REFINED, size) if wins(refined, tried[chosen], choosing) else chosen
+        chosen = (REFINED, size) if wins(refined, tried[chosen], model.trials(parts == CHOOSING)) else chosen
 
-    testing = model.trials(np.flatnonzero(parts == TESTING))
+    testing = model.trials(parts == TESTING)
     tables = results(testing, chosen, tried, options.controls, options.seed)
     tables |= unit_tables(
         graph, scores.means, tried[chosen], tried[FIRST, size], scores.stability(size, options.seed)
@@ -187,7 +187,7 @@ def _test(
     if model.graph != given.graph:
         raise InputError(f"{given.id} is of a model whose MLPs read other edges than this one's.")
     model.require_gap(clear=False)
-    mask, testing = given.mask, model.trials(np.arange(len(pairs)))
+    mask, testing = given.mask, model.trials(np.ones(len(pairs), bool))
     chosen = GIVEN, int(mask.sum()) - model.graph.n_fixed
     tables = results(testing, chosen, {chosen: mask}, options.controls, options.seed)
     for name in filter(given.tables.__contains__, ("circuit_edges", "circuit_nodes")):

@@ -154,6 +154,10 @@ class CircuitResult(Result):
         if not graph.of_nodes and (idle := (~kept["connected"]).sum()):
             stable += f", and {idle:,} lie{'s' * (idle == 1)} on no path from the embedding to the logits"
         texts = [f"Its largest scores are {largest}. Of its {graph.units}, {stable}."]
+        if not (self.params["edges"] or self.params["circuit"]):
+            texts.append(
+                f"Its size is the least at which the first estimate came within {TOLERANCE} of 1 on other pairs."
+            )
         if (refined := self.sizes.filter(_is(REFINED))).height:
             texts.append(
                 f"Refining replaced {(~kept['first']).sum():,} of the first estimate's {graph.units}."
