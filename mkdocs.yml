@@ -20,6 +20,7 @@ nav:
       - evidence.md
       - circuits.md
       - greater-than.md
+      - edges.md
       - steering.md
       - glossary.md
   - Reference:
@@ -39,6 +40,7 @@ nav:
       - reference/pictures.md
       - reference/evidence.md
       - reference/patching.md
+      - reference/circuits.md
       - reference/steering.md
       - reference/align.md
       - reference/erase.md

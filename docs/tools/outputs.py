@@ -18,7 +18,8 @@ from midstream.system import terminal
 
 DOCS = Path(__file__).resolve().parents[1]
 GUIDE = [
-    DOCS / f"{name}.md" for name in ("tutorial", "where", "evidence", "circuits", "greater-than", "steering")
+    DOCS / f"{name}.md"
+    for name in ("tutorial", "where", "evidence", "circuits", "greater-than", "edges", "steering")
 ]
 EXAMPLE = re.compile(r"(?s)(```sh\n((?:extract|midstream) [^`]*?)```\n)(\n```text\n(.*?)```\n)?")
 

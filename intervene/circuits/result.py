@@ -156,7 +156,7 @@ class CircuitResult(Result):
         texts = [f"Its largest scores are {largest}. Of its {graph.units}, {stable}."]
         if not (self.params["edges"] or self.params["circuit"]):
             texts.append(
-                f"Its size is the least at which the first estimate came within {TOLERANCE} of 1 on other pairs."
+                f"Its size is the least whose first estimate was within {TOLERANCE} of 1 on other pairs."
             )
         if (refined := self.sizes.filter(_is(REFINED))).height:
             texts.append(
