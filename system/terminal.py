@@ -124,8 +124,14 @@ def format_seconds(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: float, *, done: int = 0) -> Iterator[Callable[[float], None]]:
-    """Yield a function to call with each amount of work finished. A log gets lines instead of a bar."""
+def progress(title: str | None, total: float, *, done: int = 0) -> Iterator[Callable[[float], None]]:
+    """Yield a function to call with each amount of work finished. A log gets lines instead of a bar.
+
+    With no `title`, nothing is shown.
+    """
+    if not title:
+        yield lambda amount: None
+        return
     start = logged = time.monotonic()
     new, bar = 0.0, None
 

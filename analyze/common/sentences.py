@@ -38,7 +38,7 @@ def span(values: pl.Series, form: str = ".2f") -> str:
 
 
 def with_interval(row: dict[str, Any], column: str = "score", form: str = ".2f") -> str:
-    bounds = "" if row.get("ci_low") is None else f" ({row['ci_low']:{form}} to {row['ci_high']:{form}})"
+    bounds = "" if row.get("ci_low") is None else f" ({row['ci_low']:z{form}} to {row['ci_high']:z{form}})"
     return figure(row[column], form) + bounds
 
 

@@ -60,7 +60,7 @@ def positive_mean_interval(values: np.ndarray, groups: np.ndarray) -> Estimate:
 
     A sample tends to lack the rare large ones, so the upper end allows for one more like its largest.
     """
-    mean, _, high = found = mean_interval(values := values.clip(0), groups)
+    mean, _, high = found = mean_interval(values, groups)
     if not mean or high is None:
         return found
     factor, raised = float(np.exp(high / mean - 1)), float(np.append(values, values.max()).mean())

@@ -164,6 +164,12 @@ def log_totals(logits: Tensor) -> Tensor:
     return torch.cat([block.float().logsumexp(-1) for block in logits.split(32)])
 
 
+def divergence(logits: Tensor, others: Tensor) -> Tensor:
+    """For each line, Σ p log p/q, with p from the first. A token that is ruled out adds nothing."""
+    p, q = logits.float().log_softmax(-1), others.float().log_softmax(-1)
+    return (p.exp() * (p - q)).nansum(-1)
+
+
 def score_tokens(
     logits: Tensor, lines: np.ndarray, continuations: Sequence[Sequence[int]]
 ) -> tuple[list[float], list[bool]]:

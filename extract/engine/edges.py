@@ -1,5 +1,6 @@
 """Pairs of prompts on a model's graph: the scores of its edges, and the output when only some of them are clean."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
@@ -22,7 +23,7 @@ from ..model.self_checks import SHORT
 from ..model.traces import relative_error
 from .batcher import Batcher, Sizes
 from .batches import TreeBatch
-from .decoding import Decoder, stems
+from .decoding import Decoder, divergence, stems
 from .editor import Editor
 from .edits import SiteEdit
 from .flows import Differentiating, Flow, Masked, Recording
@@ -34,6 +35,8 @@ T = TypeVar("T")
 EMBEDDING = Site("resid_pre", 0)
 BATCH_BYTES, KEPT_BYTES = 2**30, 2**29
 """What a batch may take on a CPU, and what is kept of batches that will be run again."""
+CHEAPER = 8
+"""So many tokens before a pair's first difference count as one, since only their keys and values are held."""
 
 
 class Couple(NamedTuple):
@@ -89,9 +92,13 @@ class _Passes:
         outputs = map(Output, scores, logits, self.unedited)
         return torch.stack([each(own).to(logits) for each, own in zip(measures, outputs, strict=True)])
 
-    def divergence(self, logits: Tensor) -> Tensor:
-        whole = self.unedited.log_softmax(-1)
-        return (whole.exp() * (whole - logits.log_softmax(-1))).nansum(-1)
+    @property
+    def nbytes(self) -> int:
+        """About what it holds: the corrupted run, and the keys and values of the tokens before each fork."""
+        outputs = self.corrupted.outputs
+        return (
+            2 * outputs.nbytes + 8 * self.wiring.graph.n_layers * outputs.shape[-1] * self.decoder.batch.size
+        )
 
     def owners(self) -> np.ndarray:
         """For each row of a pass, its couple. A row that none has to itself does not change."""
@@ -167,7 +174,9 @@ class Circuits:
                 for mask in circuits:
                     weights = to_device(mask, self.device).float()
                     logits, scores = own.run(Masked(own.corrupted, weights, self.graph.idle(mask)))
-                    found.append(torch.stack([own.measured(logits, scores), own.divergence(logits)], 1))
+                    found.append(
+                        torch.stack([own.measured(logits, scores), divergence(own.unedited, logits)], 1)
+                    )
                 return _finite(torch.stack(found, 1)).tolist()
 
             variants = [
@@ -186,10 +195,14 @@ class Circuits:
         def compute(span: slice, passes: Callable[[], _Passes]) -> list[np.ndarray]:
             own, leaf = passes(), to_device(weights, self.device).requires_grad_()
             with torch.enable_grad():
-                loss = own.divergence(own.run(Masked(own.corrupted, leaf))[0]).sum() / len(couples)
+                loss = divergence(own.unedited, own.run(Masked(own.corrupted, leaf))[0]).sum() / len(couples)
                 return [_finite(torch.autograd.grad(loss, leaf)[0])]
 
         return np.sum(self._over(couples, compute), 0)
+
+    def simplified(self, mask: np.ndarray) -> np.ndarray:
+        """A circuit with the same output and fewer units, if there is one. It runs sooner, and may have been run."""
+        return mask if self.wiring.shares_scales else self.graph.connected(mask)
 
     def forget(self) -> None:
         """Make room for other batches to be kept."""
@@ -201,7 +214,7 @@ class Circuits:
         def passes(some: Sequence[Couple], packed: bool) -> _Passes:
             key = packed, *map(id, some)
             found = self._kept.get(key) or _Passes(self.wiring, some, packed)
-            if 2 * sum(each.corrupted.outputs.nbytes for each in {found, *self._kept.values()}) <= self._room:
+            if sum(each.nbytes for each in {found, *self._kept.values()}) <= self._room:
                 self._kept[key] = found
             return found
 
@@ -222,7 +235,7 @@ def _require_room(adapter: Adapter, of_nodes: bool, couples: Sequence[Couple], u
     tokens = int(sizes.new.max())
     weights = 4 * graph.n_layers * adapter.width * adapter.inner.width("z") * (1 if of_nodes else 4)
     passes, scores = weights + tokens * bytes_per_token(graph, adapter.width), graph.size * unit_bytes
-    what = f"A graph of {graph.n_free:,} {graph.units}, on {tokens:,} tokens after a pair's first difference,"
+    what = f"A graph of {graph.n_free:,} {graph.units}, on prompts of up to {sizes.lengths.max():,} tokens,"
     cure = "Use shorter prompts, or ones that differ later" + ", or give --nodes" * (not of_nodes) + "."
     require_memory(scores + passes * (adapter.device.type == "cpu"), what, cure)
     if adapter.device.type != "cpu":
@@ -230,10 +243,12 @@ def _require_room(adapter: Adapter, of_nodes: bool, couples: Sequence[Couple], u
 
 
 def _sizes(couples: Sequence[Couple]) -> Sizes:
-    lines = []
+    lines, previous = [], np.zeros(0)
     for each in couples:
-        length, extra = len(each.corrupted), list(map(len, stems(each.clean.answers)))
-        lines.append((length + max(extra, default=0), 0, length - each.fork + sum(extra), 1 + len(extra)))
+        start, extra = each.corrupted[: each.fork], list(map(len, stems(each.clean.answers)))
+        before = math.ceil((len(start) - common_prefix(start, previous)) / CHEAPER)
+        own, previous = len(each.corrupted) - len(start) + sum(extra), start
+        lines.append((len(each.corrupted) + max(extra, default=0), 0, before + own, 1 + len(extra)))
     return Sizes(*np.array(lines).T)
 
 

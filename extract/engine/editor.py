@@ -1,7 +1,7 @@
 """A run's model, checked against the run, and ready to be edited."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
 from datetime import date
@@ -197,7 +197,7 @@ class Editor:
 
     def outcomes(self, variants: Sequence[Variant], title: str | None) -> list[Outcome]:
         """With no `title`, the caller shows the progress."""
-        with progress(title, len(variants)) if title else nullcontext(lambda amount: None) as advance:
+        with progress(title, len(variants)) as advance:
 
             def compute(span: slice, packed: bool) -> list[Outcome]:
                 found = self._outcomes(variants[span], packed)

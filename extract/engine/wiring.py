@@ -125,6 +125,11 @@ class Wiring:
             _Block(engine.adapter, layer, layout, not graph.of_nodes) for layer in range(graph.n_layers)
         ]
 
+    @property
+    def shares_scales(self) -> bool:
+        """Whether a head that nothing reads can still matter, by the norm that follows its layer's attention."""
+        return any(each.eps is not None for each in self.blocks)
+
     @contextmanager
     def carrying(self, flow: Flow) -> Iterator[None]:
         """The engine's passes then take every destination's input from `flow`, and give it every source's output."""

@@ -2,36 +2,30 @@
 
 from dataclasses import asdict
 from functools import partial
-from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import polars as pl
 
 from ...analyze.common.asking import analysis
 from ...analyze.common.result import Computed
-from ...analyze.common.statistics import mean_interval
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.inputs import remark
 from ..common.cases import inner_of
-from ..common.effects import gaps, unedited
 from ..common.experiment import experiment
-from ..common.metrics import KL, MIN_GAP, Function, Metric, fitting, metric_between
+from ..common.metrics import KL, Metric, fitting, metric_between
 from ..common.pairs import Pairs
 from .mib import require_json
 from .options import CircuitOptions
-from .pairs import CHOOSING, SCORING, TESTING, choose, corrupted_label, digest_of, parts_of, unseen
+from .pairs import CHOOSING, SCORING, TESTING, choose, corrupted_label, digest_of, split
 from .result import CircuitResult
-from .search import METHODS, POOLS, refine, score, smallest_size, wins
-from .tables import unit_tables
+from .search import METHODS, refine, score, smallest_size, wins
+from .setting import Setting
+from .tables import pair_table, unit_tables
 from .trials import FIRST, GIVEN, REFINED, Trials, distance, ladder, results
 
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
-
-BYTES_PER_UNIT = 16 * POOLS + 400
-"""Its pooled scores and their copies, its masks, and its row of a table."""
 
 
 @analysis(CircuitOptions)
@@ -51,14 +45,14 @@ def circuit(run: Run, options: CircuitOptions) -> CircuitResult:
     given = None if options.circuit is None else _given(run, options)
     if options.out is not None:
         require_json(options.out)
-    pairs = choose(run, options)
+    pairs = choose(run, options, set(given.seen.tolist()) if given else ())
     metric = metric_between(run, pairs, options.metric, options.answer, options.against)
     pairs = fitting(pairs, metric, options.against)
     if given:
-        pairs = unseen(pairs, set(given.seen.tolist()), given.id)
         work = partial(_test, given, pairs, metric, options)
     else:
-        work = partial(_find, pairs, parts_of(pairs, options.seed), metric, options)
+        pairs, parts = split(pairs, options)
+        work = partial(_find, pairs, parts, metric, options)
     params = options.saved(circuit=given and given.id, corrupted=corrupted_label(run, options))
     result = experiment(
         CircuitResult, run, options, work, params, [(pair.base.id, pair.source.id) for pair in pairs]
@@ -83,114 +77,60 @@ def _given(run: Run, options: CircuitOptions) -> CircuitResult:
     return given
 
 
-class _Model:
-    """The run's model as a graph, with the pairs ready to run on it."""
-
-    def __init__(self, editor: "Editor", pairs: Pairs, metric: Metric, of_nodes: bool) -> None:
-        from ...extract.engine.edges import Circuits, Couple
-
-        self.pairs, self.metric = pairs, metric
-        self.couples = list(
-            map(Couple, unedited(editor, pairs, metric), (pair.source.tokens for pair in pairs))
-        )
-        self.circuits = Circuits(editor, of_nodes, self.couples, BYTES_PER_UNIT)
-        self.graph = self.circuits.graph
-
-    def trials(self, among: np.ndarray) -> Trials:
-        self.circuits.forget()
-        return Trials(self.circuits, list(compress(self.couples, among)), self.pairs.groups[among])
-
-    def require_gap(self, clear: bool) -> None:
-        """Faithfulness is a share of the gap between the two prompts. To choose a size by it, that must be `clear`."""
-        editor, metric = self.circuits.editor, self.metric
-        ends = gaps(editor, self.pairs, metric)
-        gap, low, high = mean_interval(-ends.change[:, 0], self.pairs.groups)
-        if (np.abs(ends.change[:, 0]) <= MIN_GAP * metric.rounding(editor, ends.before)).all():
-            raise InputError(
-                f"The two prompts of each pair give the same value of {metric.words}, so there is nothing for a "
-                "circuit to explain."
-            )
-        if gap is None or low is None or high is None or low <= 0 <= high:
-            if clear:
-                raise InputError(
-                    f"The clean and the corrupted prompts are not shown to differ in {metric.words}: the mean gap is "
-                    f"{gap:.2g} in {len(self.pairs)} pairs. Faithfulness is a share of that gap, so it cannot choose "
-                    "a size. Use more pairs, or ones that the model tells apart; or give --metric kl or --edges."
-                )
-        elif gap * metric.worse > 0 and not isinstance(metric, Function):
-            remark(
-                f"The corrupted prompts do better than the clean ones by {metric.words}, so this is the circuit of "
-                "a change for the worse."
-            )
-
-    def computed(
-        self, trials: Trials, parts: np.ndarray, mask: np.ndarray, tables: dict[str, pl.DataFrame], seen: Any
-    ) -> Computed:
-        values = np.full((len(self.pairs), 4), np.nan)
-        values[parts == TESTING] = np.hstack(
-            [trials.run([*trials.ends, mask])[0], trials.divergences([mask])]
-        )
-        ids = {
-            "example_id": [pair.base.id for pair in self.pairs],
-            "source_id": [pair.source.id for pair in self.pairs],
-        }
-        columns = (
-            ids | {"part": parts} | dict(zip(("clean", "corrupted", "circuit", "kl"), values.T, strict=True))
-        )
-        summary = {
-            "measure": self.metric.words,
-            "graph": asdict(self.graph),
-            "width": self.circuits.editor.run.width,
-        }
-        summary["empty_kl"] = float(trials.divergences(trials.ends[1:]).mean())
-        if self.graph.of_nodes:
-            tables["circuit_results"] = tables["circuit_results"].rename({"edges": "nodes"})
-        tables["circuit_pairs"] = pl.DataFrame(columns).fill_nan(None)
-        return Computed(tables, summary, arrays={"seen": np.array(sorted(seen), np.uint64)})
-
-
 def _find(
     pairs: Pairs, parts: np.ndarray, metric: Metric, options: CircuitOptions, editor: "Editor"
 ) -> Computed:
-    model = _Model(editor, pairs, metric, options.nodes)
-    circuits, graph = model.circuits, model.graph
+    setting = Setting(editor, pairs, metric, options.nodes)
+    circuits, graph = setting.circuits, setting.graph
     if (options.edges or 0) > graph.n_free:
         raise InputError(f"--edges is too large: the model has {graph.n_free:,} {graph.units}.")
-    model.require_gap(clear=not options.edges)
+    setting.require_gap(clear=not options.edges)
     scoring = np.random.default_rng([options.seed, 4]).permutation(np.flatnonzero(parts == SCORING))
-    couples = [model.couples[each] for each in scoring]
+    couples = [setting.couples[each] for each in scoring]
     scores = score(circuits, couples, pairs.groups[scoring], options.method, -metric.worse)
 
-    size = options.edges or smallest_size(scores, model.trials(parts != TESTING))
+    size = options.edges or smallest_size(scores, setting.trials(parts != TESTING))
     tried = {(FIRST, each): scores.circuit(each) for each in sorted({*ladder(graph), size})}
-    chosen = FIRST, size
-    if options.steps and size < graph.n_free:
+    chosen, first = (FIRST, size), tried[FIRST, size]
+    if CHOOSING in parts and size < graph.n_free:
         circuits.forget()
-        tried[REFINED, size] = refined = refine(circuits, couples, scores, size, options.steps)
-        chosen = (REFINED, size) if wins(refined, tried[chosen], model.trials(parts == CHOOSING)) else chosen
+        refined = refine(circuits, couples, scores, size, options.steps)
+        if (refined != first).any():
+            tried[REFINED, size] = refined
+            chosen = (REFINED, size) if wins(refined, first, setting.trials(parts == CHOOSING)) else chosen
 
-    testing = model.trials(parts == TESTING)
+    testing = setting.trials(parts == TESTING)
     tables = results(testing, chosen, tried, options.controls, options.seed)
-    tables |= unit_tables(
-        graph, scores.means, tried[chosen], tried[FIRST, size], scores.stability(size, options.seed)
-    )
-    used = [case for pair in pairs.where(parts != TESTING) for case in (pair.base, pair.source)]
-    found = model.computed(testing, parts, tried[chosen], tables, set(map(digest_of, used)))
-    found.summary["distance"] = distance(testing, scores.circuit)
-    return found
+    tables |= unit_tables(graph, scores.means, tried[chosen], first, scores.stability(size, options.seed))
+    tables["circuit_pairs"] = pair_table(pairs, parts, testing, tried[chosen])
+    used = [
+        case.labels["prompt"] for pair in pairs.where(parts != TESTING) for case in (pair.base, pair.source)
+    ]
+    summary = _summary(setting, testing) | {"distance": distance(testing, scores.circuit)}
+    return Computed(tables, summary, arrays={"seen": np.array(sorted(set(map(digest_of, used))), np.uint64)})
 
 
 def _test(
     given: CircuitResult, pairs: Pairs, metric: Metric, options: CircuitOptions, editor: "Editor"
 ) -> Computed:
-    model = _Model(editor, pairs, metric, given.graph.of_nodes)
-    if model.graph != given.graph:
+    setting, parts = Setting(editor, pairs, metric, given.graph.of_nodes), np.full(len(pairs), TESTING)
+    if setting.graph != given.graph:
         raise InputError(f"{given.id} is of a model whose MLPs read other edges than this one's.")
-    model.require_gap(clear=False)
-    mask, testing = given.mask, model.trials(np.ones(len(pairs), bool))
-    chosen = GIVEN, int(mask.sum()) - model.graph.n_fixed
-    tables = results(testing, chosen, {chosen: mask}, options.controls, options.seed)
-    for name in filter(given.tables.__contains__, ("circuit_edges", "circuit_nodes")):
-        tables[name] = given[name].drop("run", "analysis_id")
+    setting.require_gap(clear=False)
+    chosen, testing = (GIVEN, int(given.mask.sum()) - given.graph.n_fixed), setting.trials(parts == TESTING)
+    tables = results(testing, chosen, {chosen: given.mask}, options.controls, options.seed)
+    for name in ("circuit_edges", "circuit_nodes"):
+        if name in given.tables:
+            tables[name] = given[name].drop("run", "analysis_id")
+    tables["circuit_pairs"] = pair_table(pairs, parts, testing, given.mask)
     remark(f"The scores and their stability are those of {given.id}, and were not measured on these pairs.")
-    return model.computed(testing, np.full(len(pairs), TESTING), mask, tables, given.seen)
+    return Computed(tables, _summary(setting, testing), arrays={"seen": given.seen})
+
+
+def _summary(setting: Setting, testing: Trials) -> dict[str, Any]:
+    return {
+        "measure": setting.metric.words,
+        "graph": asdict(setting.graph),
+        "width": setting.circuits.editor.run.width,
+        "empty_kl": float(testing.divergences(testing.ends[1:]).mean()),
+    }

@@ -27,7 +27,12 @@ def their_name(name: str) -> str:
 
 def as_mib(graph: Graph, width: int, nodes: pl.DataFrame, edges: pl.DataFrame | None) -> dict[str, Any]:
     """A circuit of nodes has a score for each, and all the edges that leave those that it keeps."""
-    kept = {*nodes.filter("kept")["node"], LOGITS}
+    if edges is None:
+        kept = {*nodes.filter("kept")["node"], LOGITS}
+    else:
+        kept = {
+            node_of(name) for ends in edges.filter("kept")["source", "destination"].rows() for name in ends
+        }
     described: dict[str, Any] = {name: {"in_graph": name in kept} for name in [*graph.sources, LOGITS]}
     if edges is None:
         for name, score in nodes["node", "score"].rows():

@@ -18,7 +18,7 @@ class CircuitOptions(MetricOptions):
     ] = None
     edges: Annotated[
         int | None,
-        Flag("How many to keep. Default: the fewest whose faithfulness is within 0.1 of 1.", "N"),
+        Flag("How many to keep. Default: about the fewest whose faithfulness is within 0.1 of 1.", "N"),
     ] = None
     nodes: Annotated[bool, Flag("Keep or cut whole heads and MLPs, which --edges then counts.")] = False
     method: Annotated[str, Flag("eap-ig, or eap, which takes one gradient in place of five.")] = "eap-ig"

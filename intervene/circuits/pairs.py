@@ -1,9 +1,10 @@
 """The pairs of a circuit, and their parts: some score the edges, some choose among circuits, and the rest test."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Collection
 
 import numpy as np
+import polars as pl
 import xxhash
 
 from ...analyze.common.statistics import FEWEST_TO_HALVE
@@ -12,7 +13,8 @@ from ...system.errors import InputError, listed
 from ...system.inputs import remark
 from ...tasks.registry import task_class
 from ..common.cases import Case, draw, load_cases, matching_ids
-from ..common.pairs import Pairs, choose_pairs, draw_pairs
+from ..common.pairs import Pairs, draw_pairs, group_label, require_having
+from ..common.sources import Named, named_sources
 from .options import CircuitOptions
 
 SCORING, CHOOSING, TESTING = "scoring", "choosing", "testing"
@@ -24,13 +26,19 @@ def corrupted_label(run: Run, options: CircuitOptions) -> str | None:
     return options.corrupted or task_class(run.manifest.task.name).corrupted
 
 
-def choose(run: Run, options: CircuitOptions) -> Pairs:
-    """The base of each is its clean prompt, and the source its corrupted one, token for token."""
-    if not (label := corrupted_label(run, options)):
-        return _at_random(run, options)
-    pairs = choose_pairs(
-        run, label, where=options.where, sample=options.sample, group=options.group, seed=options.seed
-    )
+def choose(run: Run, options: CircuitOptions, seen: Collection[int] = ()) -> Pairs:
+    """The base of each is its clean prompt, and the source its corrupted one, token for token.
+
+    `seen` has the digests of the prompts that chose a saved circuit, which cannot test it.
+    """
+    ids = matching_ids(run, options.where)
+    ids = _unseen(run, ids, seen, options.group) if seen else ids
+    if label := corrupted_label(run, options):
+        named = named_sources(run, label)
+        ids = require_having(ids, named, f"a second prompt, named by `{label}`")
+    else:
+        ids = list(named := _at_random(run, ids, options))
+    pairs = draw_pairs(run, ids, named, options.sample, options.group, options.seed)
     even = [len(pair.base.tokens) == len(pair.source.tokens) for pair in pairs]
     pairs = _leaving_out(pairs, even, "differ in their number of tokens, so their positions do not line up")
     differ = [not np.array_equal(pair.base.tokens, pair.source.tokens) for pair in pairs]
@@ -47,10 +55,10 @@ def _leaving_out(pairs: Pairs, kept: list[bool], why: str) -> Pairs:
     return pairs.where(kept)
 
 
-def _at_random(run: Run, options: CircuitOptions) -> Pairs:
-    """Each example is in one pair at most, so that no prompt is on both sides of the test."""
-    ids = draw(matching_ids(run, options.where), 4 * options.sample, options.seed)
-    waiting, named = defaultdict[int, list[Case]](list), {}
+def _at_random(run: Run, ids: list[int], options: CircuitOptions) -> Named:
+    """Each example is in one pair at most, so that the pairs are independent."""
+    ids = draw(ids, options.sample and 4 * options.sample, options.seed)
+    waiting, named = defaultdict[int, list[Case]](list), Named()
     answer = options.answer or run.answers.right
     for case in load_cases(run, np.random.default_rng([options.seed, 2]).permutation(ids).tolist()):
         alike = waiting[len(case.tokens)]
@@ -74,32 +82,55 @@ def _at_random(run: Run, options: CircuitOptions) -> Pairs:
         "Each corrupted prompt is another example of the same length, drawn at random, so the circuit is that of all "
         "that differs between prompts. To study one thing, name prompts that differ in that alone with --corrupted."
     )
-    return draw_pairs(run, list(named), named, options.sample, options.group, options.seed)
+    return named
 
 
-def parts_of(pairs: Pairs, seed: int) -> np.ndarray:
-    """For each pair, its group's part."""
+def split(pairs: Pairs, options: CircuitOptions) -> tuple[Pairs, np.ndarray]:
+    """The pairs with each one's part. No prompt of a group that tests is in another part, even as the corrupted one."""
     distinct, places = np.unique(pairs.groups, return_inverse=True)
     if len(distinct) < FEWEST_TO_HALVE:
         raise InputError(
             f"To find a circuit on some pairs and test it on others takes {FEWEST_TO_HALVE} groups of unrelated pairs, "
             f"and these {len(pairs)} pairs make {len(distinct)}. Use more examples, or another --group."
         )
-    return np.array(SHARES)[np.random.default_rng(seed).permutation(len(distinct))[places] % len(SHARES)]
-
-
-def digest_of(case: Case) -> int:
-    """What tells a prompt in another run, whose ids are not these."""
-    return xxhash.xxh3_64_intdigest(case.tokens.tobytes())
-
-
-def unseen(pairs: Pairs, seen: Container[int], name: str) -> Pairs:
-    """Without the groups of the prompts that chose a saved circuit."""
-    used = [pair.group for pair in pairs if digest_of(pair.base) in seen]
-    if not (kept := ~np.isin(pairs.groups, used)).any():
-        raise InputError(f"All these prompts took part in choosing {name}. Extract others to test it on.")
-    if used:
+    parts = np.array(SHARES)[
+        np.random.default_rng(options.seed).permutation(len(distinct))[places] % len(SHARES)
+    ]
+    label = group_label(pairs[0].base.run, options.group, "last")
+    tested = {pair.base.labels[label] for pair in pairs.where(parts == TESTING)}
+    kept = (parts == TESTING) | [pair.source.labels[label] not in tested for pair in pairs]
+    if not kept.all():
         remark(
-            f"Left out {(~kept).sum()} pairs that took part in choosing {name}, or are related to one that did."
+            f"Left out {(~kept).sum()} pairs whose corrupted prompt is of a group that is held out for the test."
         )
-    return pairs.where(kept)
+    if not options.steps or not {SCORING, CHOOSING} <= set(parts[kept]):
+        parts[parts == CHOOSING] = SCORING
+    if SCORING not in parts[kept]:
+        raise InputError(
+            "Every corrupted prompt is of a group that is held out for the test, so no pair is left to score the "
+            "edges. Use more examples, or another --group."
+        )
+    return pairs.where(kept), parts[kept]
+
+
+def digest_of(prompt: str) -> int:
+    """What tells a prompt in another run, whose ids are not these."""
+    return xxhash.xxh3_64_intdigest(prompt.encode())
+
+
+def _unseen(run: Run, ids: list[int], seen: Collection[int], group: str | None) -> list[int]:
+    examples = run.examples
+    used = pl.Series([digest_of(each) in seen for each in examples["prompt"]])
+    related = examples.with_columns(_used=used).filter(
+        pl.col("_used").any().over(group_label(run, group, "last"))
+    )
+    if not (kept := sorted(set(ids) - set(related["example_id"]))):
+        raise InputError(
+            "All these prompts took part in choosing that circuit. Extract others to test it on."
+        )
+    if len(kept) < len(ids):
+        remark(
+            f"Left out {len(ids) - len(kept):,} examples that took part in choosing the circuit, or are related to "
+            "one that did."
+        )
+    return kept

@@ -16,6 +16,7 @@ from ...analyze.common.statistics import can_pass
 from ...schemas.findings import Finding, Support
 from ...schemas.graphs import Graph
 from ...system.atomic import write_bytes
+from ..common.metrics import KL
 from .mib import as_mib, require_json
 from .pairs import CHOOSING, SCORING, TESTING
 from .trials import FIRST, REFINED, REMOVED, TOLERANCE
@@ -81,28 +82,33 @@ class CircuitResult(Result):
         )
         tested, measure = self["circuit_pairs"].filter(part=TESTING), self.summary["measure"]
         subject = f"A circuit of {row['size']:,} of the model's {self.graph.n_free:,} {self.graph.units}"
-        clean, corrupted = tested["clean"].to_numpy().mean(), tested["corrupted"].to_numpy().mean()
-        form = "z.2f" if abs(clean - corrupted) >= 0.1 else ".3g"
         support, verdict, limit = self._test(row)
-        text = (
-            f"{subject} has a faithfulness of {with_interval(row, 'faithfulness')} on {tested.height} held-out pairs: "
-            f"{measure} is {row['metric']:{form}} with it, {clean:{form}} with the whole model, and "
-            f"{corrupted:{form}} on the corrupted prompts. Its KL divergence from the model is {row['kl']:.2g}, and "
-            f"that of the corrupted prompts {self.summary['empty_kl']:.2g}. With it taken out, the faithfulness of "
-            f"the rest is {with_interval(rest, 'faithfulness')}. {verdict}"
+        text = f"{subject} has a faithfulness of {with_interval(row, 'faithfulness')} on {tested.height} "
+        text += "held-out pairs"
+        if self.params["metric"] != KL:
+            clean, corrupted = tested["clean"].to_numpy().mean(), tested["corrupted"].to_numpy().mean()
+            form = "z.2f" if abs(clean - corrupted) >= 0.1 else ".3g"
+            text += (
+                f": {measure} is {row['metric']:{form}} with it, {clean:{form}} with the whole model, and "
+                f"{corrupted:{form}} on the corrupted prompts"
+            )
+        text += (
+            f". Its KL divergence from the model is {row['kl']:.2g}, and that of the corrupted prompts "
+            f"{self.summary['empty_kl']:.2g}. With it taken out, the faithfulness of the rest is "
+            f"{with_interval(rest, 'faithfulness')}. {verdict}"
         )
         if self.summary.get("distance") is not None:
             text += f" The first estimate's circuit-model distance (CMD) is {self.summary['distance']:.3f}."
         ending = {
             Support.EDITED: ", and does better than random circuits",
-            Support.NOT_SHOWN: ", and is not shown to do better than random circuits",
+            Support.NOT_SHOWN: ", and is not shown to do clearly better than random circuits",
         }
         of = f"is its faithfulness in {tested.height} held-out pairs{interval_text(row)}, where 1 is the whole model "
         of += "and 0 the corrupted prompt"
         if row["control"] is not None:
-            of += f"; random circuits average {figure(row['control'])}" + f" ({p_text(row['p_value'])})" * (
-                not limit
-            )
+            of += f"; random circuits average {figure(row['control'])}"
+            of += "" if limit else f" ({p_text(row['p_value'])})"
+        explained = limit or (support is Support.NOT_SHOWN and row["p_value"] <= LEVEL)
         return Finding(
             " ".join([text, *self._about_units()]),
             support,
@@ -116,7 +122,7 @@ class CircuitResult(Result):
             row["control"],
             row["p_value"],
             limit,
-            " ".join([*[verdict] * bool(limit), *self._about_units()]),
+            " ".join([*[verdict] * bool(explained), *self._about_units()]),
         )
 
     def _test(self, row: dict[str, Any]) -> tuple[Support, str, str | None]:
@@ -131,16 +137,19 @@ class CircuitResult(Result):
         if not controls:
             return Support.DESCRIBED, "No random circuit was tried.", "no controls"
         if not can_pass(controls):
-            text = f"{controls} random circuits are too few for a test: it takes --controls 19."
+            text = "Too few random circuits were tried for a test: it takes --controls 19."
             return Support.DESCRIBED, text, "too few controls"
-        others = f"{controls} random circuits of its size ({p_text(row['p_value'])})"
-        if row["p_value"] <= LEVEL:
-            return Support.EDITED, f"Its faithfulness is nearer to 1 than that of {others}.", None
-        return (
-            Support.NOT_SHOWN,
-            f"Its faithfulness is not shown to be nearer to 1 than that of {others}.",
-            None,
-        )
+        if (1 + (copies := self["circuit_null"]["same"].to_numpy().sum())) / (1 + controls) > LEVEL:
+            text = f"There are too few other circuits for a test: {copies} of the {controls} random ones are this one."
+            return Support.DESCRIBED, text, "too few other circuits"
+        others = f"that of {controls} random circuits of its size ({p_text(row['p_value'])})"
+        if row["p_value"] > LEVEL:
+            return Support.NOT_SHOWN, f"Its faithfulness is not shown to be nearer to 1 than {others}.", None
+        # Few of a random circuit's edges join up, so any that has a path can be ranked first by a hair.
+        if max(abs(1 - row["ci_low"]), abs(1 - row["ci_high"])) > abs(1 - row["control"]) - TOLERANCE:
+            text = f"Its faithfulness is nearer to 1 than {others}, but its interval is not nearer by {TOLERANCE}."
+            return Support.NOT_SHOWN, text, None
+        return Support.EDITED, f"Its faithfulness is nearer to 1 than {others}.", None
 
     def _about_units(self) -> list[str]:
         kept, graph = self.kept, self.graph
@@ -148,22 +157,24 @@ class CircuitResult(Result):
         largest = ", ".join(
             f"{name} ({score:+.3g})" for name, score in kept.select(name, "score").head(NAMED).rows()
         )
-        stable = (
-            f"{(kept['stability'] >= STABLE).sum():,} are in the first estimate of {STABLE:.0%} of resamples"
-        )
-        if not graph.of_nodes and (idle := (~kept["connected"]).sum()):
-            stable += f", and {idle:,} lie{'s' * (idle == 1)} on no path from the embedding to the logits"
-        texts = [f"Its largest scores are {largest}. Of its {graph.units}, {stable}."]
+        stable = (kept["stability"] >= STABLE).sum()
+        texts = [f"Its largest scores are {largest}."]
         if not (self.params["edges"] or self.params["circuit"]):
             texts.append(
-                f"Its size is the least whose first estimate was within {TOLERANCE} of 1 on other pairs."
+                f"Its size is the smallest tried that was within {TOLERANCE} of 1 on the other pairs."
             )
         if (refined := self.sizes.filter(_is(REFINED))).height:
             texts.append(
-                f"Refining replaced {(~kept['first']).sum():,} of the first estimate's {graph.units}."
+                f"Refining then replaced {(~kept['first']).sum():,} of the {graph.units}."
                 if refined["chosen"][0]
                 else "The refined circuit did not win on the pairs that choose, so the first estimate is kept."
             )
+        verb = "scores" if stable == 1 else "score"
+        texts.append(
+            f"Of its {graph.units}, {stable:,} {verb} high enough in {STABLE:.0%} of resamples or more."
+        )
+        if not graph.of_nodes and (idle := (~kept["connected"]).sum()):
+            texts.append(f"{idle:,} lie{'s' * (idle == 1)} on no path from the embedding to the logits.")
         return texts
 
     def overview(self) -> Overview:
@@ -216,6 +227,8 @@ def _extent(row: dict[str, Any]) -> str:
         return "gives about all of"
     if low > 1:
         return "overshoots"
+    if max(-low, high) < TOLERANCE:
+        return "gives almost none of"
     if high < 0:
         return "works against"
     return "gives most of" if low > 0.5 else "gives part of" if low > 0 else "is not shown to give any of"

@@ -1,9 +1,12 @@
-"""A graph's edges and nodes as tables, in the graph's order."""
+"""A graph's edges and nodes as tables, in the graph's order; and the pairs."""
 
 import numpy as np
 import polars as pl
 
 from ...schemas.graphs import Graph
+from ..common.pairs import Pairs
+from .pairs import TESTING
+from .trials import Trials
 
 
 def unit_tables(
@@ -26,3 +29,14 @@ def unit_tables(
             score=np.bincount(sources, scores), kept=np.bincount(sources, connected) > 0
         ),
     }
+
+
+def pair_table(pairs: Pairs, parts: np.ndarray, testing: Trials, mask: np.ndarray) -> pl.DataFrame:
+    """Only the test's pairs have figures."""
+    values = np.full((len(pairs), 4), np.nan)
+    values[parts == TESTING] = np.hstack([testing.run([*testing.ends, mask])[0], testing.divergences([mask])])
+    ids = pl.DataFrame(
+        [(pair.base.id, pair.source.id) for pair in pairs], ["example_id", "source_id"], orient="row"
+    )
+    figures = pl.DataFrame(values, ["clean", "corrupted", "circuit", "kl"], orient="row").fill_nan(None)
+    return ids.with_columns(part=parts).hstack(figures)

@@ -1,7 +1,6 @@
 """Running circuits on some pairs: faithfulness and KL divergence, beside random circuits."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,10 +43,10 @@ class Trials:
 
     def run(self, masks: Sequence[np.ndarray], title: str | None = None) -> np.ndarray:
         """(2, pairs, masks): the metric, and the KL divergence."""
-        live = list(map(self.graph.connected, masks))
+        live = list(map(self.circuits.simplified, masks))
         keys = [np.packbits(each).tobytes() for each in live]
         if new := {key: mask for key, mask in zip(keys, live, strict=True) if key not in self._known}:
-            with progress(title, len(new) * len(self.couples)) if title else nullcontext(_ignore) as advance:
+            with progress(title, len(new) * len(self.couples)) as advance:
                 found = self.circuits.outputs(self.couples, list(new.values()), advance)
             self._known.update(zip(new, np.moveaxis(found, -1, 0), strict=True))
         return np.stack([self._known[key] for key in keys], -1)
@@ -56,11 +55,7 @@ class Trials:
         return faithfulness(self.run([*self.ends, *masks])[0], self.groups)
 
     def divergences(self, masks: Sequence[np.ndarray]) -> np.ndarray:
-        return self.run(masks)[1]
-
-
-def _ignore(amount: float) -> None:
-    pass
+        return self.run(masks)[1].clip(0)
 
 
 def results(
@@ -83,7 +78,11 @@ def results(
 
     def row(name: str, count: int, mask: np.ndarray, others: list[np.ndarray]) -> dict[str, Any]:
         shares, divergences = trials.faithfulness([mask, *others]), trials.divergences([mask, *others])
-        found = {"circuit": name, "edges": count, "chosen": (name, count) == chosen}
+        found = {
+            "circuit": name,
+            "nodes" if graph.of_nodes else "edges": count,
+            "chosen": (name, count) == chosen,
+        }
         found |= zip(("faithfulness", "ci_low", "ci_high"), map(number, shares[:, 0]), strict=True)
         found |= zip(
             ("kl", "kl_low", "kl_high"), positive_mean_interval(divergences[:, 0], trials.groups), strict=True
@@ -104,6 +103,7 @@ def results(
             "faithfulness": trials.faithfulness(random[size])[0],
             "kl": trials.divergences(random[size]).mean(0),
         }
+        null["same"] = np.array([(each == tried[chosen]).all() for each in random[size]])
         tables["circuit_null"] = pl.DataFrame(null).fill_nan(None)
     return tables
 

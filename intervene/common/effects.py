@@ -1,7 +1,6 @@
 """`effects`: each pair under each condition, measured. It does the batching, the resuming and the progress."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -69,11 +68,7 @@ def effects(
     """
     baselines, outcomes = unedited(model, pairs, metric), {}
     cells = product(range(len(pairs)), range(len(conditions)))
-    with (
-        progress(title, len(pairs) * len(conditions))
-        if title
-        else nullcontext(lambda amount: None) as advance
-    ):
+    with progress(title, len(pairs) * len(conditions)) as advance:
         for step, count in _steps(model, pairs, conditions, baselines, cells):
             outcomes.update(zip(step, model.outcomes(list(step.values()), None), strict=True))
             advance(count)

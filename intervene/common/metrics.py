@@ -120,11 +120,10 @@ class Divergence(Metric):
     words, worse = "the KL divergence from the unedited output", 1
 
     def asking(self, model: "Editor", pairs: Sequence[Pair]) -> list[dict[str, Any]]:
-        def divergence(output: "Output") -> "Tensor":
-            unedited, edited = output.unedited.float().log_softmax(-1), output.logits.float().log_softmax(-1)
-            return (unedited.exp() * (unedited - edited)).nansum()  # a token that is ruled out adds nothing
+        from ...extract.engine.decoding import divergence
 
-        return [{"read": [0], "measure": _measure(divergence, KL)}] * len(pairs)
+        measure = _measure(lambda output: divergence(output.unedited, output.logits), KL)
+        return [{"read": [0], "measure": measure}] * len(pairs)
 
 
 class Function(Metric):

@@ -70,9 +70,9 @@ def test_a_circuit_equals_one_that_is_run_a_head_at_a_time(family, tmp_path):
     plain = PlainGraph(family)
     with circuits_of(plain.model, tmp_path) as circuits:
         every = names(circuits.graph)
-        mask = np.random.default_rng(0).random(len(every)) < 0.6
+        mask = np.random.default_rng(0).random(len(every)) < 0.3
         mask[circuits.graph.spans[2]] = False  # a stage that is passed over
-        found = circuits.outputs(COUPLES, [mask], ignore)[:, 0, 0]
+        found = circuits.outputs(COUPLES, [circuits.simplified(mask)], ignore)[:, 0, 0]
     kept = dict(zip(every, mask.tolist(), strict=True))
     logits = plain.circuit(*continued(PAIRS[0]), lambda *edge: kept[edge])
     model = plain.model(torch.tensor([PAIRS[0][0]])).logits[0, -1].log_softmax(-1)
@@ -153,7 +153,7 @@ def test_a_graph_with_no_room_is_refused_before_any_pass(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda: 2**31)
     monkeypatch.setattr(edges, "_checked_wiring", None)
     with (
-        pytest.raises(InputError, match=r"262 edges, on 5 tokens.*nodes=True"),
+        pytest.raises(InputError, match=r"262 edges, on prompts of up to 7 tokens.*nodes=True"),
         circuits_of(models.build(), tmp_path),
     ):
         pass

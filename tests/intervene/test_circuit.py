@@ -95,7 +95,7 @@ def test_a_planted_circuit_is_recovered_and_beats_random_ones(found):
 def test_it_is_tested_on_other_pairs_whose_metric_is_that_of_plain_transformers(found, run):
     pairs = found["circuit_pairs"].join(run.examples, on="example_id")
     counts = dict(pairs["part"].value_counts().rows())
-    assert counts == pytest.approx({"scoring": 25, "choosing": 10, "testing": 15}, abs=1)
+    assert counts == pytest.approx({"scoring": 35, "testing": 15}, abs=1)
     tested = pairs.drop_nulls("circuit")
     assert tested["part"].to_list() == ["testing"] * counts["testing"]
     for row in tested.to_dicts():
@@ -169,7 +169,7 @@ def test_more_pairs_than_pools_give_the_same_scores(found, run, model, monkeypat
     monkeypatch.setattr(search, "POOLS", 3)
     monkeypatch.setattr("midstream.extract.engine.edges.KEPT_BYTES", 0)
     monkeypatch.setattr("midstream.extract.engine.edges.BATCH_BYTES", 2**20)
-    pooled = circuit(run, edges=262, controls=0, model=model, **ASKED)["circuit_edges"]["score"]
+    pooled = circuit(run, edges=262, steps=0, controls=0, model=model, **ASKED)["circuit_edges"]["score"]
     np.testing.assert_allclose(pooled, found["circuit_edges"]["score"], atol=1e-5)
 
 
@@ -188,6 +188,40 @@ def test_a_saved_circuit_is_tested_on_another_run_without_the_prompts_that_chose
     stranger = load_model(models.build(seed=1), tokenizer=models.tokenizer())
     with pytest.raises(InputError, match="other_model"):
         circuit(run_of(stranger, out, rows(9, 0), "three"), circuit=found.id, model=stranger, **ASKED)
+
+
+def test_a_path_that_gives_next_to_nothing_does_not_pass_for_outranking_random_edges(found, run, model):
+    given, edges = type(found)(found.saved), found["circuit_edges"]["source", "destination"].rows()
+    faint = found["circuit_edges"].filter(pl.col("source").str.starts_with("0."), destination="logits")
+    head = faint.sort("score")["source"][-1]
+    given.mask = np.array([edge in {("embed", f"{head}:v"), (head, "logits")} for edge in edges])
+    tested = circuit(run, circuit=given, model=model, **ASKED)
+    assert tested.finding.p_value <= 0.05 and tested.finding.passed is False
+    assert "gives almost none of the gap" in tested.finding.headline
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [(dict(sample=6, edges=4), "no clear gap"), (dict(edges=262), "too few other circuits")],
+)
+def test_a_circuit_that_cannot_be_tested_says_why(options, limit, run, model):
+    result = circuit(run, steps=0, model=model, **ASKED | options)
+    assert (result.finding.passed, result.finding.limited_by) == (None, limit)
+    assert result.finding.headline in " ".join(repr(result).split())
+
+
+def test_no_prompt_of_a_group_that_tests_helps_to_choose(model, tmp_path):
+    lines = [row | {"next": (i + 7) % 60, "family": i // 3} for i, row in enumerate(rows(60, 0))]
+    options = dict(corrupted="next", metric="kl", group="family", controls=0, model=model)
+    run = run_of(model, tmp_path / "s", lines)
+    result = circuit(run, edges=4, steps=0, **options)
+    tested, others = (
+        result["circuit_pairs"].filter((pl.col("part") == "testing") == side) for side in (True, False)
+    )
+    used = {each // 3 for each in [*others["example_id"], *others["source_id"]]}
+    assert not used & set(tested["example_id"] // 3)
+    again = circuit(run, circuit=result, sample=10, seed=1, **options)["circuit_pairs"]["example_id"]
+    assert len(again) == 10 and not used & set(again // 3)
 
 
 def test_ablate_takes_a_circuits_heads_and_mlps(found, run, model):
