@@ -13,6 +13,8 @@ from ..system.errors import InputError, require_at_least
 if TYPE_CHECKING:
     import numpy as np
 
+GENERATED_MARKS = ("first_generated", "last_generated")
+
 
 class Sampling(BaseModel):
     max_new_tokens: PositiveInt

@@ -10,7 +10,7 @@ import xxhash
 from tokenizers import Tokenizer
 
 from ...schemas.examples import Mark
-from ...schemas.sampling import Sampling
+from ...schemas.sampling import GENERATED_MARKS, Sampling
 from ...schemas.turns import REPLY_PART, Parts, Turn
 from ...schemas.vocabulary import pieces_at, spell_out
 from ...system.errors import InputError
@@ -21,7 +21,6 @@ from ..engine.answering import answer_table
 from ..engine.decoding import Limits, stop_notes
 from .corpus import Corpus, with_free_names
 
-GENERATED_MARKS = ("first_generated", "last_generated")
 COLUMNS = {"continuation": pl.String, "stopped": pl.String, "prompt_id": pl.Int64, "sample": pl.Int64}
 TAKEN = (*COLUMNS, "generated", REPLY_PART)
 

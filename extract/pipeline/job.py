@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from ...schemas.manifest import Generation
-from ...schemas.sampling import Sampling
+from ...schemas.sampling import GENERATED_MARKS, Sampling
 from ...schemas.sites import READABLE, SITES, STREAM, choose_layers, parse_marks, parse_sites, stored_sites
 from ...schemas.turns import Parts
 from ...store.disk.folder import Folder
@@ -25,7 +25,7 @@ from ..model.loading import Source
 from ..options import Options
 from .asked import Asked
 from .building import build_corpus
-from .continuations import GENERATED_MARKS, require_free_names
+from .continuations import require_free_names
 from .corpus import Corpus
 from .handlers import HANDLERS
 from .plan import RAW_BYTES_PER_VALUE, Widths, estimate_bytes, make_layout, make_plan, pattern_bytes

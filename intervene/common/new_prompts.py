@@ -28,8 +28,12 @@ class Text(NamedTuple):
     """The user's own part of it."""
     tokens: np.ndarray
     marks: dict[str, list[int]]
-    content: slice
-    """The positions of the user's own part, or of the assistant's turn if a chat ends with one."""
+    spans: dict[str, slice]
+    """The positions of the user's own `prompt`; and in a chat that ends with one, of the `reply` and its parts."""
+
+    @property
+    def content(self) -> slice:
+        return self.spans.get("reply", self.spans["prompt"])
 
     @classmethod
     def of(cls, case: Case) -> "Text":
@@ -38,7 +42,7 @@ class Text(NamedTuple):
             case.labels["prompt"],
             case.tokens,
             case.marks,
-            slice(None),
+            {"prompt": slice(None)},
         )
 
 
@@ -126,12 +130,14 @@ class NewPrompts:
                 framed = framer.apply(
                     example, with_reply=answered and bool(text_of(example.messages[-1]).strip())
                 )
-                found = encoder.encode(replace(framed, content=framed.reply or framed.content))
+                parts = {"reply": framed.reply, **framed.parts} if framed.reply else {}
+                found = encoder.encode(replace(framed, parts=parts))
             except InputError as error:
                 raise self._refusal(number, error) from None
             marks = {mark.name: [place] for mark, place in zip(found.example.marks, found.marks, strict=True)}
             marks["last"] = [len(found.tokens) - 1]
-            texts.append(Text(number, str(example.prompt), found.tokens, marks, slice(*found.content)))
+            spans = {name: slice(*span) for name, span in {"prompt": found.content, **found.parts}.items()}
+            texts.append(Text(number, str(example.prompt), found.tokens, marks, spans))
         for text in framer.notes():
             remark(text)
         return texts

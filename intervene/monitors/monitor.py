@@ -1,4 +1,4 @@
-"""`apply_probe` on new text: a score for every token."""
+"""`apply_probe` on new text: a score for the text, as the probe was trained, and one for every token."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,6 +23,7 @@ from ...system.inputs import remark
 from ..common.choices import class_toward
 from ..common.experiment import ModelOptions, OpenEditor, obtain_with_model
 from ..common.new_prompts import NewPrompts, Text, read_texts
+from .reading import Reading, continued, reading_of
 from .result import MonitorResult
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class MonitorOptions(ModelOptions):
 
 @analysis(MonitorOptions)
 def apply_probe(run: Run, options: MonitorOptions) -> ProbeResult | MonitorResult:
-    """Score every token of new text with a saved probe, through the run's model.
+    """Score new text, and every token of it, with a saved probe, through the run's model.
 
     With no `prompt` or `prompts` this is `midstream.analyze.apply_probe`, which needs no model.
     """
@@ -103,6 +104,7 @@ def apply_probe(run: Run, options: MonitorOptions) -> ProbeResult | MonitorResul
     params = {"probe": source.id, "value": None if toward is None else str(toward), **place.columns}
     params |= texts.params(options.prompt) | (sampling.model_dump(exclude={"samples"}) if sampling else {})
     params["other_model"] = options.other_model
+    reading = reading_of(run, source)
     remark(
         f"The probe was fitted at {source.params['at']} of the prompts of {source.saved[0].record.run!r}, and its "
         "measured score holds only there. On other tokens and other text its output is untested, and can be far too "
@@ -111,20 +113,17 @@ def apply_probe(run: Run, options: MonitorOptions) -> ProbeResult | MonitorResul
 
     def compute(open_editor: OpenEditor) -> Computed:
         with open_editor() as editor:
-            encoded = texts.encode(editor, options.max_new_tokens or 0)
-            tokens = _score(editor, encoded, place, fitted, toward, sampling)
+            given = texts.encode(editor, options.max_new_tokens or 0)
+            whole = continued(editor, given, sampling) if sampling else given
+            tokens, scores = _score(editor, given, whole, place, fitted, toward, reading)
         measure = "value" if not classes else "probability" if fitted.kind == "logistic" else "margin"
-        prompts = pl.DataFrame(
-            {"prompt_id": range(len(encoded)), "prompt": [each.prompt for each in encoded]}
-        )
+        prompts = pl.DataFrame({"prompt_id": range(len(given)), "prompt": [each.prompt for each in given]})
         results = tokens.group_by("prompt_id").agg(
             n_tokens=pl.len().cast(pl.Int64), last=pl.last("score"), median=pl.median("score")
         )
-        tables = {
-            "monitor_tokens": tokens,
-            "monitor_results": prompts.join(results, on="prompt_id", maintain_order="left"),
-        }
-        return Computed(tables, {"target": target, "measure": measure})
+        results = prompts.with_columns(score=scores).join(results, on="prompt_id", maintain_order="left")
+        tables = {"monitor_tokens": tokens, "monitor_results": results}
+        return Computed(tables, {"target": target, "measure": measure, "reading": reading.words})
 
     return obtain_with_model(MonitorResult, run, options, compute, params, texts.digest)
 
@@ -152,38 +151,32 @@ def _choose_probe(run: Run, source: ProbeResult, wanted: dict[str, Any]) -> tupl
 
 def _score(
     editor: "Editor",
-    texts: list[Text],
+    given: list[Text],
+    whole: list[Text],
     place: Site,
     fitted: FittedProbe,
     toward: Any,
-    sampling: Sampling | None,
-) -> pl.DataFrame:
-    from ...extract.engine.generation import Request
+    reading: Reading,
+) -> tuple[pl.DataFrame, pl.Series]:
+    """A table of the tokens, and each text's own score. `whole` has the texts with whatever the model added."""
     from ...extract.engine.variants import Variant
-    from ..common.writing import write
 
-    sequences, site = [each.tokens for each in texts], place.array if place.name == "z" else place
-    if sampling:
-        requests = [
-            Request(own, seed) for own, (seed,) in zip(sequences, sampling.seeds(sequences), strict=True)
-        ]
-        written = write(editor, requests, sampling, None)
-        sequences = [
-            np.append(own, new.tokens).astype(np.int32) for own, new in zip(sequences, written, strict=True)
-        ]
+    site, sequences = place.array if place.name == "z" else place, [each.tokens for each in whole]
     editor.open_up([site])
-    frames = []
-    for text, sequence, found in zip(
-        texts, sequences, editor.read(list(map(Variant, sequences)), [site]), strict=True
+    frames, scores = [], []
+    for prompt, text, found in zip(
+        given, whole, editor.read(list(map(Variant, sequences)), [site]), strict=True
     ):
-        values = found[site]
+        values, sequence = found[site], text.tokens
         if place.head is not None:
             values = np.split(values, editor.engine.adapter.inner.heads, axis=1)[place.head]
+        own = values[reading.positions(text)]
+        scores.append(_columns(fitted, own.mean(0)[None], toward)["score"][0] if len(own) else None)
         positions = np.arange(len(sequence))
         columns = {"position": positions, "token_id": sequence.astype(np.int64)}
         columns |= {
             "token": spell_out(editor.run.tokenizer, sequence.tolist()),
-            "generated": positions >= len(text.tokens),
+            "generated": positions >= len(prompt.tokens),
         }
         frame = pl.DataFrame(
             columns | _columns(fitted, values, toward) | {"norm": np.linalg.norm(values, axis=1)}
@@ -197,7 +190,7 @@ def _score(
             f"At {count:,} of {table.height:,} tokens the activation is over {OUTLYING} times its usual length, as a "
             "text's first often is. Their scores say little, and are not coloured."
         )
-    return table.drop("norm")
+    return table.drop("norm"), pl.Series(scores, dtype=pl.Float64)
 
 
 def _columns(fitted: FittedProbe, values: np.ndarray, toward: Any) -> dict[str, Any]:

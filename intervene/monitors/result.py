@@ -7,7 +7,7 @@ import polars as pl
 
 from ...analyze.common.overview import Overview, renamed
 from ...analyze.common.result import Result
-from ...analyze.common.sentences import named_site
+from ...analyze.common.sentences import named_site, span
 from ...schemas.findings import Finding
 from ...system.terminal import printable
 
@@ -27,6 +27,7 @@ class MonitorResult(Result):
         "accuracy was not measured on these tokens."
     )
     order = 2
+    version = 2
     shown = ("monitor_tokens", "monitor_results")
 
     @property
@@ -77,21 +78,29 @@ class MonitorResult(Result):
         return text.append(printable(f"The {self.measure}, from {low:.3g} in orange to {high:.3g} in blue."))
 
     def conclude(self) -> Finding:
-        lasts = self["monitor_results"]["last"].to_numpy()
-        found = (
-            f"is {lasts[0]:.3g}" if len(lasts) == 1 else f"runs from {lasts.min():.3g} to {lasts.max():.3g}"
+        texts, reading = self["monitor_results"], self.summary["reading"]
+        subject, scores = f"the {self.measure} at {named_site(self.params)}", texts["score"].drop_nulls()
+        if scores.is_empty():
+            lacks = "The text has" if texts.height == 1 else "The texts have"
+            return Finding(
+                f"{lacks} no score as a whole, since the probe was trained {reading}. Token by token, {subject} "
+                f"runs from {span(self.table.filter(outlier=False)['score'], '.3g')}."
+            )
+        whose = "the text" if texts.height == 1 else f"{len(scores):,} texts"
+        lacking = f" The other {texts.height - len(scores):,} have no such tokens." * (
+            len(scores) < texts.height
         )
-        whose = "the text" if len(lasts) == 1 else f"{len(lasts):,} texts"
-        return Finding(
-            f"At the last token of {whose}, the {self.measure} at {named_site(self.params)} {found}."
-        )
+        verb = "is" if len(scores) == 1 else "runs from"
+        found = f"{verb} {span(scores, '.3g')}, {reading}"
+        return Finding(f"For {whose}, {subject} {found}, as the probe was trained.{lacking}")
 
     def overview(self) -> Overview:
         if (texts := self["monitor_results"]).height > 1:
-            names = {"prompt": "text", "last": "at the last token", "median": "median"}
-            return Overview(f"The {self.measure}", renamed(texts, names), "at the last token")
+            value = "score" if texts["score"].count() else "median"
+            names = {"prompt": "text", "score": self.summary["reading"], "median": "median of its tokens"}
+            return Overview(f"The {self.measure}", renamed(texts, names), names[value])
         tokens = self.table.select("position", pl.col("token").map_elements(repr, pl.String), "score")
-        return Overview(f"The {self.measure}", tokens, "score", ranked=False)
+        return Overview(f"The {self.measure}, token by token", tokens, "score", ranked=False)
 
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import monitor_chart

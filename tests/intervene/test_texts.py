@@ -251,6 +251,28 @@ def test_a_monitor_gives_the_probes_output_at_every_token(target, kind, runs, mo
     assert apply_probe(runs[0], probe=source.id).kind == "probe"
 
 
+@pytest.mark.parametrize(
+    ("at", "extracted"),
+    [("mean", {}), ("mean", dict(chat=True)), ("mean", dict(generate=3)), ("last", dict(generate=3))],
+)
+def test_a_text_is_scored_as_its_probe_was_trained(at, extracted, model, tmp_path):
+    rows = [{"prompt": pair[n % 2], "truth": not n % 2} for n, pair in enumerate(PAIRS)]
+    run = extract(model, prompts=rows, out=tmp_path / "s", at="last,mean", layers=2, **extracted).run()
+    source = probe(run, target="truth", at=at, sites="resid_post", group="example_id")
+    stored = run.activations("resid_post", 2, at=at).values[:4]
+    expected = softmax(source.fitted("resid_post", 2)(stored), 1)[:, 1]
+    options = dict(probe=source, max_new_tokens=extracted.get("generate"), model=model)
+    result = apply_probe(run, prompts=[row["prompt"] for row in rows[:4]], **options)
+    np.testing.assert_allclose(result["monitor_results"]["score"], expected, atol=1e-4)
+    assert f"{expected[0]:.3g}," in apply_probe(run, prompt=rows[0]["prompt"], **options).sentence()
+    if (at, bool(options["max_new_tokens"])) == ("mean", True):
+        unanswered = apply_probe(run, prompt=rows[0]["prompt"], probe=source, model=model)
+        assert (
+            "no score as a whole, since the probe was trained on the mean over the reply"
+            in unanswered.sentence()
+        )
+
+
 def test_the_commands_print_draw_and_repeat_and_text_stays_text(llama, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     odd = "<script>alert(1)</script> \x1b[31m é\n=1+1"
