@@ -161,7 +161,7 @@ class CircuitResult(Result):
         texts = [f"Its largest scores are {largest}."]
         if not (self.params["edges"] or self.params["circuit"]):
             texts.append(
-                f"Its size is the smallest tried that was within {TOLERANCE} of 1 on the other pairs."
+                f"Its size is the smallest tried with a faithfulness within {TOLERANCE} of 1 on the other pairs."
             )
         if (refined := self.sizes.filter(_is(REFINED))).height:
             texts.append(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from ...analyze.common.intervals import number
+from ...analyze.common.intervals import Jackknife, number
 from ...analyze.common.statistics import positive_mean_interval, rank_p_value, ratio_intervals
 from ...schemas.graphs import Graph
 from ...system.terminal import progress
@@ -29,8 +29,14 @@ def faithfulness(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """(3, circuits): (circuit − empty) / (whole − empty) of the mean metric, and the ends of its interval.
 
     `values` has a line for each pair, with the whole model's metric, the empty circuit's, and each circuit's.
+    A circuit can fail on a rare kind of pair, which a sample tends to lack. So Fieller's interval is widened by
+    what one more group would do that had a faithfulness of 0, or of 1.
     """
-    return ratio_intervals(values[:, 2:] - values[:, 1:2], values[:, 0] - values[:, 1], groups)
+    whole, empty, own = values[:, :1], values[:, 1:2], values[:, 2:]
+    share, low, high = ratio_intervals(own - empty, (whole - empty)[:, 0], groups)
+    exact = (own == whole).all(0) | (own == empty).all(0)
+    down, up = np.clip([share, 1 - share], 0, None) * ~exact / (Jackknife(groups).effective + 1)
+    return np.stack([share, share - np.hypot(share - low, down), share + np.hypot(high - share, up)])
 
 
 class Trials:

@@ -13,6 +13,7 @@ from midstream.extract import extract, load_model
 from midstream.extract.engine.edges import Circuits
 from midstream.intervene import ablate, circuit
 from midstream.intervene.circuits import refining, search
+from midstream.intervene.circuits.trials import faithfulness
 from midstream.schemas import InputError
 from midstream.schemas.graphs import Graph
 from midstream.store import open_store
@@ -155,6 +156,13 @@ def test_a_refined_circuit_is_kept_only_if_it_wins(better, found, run, model, mo
     result = circuit(run, edges=4, steps=1, controls=0, recompute=True, model=model, **ASKED)
     assert chosen(result)["circuit"] == ("refined" if better else "first estimate")
     assert edges_of(result) == PLANTED
+
+
+def test_the_interval_holds_for_a_circuit_that_fails_on_one_pair_in_forty():
+    rng, groups = np.random.default_rng(0), np.arange(36)
+    own = (rng.random((36, 300)) > 1 / 40) + rng.normal(0, 0.01, (36, 300))
+    _, low, high = faithfulness(np.column_stack([groups * 0 + 1, groups * 0, own]), groups)
+    assert np.mean((low <= 0.975) & (high >= 0.975)) > 0.9
 
 
 def test_stability_is_the_share_of_resamples_that_keep_an_edge():
