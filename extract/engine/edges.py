@@ -34,7 +34,9 @@ from .wiring import Wiring
 T = TypeVar("T")
 EMBEDDING = Site("resid_pre", 0)
 BATCH_BYTES, KEPT_BYTES = 2**30, 2**29
-"""What a batch may take on a CPU, and what is kept of batches that will be run again."""
+"""On a CPU, what a batch may take, and what is kept of batches that will be run again."""
+ENOUGH_TOKENS = 128
+"""Both grow until a batch has so many. With fewer, a large model's passes mostly wait for its weights."""
 CHEAPER = 8
 """So many tokens before a pair's first difference count as one, since only their keys and values are held."""
 
@@ -96,9 +98,8 @@ class _Passes:
     def nbytes(self) -> int:
         """About what it holds: the corrupted run, and the keys and values of the tokens before each fork."""
         outputs = self.corrupted.outputs
-        return (
-            2 * outputs.nbytes + 8 * self.wiring.graph.n_layers * outputs.shape[-1] * self.decoder.batch.size
-        )
+        cached = 8 * self.wiring.graph.n_layers * outputs.shape[-1] * self.decoder.batch.size
+        return cached + sum(each.nbytes for each in (outputs, *self.corrupted.streams))
 
     def owners(self) -> np.ndarray:
         """For each row of a pass, its couple. A row that none has to itself does not change."""
@@ -134,13 +135,13 @@ class Circuits:
         _require_room(adapter, of_nodes, couples, unit_bytes)
         self.editor, self.device, self.wiring = editor, adapter.device, _checked_wiring(editor, of_nodes)
         self.graph, abilities = self.wiring.graph, editor.engine.abilities
-        free = free_bytes(self.device)
-        room = min(free // 4, BATCH_BYTES) if self.device.type == "cpu" else free // 2
-        tokens = 2 ** int(np.log2(max(room / bytes_per_token(self.graph, adapter.width), 1)))
+        free, each = free_bytes(self.device), bytes_per_token(self.graph, adapter.width)
+        growth = max(ENOUGH_TOKENS * each / BATCH_BYTES, 1) if self.device.type == "cpu" else math.inf
+        tokens = 2 ** int(math.log2(max(min(free / 2, growth * BATCH_BYTES) / each, 1)))
         make_room = partial(editor.make_room, gradients=True)
         self.batcher = Batcher(adapter, abilities.packs, min(tokens, 2048), abilities.most_packed, make_room)
         self._kept: dict[object, _Passes] = {}
-        self._room = min(free // 8, KEPT_BYTES) if self.device.type == "cpu" else free // 8
+        self._room = min(free / 4, growth * KEPT_BYTES)
 
     def scores(
         self,

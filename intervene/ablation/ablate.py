@@ -14,18 +14,20 @@ from ...schemas import options as o
 from ...schemas.edits import Edit
 from ...schemas.options import Flag
 from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_names
+from ...store.answers import wrong_label
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.inputs import remark
 from ..common.cases import Case, draw, load_cases, matching_ids, require_in_prompt
 from ..common.effects import effects
 from ..common.experiment import MetricOptions, experiment
-from ..common.metrics import MIN_GAP, Metric, choose_metric, tells_apart
+from ..common.metrics import LOGIT_DIFF, MIN_GAP, Metric, choose_metric, tells_apart
 from ..common.pairs import Pair, Pairs, draw_pairs, require_having
+from ..common.seen import unseen
 from ..common.sources import named_sources
 from .replacements import replacements
 from .result import VERBS, AblationResult
-from .sets import UnitSet, choose_set, in_words, listing, name_of, of_circuit, size_of
+from .sets import SavedCircuit, UnitSet, choose_set, in_words, listing, name_of, size_of
 
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
@@ -83,15 +85,21 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
     if options.circuit is not None:
         if any(each is not None for each in (heads, mlps, options.neurons)):
             raise InputError("--circuit takes the place of --heads, --mlps and --neurons.")
-        circuit, heads, mlps = of_circuit(run, options.circuit, options.other_model)
+        circuit = SavedCircuit.find(run, options.circuit, options.other_model)
+        heads, mlps = circuit.heads, circuit.mlps
     chosen, pool = choose_set(run, heads, options.neurons, mlps, options.layers, both=bool(circuit))
     if options.keep and not any(pool.without(chosen).values()):
         raise InputError("With --keep, that leaves nothing to ablate.")
     rng = np.random.default_rng([options.seed, 1])
     sets = [chosen, *(pool.at_random(chosen, rng) for _ in range(options.controls))]
     removed = [*map(pool.without, [*sets, {}])] if options.keep else sets
-    metric = choose_metric(run, options.metric, options.answer, options.against)
-    pairs, references = _choose_pairs(run, metric, mode, options)
+    for kind, others in pool.without(chosen).items():
+        if options.controls and not others and len(chosen) > 1:
+            remark(f"The set has every {kind}, and so does each random set. They differ only in the rest.")
+    usual = LOGIT_DIFF if circuit and wrong_label(run) else None  # as in `circuit`
+    metric = choose_metric(run, options.metric or usual, options.answer, options.against)
+    ids = unseen(run, matching_ids(run, options.where), circuit.seen if circuit else (), options.group)
+    pairs, references = _choose_pairs(run, ids, metric, mode, options)
 
     def work(model: "Editor") -> Computed:
         places = [dict(pool.dimensions(each)) for each in removed]
@@ -120,7 +128,7 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
         return Computed(_tables(pairs, sets, found.before, changes, options.keep, rounding), summary)
 
     named = {f"{kind.lower()}s": listing(kind, units) for kind, units in chosen.items()}
-    named = {"circuit": circuit} if circuit else named
+    named = {"circuit": circuit.id} if circuit else named
     params = options.saved(**named, mode=mode, layers=format_numbers(pool.layers))
     ids = [[case.id for case in each] for each in ([pair.base for pair in pairs], references)]
     return experiment(AblationResult, run, options, work, params, ids)
@@ -136,13 +144,11 @@ def _marked(run: Run, ids: list[int], marks: list[str]) -> list[int]:
     return sorted(having)
 
 
-def _choose_pairs(run: Run, metric: Metric, mode: str, options: AblationOptions) -> tuple[Pairs, list[Case]]:
+def _choose_pairs(
+    run: Run, ids: list[int], metric: Metric, mode: str, options: AblationOptions
+) -> tuple[Pairs, list[Case]]:
     """The pairs, and the prompts that give means or sources."""
-    marks, label, ids = (
-        parse_names(options.at),
-        options.corrupted or options.donor,
-        matching_ids(run, options.where),
-    )
+    marks, label = parse_names(options.at), options.corrupted or options.donor
     named, columns = (
         named_sources(run, label) if label else None,
         [run.examples[str(each.label)] for each in metric.wanted],

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ...store.runs import Run
 from ...system.errors import InputError
 from ...system.inputs import remark
 from ..common.cases import inner_of, width_of
+from ..common.seen import SEEN
 
 SITES = {"head": "z", "neuron": "neurons", "MLP": "mlp_out"}
 UnitSet = dict[str, Units]
@@ -86,27 +88,29 @@ def choose_set(
     return chosen, Pool(run, pool, counts)
 
 
-def of_circuit(
-    run: Run, wanted: Result | str, other_model: bool
-) -> tuple[str, list[str] | None, list[int] | None]:
-    """A saved circuit's id, its heads, and the layers of its MLPs."""
-    saved = (
-        wanted.saved[0] if isinstance(wanted, Result) else find_saved(run.store, "circuit", "circuit", wanted)
-    )
-    if saved.record.kind != "circuit":
-        raise InputError("--circuit takes the result of `circuit`.")
-    use(run, saved, other_model)
-    nodes = [each for each in saved.table("circuit_nodes").filter("kept")["node"] if each != EMBED]
-    if not nodes:
-        raise InputError(
-            f"No head or MLP of {saved.record.id} lies on a path from the embedding to the logits."
+class SavedCircuit(NamedTuple):
+    id: str
+    heads: list[str] | None
+    mlps: list[int] | None
+    seen: set[int]
+
+    @classmethod
+    def find(cls, run: Run, wanted: Result | str, other_model: bool) -> "SavedCircuit":
+        saved = (
+            wanted.saved[0]
+            if isinstance(wanted, Result)
+            else find_saved(run.store, "circuit", "circuit", wanted)
         )
-    remark(
-        f"These are the whole heads and MLPs of {saved.record.id}, with all their edges, and these examples may be "
-        "among those that chose them."
-    )
-    mlps = [int(each.removeprefix("mlp")) for each in nodes if each.startswith("mlp")]
-    return saved.record.id, [each for each in nodes if "." in each] or None, mlps or None
+        if saved.record.kind != "circuit":
+            raise InputError("--circuit takes the result of `circuit`.")
+        use(run, saved, other_model)
+        name, nodes = saved.record.id, set(saved.table("circuit_nodes").filter("kept")["node"]) - {EMBED}
+        if not nodes:
+            raise InputError(f"No head or MLP of {name} lies on a path from the embedding to the logits.")
+        remark(f"These are the whole heads and MLPs of {name}, with all their edges.")
+        mlps = sorted(int(each.removeprefix("mlp")) for each in nodes if each.startswith("mlp"))
+        heads = sorted(each for each in nodes if "." in each)
+        return cls(name, heads or None, mlps or None, set(saved.arrays()[SEEN].tolist()))
 
 
 def size_of(units: Units) -> int:

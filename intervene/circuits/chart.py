@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 MOST_EDGES, WIDTH = 400, 560
 SIGNS = ["improves the metric", "worsens it"]
-RANDOM = "random"
+SIGN = pl.when(pl.col("score") >= 0).then(pl.lit(SIGNS[0])).otherwise(pl.lit(SIGNS[1])).alias("sign")
+INPUTS = ["a query", "a key", "any other input"]
+RANDOM, BOX, TOP = "random", "M-2.3,-1h4.6v2h-4.6Z", alt.Legend(orient="top")
 
 
 def _places(graph: Graph, names: set[str]) -> pl.DataFrame:
@@ -30,47 +32,56 @@ def _places(graph: Graph, names: set[str]) -> pl.DataFrame:
 
 
 def graph_chart(result: "CircuitResult") -> Any:
-    graph, nodes = result.graph, result["circuit_nodes"].select("node", "score", "kept")
-    signed = pl.when(pl.col("score") >= 0).then(pl.lit(SIGNS[0])).otherwise(pl.lit(SIGNS[1])).alias("sign")
-    colour = alt.Color(
-        "sign:N", title="Score", scale=colours(SIGNS, [BLUE, ORANGE]), legend=alt.Legend(orient="top")
-    )
+    graph, nodes, kept = result.graph, result["circuit_nodes"].select("node", "score", "kept"), result.kept
+    colour = alt.Color("sign:N", title="Score", scale=colours(SIGNS, [BLUE, ORANGE]), legend=TOP)
     x = alt.X("x:Q", axis=None, scale=alt.Scale(domain=[0, 1]))
     axis = alt.Axis(values=list(range(0, graph.n_layers, 1 + graph.n_layers // 40)), format="d", grid=False)
     y = alt.Y(
         "y:Q", title="Layer", axis=axis, scale=alt.Scale(domain=[-1.4, graph.n_layers + 0.7], nice=False)
     )
     if graph.of_nodes:
-        places = _places(graph, set(nodes.filter("kept")["node"])).join(nodes.slice(1), on="node")
-        places = places.with_columns(signed, size=pl.col("score").abs())
-        size = alt.Size("size:Q", scale=alt.Scale(range=[60, 900]), legend=None)
-        marks = chart_of(places).mark_circle(opacity=0.45)
-        layers = [marks.encode(x, y, colour, size, tooltip=tooltips(places, "node", "score"))]
-        labels, subtitle = chart_of(places).mark_text(fontSize=10), "A larger circle has a larger score"
-        layers.append(labels.encode(x, y, text="node:N", tooltip=tooltips(places, "node", "score")))
+        layers = _node_layers(_places(graph, set(kept["node"])).join(kept, on="node"), x, y, colour)
+        title, subtitle = (
+            f"The circuit's {kept.height:,} {graph.units}",
+            ["A larger circle has a larger score."],
+        )
     else:
-        live = result.kept.filter("connected")
-        edges = live.head(MOST_EDGES).with_columns(signed, reader=pl.col("destination").str.replace(":.", ""))
-        places = _places(graph, {*edges["source"], *edges["reader"]})
-        edges = edges.join(places, left_on="source", right_on="node", maintain_order="left")
-        edges = edges.join(
-            places, left_on="reader", right_on="node", suffix="2", maintain_order="left"
-        ).reverse()
-        edges = edges.with_columns(
-            size=(pl.col("score").abs() / pl.col("score").abs().max()).sqrt().fill_nan(1)
-        )
-        layers = _edge_layers(edges, places.join(nodes, on="node", how="left"), x, y, colour)
-        some = f"The {MOST_EDGES} largest of its {live.height:,} connected edges. " * (
-            live.height > MOST_EDGES
-        )
-        subtitle = f"{some}Edges run upward, and a wider one has a larger score. Click a node to see its own"
+        live = kept.filter("connected")
+        layers = _edge_layers(graph, live.head(MOST_EDGES), nodes, x, y, colour)
+        title = f"The circuit's {live.height:,} {'connected ' * (live.height < kept.height)}edges"
+        largest = max(map(abs, live["score"]), default=0)
+        subtitle = [f"Edges run upward. Width goes with the root of the score's size, up to {largest:.3g}."]
+        subtitle += [f"Only the {MOST_EDGES} largest are drawn."] * (live.height > MOST_EDGES)
+        subtitle += ["In a browser, a click on a node shows its edges alone."]
     chart = alt.layer(*layers).properties(width=WIDTH, height=min(38 * (graph.n_layers + 2), 900))
-    return titled(chart, f"The circuit's {result.kept.height:,} {graph.units}", subtitle)
+    return titled(chart, title, " ".join(subtitle))
+
+
+def _node_layers(places: pl.DataFrame, x: alt.X, y: alt.Y, colour: alt.Color) -> list[Any]:
+    base = chart_of(places.with_columns(SIGN, size=pl.col("score").abs()))
+    base = base.encode(x, y, tooltip=tooltips(places, "node", "score", "stability"))
+    size = alt.Size("size:Q", scale=alt.Scale(range=[60, 900]), legend=None)
+    return [
+        base.mark_circle(opacity=0.45).encode(colour, size),
+        base.mark_text(fontSize=10).encode(text="node:N"),
+    ]
 
 
 def _edge_layers(
-    edges: pl.DataFrame, places: pl.DataFrame, x: alt.X, y: alt.Y, colour: alt.Color
+    graph: Graph, edges: pl.DataFrame, nodes: pl.DataFrame, x: alt.X, y: alt.Y, colour: alt.Color
 ) -> list[Any]:
+    edges = edges.reverse().with_columns(
+        SIGN,
+        reader=pl.col("destination").str.replace(":.", ""),
+        into=pl.col("destination")
+        .str.tail(2)
+        .replace_strict({":q": INPUTS[0], ":k": INPUTS[1]}, default=INPUTS[2]),
+        size=(pl.col("score").abs() / pl.col("score").abs().max()).sqrt().fill_nan(1),
+    )
+    places = _places(graph, {*edges["source"], *edges["reader"]})
+    edges = edges.join(places, left_on="source", right_on="node", maintain_order="left")
+    edges = edges.join(places, left_on="reader", right_on="node", suffix="2", maintain_order="left")
+    dashes = alt.Scale(domain=INPUTS, range=[[7, 3], [2, 2], [1, 0]])
     picked = alt.selection_point(name="picked", fields=["node"], toggle=False)
     own = "indexof(picked.node, datum.source) >= 0 || indexof(picked.node, datum.reader) >= 0"
     lines = (
@@ -84,40 +95,44 @@ def _edge_layers(
             alt.Y2("y2:Q"),
             colour,
             alt.StrokeWidth("size:Q", scale=alt.Scale(domain=[0, 1], range=[0.3, 5]), legend=None),
+            alt.StrokeDash("into:N", title="Into", scale=dashes, legend=TOP),
             alt.Opacity("shown:Q", scale=None),
             tooltip=tooltips(edges, "source", "destination", "score", "stability"),
         )
     )
-    nodes = chart_of(places).encode(x, y, tooltip=tooltips(places, "node", "score"))
+    places = places.join(nodes, on="node", how="left")
+    base = chart_of(places).encode(x, y, tooltip=tooltips(places, "node", "score"))
     outline = alt.condition(picked, alt.value("black"), alt.value(GREY), empty=False)
-    box = "M-2.3,-1h4.6v2h-4.6Z"
-    boxes = nodes.mark_point(shape=box, size=200, fill="white", opacity=1, strokeWidth=1, cursor="pointer")
-    labels = nodes.mark_text(fontSize=10, cursor="pointer").encode(text="node:N")
+    boxes = base.mark_point(shape=BOX, size=200, fill="white", opacity=1, strokeWidth=1, cursor="pointer")
+    labels = base.mark_text(fontSize=10, cursor="pointer").encode(text="node:N")
     return [lines, boxes.encode(stroke=outline), labels.add_params(picked)]
 
 
 def _by_size(result: "CircuitResult", value: str, ends: tuple[str, str], control: str, title: str) -> Any:
     table = result.sizes.filter(pl.col("circuit") != REMOVED).select(
-        "circuit", "size", value=value, low=ends[0], high=ends[1], control=control
+        "circuit", "size", "chosen", value=value, low=ends[0], high=ends[1], control=control
     )
     random = table.drop_nulls("control").unique("size", maintain_order=True)
     random = random.select("size", circuit=pl.lit(RANDOM), value="control")
     every = pl.concat([table.drop("control"), random], how="diagonal")
     names = every["circuit"].unique(maintain_order=True).to_list()
     palette = [{FIRST: BLUE, RANDOM: GREY}.get(name, GREEN) for name in names]
-    scale, ticks = (
-        alt.Scale(type="log", nice=False, padding=10),
-        alt.Axis(values=[10**power for power in range(9)]),
-    )
+    scale = alt.Scale(type="log", domain=[min(every["size"]) / 2, result.graph.n_free], nice=False, padding=6)
+    ticks = alt.Axis(values=[10**power for power in range(9)])
     base = chart_of(every).encode(
         alt.X("size:Q", title=capitalised(result.graph.units), scale=scale, axis=ticks),
-        alt.Color("circuit:N", title=None, scale=colours(names, palette), legend=alt.Legend(orient="top")),
+        alt.Color("circuit:N", title=None, scale=colours(names, palette), legend=TOP),
     )
     tips = tooltips(every, "circuit", "size", "value", "low", "high")
     axis = alt.Y("value:Q", title=title)
     bounds = base.mark_rule().encode(alt.Y("low:Q", title=title), alt.Y2("high:Q"))
     marks = base.mark_line().encode(axis) + base.mark_circle(opacity=1, size=45).encode(axis, tooltip=tips)
-    return (marks + bounds).properties(width=250, height=170)
+    ring = (
+        base.transform_filter("datum.chosen")
+        .mark_point(size=170, opacity=1)
+        .encode(axis, color=alt.value("black"))
+    )
+    return (marks + bounds + ring).properties(width=250, height=170)
 
 
 def whole_chart(result: "CircuitResult") -> Any:
@@ -125,5 +140,7 @@ def whole_chart(result: "CircuitResult") -> Any:
         _by_size(result, "faithfulness", ("ci_low", "ci_high"), "control", "Faithfulness (1 is the model)"),
         _by_size(result, "kl", ("kl_low", "kl_high"), "control_kl", "KL divergence from the model"),
     )
-    curves = titled(curves, "Circuits of each size, on the held-out pairs", "Upright lines are 95% intervals")
+    curves = titled(
+        curves, "The test on held-out pairs", "The circuit is ringed. Upright lines are 95% intervals."
+    )
     return alt.vconcat(graph_chart(result), curves).resolve_scale(color="independent")

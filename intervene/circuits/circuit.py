@@ -10,14 +10,14 @@ from ...analyze.common.asking import analysis
 from ...analyze.common.result import Computed
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
-from ...system.inputs import remark
 from ..common.cases import inner_of
 from ..common.experiment import experiment
 from ..common.metrics import KL, Metric, fitting, metric_between
 from ..common.pairs import Pairs
+from ..common.seen import SEEN, digest_of
 from .mib import require_json
 from .options import CircuitOptions
-from .pairs import CHOOSING, SCORING, TESTING, choose, corrupted_label, digest_of, split
+from .pairs import CHOOSING, SCORING, TESTING, choose, corrupted_label, split
 from .result import CircuitResult
 from .search import METHODS, refine, score, smallest_size, wins
 from .setting import Setting
@@ -101,13 +101,14 @@ def _find(
 
     testing = setting.trials(parts == TESTING)
     tables = results(testing, chosen, tried, options.controls, options.seed)
-    tables |= unit_tables(graph, scores.means, tried[chosen], first, scores.stability(size, options.seed))
-    tables["circuit_pairs"] = pair_table(pairs, parts, testing, tried[chosen])
+    mask, stability = tried[chosen], scores.stability(size, options.seed)
+    tables |= unit_tables(graph, scores.means, mask, circuits.simplified(mask), first, stability)
+    tables["circuit_pairs"] = pair_table(pairs, parts, testing, mask)
     used = [
         case.labels["prompt"] for pair in pairs.where(parts != TESTING) for case in (pair.base, pair.source)
     ]
     summary = _summary(setting, testing) | {"distance": distance(testing, scores.circuit)}
-    return Computed(tables, summary, arrays={"seen": np.array(sorted(set(map(digest_of, used))), np.uint64)})
+    return Computed(tables, summary, arrays={SEEN: np.array(sorted(set(map(digest_of, used))), np.uint64)})
 
 
 def _test(
@@ -123,8 +124,7 @@ def _test(
         if name in given.tables:
             tables[name] = given[name].drop("run", "analysis_id")
     tables["circuit_pairs"] = pair_table(pairs, parts, testing, given.mask)
-    remark(f"The scores and their stability are those of {given.id}, and were not measured on these pairs.")
-    return Computed(tables, _summary(setting, testing), arrays={"seen": given.seen})
+    return Computed(tables, _summary(setting, testing), arrays={SEEN: given.seen})
 
 
 def _summary(setting: Setting, testing: Trials) -> dict[str, Any]:

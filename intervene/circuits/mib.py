@@ -26,13 +26,8 @@ def their_name(name: str) -> str:
 
 
 def as_mib(graph: Graph, width: int, nodes: pl.DataFrame, edges: pl.DataFrame | None) -> dict[str, Any]:
-    """A circuit of nodes has a score for each, and all the edges that leave those that it keeps."""
-    if edges is None:
-        kept = {*nodes.filter("kept")["node"], LOGITS}
-    else:
-        kept = {
-            node_of(name) for ends in edges.filter("kept")["source", "destination"].rows() for name in ends
-        }
+    """Only connected edges are in the graph. A circuit of nodes has their scores, and all the edges between them."""
+    kept = {*nodes.filter("kept")["node"], LOGITS}
     described: dict[str, Any] = {name: {"in_graph": name in kept} for name in [*graph.sources, LOGITS]}
     if edges is None:
         for name, score in nodes["node", "score"].rows():
@@ -45,7 +40,7 @@ def as_mib(graph: Graph, width: int, nodes: pl.DataFrame, edges: pl.DataFrame | 
             (source, destination, 0.0, {source, node_of(destination)} <= kept) for source, destination in ends
         ]
     else:
-        lines = edges["source", "destination", "score", "kept"].rows()
+        lines = edges["source", "destination", "score", "connected"].rows()
     shape = {"n_layers": graph.n_layers, "n_heads": graph.n_heads, "parallel_attn_mlp": graph.parallel}
     return {
         "cfg": shape | {"d_model": width},

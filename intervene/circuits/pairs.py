@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection
 
 import numpy as np
-import polars as pl
-import xxhash
 
 from ...analyze.common.statistics import FEWEST_TO_HALVE
 from ...store.runs import Run
@@ -14,6 +12,7 @@ from ...system.inputs import remark
 from ...tasks.registry import task_class
 from ..common.cases import Case, draw, load_cases, matching_ids
 from ..common.pairs import Pairs, draw_pairs, group_label, require_having
+from ..common.seen import unseen
 from ..common.sources import Named, named_sources
 from .options import CircuitOptions
 
@@ -32,7 +31,7 @@ def choose(run: Run, options: CircuitOptions, seen: Collection[int] = ()) -> Pai
     `seen` has the digests of the prompts that chose a saved circuit, which cannot test it.
     """
     ids = matching_ids(run, options.where)
-    ids = _unseen(run, ids, seen, options.group) if seen else ids
+    ids = unseen(run, ids, seen, options.group)
     if label := corrupted_label(run, options):
         named = named_sources(run, label)
         ids = require_having(ids, named, f"a second prompt, named by `{label}`")
@@ -111,26 +110,3 @@ def split(pairs: Pairs, options: CircuitOptions) -> tuple[Pairs, np.ndarray]:
             "edges. Use more examples, or another --group."
         )
     return pairs.where(kept), parts[kept]
-
-
-def digest_of(prompt: str) -> int:
-    """What tells a prompt in another run, whose ids are not these."""
-    return xxhash.xxh3_64_intdigest(prompt.encode())
-
-
-def _unseen(run: Run, ids: list[int], seen: Collection[int], group: str | None) -> list[int]:
-    examples = run.examples
-    used = pl.Series([digest_of(each) in seen for each in examples["prompt"]])
-    related = examples.with_columns(_used=used).filter(
-        pl.col("_used").any().over(group_label(run, group, "last"))
-    )
-    if not (kept := sorted(set(ids) - set(related["example_id"]))):
-        raise InputError(
-            "All these prompts took part in choosing that circuit. Extract others to test it on."
-        )
-    if len(kept) < len(ids):
-        remark(
-            f"Left out {len(ids) - len(kept):,} examples that took part in choosing the circuit, or are related to "
-            "one that did."
-        )
-    return kept

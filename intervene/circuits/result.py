@@ -17,6 +17,7 @@ from ...schemas.findings import Finding, Support
 from ...schemas.graphs import Graph
 from ...system.atomic import write_bytes
 from ..common.metrics import KL
+from ..common.seen import SEEN
 from .mib import as_mib, require_json
 from .pairs import CHOOSING, SCORING, TESTING
 from .trials import FIRST, REFINED, REMOVED, TOLERANCE
@@ -51,7 +52,7 @@ class CircuitResult(Result):
     @property
     def seen(self) -> np.ndarray:
         """A digest of each prompt that took part in choosing it."""
-        return self.saved[0].arrays()["seen"]
+        return self.saved[0].arrays()[SEEN]
 
     @cached_property
     def _units(self) -> pl.DataFrame:
@@ -81,7 +82,8 @@ class CircuitResult(Result):
             self.sizes.row(by_predicate=each, named=True) for each in (pl.col("chosen"), _is(REMOVED))
         )
         tested, measure = self["circuit_pairs"].filter(part=TESTING), self.summary["measure"]
-        subject = f"A circuit of {row['size']:,} of the model's {self.graph.n_free:,} {self.graph.units}"
+        subject = "Tested again, a saved" if self.params["circuit"] else "A"
+        subject += f" circuit of {row['size']:,} of the model's {self.graph.n_free:,} {self.graph.units}"
         support, verdict, limit = self._test(row)
         text = f"{subject} has a faithfulness of {with_interval(row, 'faithfulness')} on {tested.height} "
         text += "held-out pairs"
@@ -103,8 +105,8 @@ class CircuitResult(Result):
             Support.EDITED: ", and does better than random circuits",
             Support.NOT_SHOWN: ", and is not shown to do clearly better than random circuits",
         }
-        of = f"is its faithfulness in {tested.height} held-out pairs{interval_text(row)}, where 1 is the whole model "
-        of += "and 0 the corrupted prompt"
+        of = f"is its faithfulness in {tested.height} held-out pairs{interval_text(row)}, by {measure}, where 1 is "
+        of += "the whole model and 0 the corrupted prompt"
         if row["control"] is not None:
             of += f"; random circuits average {figure(row['control'])}"
             of += "" if limit else f" ({p_text(row['p_value'])})"
@@ -153,28 +155,34 @@ class CircuitResult(Result):
 
     def _about_units(self) -> list[str]:
         kept, graph = self.kept, self.graph
+        if self.params["circuit"]:
+            return [
+                f"This is {self.params['circuit']}. The scores in its chart and tables were measured then."
+            ]
         name = pl.col("node") if graph.of_nodes else pl.format("{} → {}", "source", "destination")
         largest = ", ".join(
             f"{name} ({score:+.3g})" for name, score in kept.select(name, "score").head(NAMED).rows()
         )
         stable = (kept["stability"] >= STABLE).sum()
         texts = [f"Its largest scores are {largest}."]
-        if not (self.params["edges"] or self.params["circuit"]):
-            texts.append(
-                f"Its size is the smallest tried with a faithfulness within {TOLERANCE} of 1 on the other pairs."
-            )
+        if not self.params["edges"]:
+            within = f"a faithfulness within {TOLERANCE} of 1"
+            texts.append(f"Its size is the smallest tried that had {within} before the test.")
         if (refined := self.sizes.filter(_is(REFINED))).height:
             texts.append(
                 f"Refining then replaced {(~kept['first']).sum():,} of the {graph.units}."
                 if refined["chosen"][0]
-                else "The refined circuit did not win on the pairs that choose, so the first estimate is kept."
+                else "The refined circuit did not win on the pairs set aside to compare them, so the first estimate is kept."
             )
-        verb = "scores" if stable == 1 else "score"
         texts.append(
-            f"Of its {graph.units}, {stable:,} {verb} high enough in {STABLE:.0%} of resamples or more."
+            f"Of its {graph.units}, {stable:,} rank{'s' * (stable == 1)} in the top {kept.height:,} by score in at "
+            f"least {STABLE:.0%} of resamples of the pairs."
         )
         if not graph.of_nodes and (idle := (~kept["connected"]).sum()):
-            texts.append(f"{idle:,} lie{'s' * (idle == 1)} on no path from the embedding to the logits.")
+            texts.append(
+                f"{idle:,} lie{'s' * (idle == 1)} on no path from the embedding to the logits. The other "
+                f"{kept.height - idle:,} give the same output, and are what is drawn, exported and ablated."
+            )
         return texts
 
     def overview(self) -> Overview:
@@ -186,7 +194,7 @@ class CircuitResult(Result):
             pl.col("kl").map_elements(lambda value: f"{value:.3f}", pl.String),
             pl.col("chosen").alias(CHOSEN),
         )
-        title = f"On the held-out pairs: faithfulness by {self.summary['measure']}, and KL divergence from the model"
+        title = "On the held-out pairs: faithfulness, beside that of random circuits, and KL divergence from the model"
         return Overview(title, rows.rename(names), "faithfulness", ranked=False)
 
     def displays(self) -> list[pl.DataFrame]:
@@ -200,7 +208,7 @@ class CircuitResult(Result):
             self["circuit_pairs"].filter(part=each).height for each in (SCORING, CHOOSING, TESTING)
         )
         if not scoring:
-            return f"It tested a saved circuit on {testing:,} pairs."
+            return f"It tested the saved circuit again, on {testing:,} pairs."
         return f"It found the circuit with {scoring + choosing:,} pairs, and tested it on {testing:,} others."
 
     def chart(self) -> "alt.TopLevelMixin":
@@ -220,10 +228,10 @@ def _is(name: str) -> pl.Expr:
 
 def _extent(row: dict[str, Any]) -> str:
     """How much of the gap a circuit gives, in words that its interval supports."""
-    share, low, high = row["faithfulness"], row["ci_low"], row["ci_high"]
-    if share is None or low is None:
+    low, high = row["ci_low"], row["ci_high"]
+    if low is None:
         return "gives an uncertain share of"
-    if abs(1 - share) <= TOLERANCE and high - low <= 4 * TOLERANCE:
+    if low >= 1 - TOLERANCE and high <= 1 + TOLERANCE and high >= 1 - TOLERANCE / 2:
         return "gives about all of"
     if low > 1:
         return "overshoots"
@@ -231,4 +239,6 @@ def _extent(row: dict[str, Any]) -> str:
         return "gives almost none of"
     if high < 0:
         return "works against"
-    return "gives most of" if low > 0.5 else "gives part of" if low > 0 else "is not shown to give any of"
+    if low > 0.5:
+        return "gives most or all of" if high >= 1 else "gives most of"
+    return "gives part of" if low > 0 else "is not shown to give any of"

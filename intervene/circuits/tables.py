@@ -10,23 +10,29 @@ from .trials import Trials
 
 
 def unit_tables(
-    graph: Graph, scores: np.ndarray, kept: np.ndarray, first: np.ndarray, stability: np.ndarray
+    graph: Graph,
+    scores: np.ndarray,
+    kept: np.ndarray,
+    live: np.ndarray,
+    first: np.ndarray,
+    stability: np.ndarray,
 ) -> dict[str, pl.DataFrame]:
-    """Each array has a value for each unit. A node's score is the sum of those of the edges that leave it."""
+    """Each array has a value for each unit. The `live` ones are those of the `kept` that can change the output."""
     nodes = pl.DataFrame({"node": graph.sources})
     units = pl.DataFrame(
         {"score": scores.astype(float), "kept": kept, "first": first, "stability": stability}
     )
     if graph.of_nodes:
         return {"circuit_nodes": nodes.hstack(units)}
-    (sources, destinations), connected = graph.edges, graph.connected(kept)
+    sources, destinations = graph.edges
     edges = pl.DataFrame(
         {"source": nodes["node"][sources], "destination": pl.Series(graph.destinations)[destinations]}
     )
+    ends = np.concatenate([sources[live], graph.readers[destinations[live]]])
     return {
-        "circuit_edges": edges.hstack(units).with_columns(connected=connected),
+        "circuit_edges": edges.hstack(units).with_columns(connected=live),
         "circuit_nodes": nodes.with_columns(
-            score=np.bincount(sources, scores), kept=np.bincount(sources, connected) > 0
+            score=np.bincount(sources, scores), kept=np.isin(np.arange(len(nodes)), ends)
         ),
     }
 

@@ -17,7 +17,7 @@ from .precedence_heads import order_heads
 
 ENOUGH_CORRECT = 300
 PAPER_PROMPTS = ("3 + 4 * 5 = ", "2 + 3 * 3 = ", "4 + 8 / 4 = ")
-EXPLORED, CIRCUIT_PAIRS = 40, 60
+EXPLORED, CIRCUIT_PAIRS = 40, 40
 
 
 def study_precedence(

@@ -40,6 +40,9 @@ TERMS = {
     "its old one. The model can work the old value out again from the prompt, so it may be added twice or four times.",
     "across questions": "The strongest kind of use: the same edit gives different prompts different new answers.",
     "not shown": "The test was not passed. That is no proof of the opposite.",
+    "edge; circuit": "One head's or MLP's output, as a later one reads it; a set of such edges.",
+    "faithfulness": "How much of what the model does is left when only a circuit works: 1 is all, and 0 is none.",
+    "KL divergence": "How far one set of next-token probabilities is from another. 0 means that they are the same.",
     "95% interval": "The range in which the figure would likely lie on many more prompts of the same kind.",
     "p": "How often a control, such as shuffled labels or a random edit, does as well. At most 0.05 passes.",
 }
@@ -61,7 +64,7 @@ def opening(page: Page, runs: Sequence[Run], questions: dict[str, list[Question]
 
 
 def terms(page: Page) -> None:
-    with page.folded("Terms used on this page", anchor="terms"):
+    with page.folded("Terms", anchor="terms"):
         page.rows(("Term", "Meaning"), TERMS.items())
 
 

@@ -175,8 +175,7 @@ def test_stability_is_the_share_of_resamples_that_keep_an_edge():
 
 def test_more_pairs_than_pools_give_the_same_scores(found, run, model, monkeypatch):
     monkeypatch.setattr(search, "POOLS", 3)
-    monkeypatch.setattr("midstream.extract.engine.edges.KEPT_BYTES", 0)
-    monkeypatch.setattr("midstream.extract.engine.edges.BATCH_BYTES", 2**20)
+    monkeypatch.setattr("midstream.extract.engine.edges.free_bytes", lambda device: 2**21)
     pooled = circuit(run, edges=262, steps=0, controls=0, model=model, **ASKED)["circuit_edges"]["score"]
     np.testing.assert_allclose(pooled, found["circuit_edges"]["score"], atol=1e-5)
 
@@ -232,9 +231,11 @@ def test_no_prompt_of_a_group_that_tests_helps_to_choose(model, tmp_path):
     assert len(again) == 10 and not used & set(again // 3)
 
 
-def test_ablate_takes_a_circuits_heads_and_mlps(found, run, model):
+def test_ablate_takes_a_circuits_heads_and_mlps_and_examples_that_did_not_choose_it(found, run, model):
     options = dict(keep=True, controls=2, model=model, **ASKED)
-    by_id, by_name = ablate(run, circuit=found.id, **options), ablate(run, heads="1.2", mlps=2, **options)
+    tested = ", ".join(map(str, found["circuit_pairs"].filter(part="testing")["example_id"]))
+    by_id = ablate(run, circuit=found.id, **options)
+    by_name = ablate(run, heads="1.2", mlps=2, where=f"example_id in ({tested})", **options)
     assert_frame_equal(by_id.table.drop("analysis_id"), by_name.table.drop("analysis_id"))
 
 
@@ -255,6 +256,20 @@ def test_the_export_has_mibs_names_and_the_catalog_every_edge(found, run, model,
     )
     assert sorted(scores["score"]) == sorted(edge["score"] for edge in written["edges"].values())
     assert scores.height == 262
+
+
+def test_the_export_and_the_nodes_leave_out_edges_that_lead_nowhere(run, model, tmp_path):
+    result = circuit(run, edges=9, steps=0, controls=0, model=model, **ASKED)
+    written, live = (
+        json.loads(result.export(tmp_path / "c.json").read_text()),
+        result.kept.filter("connected"),
+    )
+    edges = [
+        name.partition("<")[0].split("->") for name, edge in written["edges"].items() if edge["in_graph"]
+    ]
+    nodes = {name for name, node in written["nodes"].items() if node["in_graph"]}
+    assert len(edges) == live.height < 9 and nodes == {name for ends in edges for name in ends}
+    assert result["circuit_nodes"]["kept"].sum() == len(nodes) - 1
 
 
 def test_pairs_that_do_not_line_up_are_left_out_or_refused_with_their_ids(model, tmp_path):
