@@ -143,4 +143,6 @@ def whole_chart(result: "CircuitResult") -> Any:
     curves = titled(
         curves, "The test on held-out pairs", "The circuit is ringed. Upright lines are 95% intervals."
     )
-    return alt.vconcat(graph_chart(result), curves).resolve_scale(color="independent")
+    return alt.vconcat(graph_chart(result), curves).resolve_scale(
+        color="independent", strokeDash="independent"
+    )

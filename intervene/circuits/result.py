@@ -172,7 +172,7 @@ class CircuitResult(Result):
             texts.append(
                 f"Refining then replaced {(~kept['first']).sum():,} of the {graph.units}."
                 if refined["chosen"][0]
-                else "The refined circuit did not win on the pairs set aside to compare them, so the first estimate is kept."
+                else "The refined circuit did not win on pairs set aside to compare them, so it is not kept."
             )
         texts.append(
             f"Of its {graph.units}, {stable:,} rank{'s' * (stable == 1)} in the top {kept.height:,} by score in at "
