@@ -81,9 +81,10 @@ def speed(run: Run, model: LoadedModel, args: argparse.Namespace) -> None:
 
 
 def command(run: Run, model: LoadedModel, args: argparse.Namespace) -> None:
-    """The default command, from the start of its process; and its peak memory with five times the pairs."""
+    """The default command, from the start of its process; and the peak memory of a short one, by its pairs."""
     words = [sys.executable, "-m", "midstream.cli", "circuit", str(run.store), "--recompute"]
-    for more in [[]] * args.repeats + [["--sample", "600"]]:
+    short = ["--edges", "324", "--steps", "0", "--controls", "0", "--method", "eap", "--sample"]
+    for more in [[]] * args.repeats + [[*short, "120"], [*short, "480"]]:
         start, peak = time.perf_counter(), 0
         process = psutil.Popen([*words, *more], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         while process.poll() is None:

@@ -1,4 +1,4 @@
-"""The operator-precedence study (Yugeswardeenoo et al.). Copy it for your own: all but `order_heads` is public."""
+"""The operator-precedence study (Yugeswardeenoo et al.). Copy it for your own: all but two steps are public."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ...analyze import lens, probe, umap
-from ...intervene import circuit, swap
+from ...intervene import swap
 from ...schemas import options as o
 from ...schemas.options import Flag
 from ...store import Run
 from ...system.errors import InputError, ModelError, OutOfMemory
 from ...system.terminal import hushed, say, status
 from ..reports.report import report as write_report
+from .precedence_circuit import operand_circuit
 from .precedence_heads import order_heads
 
 ENOUGH_CORRECT = 300
 PAPER_PROMPTS = ("3 + 4 * 5 = ", "2 + 3 * 3 = ", "4 + 8 / 4 = ")
-EXPLORED, CIRCUIT_PAIRS = 40, 40
+EXPLORED = 40
 
 
 def study_precedence(
@@ -97,7 +98,7 @@ def _analyse(subject: Run, loaded: Any, where: str | None, options: dict[str, An
     with _optional("the heads", ModelError):
         order_heads(subject, loaded, bracketed, options)
     with _optional("the circuit", ModelError, InputError):
-        circuit(subject, where=where, sample=CIRCUIT_PAIRS, steps=0, controls=19, model=loaded)
+        operand_circuit(subject, loaded, where)
     umap(subject, color="operator_label", at="op1,op2", layers=0, sites="resid_pre,resid_mid", where=where)
 
     if where is not None:
