@@ -1,4 +1,4 @@
-"""The operator-precedence study (Yugeswardeenoo et al.). Copy it for your own: all but two steps are public."""
+"""The operator-precedence study (Yugeswardeenoo et al.). Copy it for your own: all but `order_heads` is public."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,19 +6,28 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ...analyze import lens, probe, umap
-from ...intervene import swap
+from ...intervene import circuit, swap
 from ...schemas import options as o
 from ...schemas.options import Flag
 from ...store import Run
 from ...system.errors import InputError, ModelError, OutOfMemory
 from ...system.terminal import hushed, say, status
 from ..reports.report import report as write_report
-from .precedence_circuit import operand_circuit
 from .precedence_heads import order_heads
 
 ENOUGH_CORRECT = 300
 PAPER_PROMPTS = ("3 + 4 * 5 = ", "2 + 3 * 3 = ", "4 + 8 / 4 = ")
 EXPLORED = 40
+OTHER_OPERAND = r"regexp_replace(prompt, '\d(\D+\d\D*)$', (b % 9 + 1) || '\1')"
+"""The prompt with the next digit as its middle operand, which is always in the part to be worked out first."""
+CIRCUIT: dict[str, Any] = {
+    "corrupted": OTHER_OPERAND,
+    "metric": "logprob",
+    "sample": 40,
+    "steps": 0,
+    "controls": 19,
+}
+"""Small, and not refined, so that it takes minutes on a large model too."""
 
 
 def study_precedence(
@@ -98,7 +107,7 @@ def _analyse(subject: Run, loaded: Any, where: str | None, options: dict[str, An
     with _optional("the heads", ModelError):
         order_heads(subject, loaded, bracketed, options)
     with _optional("the circuit", ModelError, InputError):
-        operand_circuit(subject, loaded, where)
+        circuit(subject, where=where, model=loaded, **CIRCUIT)
     umap(subject, color="operator_label", at="op1,op2", layers=0, sites="resid_pre,resid_mid", where=where)
 
     if where is not None:

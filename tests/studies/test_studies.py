@@ -13,7 +13,7 @@ from midstream.intervene import patch, steer
 from midstream.schemas.examples import Verdict
 from midstream.store import open_store
 from midstream.studies import report, study_precedence, study_regression
-from midstream.studies.papers import precedence, precedence_circuit, regression
+from midstream.studies.papers import precedence, regression
 from midstream.studies.papers.precedence_heads import order_heads
 from midstream.studies.papers.regression_classes import classify
 from support import models
@@ -66,15 +66,12 @@ def test_the_order_is_traced_to_the_one_head_that_writes(tmp_path):
     assert open_store(tmp_path / "s").runs == [run.name]
 
 
-def test_the_circuits_pairs_differ_in_the_middle_operand_and_in_their_answer(llama, tmp_path):
-    run = extract(llama, out=tmp_path / "s", sample=60, shots=1, layers=0, predict=False).run()
-    precedence_circuit.add_other_operand(run)
-    lines = run.examples.drop_nulls("other_prompt").to_dicts()
-    assert len(lines) > 50
-    for line in lines:
-        (ours, theirs), other = (line[name] for name in ("prompt", "other_prompt")), line["other_answer"]
-        assert [one for one, two in zip(ours, theirs, strict=True) if one != two] == [str(line["b"])]
-        assert eval(theirs.splitlines()[-1].partition("=")[0]) == pytest.approx(other) != line["answer"]
+def test_the_circuits_pairs_differ_in_the_middle_operand_alone(llama, tmp_path):
+    store = extract(llama, out=tmp_path / "s", sample=60, shots=1, layers=0, predict=False)
+    for prompt, other, b in store.sql(f"select prompt, {precedence.OTHER_OPERAND}, b from examples").rows():
+        before, last = (re.findall(r"\d", each)[-3:] for each in (prompt, other))
+        assert last == [before[0], str(b % 9 + 1), before[2]]
+        assert sum(one != two for one, two in zip(prompt, other, strict=True)) == 1
 
 
 def test_too_few_correct_answers_are_said_and_the_rest_still_runs(llama, tmp_path, capsys, monkeypatch):
