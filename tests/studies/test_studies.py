@@ -26,6 +26,7 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
     llama, tmp_path, monkeypatch, visit, cli
 ):
     monkeypatch.setattr(precedence, "ENOUGH_CORRECT", 0)
+    monkeypatch.setitem(precedence.CIRCUIT, "edges", 20)  # a random model has no gap to choose a size by
     monkeypatch.setattr(
         "midstream.tasks.arithmetic.Arithmetic.judge", staticmethod(lambda *_: Verdict("0", True))
     )
@@ -35,7 +36,7 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
     assert (
         page.locator(".conclusion [data-chart]").count(),
         page.locator("details [data-chart]").count(),
-    ) == (5, 13)
+    ) == (5, 14)
     text = page.text_content("main")
     assert "2,799 of 4,401" in text and "120 of 120" in text and "true and" not in text
     before = page.inner_text(".explorer table")
@@ -48,7 +49,7 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
         shlex.split(html.unescape(each))
         for each in re.findall(r"<code>midstream (.*?)</code>", path.read_text())
     ]
-    assert len(commands) + 1 == len(saved) == 13  # no command but the study finds the heads
+    assert len(commands) + 1 == len(saved) == 14  # no command but the study finds the heads
     for command in commands:
         cli(*command)
     assert sorted(os.listdir("s.zarr/analyses")) == saved
