@@ -22,12 +22,12 @@ OTHER_OPERAND = r"regexp_replace(prompt, '\d(\D+\d\D*)$', (b % 9 + 1) || '\1')"
 """The prompt with the next digit as its middle operand, which is always in the part to be worked out first."""
 CIRCUIT: dict[str, Any] = {
     "corrupted": OTHER_OPERAND,
-    "metric": "logprob",
+    "metric": "kl",
     "sample": 40,
     "steps": 0,
     "controls": 19,
 }
-"""Small, and not refined, so that it takes minutes on a large model too."""
+"""Small, and not refined, so that a large model can run it on a CPU."""
 
 
 def study_precedence(

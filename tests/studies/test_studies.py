@@ -26,7 +26,6 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
     llama, tmp_path, monkeypatch, visit, cli
 ):
     monkeypatch.setattr(precedence, "ENOUGH_CORRECT", 0)
-    monkeypatch.setitem(precedence.CIRCUIT, "edges", 20)  # a random model has no gap to choose a size by
     monkeypatch.setattr(
         "midstream.tasks.arithmetic.Arithmetic.judge", staticmethod(lambda *_: Verdict("0", True))
     )
@@ -79,7 +78,12 @@ def test_too_few_correct_answers_are_said_and_the_rest_still_runs(llama, tmp_pat
     monkeypatch.setattr(precedence, "umap", lambda *_, **__: None)
     study_precedence(llama, out=tmp_path / "s.zarr", sample=60)
     kinds = open_store(tmp_path / "s.zarr").sql("select distinct kind from analyses order by all")["kind"]
-    assert "shots=3" in capsys.readouterr().err and kinds.to_list() == ["lens", "order_heads", "probe"]
+    assert "shots=3" in capsys.readouterr().err and kinds.to_list() == [
+        "circuit",
+        "lens",
+        "order_heads",
+        "probe",
+    ]
 
 
 def test_users_text_stays_text(llama, tmp_path, visit):
