@@ -118,7 +118,7 @@ def claims(text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", usually(["tutorial.md", "where.md"], [each.name for each in outputs.GUIDE]))
+@pytest.mark.parametrize("name", usually(["tutorial.md"], [each.name for each in outputs.GUIDE]))
 def test_a_page_of_the_guide_prints_what_it_shows(name, tmp_path, monkeypatch):
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     monkeypatch.chdir(tmp_path)

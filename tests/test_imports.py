@@ -60,7 +60,7 @@ def test_a_folder_imports_only_those_below_it(folder):
 def test_no_method_imports_another():
     shared = {"common", "counterfactuals"}
     methods = [path for path in FILES if path.parts[0] == "intervene" and len(path.parts) > 2]
-    assert len({path.parts[1] for path in methods} - shared) == 8
+    assert len({path.parts[1] for path in methods} - shared) == 9
     for path in methods:
         folders = {name.split(".")[2] for name in imports(path)[0] if name.startswith("midstream.intervene.")}
         assert folders <= ({"common"} if path.parts[1] == "common" else shared | {path.parts[1]}), path

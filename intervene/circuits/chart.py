@@ -1,6 +1,6 @@
 """A circuit as a graph by layer, and its faithfulness by size."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import altair as alt
 import polars as pl
@@ -9,9 +9,6 @@ from ...analyze.common.drawing import BLUE, GREEN, GREY, ORANGE, chart_of, colou
 from ...analyze.common.sentences import capitalised
 from ...schemas.graphs import EMBED, LOGITS, Graph
 from .trials import FIRST, REMOVED
-
-if TYPE_CHECKING:
-    from .result import CircuitResult
 
 MOST_EDGES, WIDTH = 400, 560
 SIGNS = ["improves the metric", "worsens it"]
@@ -31,8 +28,7 @@ def _places(graph: Graph, names: set[str]) -> pl.DataFrame:
     return pl.DataFrame(lines, {"node": pl.String, "x": pl.Float64, "y": pl.Float64}, orient="row")
 
 
-def graph_chart(result: "CircuitResult") -> Any:
-    graph, nodes, kept = result.graph, result["circuit_nodes"].select("node", "score", "kept"), result.kept
+def graph_chart(graph: Graph, kept: pl.DataFrame, nodes: pl.DataFrame) -> Any:
     colour = alt.Color("sign:N", title="Score", scale=colours(SIGNS, [BLUE, ORANGE]), legend=TOP)
     x = alt.X("x:Q", axis=None, scale=alt.Scale(domain=[0, 1]))
     axis = alt.Axis(values=list(range(0, graph.n_layers, 1 + graph.n_layers // 40)), format="d", grid=False)
@@ -100,7 +96,7 @@ def _edge_layers(
             tooltip=tooltips(edges, "source", "destination", "score", "stability"),
         )
     )
-    places = places.join(nodes, on="node", how="left")
+    places = places.join(nodes.select("node", "score"), on="node", how="left")
     base = chart_of(places).encode(x, y, tooltip=tooltips(places, "node", "score"))
     outline = alt.condition(picked, alt.value("black"), alt.value(GREY), empty=False)
     boxes = base.mark_point(shape=BOX, size=200, fill="white", opacity=1, strokeWidth=1, cursor="pointer")
@@ -108,8 +104,10 @@ def _edge_layers(
     return [lines, boxes.encode(stroke=outline), labels.add_params(picked)]
 
 
-def _by_size(result: "CircuitResult", value: str, ends: tuple[str, str], control: str, title: str) -> Any:
-    table = result.sizes.filter(pl.col("circuit") != REMOVED).select(
+def _by_size(
+    graph: Graph, sizes: pl.DataFrame, value: str, ends: tuple[str, str], control: str, title: str
+) -> Any:
+    table = sizes.filter(pl.col("circuit") != REMOVED).select(
         "circuit", "size", "chosen", value=value, low=ends[0], high=ends[1], control=control
     )
     random = table.drop_nulls("control").unique("size", maintain_order=True)
@@ -117,10 +115,10 @@ def _by_size(result: "CircuitResult", value: str, ends: tuple[str, str], control
     every = pl.concat([table.drop("control"), random], how="diagonal")
     names = every["circuit"].unique(maintain_order=True).to_list()
     palette = [{FIRST: BLUE, RANDOM: GREY}.get(name, GREEN) for name in names]
-    scale = alt.Scale(type="log", domain=[min(every["size"]) / 2, result.graph.n_free], nice=False, padding=6)
+    scale = alt.Scale(type="log", domain=[min(every["size"]) / 2, graph.n_free], nice=False, padding=6)
     ticks = alt.Axis(values=[10**power for power in range(9)])
     base = chart_of(every).encode(
-        alt.X("size:Q", title=capitalised(result.graph.units), scale=scale, axis=ticks),
+        alt.X("size:Q", title=capitalised(graph.units), scale=scale, axis=ticks),
         alt.Color("circuit:N", title=None, scale=colours(names, palette), legend=TOP),
     )
     tips = tooltips(every, "circuit", "size", "value", "low", "high")
@@ -135,14 +133,14 @@ def _by_size(result: "CircuitResult", value: str, ends: tuple[str, str], control
     return (marks + bounds + ring).properties(width=250, height=170)
 
 
-def whole_chart(result: "CircuitResult") -> Any:
+def whole_chart(graph: Graph, sizes: pl.DataFrame, drawing: Any) -> Any:
     curves = alt.hconcat(
-        _by_size(result, "faithfulness", ("ci_low", "ci_high"), "control", "Faithfulness (1 is the model)"),
-        _by_size(result, "kl", ("kl_low", "kl_high"), "control_kl", "KL divergence from the model"),
+        _by_size(
+            graph, sizes, "faithfulness", ("ci_low", "ci_high"), "control", "Faithfulness (1 is the model)"
+        ),
+        _by_size(graph, sizes, "kl", ("kl_low", "kl_high"), "control_kl", "KL divergence from the model"),
     )
     curves = titled(
         curves, "The test on held-out pairs", "The circuit is ringed. Upright lines are 95% intervals."
     )
-    return alt.vconcat(graph_chart(result), curves).resolve_scale(
-        color="independent", strokeDash="independent"
-    )
+    return alt.vconcat(drawing, curves).resolve_scale(color="independent", strokeDash="independent")

@@ -214,12 +214,12 @@ class CircuitResult(Result):
     def chart(self) -> "alt.TopLevelMixin":
         from .chart import whole_chart
 
-        return whole_chart(self)
+        return whole_chart(self.graph, self.sizes, self.lead_chart())
 
     def lead_chart(self) -> "alt.TopLevelMixin":
         from .chart import graph_chart
 
-        return graph_chart(self)
+        return graph_chart(self.graph, self.kept, self["circuit_nodes"])
 
 
 def _is(name: str) -> pl.Expr:

@@ -61,7 +61,8 @@ class Trials:
         return faithfulness(self.run([*self.ends, *masks])[0], self.groups)
 
     def divergences(self, masks: Sequence[np.ndarray]) -> np.ndarray:
-        return self.run(masks)[1].clip(0)
+        """With every unit, what is left is rounding."""
+        return self.run(masks)[1].clip(0) * [not each.all() for each in masks]
 
 
 def results(

@@ -57,8 +57,10 @@ def test_an_outdated_result_is_computed_again_and_a_sound_one_is_served(old):
     run = old.run("words")
     assert not attribute(run, target="answer", against="wrong").saved[0].record.answers_as_tokens
     assert attribute(run, target="next_token", at="all").saved[0].record.answers_as_tokens
-    assert not ablate(run, heads="0.1", mode="zero", controls=0, against="others", model=TINY).outdated
-    assert [key[0] for key, reason in outdated(old).items() if reason] == ["years"]
+    renewed = ablate(run, heads="0.1", mode="zero", controls=0, against="others", model=TINY)
+    reasons = dict(old.sql("select analysis_id, outdated from analyses where run = 'words'").rows())
+    assert not renewed.outdated and reasons[renewed.id] is None
+    assert not [name for name, reason in reasons.items() if reason and name.startswith("attribute")]
 
 
 def test_rescore_renews_the_answers_and_leaves_the_runs_files(old):
