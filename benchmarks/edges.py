@@ -23,7 +23,7 @@ from midstream.store import Run
 from midstream.system.terminal import hushed
 
 HERE, MODEL = Path(__file__).parent, "openai-community/gpt2"
-PAIRS = 20
+PAIRS = 5
 
 
 def quality(run: Run, model: LoadedModel, args: argparse.Namespace) -> None:

@@ -17,11 +17,11 @@ job = json.load(sys.stdin)
 model = TransformerBridge.boot_transformers(job["model"], device="cpu", dtype=torch.float32).eval()
 model.requires_grad_(False).embed.requires_grad_(True)  # so that it spends nothing on the weights' gradients
 clean, corrupted = torch.tensor(job["clean"]), torch.tensor(job["corrupted"])
-answers = iter(job["answers"])
+answers = (each for each in job["answers"] for _ in range(2))
 
 
 def difference(logits: torch.Tensor) -> torch.Tensor:
-    """It is called once for each pair, in order."""
+    """It is called on both prompts of each pair, in order."""
     right, wrong = logits[0, -1, next(answers)]
     return right - wrong
 

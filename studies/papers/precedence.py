@@ -20,14 +20,8 @@ PAPER_PROMPTS = ("3 + 4 * 5 = ", "2 + 3 * 3 = ", "4 + 8 / 4 = ")
 EXPLORED = 40
 OTHER_OPERAND = r"regexp_replace(prompt, '\d(\D+\d\D*)$', (b % 9 + 1) || '\1')"
 """The prompt with the next digit as its middle operand, which is always in the part to be worked out first."""
-CIRCUIT: dict[str, Any] = {
-    "corrupted": OTHER_OPERAND,
-    "metric": "kl",
-    "sample": 40,
-    "steps": 0,
-    "controls": 19,
-}
-"""Small, and not refined, so that a large model can run it on a CPU."""
+CIRCUIT: dict[str, Any] = {"corrupted": OTHER_OPERAND, "metric": "kl", "steps": 0, "controls": 19}
+"""It is not refined, which would double the time on a large model."""
 
 
 def study_precedence(
