@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .sites import HEAD_INPUTS
+
 EMBED, LOGITS = "embed", "logits"
 
 
@@ -39,7 +41,7 @@ class Graph:
     def destinations(self) -> list[str]:
         names = []
         for layer in range(self.n_layers):
-            names += [f"{layer}.{head}:{name}" for name in "qkv" for head in range(self.n_heads)]
+            names += [f"{layer}.{head}:{name}" for name in HEAD_INPUTS for head in range(self.n_heads)]
             names.append(f"mlp{layer}")
         return [*names, LOGITS]
 

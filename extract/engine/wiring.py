@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...schemas.graphs import Graph
-from ...schemas.sites import Site
+from ...schemas.sites import HEAD_INPUTS, Site
 from ...store.disk.floats import as_float32
 from ..model.adapters import Adapter
 from ..model.devices import to_device
@@ -38,7 +38,7 @@ class _HeadInputs:
     def __init__(self, adapter: Adapter, layer: int, module: nn.Module, device: torch.device) -> None:
         inside, inner = adapter.inside(layer), adapter.inner
         names = [name for name, each in inside.inputs.items() if each.module is module]
-        first = "qkv".index(names[0]) * inner.heads
+        first = HEAD_INPUTS.index(names[0]) * inner.heads
         self.module, self.span = module, slice(first, first + len(names) * inner.heads)
         width = len(names) * inner.width("q")
         columns = torch.cat([inside.inputs[name].columns(name, inner, width) for name in names])
@@ -47,9 +47,8 @@ class _HeadInputs:
         projection = getattr(inside.attention, f"{names[0]}_proj", module)
         self.projection = None if projection is module else projection
         """If the module is a norm across all heads: the one before it."""
-        if (
-            not self.projection
-        ):  # its matrix is told from what it does, however it keeps or adapts its weights
+        if not self.projection:
+            # Its matrix is told from what it does, however it keeps or adapts its weights.
             bias = module(torch.zeros(1, adapter.width, device=device))
             weight = module(torch.eye(adapter.width, device=device)) - bias
             self.weight, self.bias = (

@@ -4,7 +4,7 @@ import base64
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class Scores:
     """(pools, units): sums over the pairs of each pool."""
     count: int
 
-    @property
+    @cached_property
     def means(self) -> np.ndarray:
         return self.totals.sum(0) / self.count
 
