@@ -1,3 +1,4 @@
+from .autoencoders.api import features as features
 from .circuits.attending import attention as attention
 from .circuits.attribution import attribute as attribute
 from .common.asking import analysis as analysis
@@ -7,10 +8,11 @@ from .common.statistics import best_of as best_of
 from .common.statistics import held_out_half as held_out_half
 from .common.statistics import mean_interval as mean_interval
 from .common.statistics import rank_p_value as rank_p_value
+from .comparisons.runs import compare as compare
 from .lenses.logit_lens import lens as lens
 from .lenses.tuning import tune_lens as tune_lens
 from .probes.application import apply_probe as apply_probe
-from .probes.result import FittedProbe as FittedProbe
+from .probes.fitted import FittedProbe as FittedProbe
 from .probes.result import ProbeResult as ProbeResult
 from .probes.sweep import probe as probe
 from .projections.components import pca as pca

@@ -60,9 +60,14 @@ COMMANDS = [
     Command("rescore", "extract", "Renew a run's answers, and keep its activations.", _table, _QUERY),
     _analysis("lens", "analyze", "Decode each layer with the logit lens."),
     _analysis("tune-lens", "analyze", "Train a tuned lens from the store alone."),
+    _analysis("jacobian-lens", "intervene", "Fit a Jacobian lens with the model, for `lens` to use."),
     _analysis("probe", "analyze", "Read a label from each layer with a probe."),
     _analysis("apply-probe", "intervene", "Apply a saved probe to other examples, another run or new text."),
     _analysis("transfer", "analyze", "Train a probe on each set, and test it on the others."),
+    _analysis(
+        "features", "intervene", "Apply a sparse autoencoder, describe its features, or rank them by a label."
+    ),
+    _analysis("compare", "analyze", "Set two runs side by side: CKA by layer, and where they differ most."),
     _analysis("pca", "analyze", "Draw sites on their principal components."),
     _analysis("umap", "analyze", "Draw sites in two dimensions."),
     _analysis(

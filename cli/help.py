@@ -7,8 +7,9 @@ from typing import Any
 from typer.core import TyperCommand, TyperGroup
 
 JOBS = {
-    "Run the model once": ("extract", "label", "rescore"),
+    "Run the model once": ("extract", "label", "rescore", "jacobian-lens"),
     "Find where a label is, with no model": ("probe", "transfer", "lens", "tune-lens", "pca", "umap"),
+    "Look at features, or at two models": ("features", "compare"),
     "Test whether the model uses it": ("evidence", "align", "erase"),
     "Find the heads and MLPs": ("attribute", "attention", "patch", "ablate", "circuit"),
     "Change or watch what it says": ("direction", "steer", "swap", "apply-probe"),
@@ -32,6 +33,7 @@ EXAMPLES = {
     "probe": (
         "store.zarr --target number --at last --group noun --chart probe.html",
         "store.zarr --target truth --layers 10-20 --where \"topic = 'capitals'\" --test-where negated",
+        "store.zarr --target harmful --pool mean,attention --fpr 0.01 --out probe.safetensors",
     ),
     "transfer": ("store.zarr --target truth --across topic --at last --group subject --chart transfer.html",),
     "lens": (
@@ -39,6 +41,13 @@ EXAMPLES = {
         "store.zarr --example 7 --at all",
     ),
     "tune-lens": ("text.zarr --layers 0-10",),
+    "jacobian-lens": ("text.zarr --sample 100",),
+    "features": (
+        "store.zarr --sae FOLDER --name sae8",
+        "store.zarr --features 12,40",
+        "store.zarr --target number --at subject --chart features.html",
+    ),
+    "compare": ("store.zarr --run base,chat --chart compare.html", "store.zarr --run small,large --at last"),
     "pca": ("store.zarr --color truth --at last --layers 6 --chart pca.html",),
     "umap": ("store.zarr --color truth --at last --layers 6 --chart umap.html",),
     "evidence": ("store.zarr --target number --group noun --chart evidence.html",),
@@ -116,7 +125,7 @@ class Commands(TyperGroup):
         for job, names in JOBS.items():
             if rows := [(name, self.commands[name].help or "") for name in names if name in self.commands]:
                 with formatter.section(job):
-                    formatter.write_dl([(name.ljust(11), summary) for name, summary in rows])
+                    formatter.write_dl([(name.ljust(13), summary) for name, summary in rows])
 
 
 class Flags(TyperCommand):

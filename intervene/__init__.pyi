@@ -14,6 +14,8 @@ from .common.pairs import Pairs as Pairs
 from .common.pairs import choose_pairs as choose_pairs
 from .directions.contrast import direction as direction
 from .erasure.erase import erase as erase
+from .jacobians import jacobian_lens as jacobian_lens
+from .mlp_inputs import features as features
 from .monitors.monitor import apply_probe as apply_probe
 from .own_edits import EditedOutputs as EditedOutputs
 from .own_edits import run_edits as run_edits

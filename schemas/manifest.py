@@ -31,7 +31,8 @@ _Shard = Annotated[str, Field(pattern=rf"^{_ARRAY}/c\.[0-9]+\.0$")]
 ShardChecksums = dict[_Shard, str]
 ShardTails = dict[_Shard, tuple[Count, str]]
 """Each shard's size, and the checksum of its end, which has those of its chunks."""
-ResultChecksums = dict[Annotated[str, Field(pattern=r"^([a-z_]+\.parquet|arrays\.safetensors)$")], str]
+_RESULT_FILE = r"^([a-z_]+\.parquet|(arrays|piece\.[0-9]+)\.safetensors)$"
+ResultChecksums = dict[Annotated[str, Field(pattern=_RESULT_FILE)], str]
 Dtype = Literal["float32", "bfloat16", "float16"]
 Codec = Literal["lz4", "zstd", "none"]
 READOUT = "readout.safetensors"
@@ -276,11 +277,43 @@ class Manifest(BaseModel):
         return NUMBERS if self.model.family == "toy" else TEXT
 
 
+class AutoencoderSummary(BaseModel):
+    """What made a site of features, and how well it fitted."""
+
+    source: Text
+    weights: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    """The checksum of its file in `autoencoders/`."""
+    reads: tuple[str, Count]
+    writes: tuple[str, Count]
+    explained: float
+    active: float
+    tested: Count
+    """The tokens that those two were measured on."""
+    scale: float
+    """What it divides a token by, on average. Most divide by nothing."""
+    outsized: bool
+    """Whether first tokens are far larger than others, and so are left out of figures."""
+    notes: list[str] = []
+
+
+class SiteSummary(BaseModel):
+    """A site that was added to a run."""
+
+    name: Name
+    layer: Count
+    width: Positive
+    at: Text
+    count: Count
+    starts: list[int]
+    """The least key that each piece can hold."""
+    autoencoder: AutoencoderSummary | None = None
+
+
 class LabelSummary(BaseModel):
     """The summary of a result of `label`."""
 
     holds: dict[str, str]
-    tables: dict[str, Literal["examples", "tokens", "marks"]]
+    tables: dict[str, Literal["examples", "tokens", "marks", "sites"]]
     in_place_of_own: list[str]
     replaces: list[str]
     number: int
@@ -288,6 +321,7 @@ class LabelSummary(BaseModel):
     """In one that `rescore` saved."""
     joins: str = ""
     """There, a digest of how they spell answers, if that is not as the run did."""
+    site: SiteSummary | None = None
 
 
 class Read(BaseModel):

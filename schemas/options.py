@@ -168,6 +168,10 @@ Sites = Annotated[
 ]
 Heads = Annotated[Names | None, Flag("Heads, as LAYER.HEAD: 9.6,10.0-3.", "HEADS", listed=True)]
 Neurons = Annotated[Names | None, Flag("Neurons, as LAYER.NEURON: 9.123,10.0-99.", "NEURONS", listed=True)]
+Features = Annotated[Numbers | None, Flag("An autoencoder's features: 12,40.", "RANGES")]
+FeatureSite = Annotated[
+    Names | None, Flag("The site of --features, if the run has several.", "NAME", listed=True)
+]
 Label = Annotated[str | None, Flag("A label, or a SQL expression.", "LABEL")]
 Answer = Annotated[str | None, Flag("The label with each example's answer.", "LABEL")]
 Against = Annotated[str | None, Flag("The label with the wrong answer to measure against.", "LABEL")]

@@ -35,6 +35,8 @@ STREAM = tuple(name for name in SITES if not SITE_KINDS[name].difference)
 HEAD_SITES = tuple(name for name, kind in SITE_KINDS.items() if kind.unit == "head")
 HEAD_INPUTS = ("q", "k", "v")
 READABLE = tuple(name for name in ALL_SITES if name not in HEAD_INPUTS)
+VECTORS = tuple(name for name in READABLE if name != "pattern")
+"""Those whose width is the same at every token."""
 EDITABLE = tuple(name for name in ALL_SITES if name not in ("pattern", "head_out"))
 MAX_NUMBER = 100_000
 
@@ -43,13 +45,17 @@ Numbers = int | str | Iterable[int]
 
 
 class Site(NamedTuple):
-    """A place in the model: one of `ALL_SITES` in one layer."""
+    """A place in the model, which is one of `ALL_SITES` in one layer; or a site that was added to a run."""
 
     name: str
     layer: int
 
     def __str__(self) -> str:
-        return "_".join(map(str, self))
+        return self.name if self.is_added else "_".join(map(str, self))
+
+    @property
+    def is_added(self) -> bool:
+        return self.name not in SITE_KINDS
 
     @property
     def head(self) -> int | None:
@@ -57,7 +63,7 @@ class Site(NamedTuple):
 
     @property
     def order(self) -> tuple[int, int, int]:
-        return self.layer, ALL_SITES.index(self.name), self.head or 0
+        return self.layer, len(ALL_SITES) if self.is_added else ALL_SITES.index(self.name), self.head or 0
 
     @property
     def columns(self) -> dict[str, Any]:

@@ -45,6 +45,15 @@ class Contents:
                     {"run": run.name, **site.columns, "path": f"{run.folder.prefix}{group}/{site}"}
                     for group, site in run.manifest.layout.arrays(sites)
                 ]
+                self.lines["sites"] += [
+                    {
+                        "run": run.name,
+                        "site": name,
+                        "layer": each.record.summary["site"]["layer"],
+                        "path": None,
+                    }
+                    for name, each in added.sites.items()
+                ]
         steps = {part for saved in analyses for part in saved.record.summary.get("parts", ())}
         newest = dict(sorted((saved.record.kind, saved.record.version) for saved in analyses))
         self.without_finding: list[str] = []

@@ -12,9 +12,11 @@ import polars as pl
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..schemas.sites import READABLE, Names, Numbers, parse_marks, parse_names, sweep
+from ..schemas.sites import VECTORS, Names, Numbers, Site, parse_marks, parse_names
 from ..system.errors import InputError, require_at_least
+from .added_sites import AddedSite, sample_keys
 from .blocks import Blocks
+from .disk.results import Saved
 from .runs import KEY, Run
 from .selecting import stored_tokens
 from .stores import open_store
@@ -45,7 +47,7 @@ class ActivationDataset(IterableDataset[Any]):
         self,
         run: Run,
         site: Names,
-        layer: Numbers,
+        layer: Numbers | None = None,
         *,
         at: Names | None = None,
         where: str | None = None,
@@ -58,7 +60,10 @@ class ActivationDataset(IterableDataset[Any]):
         require_at_least(1, buffer_rows=buffer_rows, batch_size=batch_size)
         if not parse_names(site):
             raise InputError("Name a site, such as resid_post.")
-        self.sites = sweep(site, run.choose_layers(layer), [name for name in READABLE if name != "pattern"])
+        self.sites = run.sweep_all(site, run.choose_layers(layer), VECTORS)
+        if layer is None and not all(each.is_added for each in self.sites):
+            raise InputError('Name a layer too, as in ActivationDataset(run, "resid_post", 8).')
+        self.added = {each: run.added_site(each.name).saved.record.id for each in self.sites if each.is_added}
         self.buffer_rows, self.seed, self.batch_size = buffer_rows, seed, batch_size
         run = run.sparing(self.sites)
         self.group, self.labelled = (
@@ -70,13 +75,14 @@ class ActivationDataset(IterableDataset[Any]):
             self.labels = ["example_id"] * self.labelled
         _, self.part_rows, chunk_rows = run.manifest.layout.shape(self.group)
         # The Hub limits requests, and format 1 can only check a shard whole.
-        self.by_chunk = not run.store.root.fetch and run.manifest.format > 1
-        lines = _lines(run, at, where, self.labels)
+        self.by_chunk = not run.store.root.fetch and run.manifest.format > 1 and not self.added
+        lines = _lines(run, at, where, list(dict.fromkeys([*self.labels, *KEY * bool(self.added)])))
         self.blocks = Blocks(lines, max(chunk_rows if self.by_chunk else self.part_rows, 1), distinct)
         run.announce(self.sites)
         self.epoch = torch.zeros((), dtype=torch.long).share_memory_()  # persistent workers see it too
         # A worker opens the run for itself, and never uses polars, whose threads do not survive a fork.
         self.place = run.store.location if run.store.root.fetch else run.store.root.root, run.name, run.id
+        self.results = run.store.results.root
 
     def __len__(self) -> int:
         return -(-int(self.blocks.bounds[-1]) // (self.batch_size or 1))
@@ -87,7 +93,7 @@ class ActivationDataset(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         place, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        run = open_store(self.place[0]).run(self.place[1])
+        run = open_store(self.place[0], results=self.results).run(self.place[1])
         run.require_id(self.place[2])
         spans = self._share(place, workers)
         read = _ahead(partial(self._read, run), spans, *((READERS, TOGETHER) if self.by_chunk else (1, 1)))
@@ -111,8 +117,15 @@ class ActivationDataset(IterableDataset[Any]):
     def _read(self, run: Run, start: int, stop: int) -> Samples:
         lines = self.blocks.read(start, stop)
         rows, part = lines["row"], int(lines["row"][0]) // self.part_rows
-        samples = {str(site): run.read_part(site, self.group, part, rows) for site in self.sites}
+        samples = {str(site): self._read_added(run, site, lines) for site in self.added}
+        for site in (each for each in self.sites if not each.is_added):
+            samples[str(site)] = run.read_part(site, self.group, part, rows)
         return samples | {name: lines[name].astype(np.int64) for name in self.labels}
+
+    def _read_added(self, run: Run, site: Site, lines: np.ndarray) -> np.ndarray:
+        added = AddedSite(Saved.open(run.store.analysis_folders()[name := self.added[site]], name))
+        rows = lines["row"] if self.group == "activations" else np.full(len(lines), -1)
+        return added.dense(rows if added.is_sparse else sample_keys(lines["example_id"], lines["position"]))
 
 
 def _lines(run: Run, at: Names | None, where: str | None, labels: list[str]) -> Iterator[pl.DataFrame]:
@@ -126,7 +139,7 @@ def _lines(run: Run, at: Names | None, where: str | None, labels: list[str]) -> 
                 run.unruined("activations", batch["row_id"].to_numpy(), True)
             )
     else:
-        index = run.samples(at=at, where=where)
+        index = run.samples(at=at, where=where).with_columns(pl.col("position").fill_null(-1))
         yield index.select(pl.Series("row", run.locate(index)[1]), *labels).sort("row", maintain_order=True)
 
 

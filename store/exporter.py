@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from ..schemas import options as o
 from ..schemas.options import Flag
-from ..schemas.sites import READABLE, Site
+from ..schemas.sites import Site
 from ..system.errors import InputError, require_choice
 from ..system.staging import install, staging
 from ..system.terminal import track
@@ -54,7 +54,7 @@ def export(
         if existing.is_dir() and not (to == "dataset" and (existing / "dataset_info.json").exists()):
             raise InputError(f"{existing} is a folder that no export wrote, so it is not overwritten.")
     kept = run.choose_layers(layers)
-    chosen = run.sweep(sites, kept, READABLE) if heads is None else run.sweep_heads(sites, kept, heads)
+    chosen = run.sweep_all(sites, kept) if heads is None else run.sweep_heads(sites, kept, heads)
     run = run.sparing(chosen)
     if (index := run.samples(at=at, where=where)).is_empty():
         raise InputError(f"No sample of {run.name!r} is left where {where}.")

@@ -40,6 +40,7 @@ def facts_of(run: LabelledRun) -> Facts:
         "labels": listed([*labels, *run.additions.labels_of("tokens")]),
         "marks": listed(run.mark_names),
         "stored": f"{stored}, at {'every token' if 'all' in settings.at else ', '.join(settings.at)}",
+        "added sites": listed(run.additions.sites),
     }
     return [(name, text) for name, text in facts.items() if text]
 

@@ -59,10 +59,14 @@ class Readout:
 
         The norm's scale is that of the whole stream. Biases and a soft cap are left out.
         """
+        return self.token_directions(tokens_n) / self.size(final_nd)
+
+    def token_directions(self, tokens_n: np.ndarray) -> np.ndarray:
+        """The same, before the norm's scale."""
         directions = as_float32(self.tensors["unembedding"][tokens_n]) * np.float32(self.info.scale)
         if self.info.norm == "none":
             return directions
-        return self._centred(directions * self.tensors.get("norm_weight", 1)) / self.size(final_nd)
+        return self._centred(directions * self.tensors.get("norm_weight", 1))
 
     def backward(self, values: np.ndarray, logits: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """From a measure's gradient in the `logits` of some values, its gradient in those values."""

@@ -12,6 +12,7 @@ import polars as pl
 
 from ..schemas.manifest import READOUT, Manifest
 from ..schemas.sites import (
+    ALL_SITES,
     HEAD_SITES,
     READABLE,
     SITES,
@@ -24,18 +25,21 @@ from ..schemas.sites import (
     from_the_end,
     make_site,
     parse_marks,
+    parse_names,
+    require_site,
     sweep,
 )
 from ..schemas.units import Units, by_head, parse_units, require_within
-from ..system.errors import InputError, StoreError, unknown
+from ..system.errors import InputError, StoreError, require_choice, unknown
 from ..system.memory import BYTES_PER_CELL, FEWER, require_memory
 from ..system.terminal import caution
+from .added_sites import AddedSite, add_array, places_by_value
 from .answers import AnswerLabels
 from .catalog import Catalog
 from .disk.exact import EXACT, ExactVectors
 from .disk.folder import Folder
 from .introductions import Facts, as_html, as_text, facts_of, in_short
-from .labels.added import KEYS
+from .labels.added import KEYS, SITE
 from .labels.api import label
 from .labels.expressions import with_next_token
 from .labels.tables import LabelledRun, gather
@@ -88,7 +92,7 @@ class Run(LabelledRun):
     def activations(
         self,
         site: str,
-        layer: int | Iterable[int],
+        layer: int | Iterable[int] | None = None,
         *,
         at: Names | None = None,
         where: str | None = None,
@@ -97,8 +101,14 @@ class Run(LabelledRun):
         """A site's values at some marks (by default at every stored token), by example and position.
 
         A site that has heads gives them side by side, or only `head`. A list of layers gives (n, layers, width).
+        An added site needs no layer.
         """
-        if not isinstance(site, str) or isinstance(layer, str):
+        if isinstance(site, str) and site in self.additions.sites and head is None:
+            index = self.samples(at=at, where=where)
+            return Activations(self.values(self.added_site(site).site, index), index)
+        if isinstance(site, str):
+            require_choice("site", site, [*ALL_SITES, *self.additions.sites])
+        if not isinstance(site, str) or isinstance(layer, str | None):
             raise InputError(
                 'This takes one site, and a layer or a list of them: activations("resid_post", [0, -1]).'
             )
@@ -123,6 +133,23 @@ class Run(LabelledRun):
     def add_labels(self, source: Any = None, **options: Any) -> pl.DataFrame:
         """Add or replace labels or marks, from a frame or a file. It takes the options of `label`."""
         return label(self, source=source, **options)
+
+    def add_site(
+        self, name: str, values: Any, *, at: Names | None = None, where: str | None = None, layer: int = 0
+    ) -> None:
+        """Add or replace a site of your own. `values` (n, width) is in the order of `samples(at=at, where=where)`.
+
+        It is kept as float32. `layer` only says where tables and charts put it.
+        """
+        self.refresh()
+        n_layers, marks = self.manifest.model.n_layers, ",".join(parse_marks(at)) or "all"
+        require_choice("layer", layer := from_the_end(layer, n_layers), range(n_layers))
+        add_array(self, name, values, self.samples(at=at, where=where), marks, int(layer))
+
+    def added_site(self, name: str) -> AddedSite:
+        self.look_for(SITE + name)
+        require_choice("added site", name, self.additions.sites)
+        return AddedSite(self.additions.sites[name])
 
     @cached_property
     def readout(self) -> Readout:
@@ -153,6 +180,8 @@ class Run(LabelledRun):
         return made.sampling.samples if made else 1
 
     def width_of(self, site: Site) -> int:
+        if site.is_added:
+            return self.added_site(site.name).width
         self.terms(site)
         if not (inner := self.manifest.model.inner) or site.name in SITES:
             return self.width
@@ -291,6 +320,10 @@ class Run(LabelledRun):
 
     def stream(self, site: Site, index: pl.DataFrame) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """`values` a part at a time: the lines of `index` that the part holds, and their values."""
+        if site.is_added:
+            added = self.added_site(site.name)
+            yield from added.stream(added.keys(index))
+            return
         self.terms(site)
         group, rows = self.locate(index)
         for part, lines in self.parts(group, rows):
@@ -303,10 +336,7 @@ class Run(LabelledRun):
 
     def parts(self, group: str, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each part that holds some of `rows`, with their places in it."""
-        parts = rows // self.manifest.layout.shape(group)[1]
-        order = np.argsort(parts, kind="stable")
-        for lines in np.split(order, np.flatnonzero(np.diff(parts[order])) + 1) if len(order) else []:
-            yield int(parts[lines[0]]), lines
+        return places_by_value(rows // self.manifest.layout.shape(group)[1])
 
     def read_part(self, site: Site, group: str, part: int, rows: np.ndarray) -> np.ndarray:
         heads = slice(None) if site.head is None else slice(site.head, site.head + 1)
@@ -328,6 +358,10 @@ class Run(LabelledRun):
 
     def added(self, site: Site, index: pl.DataFrame) -> np.ndarray:
         """`values`, but for one head's `z`, or for `neurons`, what they add to the stream."""
+        if site.is_added and (width := self.width_of(site)) != self.width:
+            raise InputError(
+                f"{site} has width {width:,}, so it is no part of a stream of width {self.width:,}."
+            )
         if site.name == "neurons":
             return self._linear_over(self.locate(index)[0], site)(self.values(site, index))
         return self.values(make_site("head_out", site.layer, site.head) if site.name == "z" else site, index)
@@ -366,6 +400,8 @@ class Run(LabelledRun):
 
     def terms(self, site: Site) -> tuple[Site, ...]:
         """The array that is a site, or the two whose difference is."""
+        if site.is_added and site.name in self.additions.sites:
+            return (site,)
         self.choose_layers(site.layer)
         if not (terms := site.terms(self._arrays)):
             stored = ",".join(self.manifest.settings.sites or STREAM)
@@ -391,16 +427,29 @@ class Run(LabelledRun):
 
     def sweep(self, sites: Names | None, layers: list[int], valid: Sequence[str] = SITES) -> list[Site]:
         """The sites of a sweep in model order, all of which the run must have."""
+        if added := [name for name in parse_names(sites) if name in self.additions.sites]:
+            raise InputError(f"{added[0]} is an added site, and this takes only the model's own.")
         chosen = sweep(self.choose_sites(sites), layers, valid)
         for site in chosen:
             self.terms(site)
         return chosen
 
+    def sweep_all(
+        self, sites: Names | None, layers: list[int], valid: Sequence[str] = READABLE
+    ) -> list[Site]:
+        """A sweep that can name added sites too. They come last, whatever the layers."""
+        names = parse_names(sites)
+        for name in names:
+            require_site(name, [*valid, *self.additions.sites])
+        added = [self.added_site(name).site for name in names if name not in valid]
+        own = [name for name in names if name in valid]
+        return (self.sweep(own, layers, valid) if own or not added else []) + added
+
     def sweep_heads(
         self, sites: Names | None, layers: list[int], heads: Names | None, valid: Sequence[str] = READABLE
     ) -> list[Site]:
         """A sweep that takes each head apart. Naming `heads` makes `z` the default site."""
-        chosen = self.sweep(sites or (None if heads is None else "z"), layers, valid)
+        chosen = self.sweep_all(sites or (None if heads is None else "z"), layers, valid)
         if heads is not None and not any(site.name in HEAD_SITES for site in chosen):
             raise InputError("--heads needs a site that has heads in --sites, such as z.")
         return by_head(chosen, self.choose_heads(heads, layers))

@@ -116,7 +116,7 @@ def info(store: StoreLike) -> pl.DataFrame:
             | {name: line[name] for name in ("n_layers", "width", "n_examples", "n_tokens", "n_rows")}
             | {
                 "layers": format_numbers(run.layers),
-                "sites": ",".join(run.manifest.settings.sites or STREAM),
+                "sites": ",".join([*(run.manifest.settings.sites or STREAM), *run.additions.sites]),
                 "at": ",".join(run.manifest.settings.at),
                 "marks": ", ".join(run.mark_names) if complete else "",
                 "labels": ", ".join(labels),

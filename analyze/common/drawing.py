@@ -12,7 +12,7 @@ import altair as alt
 import polars as pl
 import vl_convert
 
-from ...schemas.sites import ALL_SITES, HEAD_SITES, SITE_KINDS
+from ...schemas.sites import HEAD_SITES, SITE_KINDS, Site
 from ...system.atomic import write_bytes
 from ...system.errors import InputError, require_choice
 from ...system.memory import free_address_space
@@ -27,6 +27,8 @@ FORMATS = ("html", "svg", "png", "pdf")
 TITLE_LETTERS, SUBTITLE_LETTERS = 80, 110
 RELATIVE_DEPTH = alt.X("x:Q", title="Relative depth (1 is the end of the last layer)")
 STEPS = {name: kind.depth for name, kind in SITE_KINDS.items()}
+STEP = pl.col("site").replace_strict(STEPS, default=1.0, return_dtype=pl.Float64)
+"""An added site is drawn at the end of its layer."""
 
 
 def axis_to_one(title: str, values: pl.DataFrame) -> dict[str, Any]:
@@ -42,7 +44,7 @@ def chart_of(frame: pl.DataFrame) -> alt.Chart:
 
 
 def with_depth(frame: pl.DataFrame) -> pl.DataFrame:
-    depth = pl.col("layer") + pl.col("site").replace_strict(STEPS, return_dtype=pl.Float64)
+    depth = pl.col("layer") + STEP
     place = pl.format("{} {}", "layer", "site")
     if "head" in site_keys(frame):
         place = pl.coalesce(pl.format("{}.{} {}", "layer", "head", "site"), place)
@@ -51,13 +53,14 @@ def with_depth(frame: pl.DataFrame) -> pl.DataFrame:
 
 def with_layer_axis(frame: pl.DataFrame) -> tuple[pl.DataFrame, alt.X]:
     """The frame with `x`, and its axis. A layer's last site is drawn at the layer's number, and others before it."""
-    names = sorted(frame["site"].unique(), key=ALL_SITES.index)
-    last = STEPS[names[-1]]
-    x = pl.col("layer") + 0.8 * (pl.col("site").replace_strict(STEPS, return_dtype=pl.Float64) - last)
-    earlier = [name for name in names if STEPS[name] < last]
+    names = sorted(frame["site"].unique(), key=lambda name: (Site(name, 0).order, name))
+    steps = {name: STEPS.get(name, 1.0) for name in names}
+    last = steps[names[-1]]
+    x = pl.col("layer") + 0.8 * (STEP - last)
+    earlier = [name for name in names if steps[name] < last]
     if earlier and frame.filter(site="resid_pre")["layer"].unique().to_list() == [0]:
         earlier = [*earlier[1:], "the embedding"]
-    title = f"Layer ({' and '.join(name for name in names if STEPS[name] == last)}"
+    title = f"Layer ({' and '.join(name for name in names if steps[name] == last)}"
     title += f"; just before it, {' or '.join(earlier)})" if earlier else ")"
     low, high = frame.select(low=pl.min("layer"), high=pl.max("layer")).row(0)
     axis = alt.Axis(values=list(range(low, high + 1, 1 + (high - low) // 16)), format="d")

@@ -3,6 +3,14 @@
 import numpy as np
 import polars as pl
 
+OUTSIZED = 5
+
+
+def outsized(values: np.ndarray) -> np.ndarray:
+    """Which of some vectors are over `OUTSIZED` times the usual length."""
+    lengths = np.linalg.norm(values, axis=1)
+    return lengths > OUTSIZED * np.quantile(lengths, 0.5, method="lower")
+
 
 def first_token_note(index: pl.DataFrame, squares: np.ndarray, place: str) -> list[str]:
     """A caution, if a few first tokens hold most of the variance. `squares` are the samples' parts of it."""

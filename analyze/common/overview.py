@@ -131,6 +131,7 @@ def by_site(
             ((pl.col("site") == chosen["site"]) & (pl.col("layer") == chosen["layer"])).alias(CHOSEN)
         )
     keys = {name: name for name in ("run", "rank", "layer", "head", "neuron", "site")}
+    keys |= {"pool": "pool"} if chosen and chosen.get("pool") else {}
     if "run" in table.columns and table["run"].n_unique() == 1:
         del keys["run"]
     return Overview(title, renamed(table, keys | dict(names)), names[value], form, ranked=heads)

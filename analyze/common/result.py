@@ -15,7 +15,7 @@ from ...schemas.manifest import Analysis
 from ...schemas.options import Options
 from ...schemas.sites import Site
 from ...store.disk.results import Saved, analysis_id, save_analysis, writing_results
-from ...store.labels.added import ALL_LABELS, ALL_MARKS, MARK
+from ...store.labels.added import ALL_MARKS, among_all
 from ...store.labels.tables import digest_of
 from ...store.outdated import Outdated
 from ...store.runs import Run
@@ -78,7 +78,7 @@ def added_digests(run: Run) -> dict[str, str]:
     found = {
         name: digest
         for name, digest in run.additions.digests.items()
-        if own.get(name.lower()) or own.get(ALL_MARKS if name.startswith(MARK) else ALL_LABELS)
+        if own.get(name.lower()) or own.get(among_all(name) or "")
     }
     found |= {
         f"{other}/{name}": digest

@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from ...schemas.sites import STREAM, site_of
+from ...schemas.sites import STREAM, Site, site_of
 
 LEVEL = 0.05
 """A sentence reports an effect when its p-value is at most this."""
@@ -49,6 +49,8 @@ def interval_text(row: dict[str, Any], form: str = ".2f") -> str:
 
 
 def named_site(row: dict[str, Any]) -> str:
+    if Site(row["site"], 0).is_added:
+        return row["site"] if row.get("feature") is None else f"feature {row['feature']} of {row['site']}"
     if row["site"] == "neurons" and row.get("neuron") is not None:
         return f"neuron {row['layer']}.{row['neuron']}"
     if (head := site_of(row).head) is not None:

@@ -71,7 +71,9 @@ def lens_chart(
         subtitle += f"; the first {MAX_PANELS} of {values} values of {by}"
     if params.get("tuned"):
         subtitle += "; this lens is trained to foresee the output"
-    name = "Tuned lens" if params.get("tuned") else "Logit lens"
+    name = (
+        "Tuned lens" if params.get("tuned") else "Jacobian lens" if params.get("jacobian") else "Logit lens"
+    )
     return titled(chart, f"{name} for {params['target']} at {params['at']}", subtitle)
 
 

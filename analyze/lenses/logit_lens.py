@@ -8,7 +8,7 @@ import polars as pl
 
 from ...schemas import options as o
 from ...schemas.options import Flag, Options
-from ...schemas.sites import READABLE, Site, format_numbers
+from ...schemas.sites import VECTORS, Site, format_numbers
 from ...store.runs import KEY, Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.terminal import track
@@ -22,6 +22,8 @@ from ..common.samples import (
     require_apart_from_heads,
 )
 from .grid import Normalised, grid_table
+from .jacobian_result import JacobianResult
+from .maps import LensMaps
 from .ranks import leaders, target_ranks
 from .result import LensResult
 from .tables import Sightings, count_tables, first_sites, first_table, found, logprob_table, rank_table
@@ -50,6 +52,7 @@ class LensOptions(Options):
     tuned: Annotated[
         Any, Flag("Use a lens that tune-lens saved, here or in another store.", "[STORE:]ID")
     ] = None
+    jacobian: Annotated[Any, Flag("Or one that jacobian-lens saved.", "[STORE:]ID")] = None
     seed: o.Seed = 0
 
 
@@ -66,11 +69,7 @@ def lens(run: Run, options: LensOptions) -> LensResult:
     require_at_least(1, top_k=options.top_k)
     if options.target is None and options.example is None and options.prompt is None:
         raise InputError("The lens needs a --target label to look for, or an --example or --prompt to show.")
-    if options.tuned is not None and (options.heads is not None or not options.norm):
-        raise InputError(
-            "A tuned lens takes the stream through the final norm: no --heads, and no --no-norm."
-        )
-    if translators := None if options.tuned is None else TunedResult.for_run(run, options.tuned):
+    if translators := _maps(run, options):
         chosen = translators.sweep(run, sites, options.layers)
         kept = sorted({site.layer for site in chosen})
     else:
@@ -78,7 +77,7 @@ def lens(run: Run, options: LensOptions) -> LensResult:
             run.choose_layers(options.layers),
             run.choose_sites(sites or (None if options.heads is None else "head_out")),
         )
-        chosen = run.sweep_heads(sites, kept, options.heads, [name for name in READABLE if name != "pattern"])
+        chosen = run.sweep_heads(sites, kept, options.heads, VECTORS)
     require_apart_from_heads(options.by, chosen)
     attributed = not sites and not translators
     if attributed:  # after a gap in the layers, a target may have arrived earlier
@@ -87,10 +86,10 @@ def lens(run: Run, options: LensOptions) -> LensResult:
     index = choose_samples(
         run, options.at, options.where, [options.target, options.against, options.by, options.group]
     )
-    apart = ("example", "prompt", "exact", "by", "group", "seed", "tuned")
+    apart = ("example", "prompt", "exact", "by", "group", "seed", "tuned", "jacobian")
     params = options.saved(*apart, sites=sites) | {"layers": format_numbers(kept)}
     if translators:
-        params["tuned"] = translators.id
+        params[translators.kind] = translators.id
     if of_examples := options.example is not None or options.prompt is not None:
         ids = find_examples(run, options.example, options.prompt)
         if (index := index.filter(pl.col("example_id").is_in(ids))).is_empty():
@@ -129,6 +128,19 @@ def lens(run: Run, options: LensOptions) -> LensResult:
     if of_examples or options.exact or options.match != "whole":  # an earlier release saved less for these
         key = [key, "in full"]
     return LensResult.obtain(run, params, key, compute, options.recompute, reads).announce()
+
+
+def _maps(run: Run, options: LensOptions) -> LensMaps | None:
+    given = {TunedResult: options.tuned, JacobianResult: options.jacobian}
+    if not (kinds := [kind for kind, wanted in given.items() if wanted is not None]):
+        return None
+    if len(kinds) > 1:
+        raise InputError("Give --tuned or --jacobian, not both.")
+    if options.heads is not None or not options.norm:
+        raise InputError(
+            f"A {kinds[0].name} takes the stream through the final norm: no --heads, and no --no-norm."
+        )
+    return kinds[0].for_run(run, given[kinds[0]])
 
 
 def _detect(

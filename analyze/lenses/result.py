@@ -11,6 +11,7 @@ from ..common.result import Result
 from ..common.samples import site_keys
 from ..common.sentences import (
     LEVEL,
+    capitalised,
     figure,
     highest,
     interval_text,
@@ -44,7 +45,8 @@ class LensResult(Result):
         super().__init__(saved)
         self.is_grid = "lens_grid" in self.tables
         self.name = "tuned lens" if self.params.get("tuned") else "lens"
-        vars(self)["title"] = "Tuned lens" if self.params.get("tuned") else self.title
+        self.name = "Jacobian lens" if self.params.get("jacobian") else self.name
+        vars(self)["title"] = self.title if self.name == "lens" else capitalised(self.name)
         if self.is_grid:
             vars(self)["title"] += ", top tokens"
             vars(self)["caption"] = (

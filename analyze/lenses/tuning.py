@@ -16,8 +16,9 @@ from ..common.asking import analysis
 from ..common.intervals import Jackknife, number
 from ..common.result import Computed, fingerprint
 from ..common.samples import choose_samples, codes, default_group
+from .maps import model_of
 from .translators import Descent, Moments, Teacher, translate
-from .tuned_result import TunedResult, model_of
+from .tuned_result import TunedResult
 
 BATCH = 256
 MIN_GROUPS = 10

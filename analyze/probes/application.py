@@ -1,5 +1,6 @@
 """`apply_probe`: a saved probe on other examples, or on another run."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
@@ -9,13 +10,14 @@ import polars as pl
 
 from ...schemas import options as o
 from ...schemas.options import Flag, Options
-from ...schemas.sites import Names
+from ...schemas.sites import Names, Site
 from ...store.run_sql import Access, UnknownColumn
 from ...store.runs import Run
 from ...system.errors import InputError
 from ...system.terminal import track
 from ..common.asking import analysis
 from ..common.near_duplicates import NEAR_DUPLICATES, with_near_duplicates
+from ..common.pooling import Texts
 from ..common.result import Computed, fingerprint
 from ..common.samples import (
     by_column,
@@ -24,16 +26,18 @@ from ..common.samples import (
     drop_missing,
     link,
     row_keys,
-    site_keys,
     slices,
-    with_site,
 )
 from .cautions import of_the_groups
-from .features import Features, site_features, unit_of
+from .features import Features, unit_of
 from .findings import HEADLINES
+from .fitted import FittedProbe
+from .fitting import with_source
 from .folds import Folds
+from .inputs import Reader, autoencoders_of
+from .metrics import log_odds
 from .question import Question
-from .result import SCHEMA, FittedProbe, ProbeResult, results_table
+from .result import SCHEMA, ProbeResult, results_table, source_keys
 from .scoresheet import Scored, Scoresheet, with_p_values
 from .solvers.fits import Fit
 from .solvers.logistic import NEVER
@@ -70,7 +74,11 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
             run = run.deriving([label], Access.OWN_TABLES)
     if source.summary["group"] in (None, NEAR_DUPLICATES):
         (run,) = with_near_duplicates([run], {"at": at, "where": options.where, "target": target, "by": by})
-    index = drop_missing(choose_samples(run, at, options.where, [by]), [by], notes)
+    if source.pooled:
+        index, tokens = Texts.choose(run, at, _pooled_where(source, options.where, notes), [by])
+    else:
+        index, tokens = choose_samples(run, at, options.where, [by]), None
+    index = drop_missing(index, [by], notes)
     if labelled := target in index.columns and index[target].null_count() < index.height:
         index = drop_missing(index, [target], notes)
         if not classes and not (index[target].dtype.is_numeric() or index[target].dtype == pl.Boolean):
@@ -84,9 +92,12 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
     group = NEAR_DUPLICATES if NEAR_DUPLICATES in run.derived else group
     unit = unit_of(index[target].cast(pl.Float64).to_numpy()) if labelled and not classes else 1.0
     question = Question(target, kind, classes + unseen, 1, [], group, params["seed"], unit)
-    sites = [site for site in source.sites if site.layer in run.layers]
+    positive = source.summary.get("positive", 1) if len(classes) == 2 else None
+    question = replace(question, positive=positive, fpr=params.get("fpr"))
+    sites = [site for site in source.sites if site.is_added or site.layer in run.layers]
     if not sites:
         raise InputError(f"The run {run.name!r} has none of the probe's layers, {params['layers']}.")
+    require_same_features(run, source, sites)
 
     def compute() -> Computed:
         parts, rows = list(slices(index, by)), row_keys(run, index)
@@ -98,16 +109,21 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
                 Scoresheet(question, index[lines], rows[lines], lambda _, own=folds: own, None, **settings)
             )
         scored, predictions = [], []
-        for site in track(sites, f"Applying {source.id}"):
-            for part, features in enumerate(site_features(run, site, index, [lines for _, lines in parts])):
-                value, lines = parts[part]
-                fitted = source.fitted(*site, by=value)
-                if site.name == "pattern":
-                    fitted = _for_length(fitted, run.width_of(site))
-                fit = _predict(question, fitted, features)
+        texts = None if tokens is None else Texts.of(run, tokens, index)
+        reader = Reader(run, index, [lines for _, lines in parts], texts)
+        for place in track([each for each in source.sources if each.site in sites], f"Applying {source.id}"):
+            probes = [source.fitted(*place.site, by=value, pool=place.pool) for value, _ in parts]
+            for part, features in enumerate(reader.whole(place, [each.query for each in probes])):
+                (value, lines), fitted = parts[part], probes[part]
+                if place.site.name == "pattern":
+                    fitted = _for_length(fitted, run.width_of(place.site))
+                fit, threshold = _predict(question, fitted, features), fitted.threshold
+                leads = None if threshold is None else log_odds(fit.predicted[:, 0], positive or 0)
                 if labelled:
                     fit.actual, control = (each[:, None] for each in sheets[part].problem.targets)
                     own = sheets[part].lines(fit, replace(fit, actual=control))
+                    if (alarms := sheets[part].alarms) and threshold is not None and leads is not None:
+                        own += alarms.at(threshold, leads)
                     found = Scored(own, sheets[part].agreement(fit, features))
                 else:
                     line = {
@@ -117,10 +133,13 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
                     }
                     found = Scored([line], None)
                 scored.append(
-                    found.placed({"target": target, **({by_column(by): value} if by else {}), **site.columns})
+                    found.placed(
+                        {"target": target, **({by_column(by): value} if by else {}), **place.columns}
+                    )
                 )
                 columns = question.describe(fit, np.zeros(len(lines), int), labelled)
-                samples = with_site(index[lines].select("example_id", "position"), site)
+                columns |= {} if leads is None else {"flagged": leads > threshold}
+                samples = with_source(index[lines].select("example_id", "position"), place)
                 predictions.append(samples.with_columns(**columns))
         notes.extend(of_the_groups(sheets) if labelled else [])
         if not labelled:
@@ -143,9 +162,27 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
 
     own = options.saved(at=at) | {"probe": source.id}
     own |= {name: params[name] for name in ("target", "kind", "by")}
-    return ProbeResult.obtain(
-        run, own, fingerprint(index, "example_id", "position"), compute, options.recompute, sites
-    ).announce()
+    own |= {name: params[name] for name in ("pool", "fpr") if params.get(name)}
+    chosen = fingerprint(index if tokens is None else tokens, "example_id", "position")
+    return ProbeResult.obtain(run, own, chosen, compute, options.recompute, sites).announce()
+
+
+def require_same_features(run: Run, source: ProbeResult, sites: Sequence[Site]) -> None:
+    for name, weights in autoencoders_of(run, sites).items():
+        if weights != source.summary["autoencoders"][name]:
+            raise InputError(
+                f"{name} of {run.name!r} is not made by the autoencoder that {source.id} was fitted on."
+            )
+
+
+def _pooled_where(source: ProbeResult, where: str | None, notes: list[str]) -> str | None:
+    """So that a text is pooled from the same position on as in training."""
+    first, own = source.summary["reading"]["first_position"], source.params["where"]
+    if first is None and own and own != where:
+        notes.append(
+            f"The probe was fitted on the tokens where `{own}`. To pool the same ones here, give that as --where."
+        )
+    return " and ".join([f"({where})"] * bool(where) + [f"position >= {int(first or 0)}"]) if first else where
 
 
 def _for_length(fitted: FittedProbe, length: int) -> FittedProbe:
@@ -170,9 +207,9 @@ def _predict(question: Question, fitted: FittedProbe, features: Features) -> Fit
 def _at_the_best_site(table: pl.DataFrame, source: ProbeResult) -> pl.DataFrame:
     """The lines of the site that scored best on the probe's own samples, of those that it was applied at."""
     by = [by_column(source.params["by"])] if source.params["by"] else []
-    keys = [*by, *site_keys(table)]
+    keys = [*by, *source_keys(table)]
     own = source.table.filter(pl.col("metric").is_in(list(HEADLINES))).join(
-        table, on=site_keys(table), how="semi", nulls_equal=True, maintain_order="left"
+        table, on=source_keys(table), how="semi", nulls_equal=True, maintain_order="left"
     )
     chosen = own.sort("score", descending=True, nulls_last=True, maintain_order=True).unique(
         ["metric", *by], keep="first", maintain_order=True

@@ -41,6 +41,7 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
     metric, by = next(name for name in METRICS if name in table["metric"]), params["by"]
     frame = with_depth(with_own_by(table, by).filter(metric=metric))
     axes = {"run": "run", "degree": "degree", **({BY: by} if by else {})}
+    axes |= {"pool": "pool"} if params.get("pool") else {}
     varying = {column: title for column, title in axes.items() if frame[column].n_unique() > 1}
     if len(varying) > 1 and "degree" in varying:
         frame = frame.filter(pl.col("degree") == pl.col("degree").max())
@@ -77,19 +78,21 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
     details = [f"applied from {params['probe']}" if "probe" in params else split]
     if frame.height:
         details.append("bands are 95% intervals")
-    details += [f"{name} {params[name]}" for name in ("where", "given") if params.get(name)]
+    details += [f"{name} {params[name]}" for name in ("where", "given", "pool", "best_k") if params.get(name)]
     if (frame["score"] < FLOOR).any():
         details.append(f"scores under {FLOOR} are drawn at {FLOOR}")
+    at = f"{'pooled over' if params.get('pool') else 'at'} {params['at']}"
     return titled(
         chart,
-        f"{params['kind'].capitalize()} probe for {params['target']} at {params['at']}",
+        f"{params['kind'].capitalize()} probe for {params['target']} {at}",
         "; ".join(details),
     )
 
 
-def predictions_chart(predictions: pl.DataFrame, target: str) -> Any:
+def predictions_chart(predictions: pl.DataFrame, target: str, pooled: bool) -> Any:
     """For samples with no label, which have no score: what was predicted at each site."""
     frame, y = with_depth(predictions), alt.Y("place:N", title="Layer and site", sort=None)
+    frame = frame.with_columns(place=pl.format("{}, {}", "place", "pool")) if pooled else frame
     if "predicted_class" in frame.columns:
         counts = frame.group_by("place", "predicted_class", maintain_order=True).len("samples")
         colour = alt.Color("predicted_class:N", title=None)

@@ -1,12 +1,15 @@
 """What a probe's best rows support, in words."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import polars as pl
 
+from ...schemas.examples import as_text
 from ...schemas.findings import Finding, Support
-from ...schemas.sites import STREAM, format_numbers
+from ...schemas.sites import STREAM, Site, format_numbers
 from ..common.samples import by_column
 from ..common.sentences import (
     LEVEL,
@@ -20,6 +23,7 @@ from ..common.sentences import (
     span,
     with_interval,
 )
+from .alarms import negatives_needed
 from .thresholds import INVERTED, SHIFTED, best_threshold, misreading
 
 Row = dict[str, Any]
@@ -80,11 +84,17 @@ def judge(row: Row, against_inputs: bool = True) -> str:
 
 def _subject(params: Row) -> str:
     article = "A saved" if "probe" in params else "A"
-    return f"{article} {params['kind']} probe for {params['target']} at {params['at']}{scope(params)}"
+    at = f"{'pooled over' if params.get('pool') else 'at'} {params['at']}"
+    return f"{article} {params['kind']} probe for {params['target']} {at}{scope(params)}"
+
+
+def _pooling(row: Row, params: Row) -> str:
+    return f", with {row['pool']} pooling" if params.get("pool") else ""
 
 
 def _label(params: Row) -> str:
-    return f"`{params['target']}`" + (f", beyond `{params['given']}`," if params.get("given") else "")
+    whose = f" of {params['target_run']}" if params.get("target_run") else ""
+    return f"`{params['target']}`{whose}" + (f", beyond `{params['given']}`," if params.get("given") else "")
 
 
 def _measure(row: Row, params: Row) -> str:
@@ -132,7 +142,7 @@ def _of_the_sweep(row: Row, sweep: pl.DataFrame) -> list[str]:
 
 def of_one(row: Row, auroc: Row | None, sweep: pl.DataFrame, params: Row) -> Finding:
     """`auroc` is given for two classes on another set, and `sweep` has each site's row."""
-    place, caveats = named_site(row), []
+    place, caveats = named_site(row) + _pooling(row, params), []
     if sweep.height > 1:
         how = "did best where it was fitted" if "probe" in params else "does best on other samples"
         place = f"the site that {how} ({'most often ' * (row['chosen_by'] < 1)}{place})"
@@ -168,8 +178,55 @@ def of_one(row: Row, auroc: Row | None, sweep: pl.DataFrame, params: Row) -> Fin
     return found(*_claim(row, misread, params))
 
 
+def with_chosen(found: Finding, features: list[int]) -> Finding:
+    some = ", ".join(map(str, features[:10])) + ", …" * (len(features) > 10)
+    text = f"The saved probe reads {some}. Each fold chose its own, on its training samples."
+    return replace(found, caveat=f"{text} {found.caveat}".strip())
+
+
+def with_rates(found: Finding, rates: dict[str, Row], params: Row, positive: Any) -> Finding:
+    """What it catches at its threshold takes the place of the score."""
+    caught, alarms, rate = rates["tpr"], rates["fpr"], f"{100 * params['fpr']:.3g}%"
+    if caught["threshold"] is None:
+        text = (
+            f"The negatives are too few to set a threshold for a false-positive rate of {rate}: that takes "
+            f"{negatives_needed(params['fpr']):,} different held-out ones, and there are at most {alarms['n']:,}."
+        )
+        return replace(found, sentence=f"{found.sentence} {text}", caveat=f"{text} {found.caveat}".strip())
+    form = f".{max(1 - math.floor(math.log10(100 * params['fpr'])), 1)}%"
+    flags = (
+        f"flags {figure(alarms['score'], form)} of the {alarms['n']:,} others{interval_text(alarms, form)}"
+    )
+    how = (
+        f"its saved threshold, which here {flags}"
+        if "probe" in params
+        else f"a threshold set for {rate}, which {flags}"
+    )
+    of = (
+        f"of the {caught['n']:,} samples with `{params['target']}` = {as_text(positive)} are caught"
+        f"{interval_text(caught, '.0%')} at {how}"
+    )
+    share = figure(caught["score"], ".0%")
+    return replace(
+        found,
+        sentence=f"{found.sentence} {share} {of}.",
+        figure=share,
+        of=of,
+        measure="tpr",
+        estimate=caught["score"],
+        ci_low=caught["ci_low"],
+        ci_high=caught["ci_high"],
+        control=alarms["score"],
+        caveat=f"{found.figure} {found.of}. {found.caveat}".strip(),
+    )
+
+
 def _claim(row: Row, misread: str | None, params: Row) -> tuple[Support, str]:
-    label, site, at = _label(params), short_site(row), f"at `{params['at']}`"
+    label, site, at = _label(params), short_site(row) + _pooling(row, params), f"at `{params['at']}`"
+    if params.get("pool"):
+        at = "from the whole text" if params["at"] == "all" else f"from the tokens {at}"
+    if params.get("best_k"):
+        site = f"{params['best_k']} {'features' if Site(row['site'], 0).is_added else 'dimensions'} of {site}"
     there = f"where `{params['test_where']}`" if params.get("test_where") else "on these samples"
     if misread == INVERTED:
         return Support.NOT_SHOWN, f"A probe for {label} is inverted {there}: it reads the label backwards."

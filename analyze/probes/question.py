@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
 from .controls.permutations import MAX_COLUMNS
 from .solvers.fits import Fit
@@ -26,6 +26,9 @@ class Question:
     """A number is fitted and scored as a multiple of this, so that its scale cannot matter."""
     vectors: np.ndarray | None = None
     """The distinct values of a target that is a vector. Its column then numbers these."""
+    positive: int | None = None
+    """Of two classes, the place of the one that a probability or a threshold is about."""
+    fpr: float | None = None
 
     def values(self, index: pl.DataFrame) -> np.ndarray:
         column = index[self.target]
@@ -68,6 +71,11 @@ class Question:
                 "predicted_class": names[predicted.argmax(1)],
                 "balanced_class": names[fit.balanced(fold)[:, 0].argmax(1)],
             }
+            if self.kind == "logistic":
+                chances = softmax(predicted, 1)
+                columns["probability"] = (
+                    chances.max(1) if self.positive is None else chances[:, self.positive]
+                )
             if labelled:
                 error = -log_softmax(predicted, 1)[np.arange(len(actual)), actual]
                 columns |= {"actual_class": names[actual], "error": error}

@@ -1,6 +1,6 @@
 """A probe's result: its tables, its chart, and the fitted probes."""
 
-from dataclasses import dataclass
+import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -8,15 +8,17 @@ import numpy as np
 import polars as pl
 
 from ...schemas.findings import Finding
-from ...schemas.sites import Site, from_the_end, make_site, site_of
+from ...schemas.sites import Site, from_the_end, make_site
 from ...store.runs import Run
 from ...system.errors import InputError, require_choice
 from ..common.overview import Overview, by_site, renamed, sliced
 from ..common.result import Result
 from ..common.samples import by_column, site_keys
 from ..common.sentences import capitalised
-from .findings import HEADLINES, NAMES, SERIES, of_one, of_slices
-from .solvers.fits import powers
+from .exporting import require_probe_file, write_probe
+from .findings import HEADLINES, NAMES, SERIES, of_one, of_slices, with_chosen, with_rates
+from .fitted import FittedProbe
+from .inputs import Source
 
 if TYPE_CHECKING:
     import altair as alt
@@ -29,66 +31,33 @@ SCHEMA: dict[str, Any] = {
     "polynomial": pl.List(pl.Float64),
 }
 HEADLINE = pl.col("metric").is_in(list(HEADLINES))
+RATES = pl.col("metric").is_in(["tpr", "fpr"])
 HIGHEST_DEGREE = pl.col("degree").eq_missing(pl.col("degree").max())
 
 
 def results_table(lines: list[dict[str, Any]]) -> pl.DataFrame:
     table = pl.DataFrame(lines, schema_overrides=SCHEMA, infer_schema_length=None)
     first = [*table.columns[: table.columns.index("site")], *site_keys(table)]
-    return table.select(*first, pl.exclude(first))
+    return table.select(*first, pl.exclude(first)).with_columns(pl.col("^threshold$").cast(pl.Float64))
+
+
+def source_keys(table: pl.DataFrame) -> list[str]:
+    """`site_keys`, and any pooling. A label that splits the result comes before the site, whatever its name."""
+    return site_keys(table) + ["pool"] * ("pool" in table.columns[table.columns.index("site") :])
 
 
 def best_table(best: pl.DataFrame, results: pl.DataFrame, by: str | None) -> pl.DataFrame:
     """A best site takes the least p-value of its sweep, and the control of the site that it names."""
     keys = ["metric", "degree", *([by_column(by)] if by else [])]
-    known = results.select(*keys, *site_keys(results), "control", pl.col("p_value").min().over(keys))
+    known = results.select(*keys, *source_keys(results), "control", pl.col("p_value").min().over(keys))
     joined = best.drop("control", "p_value").join(
-        known, on=[*keys, *site_keys(best)], nulls_equal=True, maintain_order="left"
+        known, on=[*keys, *source_keys(best)], nulls_equal=True, maintain_order="left"
     )
     return joined.select(best.columns).drop("penalty", "polynomial")
 
 
-def array_name(site: Site, part: int, name: str) -> str:
-    return f"{site}/{part}/{name}"
-
-
-@dataclass(frozen=True)
-class FittedProbe:
-    """A probe on raw activations: `values @ weights + bias`. A reverse probe goes the other way."""
-
-    kind: str
-    classes: list[Any]
-    weights: np.ndarray
-    """(width, k): one column for a number; or one for each class, dimension of a vector, or power."""
-    bias: np.ndarray
-    scaling: np.ndarray | None = None
-    log_prior: np.ndarray | None = None
-    """For a logistic probe, how common each class was in training."""
-    spans: np.ndarray | None = None
-    """Along its directions, in training: the gap between each class's mean and the rest's, or one deviation."""
-
-    def __call__(self, values: np.ndarray, balanced: bool = False) -> np.ndarray:
-        """Predictions (n,) or class scores (n, classes); for a reverse probe, activations for label values.
-
-        `balanced` scores are those of `balanced_accuracy`: as if the classes were equally common.
-        """
-        if self.kind == "reverse":
-            if self.classes:
-                for value in set(np.asarray(values).tolist()):
-                    require_choice("class", value, self.classes)
-                basis = np.eye(len(self.classes))[
-                    [self.classes.index(value) for value in np.asarray(values).tolist()]
-                ]
-            else:
-                assert self.scaling is not None
-                basis = powers(np.asarray(values, float), self.weights.shape[1], *self.scaling)
-            return basis @ self.weights.T + self.bias
-        if values.shape[-1] != len(self.weights):
-            raise InputError(f"The probe takes vectors of width {len(self.weights)}, not {values.shape[-1]}.")
-        scores = values @ self.weights + self.bias
-        if balanced and self.log_prior is not None:
-            scores -= self.log_prior
-        return scores if self.classes or scores.shape[-1] > 1 else scores[..., 0]
+def array_name(source: Source, part: int, name: str) -> str:
+    return f"{source}/{part}/{name}"
 
 
 class ProbeResult(Result):
@@ -116,10 +85,17 @@ class ProbeResult(Result):
         return "apply_probe" if "probe" in self.params else "probe"
 
     @property
+    def sources(self) -> list[Source]:
+        lines = self.table.select(source_keys(self.table)).unique(maintain_order=True).to_dicts()
+        return [Source.of(line, self.pooled) for line in lines]
+
+    @property
     def sites(self) -> list[Site]:
-        return list(
-            map(site_of, self.table.select(site_keys(self.table)).unique(maintain_order=True).to_dicts())
-        )
+        return list(dict.fromkeys(source.site for source in self.sources))
+
+    @property
+    def pooled(self) -> bool:
+        return bool(self.params.get("pool"))
 
     @cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -127,19 +103,42 @@ class ProbeResult(Result):
             raise InputError("Only a probe of one run, without --given, has fitted weights that apply alone.")
         return self.saved[0].arrays()
 
-    def fitted(self, site: str, layer: int, head: int | None = None, *, by: Any = None) -> FittedProbe:
-        """The probe at a site, and for a probe that was split `by` a label, at this value of it."""
-        chosen = make_site(site, from_the_end(layer, self.summary.get("n_layers", 0)), head)
+    def fitted(
+        self,
+        site: str,
+        layer: int | None = None,
+        head: int | None = None,
+        *,
+        by: Any = None,
+        pool: str | None = None,
+    ) -> FittedProbe:
+        """The probe at a site. One split `by` a label needs its value, and one of several pools its `pool`."""
+        chosen: Any = next((each for each in self.sites if each.is_added and each.name == site), None)
+        chosen = chosen or make_site(site, from_the_end(layer, self.summary.get("n_layers", 0)), head)
         require_choice("site of this probe", str(chosen), map(str, self.sites))
+        pools = [each.pool for each in self.sources if each.site == chosen]
+        require_choice("pool of this probe", pool := pool or (pools[0] if len(pools) == 1 else None), pools)
         values = self.summary["by_values"]
         if self.params["by"]:
             by = by if isinstance(by, bool | int | float | None) else str(by)
             require_choice(f"value of {self.params['by']} for this probe", by, values)
-        prefix = array_name(chosen, values.index(by) if self.params["by"] else 0, "")
-        own = {
+        prefix = array_name(Source(chosen, pool), values.index(by) if self.params["by"] else 0, "")
+        own: dict[str, Any] = {
             name.removeprefix(prefix): each for name, each in self._arrays.items() if name.startswith(prefix)
         }
-        return FittedProbe(self.params["kind"], self.summary["classes"], **own)
+        classes = self.summary["classes"]
+        own |= {"threshold": own["threshold"].item()} if "threshold" in own else {}
+        positive = self.summary.get("positive", 1) if len(classes) == 2 else None
+        return FittedProbe(self.params["kind"], classes, **own, pool=pool, positive=positive)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the probe of the site that the finding names, as .safetensors."""
+        path, record = require_probe_file(path, self.params, len(self.saved)), self.saved[0].record
+        source = Source.of(self.best.row(0, named=True), self.pooled)
+        about = source.columns | {name: self.params.get(name) for name in ("target", "at", "where", "fpr")}
+        about |= {"model": record.model and record.model.name, "analysis_id": self.id}
+        about |= self.summary.get("reading", {})
+        write_probe(path, self.fitted(*source.site, pool=source.pool), about)
 
     def displays(self) -> list[pl.DataFrame]:
         table, *best = super().displays()
@@ -151,7 +150,7 @@ class ProbeResult(Result):
                 for each in table["polynomial"].to_list()
             ]
             table = table.with_columns(polynomial=pl.Series(terms))
-        return [each.drop("target") for each in (table, *(best if len(self.sites) > 1 else []))]
+        return [each.drop("target") for each in (table, *(best if len(self.sources) > 1 else []))]
 
     @cached_property
     def best(self) -> pl.DataFrame:
@@ -172,9 +171,18 @@ class ProbeResult(Result):
         auroc = next(
             self["probe_best"].filter(pl.lit(bool(elsewhere)), metric="auroc").iter_rows(named=True), None
         )
-        return of_one(
-            self.best.row(0, named=True), auroc, self.table.filter(HEADLINE, HIGHEST_DEGREE), params
-        )
+        sweep = self.table.filter(HEADLINE, HIGHEST_DEGREE)
+        found = of_one(self.best.row(0, named=True), auroc, sweep, params)
+        if params.get("best_k") and "probe_features" in self.tables:
+            keys = source_keys(self.table)
+            chosen = self["probe_features"].join(
+                self.best, on=keys, how="semi", nulls_equal=True, maintain_order="left"
+            )
+            found = with_chosen(found, chosen["feature"].to_list())
+        rates = {row["metric"]: row for row in self["probe_best"].filter(RATES).to_dicts()}
+        if not rates:
+            return found
+        return with_rates(found, rates, params, self.summary["classes"][self.summary["positive"]])
 
     def overview(self) -> Overview:
         if not self._scored:
@@ -182,10 +190,12 @@ class ProbeResult(Result):
         best, by = self.best, self.params["by"]
         title = f"{capitalised(NAMES[best['metric'][0]])} at {self.params['at']}"
         if best.height == 1:
-            rows = self.table.filter(HEADLINE, HIGHEST_DEGREE)
-            return by_site(title, rows, SERIES, chosen=best.row(0, named=True))
+            rows, names = self.table.filter(HEADLINE, HIGHEST_DEGREE), dict(SERIES)
+            if (caught := self.table.filter(metric="tpr")["score"]).count():
+                rows, names["caught"] = rows.with_columns(caught=caught), "true-positive rate"
+            return by_site(title, rows, names, chosen=best.row(0, named=True))
         best, names = sliced(best, by)
-        keys = ["run"] * (len(self.saved) > 1) + ["layer", "head", "site"]
+        keys = ["run"] * (len(self.saved) > 1) + ["layer", "head", "site"] + ["pool"] * self.pooled
         rows = renamed(best, names | {name: name for name in keys} | SERIES)
         return Overview(f"{title}, each at a site chosen on other samples", rows, "probe", ranked=False)
 
@@ -208,6 +218,6 @@ class ProbeResult(Result):
         from .chart import predictions_chart, probe_chart
 
         if "probe" in self.params and "error" not in (predictions := self["probe_predictions"]).columns:
-            return predictions_chart(predictions, self.params["target"])
+            return predictions_chart(predictions, self.params["target"], self.pooled)
         depths = {each.record.run: each.record.summary["n_layers"] for each in self.saved}
         return probe_chart(self.table, self.params, depths)

@@ -17,14 +17,16 @@ from ..common.samples import codes
 from ..common.sentences import named_site
 from ..common.shuffling import donors
 from ..common.statistics import family_p_values
+from .alarms import Alarms, Cut
 from .controls.permutations import MAX_ROWS, MIN_ROWS, PermutationTest, standardised
 from .controls.uncertainty import margin, score_interval
 from .features import Features, covariates, unexplained
-from .folds import Folds
-from .metrics import ceilings, chance, class_scores, r2, variance_scores, vector_r2
+from .folds import N_FOLDS, Folds
+from .inputs import Source
+from .metrics import ceilings, chance, class_scores, log_odds, r2, variance_scores, vector_r2
 from .question import Question
 from .solvers.classifiers import fit_logistic, fit_means
-from .solvers.fits import Fit, Problem, directions, powers
+from .solvers.fits import Fit, Learner, Problem, directions, powers
 from .solvers.logistic import NEVER
 from .solvers.regressions import fit_reverse, fit_ridge
 from .solvers.vectors import fit_vectors
@@ -57,9 +59,9 @@ class Best:
     """Each test fold's predictions, from the site that did best on the other folds."""
 
     fit: Fit
-    sites: dict[int, Site]
+    sites: dict[int, Any]
 
-    def consider(self, site: Site, fit: Fit, folds: Folds) -> None:
+    def consider(self, site: Site | Source, fit: Fit, folds: Folds) -> None:
         assert fit.losses is not None and self.fit.losses is not None
         for fold in folds.tested:
             if fit.losses[fold] < self.fit.losses[fold]:
@@ -111,6 +113,7 @@ class Scoresheet:
             given,
             control_folds,
             question.vectors,
+            bool(question.fpr),
         )
         self.solve = KINDS[question.kind] if question.vectors is None else fit_vectors
         self.is_plain = given is None and question.kind != "reverse" and question.vectors is None
@@ -118,6 +121,9 @@ class Scoresheet:
         self.baselines: dict[tuple[int | None, str], tuple[str, np.ndarray]] = {}
         self.best: dict[int | None, Best] = {}
         self.unconverged: list[str] = []
+        self.cuts: dict[Source, Cut | None] = {}
+        own = actual[self.tested] == question.positive, rows[self.tested], folds.group[self.tested]
+        self.alarms = Alarms(question.fpr, *own) if question.fpr else None
         chosen = self.tested if sliced else slice(None)
         self.ceilings = {
             degree: ceilings(actual[chosen], rows[chosen], len(question.classes), degree)
@@ -148,7 +154,7 @@ class Scoresheet:
         )
 
     def add_baseline(self, name: str, features: Features) -> None:
-        alone = replace(self.problem, targets=self.problem.targets[:1])
+        alone = replace(self.problem, targets=self.problem.targets[:1], thresholded=False)
         for fit in self.solve(features, alone)[0]:
             self._check(fit, f"the baseline “{name}”")
             for metric, scores in self._scores(fit, self.folds, self.jack).items():
@@ -156,14 +162,18 @@ class Scoresheet:
                 if np.isfinite(scores[0, 0]) and (not known or scores[0, 0] > known[1][0, 0]):
                     self.baselines[fit.degree, metric] = name, scores
 
-    def probe(self, site: Site, features: Features) -> tuple[list[Scored], Fit]:
+    def probe(
+        self, source: Source, features: Features, learn: Learner | None = None
+    ) -> tuple[list[Scored], Fit]:
         """A site's scores for each degree, and its fit of the highest."""
-        fits, controls = self.solve(features, self.problem)
+        fits, controls = (
+            fit_logistic(features, self.problem, learn) if learn else self.solve(features, self.problem)
+        )
         for fit in fits:
-            self._check(fit, named_site(site.columns))
+            self._check(fit, named_site(source.columns))
             if fit.degree not in self.best:
-                self.best[fit.degree] = Best(deepcopy(fit), dict.fromkeys(self.folds.tested, site))
-            self.best[fit.degree].consider(site, fit, self.folds)
+                self.best[fit.degree] = Best(deepcopy(fit), dict.fromkeys(self.folds.tested, source))
+            self.best[fit.degree].consider(source, fit, self.folds)
         if self.is_plain:
             fits[-1].arrays["spans"] = self._spans(features, fits[-1].arrays["weights"])
         if self.sliced:
@@ -173,7 +183,16 @@ class Scoresheet:
         else:
             found = self._test.association(features, self._label_columns)
             statistics = [standardised(each) for each in found[-len(fits) :]]
+            if learn:
+                statistics = [np.maximum(statistics[0], self._unseen_agreement(fits[0]))]
         lines = [self.lines(fit, control) for fit, control in zip(fits, controls, strict=True)]
+        if self.alarms:
+            scores = fits[0].predicted[:, 0] if fits[0].alike is None else fits[0].alike
+            self.cuts[source] = cut = self.alarms.cut(
+                log_odds(scores[self.tested], self.question.positive or 0)
+            )
+            lines[0] += self.alarms.lines(cut)
+            fits[0].arrays |= {"threshold": np.array([cut.threshold])} if cut else {}
         return list(map(Scored, lines, statistics)), fits[-1]
 
     def lines(self, fit: Fit, control: Fit | None) -> list[dict[str, Any]]:
@@ -211,11 +230,24 @@ class Scoresheet:
             ((site, votes),) = Counter(best.sites.values()).most_common(1)
             place = site.columns | {"chosen_by": votes / len(best.sites)}
             found += [place | line for line in self.lines(best.fit, None)]
+            if self.alarms:
+                found += [place | line for line in self.alarms.lines(self._best_cut(best, site))]
         return found
 
-    def predictions(self, fit: Fit) -> pl.DataFrame:
+    def _best_cut(self, best: Best, named: Source) -> Cut | None:
+        """Each fold's positives are flagged at the site that the other folds chose."""
+        if not (self.alarms and (cut := self.cuts[named])):
+            return None
+        flags, fold = cut.flags.copy(), self.folds.fold[self.tested]
+        for each, source in best.sites.items():
+            own = (fold == each) & self.alarms.positive
+            flags[own] = (self.cuts[source] or cut).flags[own]
+        return cut._replace(flags=flags)
+
+    def predictions(self, source: Source, fit: Fit) -> pl.DataFrame:
         table = self.index.select("example_id", "position").with_columns(fold=self.folds.fold)
-        return table.with_columns(**self.question.describe(fit, self.folds.fold)).filter(self.tested)
+        table = table.with_columns(**self.question.describe(fit, self.folds.fold)).filter(self.tested)
+        return table.with_columns(flagged=cut.flags[:, 0]) if (cut := self.cuts.get(source)) else table
 
     def agreement(self, fit: Fit, features: Features) -> np.ndarray:
         """The test of a held-out slice: its labels are permuted, and the predictions stay."""
@@ -233,20 +265,33 @@ class Scoresheet:
         if self.question.kind == "reverse":
             predicted = features.dot(fit.arrays["weights"])
         elif n_classes:
-            predicted = np.where(fit.predicted[:, 0] > NEVER / 2, fit.predicted[:, 0], np.nan)
-            predicted = np.nan_to_num(predicted - np.nanmean(predicted, axis=1, keepdims=True))
+            predicted = _centred_scores(fit.predicted[:, 0])
         else:
             predicted = fit.predicted[:, :1]
         return standardised(self._test.agreement(actual[self.tested], predicted[self.tested]))
 
+    def _unseen_agreement(self, fit: Fit) -> np.ndarray:
+        """That test for folds 0 and 1, as the probe of the other three predicts them. It sees what was learned."""
+        lines = self.folds.mask((0, 1))
+        scores = fit.predicted[lines, np.where(self.folds.fold[lines], N_FOLDS - 1, 1)]
+        actual = np.eye(self.problem.n_classes)[self.problem.targets[0][lines]]
+        return standardised(self._unseen_test.agreement(actual, _centred_scores(scores)))
+
     def forget_draws(self) -> None:
         """They are the same when they are made again."""
-        for name in ("_test", "_label_columns"):
+        for name in ("_test", "_unseen_test", "_label_columns"):
             vars(self).pop(name, None)
 
     @cached_property
     def _test(self) -> PermutationTest:
-        lines, given = self.tested if self.sliced else slice(None), self.problem.given
+        return self._test_of(self.tested if self.sliced else slice(None))
+
+    @cached_property
+    def _unseen_test(self) -> PermutationTest:
+        return self._test_of(self.folds.mask((0, 1)))
+
+    def _test_of(self, lines: np.ndarray | slice) -> PermutationTest:
+        given = self.problem.given
         return PermutationTest(
             self.problem.targets[0][lines],
             self.rows[lines],
@@ -280,6 +325,11 @@ class Scoresheet:
         return scores_of(self.question, fit, folds, folds.mask(folds.tested), jack)
 
 
+def _centred_scores(scores: np.ndarray) -> np.ndarray:
+    known = np.where(scores > NEVER / 2, scores, np.nan)
+    return np.nan_to_num(known - np.nanmean(known, axis=1, keepdims=True))
+
+
 def scores_of(
     question: Question, fit: Fit, folds: Folds, tested: np.ndarray, jack: Jackknife
 ) -> dict[str, np.ndarray]:
@@ -299,6 +349,6 @@ def with_p_values(scored: list[Scored]) -> list[dict[str, Any]]:
     tested = [each for each in scored if each.statistic is not None]
     p_values = family_p_values(np.array([each.statistic for each in tested])) if tested else []
     for each, p_value in zip(tested, p_values, strict=True):
-        for line in each.lines:
+        for line in (line for line in each.lines if "p_value" in line):
             line["p_value"] = p_value
     return [line for each in scored for line in each.lines]

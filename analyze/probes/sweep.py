@@ -1,29 +1,24 @@
 """`probe`: how well a label can be read from each site, and how far to trust that."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ...schemas import options as o
-from ...schemas.options import Flag, Options
-from ...schemas.sites import Names, Site, format_numbers, parse_labels
-from ...schemas.tables import PREFERENCE, TABLES
-from ...schemas.turns import REPLY_PART
-from ...store.labels.expressions import NEXT_TOKEN
+from ...schemas.examples import as_text
+from ...schemas.sites import Site, format_numbers, parse_labels, parse_names
 from ...store.runs import Run
 from ...system.atomic import digest
-from ...system.errors import InputError, require_choice
-from ...system.terminal import caution, track
+from ...system.errors import InputError
+from ...system.terminal import caution, say
+from ..common.aligning import common_samples
 from ..common.asking import analysis
-from ..common.near_duplicates import NEAR_DUPLICATES
+from ..common.pooling import Texts
 from ..common.result import Computed, fingerprint
 from ..common.samples import (
-    by_column,
     choose_samples,
     codes,
     drop_missing,
@@ -31,10 +26,10 @@ from ..common.samples import (
     require_run,
     row_keys,
     slices,
-    with_site,
 )
 from ..common.subspaces import Subspaces
-from .cautions import Sheets, cautions
+from .alarms import positive_class
+from .cautions import cautions
 from .choices import (
     choose_classes,
     choose_kind,
@@ -43,40 +38,17 @@ from .choices import (
     usual_group,
     without_shared_starts,
 )
-from .controls.baselines import baselines, knows_embeddings
-from .controls.permutations import MAX_ROWS
-from .features import site_features, unit_of
+from .controls.baselines import knows_embeddings
+from .exporting import require_probe_file
+from .features import unit_of
+from .fitting import fit_sweep
 from .folds import make_folds
+from .inputs import Reader, Source, autoencoders_of
+from .options import ProbeOptions
 from .question import Question
-from .result import ProbeResult, array_name, best_table, results_table
-from .scoresheet import Scoresheet, with_p_values
+from .result import ProbeResult
+from .scoresheet import Scoresheet
 from .vector_targets import VectorTarget, holds_lists
-
-
-class ProbeOptions(Options):
-    target: Annotated[str, Flag("The label to read; or a site, such as resid_post_8.", "LABEL")] = field(
-        kw_only=False
-    )
-    at: o.At = "last"
-    where: o.Where = None
-    sites: o.Sites = None
-    layers: o.Layers = None
-    heads: o.Heads = None
-    kind: Annotated[
-        str | None, Flag("linear, logistic, means, taylor or reverse. Default: by the target.")
-    ] = None
-    degree: Annotated[int | None, Flag("The highest power. Default: 5 for taylor, 2 for reverse.")] = None
-    given: Annotated[
-        Names | None, Flag("Score only what these labels do not explain.", "LABELS", listed=True)
-    ] = None
-    by: o.By = None
-    group: Annotated[str | None, Flag("Keep each value of this label within one fold.", "LABEL")] = None
-    cv: Annotated[str, Flag("grouped, or random for an 80/20 split.")] = "grouped"
-    test_where: Annotated[str | None, Flag("Hold out the samples for which this holds.", "SQL")] = None
-    subspace: o.Subspace = None
-    sample: o.Narrowing = None
-    seed: o.Seed = 0
-    other_model: o.OtherModel = False
 
 
 @analysis(ProbeOptions)
@@ -88,20 +60,27 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
     """
     sites, layers, kind, degree = options.sites, options.layers, options.kind, options.degree
     runs: list[Any] = list(run) if isinstance(run, Sequence) and not isinstance(run, str) and run else [run]
-    require_choice("cv", options.cv, ("grouped", "random"))
-    if options.test_where is not None and options.cv == "random":
-        raise InputError("--test-where and --cv random each choose the test samples. Give one.")
+    options.check()
+    if pools := options.pools:
+        options = replace(options, at="all") if parse_names(options.at) == ["last"] else options
     notes: list[str] = []
-    labels = [options.target, *parse_labels(options.given), options.by, options.group]
-    if vector := VectorTarget.find(require_run(runs[0]), options.target, kind):
-        if len(runs) > 1 or options.given or options.subspace or kind not in (None, "linear"):
+    labels, tokens = [options.target, *parse_labels(options.given), options.by, options.group], {}
+    if vector := VectorTarget.find(require_run(runs[0]), options.target, kind, options.target_run):
+        if len(runs) > 1 or options.given or options.subspace or pools or kind not in (None, "linear"):
             raise InputError(
-                f"{options.target} is a vector: it takes a linear probe of one run, and no --given or --subspace."
+                f"{options.target} is a vector: it takes a linear probe of one run, and no --given, --pool or "
+                "--subspace."
             )
-        indexes = [vector.numbered(choose_samples(runs[0], options.at, options.where, labels[1:]))]
+        index = choose_samples(runs[0], options.at, options.where, labels[1:])
+        indexes = [vector.numbered(index, options.at, notes)]
+    elif pools:
+        indexes, own = zip(
+            *(Texts.choose(each, options.at, options.where, labels) for each in runs), strict=True
+        )
+        tokens = {each.name: found for each, found in zip(runs, own, strict=True)}
     else:
         indexes = [choose_samples(each, options.at, options.where, labels) for each in runs]
-    indexes = _common([drop_missing(index, labels, notes) for index in indexes], notes)
+    indexes = common_samples(runs, [drop_missing(index, labels, notes) for index in indexes], notes)
     if in_text := is_running_text(runs[0], indexes[0], options.target):
         indexes = without_shared_starts(indexes, options.by, notes)
     first = indexes[0]
@@ -139,6 +118,7 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
     def compute(run: Run, index: pl.DataFrame, rows: np.ndarray, chosen: list[Site]) -> Computed:
         classes = choose_classes(index[options.target], kind)
         unit = 1.0 if classes or vector else unit_of(index[options.target].cast(pl.Float64).to_numpy())
+        positive = positive_class(classes, options.target, options.positive, bool(options.fpr))
         index, vectors = vector.read(index, notes) if vector else (index, None)
         question = Question(
             options.target,
@@ -150,6 +130,8 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
             options.seed,
             unit,
             vectors,
+            positive,
+            options.fpr,
         )
         sheets, parts = [], list(slices(first, options.by))
         for number, (value, lines) in enumerate(parts):
@@ -174,8 +156,12 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
                     f"Where {options.by} is {value}: {error.message}" if options.by else error.message
                 ) from None
         bases = {site: within.basis(site, options.at) for site in chosen} if within else {}
-        found = _sweep(run, index, chosen, sheets, options.by, bases)
+        texts = Texts.of(run, tokens[run.name], index) if pools else None
+        reader = Reader(run, index, [lines for _, lines in parts], texts)
+        sources = [Source(site, pool) for site in chosen for pool in pools or [None]]
+        found = fit_sweep(reader, sources, sheets, options.by, bases, options.best_k)
         found.summary |= {"group": keep_together, "n_layers": run.manifest.model.n_layers}
+        found.summary |= {"reading": _reading(run, texts), "autoencoders": autoencoders_of(run, chosen)}
         if (found.tables["probe_best"]["margin_low"] > 0).any() and not knows_embeddings(run):
             found.notes.append(
                 "The run lacks the embeddings of some tokens, so the inputs alone may score too low. For the strictest "
@@ -188,6 +174,9 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
     if within:
         asked["subspace"] = within.name
     asked["degree"] = degree if kind in ("taylor", "reverse") else None
+    asked["positive"] = None if options.positive is None else as_text(options.positive)
+    if options.out is not None:
+        require_probe_file(options.out, asked, len(runs))
     results = []
     with runs[0].store.one_refresh():
         for each, index, own_rows in zip(runs, indexes, rows, strict=True):
@@ -199,98 +188,24 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
             chosen.append(digest(b"" if held_out is None else held_out.tobytes()))
             chosen += [keep_together] * (in_text or bool(options.test_where and not options.group))
             chosen += [kind] * has_two_numbers(first[options.target])
+            chosen += [fingerprint(tokens[each.name], "row_id")] if pools else []
             swept = each.sweep_heads(sites, kept, options.heads)
             swept = vector.others(swept) if vector else swept
             require_apart_from_heads(options.by, swept)
+            options.require_fitting(kind, each, swept)
             work = partial(compute, each, index, own_rows, swept)
             results.append(ProbeResult.obtain(each, params, chosen, work, options.recompute, swept))
     together = ProbeResult([result.saved[0] for result in results])
     together.notes = list(dict.fromkeys(note for result in results for note in result.notes))
+    if options.out is not None:
+        together.save(options.out)
+        say(f"Wrote {options.out}.")
     return together.announce()
 
 
-def _common(indexes: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]:
-    """The samples that all runs have, lined up. A mark's positions can differ between tokenizers."""
-    if len(indexes) == 1:
-        return indexes
-    key = ["example_id", *(["mark"] if "mark" in indexes[0].columns else []), "_nth"]
-    numbered = [index.with_columns(_nth=pl.int_range(pl.len()).over(key[:-1])) for index in indexes]
-    shared = numbered[0].select(key)
-    for index in numbered[1:]:
-        shared = shared.join(index, on=key, how="semi", maintain_order="left")
-    if shared.is_empty():
-        raise InputError("The runs have no example in common.")
-    aligned = [
-        shared.join(index, on=key, how="left", maintain_order="left").drop("_nth") for index in numbered
-    ]
-    own = {
-        *TABLES["examples"],
-        *TABLES["tokens"],
-        "mark",
-        "mean_row",
-        *PREFERENCE,
-        REPLY_PART,
-        "output",
-        "error",
-        NEXT_TOKEN,
-        NEAR_DUPLICATES,
-    }
-    labels = [
-        name for name in aligned[0].columns if name not in own and all(name in each for each in aligned)
-    ]
-    for name in labels or ["prompt"]:
-        if not all(each[name].equals(aligned[0][name]) for each in aligned):
-            raise InputError(
-                f"The runs are not of the same examples: one example_id has different values of {name}."
-            )
-    notes.append(f"The runs are compared on the {shared.height:,} samples that they have in common.")
-    return aligned
-
-
-def _sweep(
-    run: Run,
-    index: pl.DataFrame,
-    sites: list[Site],
-    sheets: Sheets,
-    by: str | None,
-    bases: dict[Site, np.ndarray],
-) -> Computed:
-    question = sheets[0][2].question
-    for _, _, sheet in track(sheets, "Fitting baselines"):
-        for name, features in baselines(run, sheet.index, question.seed):
-            sheet.add_baseline(name, features)
-    keys = [{"target": question.target, **({by_column(by): value} if by else {})} for value, _, _ in sheets]
-    scored, predictions, arrays = [], [], {}
-    drawn = np.cumsum([min(len(lines), sheet.most_rows) for _, lines, sheet in sheets])
-    for site in track(sites, f"Probing {run.name}"):
-        for part, features in enumerate(site_features(run, site, index, [each for _, each, _ in sheets])):
-            sheet = sheets[part][2]
-            found, fit = sheet.probe(site, features.within(bases[site]) if bases else features)
-            if drawn[part] > MAX_ROWS:
-                sheet.forget_draws()
-            if bases and not question.given:  # so that the saved probe applies to whole activations
-                basis = bases[site]
-                fit.arrays["weights"] = basis @ fit.arrays["weights"]
-                if question.kind == "reverse":
-                    mean = features.mean()
-                    fit.arrays["bias"] = mean + basis @ (fit.arrays["bias"] - mean @ basis)
-            scored += [each.placed(keys[part] | site.columns) for each in found]
-            predictions.append(with_site(sheet.predictions(fit), site))
-            arrays |= {array_name(site, part, name): each for name, each in question.arrays(fit).items()}
-    results = results_table(with_p_values(scored))
-    best = [
-        key | line for key, (_, _, sheet) in zip(keys, sheets, strict=True) for line in sheet.best_lines()
-    ]
-    summary: dict[str, Any] = {"classes": question.classes, "by_values": [value for value, _, _ in sheets]}
-    if question.vectors is not None:
-        summary["dimensions"] = question.vectors.shape[1]
-    trained = [
-        sheet.index.filter(sheet.folds.mask(sheet.folds.final))["example_id"] for _, _, sheet in sheets
-    ]
-    arrays["trained_on"] = pl.concat(trained).unique().sort().to_numpy()
-    tables = {
-        "probe_results": results,
-        "probe_best": best_table(results_table(best), results, by),
-        "probe_predictions": pl.concat(predictions, how="diagonal"),
-    }
-    return Computed(tables, json.loads(json.dumps(summary, default=str)), arrays=arrays)
+def _reading(run: Run, texts: Texts | None) -> dict[str, Any]:
+    """What it takes to give the probe new text in the same way."""
+    task = run.manifest.task
+    return {"bos": task.bos, "chat": bool(task.options.get("chat"))} | (
+        {"first_position": texts.first_position} if texts else {}
+    )

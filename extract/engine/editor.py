@@ -28,6 +28,7 @@ from ..model.widened import Widened
 from .answering import answer_logprobs
 from .batcher import Batcher
 from .gradients import site_gradients
+from .jacobians import text_jacobians
 from .run_model import model_of, not_the_runs, prepare_row_check
 from .variants import (
     Outcome,
@@ -194,6 +195,12 @@ class Editor:
 
         sizes = sizes_of(variants)
         return self._gradient_batcher.run(sizes._replace(new=sizes.new + sizes.lengths - firsts), compute)
+
+    def jacobians(
+        self, tokens: np.ndarray, positions: range, sites: Sequence[Site], advance: Callable[[float], None]
+    ) -> np.ndarray:
+        """See `text_jacobians`."""
+        return text_jacobians(self.engine, self._gradient_batcher, tokens, positions, sites, advance)
 
     def outcomes(self, variants: Sequence[Variant], title: str | None) -> list[Outcome]:
         """With no `title`, the caller shows the progress."""

@@ -18,7 +18,7 @@ Asked = tuple[Sequence[Tensor] | Tensor, Sequence[Tensor]]
 """For each variant, its logits and its scores."""
 
 
-class _Probe:
+class Probe:
     """An edit that changes nothing, but leaves a tensor by which to differentiate."""
 
     def __init__(self, cut: bool) -> None:
@@ -45,7 +45,7 @@ def site_gradients(
     It is that of the variant's measure; or with `through`, of the sum of those sites' values with those weights.
     It passes through none of the sites in `cut`.
     """
-    probes = {(i, site): _Probe(site in cut) for i in range(len(variants)) for site in {*sites, *cut}}
+    probes = {(i, site): Probe(site in cut) for i in range(len(variants)) for site in {*sites, *cut}}
     edits = site_edits(variants) + [
         SiteEdit(site, i, range(firsts[i], len(variants[i].tokens)), probe)
         for (i, site), probe in probes.items()

@@ -25,6 +25,7 @@ from ..common.metrics import LOGIT_DIFF, MIN_GAP, Metric, choose_metric, tells_a
 from ..common.pairs import Pair, Pairs, draw_pairs, require_having
 from ..common.seen import unseen
 from ..common.sources import named_sources
+from .features import FeaturePool, choose_features
 from .replacements import replacements
 from .result import VERBS, AblationResult
 from .sets import SavedCircuit, UnitSet, choose_set, in_words, listing, name_of, size_of
@@ -40,12 +41,14 @@ class AblationOptions(MetricOptions):
     heads: o.Heads = None
     mlps: Annotated[Numbers | None, Flag("The MLPs of these layers: 8-11.", "RANGES")] = None
     neurons: o.Neurons = None
+    features: o.Features = None
+    sites: o.FeatureSite = None
     circuit: Annotated[Any, Flag("Or the heads and MLPs of a saved circuit.", "ID")] = None
     other_model: o.OtherModel = False
     keep: Annotated[bool, Flag("Keep these, and ablate all others of their kinds.")] = False
     mode: Annotated[
         str | None,
-        Flag("zero; mean; or resample, from another prompt. Default: mean, or with --corrupted resample."),
+        Flag("zero, mean or resample. Default: mean; for features zero; with --corrupted resample."),
     ] = None
     corrupted: o.Corrupted = None
     at: Annotated[Names, Flag("Marks, or all.", "MARKS", listed=True)] = "all"
@@ -65,12 +68,14 @@ class AblationOptions(MetricOptions):
 
 @analysis(AblationOptions)
 def ablate(run: Run, options: AblationOptions) -> AblationResult:
-    """Replace some `heads`, `mlps` or `neurons` together, or with `keep` all others, and measure the change.
+    """Replace some `heads`, `mlps`, `neurons` or `features`, or with `keep` all others, and measure the change.
 
     The run need not store them. docs/reference/patching.md describes each option.
     """
     run.tokenizer  # noqa: B018 - a toy run has none, and says so
-    mode = options.mode or ("resample" if options.corrupted else "mean")
+    mode = options.mode or (
+        "resample" if options.corrupted else "mean" if options.features is None else "zero"
+    )
     require_choice("mode", mode, VERBS)
     require_at_least(0, controls=options.controls)
     if options.donor is not None and (mode != "resample" or options.reference or options.corrupted):
@@ -87,12 +92,18 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
             raise InputError("--circuit takes the place of --heads, --mlps and --neurons.")
         circuit = SavedCircuit.find(run, options.circuit, options.other_model)
         heads, mlps = circuit.heads, circuit.mlps
-    chosen, pool = choose_set(run, heads, options.neurons, mlps, options.layers, both=bool(circuit))
+    if options.features is None and options.sites is None:
+        chosen, pool = choose_set(run, heads, options.neurons, mlps, options.layers, both=bool(circuit))
+    elif options.features is None or any(
+        each is not None for each in (heads, mlps, options.neurons, options.layers)
+    ):
+        raise InputError(
+            "--sites goes with --features, and they take the place of --heads, --mlps, --neurons and --layers."
+        )
+    else:
+        chosen, pool = choose_features(run, options.sites, options.features)
     if options.keep and not any(pool.without(chosen).values()):
         raise InputError("With --keep, that leaves nothing to ablate.")
-    rng = np.random.default_rng([options.seed, 1])
-    sets = [chosen, *(pool.at_random(chosen, rng) for _ in range(options.controls))]
-    removed = [*map(pool.without, [*sets, {}])] if options.keep else sets
     for kind, others in pool.without(chosen).items():
         if options.controls and not others and len(chosen) > 1:
             remark(f"The set has every {kind}, and so does each random set. They differ only in the rest.")
@@ -102,6 +113,14 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
     pairs, references = _choose_pairs(run, ids, metric, mode, options)
 
     def work(model: "Editor") -> Computed:
+        rng, sets = np.random.default_rng([options.seed, 1]), [chosen]
+        if isinstance(pool, FeaturePool):
+            sets += pool.as_active(
+                model, chosen, [pair.base for pair in pairs], options.at, options.controls, rng
+            )
+        else:
+            sets += [pool.at_random(chosen, rng) for _ in range(options.controls)]
+        removed = [*map(pool.without, [*sets, {}])] if options.keep else sets
         places = [dict(pool.dimensions(each)) for each in removed]
         values = replacements(model, mode, references, options.at, sorted(set[Site]().union(*places)))
 
@@ -117,6 +136,7 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
         found = effects(model, pairs, [partial(ablation, places[each]) for each in order], metric, "Ablating")
         changes = found.change[:, np.argsort(order)]
         summary: dict[str, Any] = {"measure": metric.words, "set": in_words(chosen)}
+        summary["set"] += f" of {pool.site}" if isinstance(pool, FeaturePool) else ""
         if options.keep:
             within = f" of layers {format_numbers(pool.layers)}" * (options.layers is not None)
             summary["others"] = in_words(removed[0], counted=True) + within
@@ -129,7 +149,12 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
 
     named = {f"{kind.lower()}s": listing(kind, units) for kind, units in chosen.items()}
     named = {"circuit": circuit.id} if circuit else named
-    params = options.saved(**named, mode=mode, layers=format_numbers(pool.layers))
+    settled: dict[str, Any] = (
+        {"sites": pool.site.name}
+        if isinstance(pool, FeaturePool)
+        else {"layers": format_numbers(pool.layers)}
+    )
+    params = options.saved(**named, **settled, mode=mode)
     ids = [[case.id for case in each] for each in ([pair.base for pair in pairs], references)]
     return experiment(AblationResult, run, options, work, params, ids)
 

@@ -34,6 +34,11 @@ class AblationResult(Result):
             return f"Keeping {self.summary['set']}, and {verb.lower()} the other {self.summary['others']}{at}"
         return f"{verb} {self.summary['set']}{at}"
 
+    @property
+    def controls(self) -> int:
+        """Fewer than were asked for, if too few other features fire."""
+        return self["ablate_null"].height if "ablate_null" in self.tables else 0
+
     def conclude(self) -> Finding:
         (row, *rest), summary, keep = self.table.to_dicts(), self.summary, self.params["keep"]
         action, form = self.action + "," * keep, "z.2f" if abs(row["effect"]) >= 0.05 else ".3g"
@@ -59,9 +64,9 @@ class AblationResult(Result):
             Support.EDITED: f"{claim} random sets do",
             Support.NOT_SHOWN: f"is not shown to {'keep more of the output' if keep else 'do more'} than random sets",
             Support.DESCRIBED: f"takes the metric from {row['before']:{form}} to {row['after']:{form}}, with "
-            + ("too few random sets for a test" if self.params["controls"] else "no control"),
+            + ("too few random sets for a test" if self.controls else "no control"),
         }
-        control = rest[0][column] if self.params["controls"] else None
+        control = rest[0][column] if self.controls else None
         bounds = interval_text(dict(zip(("ci_low", "ci_high"), ends, strict=True)), form.lstrip("z"))
         if column == "effect":
             of = f"is the {measure}{bounds}"
@@ -83,15 +88,13 @@ class AblationResult(Result):
             control,
             row["p_value"],
             limit,
-            verdict if limit and self.params["controls"] else "",
+            verdict if limit and self.controls else "",
         )
 
     def overview(self) -> Overview:
         names = {"set": "set", "effect": "change", "after": "after", "faithfulness": "faithfulness"}
         title = f"Change in {self.summary['measure']}"
-        title += ". For random sets it is the mean, with the range of 95% of them" * bool(
-            self.params["controls"]
-        )
+        title += ". For random sets it is the mean, with the range of 95% of them" * bool(self.controls)
         return Overview(title, renamed(self.table, names), form=form_for(self.table["effect"]))
 
     def counts(self) -> str:
@@ -99,13 +102,19 @@ class AblationResult(Result):
 
     def _test(self, row: dict[str, Any]) -> tuple[Support, str, str | None]:
         """What the random sets show, that in words, and why they can show nothing."""
-        controls = self.params["controls"]
+        controls = self.controls
         if not controls:
             return Support.DESCRIBED, "No random set was tried.", "no controls"
         others, p_value = f"{controls} random sets of {row['size']:,}", p_text(row["p_value"])
         if row["p_value"] <= LEVEL:
             stands_out = "is smaller than with" if self.params["keep"] else "stands out among"
             return Support.EDITED, f"The change {stands_out} {others} ({p_value}).", None
+        if not can_pass(controls) and controls < self.params["controls"]:
+            return (
+                Support.DESCRIBED,
+                f"Only {others} could be made of the features that fire here.",
+                "too few other sets",
+            )
         if not can_pass(controls):
             return (
                 Support.DESCRIBED,

@@ -71,7 +71,8 @@ def choose_set(
     """With `both`, the pool has heads and MLPs even if the set has only one kind."""
     if (heads is None and mlps is None) == (neurons is None):
         raise InputError(
-            "Name the set with --heads, --mlps or both, such as --heads 9.6,9.9 --mlps 8-11; or with --neurons alone."
+            "Name the set with --heads, --mlps or both, such as --heads 9.6,9.9 --mlps 8-11; or with --neurons or "
+            "--features alone."
         )
     n_layers, chosen, counts = run.manifest.model.n_layers, UnitSet(), {}
     pool = choose_layers(layers, range(n_layers))
@@ -119,6 +120,8 @@ def size_of(units: Units) -> int:
 
 def listing(kind: str, units: Units) -> str:
     """As its flag takes it."""
+    if kind == "feature":
+        return format_numbers(number for numbers in units.values() for number in numbers)
     return format_numbers(units) if kind == "MLP" else format_units(units)
 
 

@@ -32,6 +32,8 @@ def inner_of(run: Run, sites: Sequence[str]) -> Inner:
 
 
 def width_of(run: Run, site: str) -> int:
+    if site in run.additions.sites:
+        return run.added_site(site).width
     return inner_of(run, [site]).width(site) if site in INNER else run.width
 
 

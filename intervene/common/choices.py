@@ -1,15 +1,12 @@
-"""The samples, sites, groups and classes that experiments on stored samples take by default."""
+"""The samples, sites and groups that experiments on stored samples take by default."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import polars as pl
 
 from ...analyze.common.samples import choose_samples, default_group, drop_missing
-from ...schemas.examples import as_text
 from ...schemas.sites import SITES, Names, parse_names, sweep
 from ...store.runs import Run
-from ...system.errors import InputError, unknown
 from ...tasks.registry import task_class
 from .cases import one_per_prompt, require_in_prompt
 
@@ -36,26 +33,3 @@ def editable_samples(
     index = drop_missing(choose_samples(run, marks, where, [target, *labels]), [target], notes)
     require_in_prompt(run, index)
     return one_per_prompt(run, index).unique(["example_id", "position"], keep="first", maintain_order=True)
-
-
-def parse_value(value: Any, classes: list[Any]) -> Any:
-    """A label's value from the command line: one of the classes, or else a number."""
-    if classes:
-        matches = [each for each in classes if as_text(each) == as_text(value)]
-        matches = matches or [each for each in classes if as_text(each).lower() == as_text(value).lower()]
-        if len(matches) != 1:
-            raise unknown("class", value, classes)
-        return matches[0]
-    try:
-        return float(value)
-    except ValueError:
-        raise InputError(f"--value must be a number, not {value!r}.") from None
-
-
-def class_toward(classes: list[Any], label: str, value: Any) -> Any:
-    """The class to move toward: by default the last of two."""
-    if len(classes) < 2:
-        raise InputError(f"{label!r} has only one class, so it gives no direction.")
-    if value is None and len(classes) > 2:
-        raise InputError(f"{label!r} has {len(classes)} values. Name the one to move toward with --value.")
-    return classes[-1] if value is None else parse_value(value, classes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from ...system.errors import InputError, require_choice
 from ...system.terminal import progress
 from .answers import answers
 from .cases import Case
+from .featurizers import Featurizer, require_first
 from .metrics import Metric
 from .pairs import Pair, Pairs
 
@@ -111,12 +112,18 @@ def said(
 
 
 def activations(model: "Editor", cases: Sequence[Case], sites: Sequence[tuple[str, int]]) -> list["Values"]:
-    """For each prompt, the model's values (tokens, width) at each (site, layer). The run need not store them."""
-    for name, layer in sites:
-        require_site(name, EDITABLE)
-        require_choice("layer", layer, range(model.run.manifest.model.n_layers))
-    model.open_up(chosen := [Site(*each) for each in sites])
-    return model.read([_plain(model, case) for case in cases], chosen)
+    """For each prompt, the model's values (tokens, width) at each (site, layer). The run need not store them.
+
+    A site of features is encoded from the model's values too.
+    """
+    chosen, run = [Site(*each) for each in sites], model.run
+    for name, layer in chosen:
+        require_site(name, [*EDITABLE, *run.additions.sites])
+        require_choice("layer", layer, range(run.manifest.model.n_layers))
+    added = {site: Featurizer.of(run, site.name) for site in chosen if site.is_added}
+    model.open_up(own := list(dict.fromkeys(added[site].reads if site.is_added else site for site in chosen)))
+    found = model.read([_plain(model, case) for case in cases], own)
+    return [each | {site: made.features(each[made.reads]) for site, made in added.items()} for each in found]
 
 
 def unedited(model: "Editor", pairs: Sequence[Pair], metric: Metric) -> list["Variant"]:
@@ -151,12 +158,31 @@ def _steps(
 ) -> Iterator[tuple[dict[Cell, "Variant"], int]]:
     """Some variants at a time, each time with the number of cells that are then dealt with."""
     step, count, held = {}, 0, 0
+
+    @lru_cache(1)
+    def featurized(pair: int, site: Site) -> tuple[Featurizer, np.ndarray, np.ndarray]:
+        featurizer, (found,) = (
+            Featurizer.of(model.run, site.name),
+            activations(model, [pairs[pair].base], [site]),
+        )
+        return featurizer, found[featurizer.reads], found[site]
+
+    def lowered(pair: int, edit: Edit, among: Sequence[Edit]) -> Edit:
+        if edit.site not in model.run.additions.sites:
+            return edit
+        featurizer, *arrays = featurized(pair, model.run.added_site(edit.site).site)
+        require_first(among, featurizer, edit.site)
+        base, (length, width) = pairs[pair].base, arrays[1].shape
+        placed = replace(edit, site="resid_post", layer=0).placed(base.marks, length, 1, width)
+        return featurizer.lowered(replace(placed, site=edit.site), *arrays)
+
     for pair, condition in cells:
         count += 1
         if (edits := conditions[condition](pairs[pair])) is None:
             continue
         if not isinstance(edits, Sequence) or not all(isinstance(each, Edit) for each in edits):
             raise InputError(f"A condition must return a list of Edits, or None, and not {edits!r:.80}.")
+        edits = [lowered(pair, each, edits) for each in edits]
         step[pair, condition] = variant = edited(baselines[pair], pairs[pair].base, edits)
         model.open_up([Site(each.site, each.layer) for each in edits])
         held += sum(getattr(each.values, "nbytes", 0) for each in variant.edits)

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.asking import analysis
+from ...analyze.common.classes import class_toward
 from ...analyze.common.result import Computed, fingerprint
 from ...analyze.common.samples import (
     choose_samples,
@@ -24,7 +25,6 @@ from ...store.runs import Run
 from ...system.errors import InputError, listed, require_choice
 from ...tasks.prompts import Prompts
 from ...tasks.readers.sheets import NoTextColumn
-from ..common.choices import class_toward
 from ..common.experiment import ModelOptions, obtain_with_model
 from ..common.new_prompts import NewPrompts
 from .agreement import agreement

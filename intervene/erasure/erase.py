@@ -15,6 +15,7 @@ from ...analyze.common.statistics import family_p_values, held_out_sql, relative
 from ...analyze.probes.features import Features, unit_of
 from ...analyze.probes.findings import HEADLINES
 from ...analyze.probes.folds import make_folds
+from ...analyze.probes.inputs import Source
 from ...analyze.probes.question import Question
 from ...analyze.probes.scoresheet import Scoresheet
 from ...analyze.probes.sweep import choose_classes, choose_kind, has_two_numbers
@@ -99,7 +100,7 @@ def erase(run: Run, options: ErasureOptions) -> EraseResult:
                 before, after = (
                     next(
                         line
-                        for line in sheet.probe(site, Features.of(each))[0][0].lines
+                        for line in sheet.probe(Source(site), Features.of(each))[0][0].lines
                         if line["metric"] in HEADLINES
                     )
                     for each in (values, erasers[0](values).astype(np.float32))

@@ -19,27 +19,42 @@ class Reading(NamedTuple):
     marks: list[str]
     over: str
     """The part of a text that a mean is over."""
+    pool: str | None = None
+    first: int | None = None
+    """Where a pool starts, if it is of all the tokens from there on."""
 
     @property
     def words(self) -> str:
         names = ", ".join(self.marks)
+        if self.pool:
+            some = {None: "some of a text's tokens", 0: "the text"}.get(
+                self.first, f"the text from position {self.first}"
+            )
+            return f"by {self.pool} pooling over {some}"
         known = {"mean": f"on the mean over the {self.over}", "last": "at the prompt's last token"}
         return "on each token" if names == "all" else known.get(names, f"at {names}")
 
     def positions(self, text: Text) -> slice | list[int]:
         """None are left if the text lacks the part or the mark, or if no one mark stands for it."""
+        if self.pool:
+            return [] if self.first is None else slice(self.first, None)
         if self.marks == ["mean"]:
             return text.spans.get(self.over, [])
         return text.marks.get(self.marks[0], []) if len(self.marks) == 1 else []
 
 
-def reading_of(run: Run, probe: ProbeResult) -> Reading:
+def reading_of(run: Run, probe: ProbeResult, pool: str | None) -> Reading:
     """By the probe's own run, if the store has it."""
     record = probe.saved[0].record
     own = run.store.run_files(record.run) if record.run in run.store.runs else None
     options = (own if own and own.id == record.run_id else run).manifest.options
     over = options.get("mean_over") or ("reply" if options.get("generate") else "prompt")
-    return Reading(parse_names(probe.params["at"]), over)
+    return Reading(
+        parse_names(probe.params["at"]),
+        over,
+        pool,
+        probe.summary["reading"]["first_position"] if pool else None,
+    )
 
 
 def continued(editor: "Editor", texts: list[Text], sampling: Sampling) -> list[Text]:

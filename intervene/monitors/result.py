@@ -92,12 +92,19 @@ class MonitorResult(Result):
         )
         verb = "is" if len(scores) == 1 else "runs from"
         found = f"{verb} {span(scores, '.3g')}, {reading}"
+        flags = texts.get_column("flagged", default=pl.Series()).drop_nulls()
+        if len(flags):
+            passing = (
+                f"{flags.sum():,} of them are" if len(flags) > 1 else "It is" if flags[0] else "It is not"
+            )
+            lacking = f" {passing} flagged at the probe's threshold.{lacking}"
         return Finding(f"For {whose}, {subject} {found}, as the probe was trained.{lacking}")
 
     def overview(self) -> Overview:
         if (texts := self["monitor_results"]).height > 1:
             value = "score" if texts["score"].count() else "median"
             names = {"prompt": "text", "score": self.summary["reading"], "median": "median of its tokens"}
+            names["flagged"] = "flagged"
             return Overview(f"The {self.measure}", renamed(texts, names), names[value])
         tokens = self.table.select("position", pl.col("token").map_elements(repr, pl.String), "score")
         return Overview(f"The {self.measure}, token by token", tokens, "score", ranked=False)

@@ -69,14 +69,30 @@ class Cells:
             {"site": pl.String, "layer": pl.Int64, "number": pl.Int64},
             orient="row",
         )
-        for kind in ("head", "neuron"):
-            if names := [site.name for site in self.by_site if SITE_KINDS[site.name].unit == kind]:
+        for kind in ("head", "neuron", "feature"):
+            if names := [site.name for site in self.by_site if unit_of(site.name) == kind]:
                 table = table.with_columns(pl.when(pl.col("site").is_in(names)).then("number").alias(kind))
         return table.drop("number")
 
 
+def unit_of(site: str) -> str | None:
+    return SITE_KINDS[site].unit if site in SITE_KINDS else "feature"
+
+
+def _features(run: Run, options: PatchOptions) -> Cells:
+    from ...analyze.autoencoders.encoding import chosen_features, feature_site
+
+    if any(each is not None for each in (options.layers, options.heads, options.neurons, options.into)):
+        raise InputError("Features are patched alone, with no --layers, --heads, --neurons or --into.")
+    added = feature_site(run, options.sites)
+    numbers = range(added.width) if options.features is None else chosen_features(added, options.features)
+    return Cells([Unit(added.site, number, 1) for number in numbers], {})
+
+
 def choose_cells(run: Run, options: PatchOptions) -> Cells:
     """The run need not store any of them. To patch a head's output is to patch its `z`."""
+    if options.features is not None or run.additions.sites.keys() & parse_names(options.sites):
+        return _features(run, options)
     layers, heads, neurons, into = options.layers, options.heads, options.neurons, options.into
     n_layers, named = run.manifest.model.n_layers, {"head": heads, "neuron": neurons}
     names = ["z" if name == "head_out" else name for name in parse_names(options.sites)]

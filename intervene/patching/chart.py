@@ -7,7 +7,7 @@ import polars as pl
 
 from ...analyze.common.drawing import both_ways, chart_of, head_map, titled, tooltips
 from ...analyze.common.sentences import last_words
-from ...schemas.sites import SITE_KINDS
+from .cells import unit_of
 
 MOST_UNITS = 24
 LONGEST_PROMPT = 50
@@ -19,7 +19,7 @@ def patch_chart(table: pl.DataFrame, summary: dict[str, Any], params: dict[str, 
     frame = table.with_columns(pl.col("place").replace(summary["positions"]))
     panels = [_panel(part, str(site)) for (site,), part in frame.partition_by("site", as_dict=True).items()]
     chart = alt.concat(*panels, columns=3)
-    if any(SITE_KINDS[site].unit for site in frame["site"].unique()):
+    if any(unit_of(site) for site in frame["site"].unique()):
         chart = chart.resolve_scale(color="independent")
     source, base = summary["prompts"]
     details = [f"The mean over {summary['pairs']} pairs"]
@@ -48,7 +48,7 @@ def _end(prompt: str) -> str:
 
 
 def _panel(frame: pl.DataFrame, site: str) -> Any:
-    unit, places = SITE_KINDS[site].unit, frame["place"].unique(maintain_order=True).to_list()
+    unit, places = unit_of(site), frame["place"].unique(maintain_order=True).to_list()
     scale = both_ways(frame["effect"]) if unit else alt.Scale(scheme="redblue", domain=[-1, 1], clamp=True)
     if unit == "head" and len(places) == 1:
         place = "all positions" if places[0] == "all" else places[0]
@@ -60,7 +60,7 @@ def _panel(frame: pl.DataFrame, site: str) -> Any:
             details = f"the {MOST_UNITS} largest of {sizes.height:,}"
         largest = sizes.sort("effect", descending=True, nulls_last=True, maintain_order=True).head(MOST_UNITS)
         frame = frame.join(largest, on=["layer", unit], how="semi", maintain_order="left")
-        line = pl.format("{}.{}", "layer", unit)
+        line = pl.col(unit).cast(pl.String) if unit == "feature" else pl.format("{}.{}", "layer", unit)
     frame = frame.select("place", *(name for name in TIPS if name in frame.columns), line=line)
     lines = frame["line"].unique(maintain_order=True).to_list()
     panel = (

@@ -23,6 +23,7 @@ class PatchOptions(MetricOptions):
     layers: o.Layers = None
     heads: o.Heads = None
     neurons: o.Neurons = None
+    features: o.Features = None
     into: Annotated[
         Names | None,
         Flag("Patch only the paths into these inputs: 8.6:v,9.9:q,mlp10.", "INPUTS", listed=True),

@@ -13,7 +13,7 @@ from ...schemas.sites import choose_layers, format_numbers, parse_names
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.inputs import remark
-from ..common.effects import gaps
+from ..common.effects import activations, gaps
 from ..common.experiment import experiment
 from ..common.metrics import (
     KL,
@@ -63,22 +63,16 @@ def patch(run: Run, options: PatchOptions) -> PatchResult:
     metric = choose_metric(run, *asked) if options.noise else metric_between(run, pairs, *asked)
     pairs = fitting(pairs, metric, options.against)
     places = align(pairs, parse_names(options.at))
-    if (count := len(cells.units) * sum(map(len, places))) > MOST_CELLS[options.method]:
-        quicker = ", or estimate them with --method gradient" if options.method == "exact" else ""
-        raise InputError(
-            f"That is {count:,} patches. Choose fewer with --at, --layers, --heads, --neurons or --sample{quicker}."
-        )
+    site = cells.units[0].site
+    if not (all_features := site.is_added and options.features is None):
+        _require_few(cells, places, options.method)
 
     def work(model: "Editor") -> Computed:
-        model.open_up([*cells.by_site, *cells.receivers])
-        return _patch(
-            model,
-            cells,
-            with_noise(model, pairs, options) if options.noise else pairs,
-            places,
-            metric,
-            options,
-        )
+        model.open_up([each for each in (*cells.by_site, *cells.receivers) if not each.is_added])
+        own = with_noise(model, pairs, options) if options.noise else pairs
+        some = _firing(model, cells, own, places) if all_features else cells
+        _require_few(some, places, options.method)
+        return _patch(model, some, own, places, metric, options)
 
     named = options.layers is not None or all(
         each is None for each in (options.heads, options.neurons, options.into)
@@ -89,13 +83,36 @@ def patch(run: Run, options: PatchOptions) -> PatchResult:
         else choose_layers(options.layers, range(run.manifest.model.n_layers))
     )
     params = options.saved(
-        layers=format_numbers(layers) if named else None,
+        layers=format_numbers(layers) if named and not site.is_added else None,
+        sites=site.name if site.is_added else options.sites,
+        features=None
+        if options.features is None
+        else format_numbers(unit.number or 0 for unit in cells.units),
         source=None if options.source is None else pairs[0].source.id,
         target=None if options.target is None else pairs[0].base.id,
     )
     return experiment(
         PatchResult, run, options, work, params, [(pair.source.id, pair.base.id) for pair in pairs]
     )
+
+
+def _require_few(cells: Cells, places: list[Places], method: str) -> None:
+    if (count := len(cells.units) * sum(map(len, places))) > MOST_CELLS[method]:
+        quicker = ", or estimate them with --method gradient" if method == "exact" else ""
+        units = "--features" if cells.units[0].site.is_added else "--layers, --heads, --neurons"
+        raise InputError(f"That is {count:,} patches. Choose fewer with --at, {units} or --sample{quicker}.")
+
+
+def _firing(model: "Editor", cells: Cells, pairs: Pairs, places: list[Places]) -> Cells:
+    """A feature that is silent in both prompts has nothing to patch."""
+    site, fires = cells.units[0].site, np.zeros(len(cells.units), bool)
+    for pair, own in zip(pairs, places, strict=True):
+        for side, found in enumerate(activations(model, [pair.source, pair.base], [site])):
+            fires |= found[site][[position for both in own.values() for position in both[side]]].any(0)
+    if not fires.any():
+        raise InputError(f"No feature of {site} fires at these tokens.")
+    remark(f"Of the {len(fires):,} features, the {fires.sum():,} that fire at these tokens are patched.")
+    return Cells(list(compress(cells.units, fires)), {})
 
 
 def _patch(

@@ -29,7 +29,7 @@ class PatchResult(Result):
 
     def displays(self) -> list[pl.DataFrame]:
         """Every site by place; or where there are heads, neurons or estimates, the largest cells."""
-        if not {"head", "neuron", "estimate"} & set(self.table.columns):
+        if not {"head", "neuron", "feature", "estimate"} & set(self.table.columns):
             return [self.table.pivot("place", index=["site", "layer"], values="effect")]
         (frame,) = super().displays()
         return [
@@ -102,7 +102,7 @@ class PatchResult(Result):
     def overview(self) -> Overview:
         table, title = self.table, f"Each patch's effect on {self.summary['measure']}"
         title += f", in all {self.summary['pairs']} pairs" * (self.summary["pairs"] > 1)
-        if {"head", "neuron", "estimate"} & set(table.columns):
+        if {"head", "neuron", "feature", "estimate"} & set(table.columns):
             rows = self.displays()[0].head(LISTED)
             rows = rows.with_columns(
                 site=pl.Series(named_site(row).removeprefix("z of ") for row in rows.to_dicts())

@@ -12,6 +12,7 @@ from ...schemas.sites import STREAM, Site
 from ...system.terminal import progress, track
 from ..common.cases import width_of
 from ..common.effects import HELD_BYTES, STEP, activations, edited, effects, unedited
+from ..common.featurizers import Featurizer
 from ..common.metrics import Metric
 from ..common.pairs import Pair, Pairs
 from .cells import Cells
@@ -111,7 +112,11 @@ class Sweep:
                 if cells.receivers
                 else None
             )
-            for pair, slopes in zip(moving, gradients(senders, through, cells.held(senders[0])), strict=True):
+            made = Featurizer.of(self.model.run, senders[0].name) if senders[0].is_added else None
+            found = gradients([made.writes] if made else senders, through, cells.held(senders[0]))
+            for pair, slopes in zip(moving, found, strict=True):
+                if made:
+                    slopes = {senders[0]: made.slopes(bases[pair][made.reads], slopes[made.writes])}
                 for (site, units), (place, (given, taken)) in product(
                     cells.by_site.items(), self.moves[pair].items()
                 ):

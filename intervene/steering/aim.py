@@ -8,12 +8,14 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.result import Result
+from ...analyze.common.sentences import named_site
 from ...analyze.common.sources import find_saved, require_same_model, use
 from ...analyze.probes.result import ProbeResult
-from ...schemas.sites import Site
+from ...schemas.sites import SITES, Site, format_numbers
 from ...store.runs import Run
 from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
+from ...system.inputs import remark
 from .given import DIRECTION, Given, is_file, sites_to_steer
 from .options import SteerOptions
 from .streams import Streams
@@ -29,18 +31,24 @@ class Aim:
     ablate: str | None
     value: Any
     other_model: bool
+    features: tuple[str, str] | None = None
+    """Their site and their numbers."""
 
     @classmethod
     def of(cls, run: Run, options: SteerOptions) -> Self:
         direction, ablate, label, given = options.direction, options.ablate, None, None
         meant, probe = options.other_model, options.probe
+        if options.features is not None:
+            return cls._of_features(run, options)
+        if options.sites is not None:
+            raise InputError("--sites names the site of --features. For a site of the model, give --site.")
         if probe is not None:
             probe = ProbeResult.to_apply(run, probe, meant)
             run.look_for(probe.params["target"], probe.params["by"])
         if ablate is not None:
             require_choice("--ablate", ablate, ("zero", "mean", "direction"))
         if (probe is not None) + (direction is not None) + (ablate in ("zero", "mean")) != 1:
-            raise InputError("Give one of --probe, --direction, --ablate zero and --ablate mean.")
+            raise InputError("Give one of --probe, --direction, --features, --ablate zero and --ablate mean.")
         if isinstance(direction, str) and not is_file(direction):
             run.look_for(direction)
             if direction.startswith(f"{DIRECTION}-") and direction not in run.examples.columns:
@@ -57,6 +65,43 @@ class Aim:
         sites = sites_to_steer(given, options.site, options.layer, options.layers, n_layers)
         return cls(sites, probe, label, given, ablate, options.value, meant)
 
+    @classmethod
+    def _of_features(cls, run: Run, options: SteerOptions) -> Self:
+        """A strength of 1 adds each at its highest activation in the run."""
+        from ...analyze.autoencoders.api import described
+        from ...analyze.autoencoders.encoding import autoencoder_of, chosen_features, feature_site, made_by
+
+        if options.ablate is not None:
+            raise InputError("To set features to zero, use `ablate` with --features.")
+        if any(
+            each is not None for each in (options.probe, options.direction, options.layers, options.value)
+        ):
+            raise InputError("--features takes the place of --probe, --direction, --layers and --value.")
+        added = feature_site(run, options.sites or (options.site if options.site not in SITES else None))
+        about, numbers = made_by(added), chosen_features(added, options.features)
+        if (site := Site(*about.writes)).name not in SITES or options.layer not in (None, site.layer):
+            raise InputError(
+                f"{added.name} is of {named_site(site.columns)}. Steering takes features of the "
+                "stream, at their own layer."
+            )
+        peaks = described(run, added).profiles(numbers)["max"]
+        if peaks.has_nulls():
+            raise InputError(
+                f"Feature {numbers[peaks.is_null().arg_max() or 0]} never fires in this run, so a strength has no unit."
+            )
+        remark(f"A strength of 1 adds each feature at its highest activation in {run.name!r}.")
+        vector = about.scale * peaks.to_numpy() @ autoencoder_of(run, added).decoder[numbers].astype(float)
+        return cls(
+            [site],
+            None,
+            None,
+            Given(added.name, vector),
+            None,
+            None,
+            False,
+            (added.name, format_numbers(numbers)),
+        )
+
     @property
     def sets_label(self) -> bool:
         return bool(self.probe and self.probe.params["kind"] == "reverse")
@@ -67,7 +112,9 @@ class Aim:
             "probe": self.probe and self.probe.id,
             "value": None if self.value is None else str(self.value),
         }
-        if name := self.given.name if self.given else self.label:
+        if self.features:
+            own["sites"], own["features"] = self.features
+        elif name := self.given.name if self.given else self.label:
             own["direction"] = name
         return own | {"site": self.sites[0].name, "other_model": self.other_model}
 

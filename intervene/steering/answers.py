@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
+from ...analyze.common.classes import parse_value
 from ...analyze.common.result import Computed, fingerprint
 from ...analyze.common.samples import choose_samples
 from ...analyze.common.subspaces import Subspaces, marks_of, project
@@ -14,7 +15,6 @@ from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
 from ...system.inputs import remark
 from ..common.cases import edited_samples, one_per_prompt
-from ..common.choices import parse_value
 from ..common.experiment import experiment
 from ..common.metrics import KL, Metric, Wanted, choose_metric
 from ..common.outputs import RIGHT_ANSWER, outputs, require_measurable

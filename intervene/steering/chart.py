@@ -8,6 +8,7 @@ import polars as pl
 
 from ...analyze.common.drawing import BLUE, GREY, chart_of, colours, titled, tooltips
 from ...analyze.common.samples import BY, with_own_by
+from .given import direction_name
 
 MAX_PANELS = 6
 
@@ -24,7 +25,7 @@ def steer_chart(table: pl.DataFrame, params: dict[str, Any], measure: str) -> An
             [_steer_panel(part, "changed", "Share of answers changed")] if "changed" in part.columns else []
         )
         rows.append(titled(alt.hconcat(*panels), f"{by} is {part[BY][0]}" if by else ""))
-    how = f"{params['ablate']} ablation" if params["ablate"] else params.get("direction") or params["probe"]
+    how = f"{params['ablate']} ablation" if params["ablate"] else direction_name(params) or params["probe"]
     subtitle = f"{params['site']} of layer {params['layer']} at {params['at']}; {how}"
     bars = "Bars: the edit's 95% interval, and the middle 95% of the random directions"
     subtitles = [subtitle, bars if "controls" in params else "Bars are 95% intervals"]

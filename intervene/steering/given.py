@@ -23,6 +23,13 @@ def is_file(direction: Any) -> bool:
     return isinstance(direction, os.PathLike) or str(direction).lower().endswith(SUFFIXES)
 
 
+def direction_name(params: dict[str, Any]) -> str | None:
+    """From a result's parameters."""
+    if params.get("features"):
+        return f"feature{'s' * (not params['features'].isdigit())} {params['features']} of {params['sites']}"
+    return params.get("direction")
+
+
 class Given(NamedTuple):
     name: str
     vectors: dict[Site, np.ndarray] | np.ndarray

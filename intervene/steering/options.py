@@ -28,6 +28,8 @@ class SteerOptions(MetricOptions):
         Any,
         Flag("A label, for its difference of means; a saved direction's id; or a .npy or .safetensors file."),
     ] = None
+    features: o.Features = None
+    sites: o.FeatureSite = None
     value: Annotated[Any, Flag("The value to set, or the class to move toward.")] = None
     mode: Annotated[str, Flag("With a reverse probe: difference or overwrite.")] = "difference"
     strengths: Annotated[str | Sequence[float], Flag("The multiples of a direction to add.")] = "-2,-1,1,2"

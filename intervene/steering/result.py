@@ -11,6 +11,7 @@ from ...analyze.common.samples import by_column, slices
 from ...analyze.common.sentences import LEVEL, figure, interval_text, named_site, p_text, span, with_interval
 from ...analyze.common.statistics import can_pass, family_p_values, mean_interval, rank_p_value, relative
 from ...schemas.findings import Finding, Support
+from .given import direction_name
 
 if TYPE_CHECKING:
     import altair as alt
@@ -79,7 +80,7 @@ class SteerResult(Result):
                 "too few controls",
             )
             text += " That is too few directions for a test: it takes 19."
-        along = f" along `{params['direction']}`" if params.get("direction") else ""
+        along = f" along `{name}`" if (name := direction_name(params)) else ""
         figures = real[column], real["ci_low"], real["ci_high"], random[column], p_value
         headline = f"Editing layer {params['layer']}{along} {claim}."
         which = [f"strength {real['strength']:g}"] if real["strength"] is not None else []

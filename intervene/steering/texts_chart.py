@@ -11,12 +11,13 @@ from ...analyze.common.drawing import BLUE, ORANGE, titled
 from ...analyze.common.sentences import last_words
 from ...system.terminal import printable
 from ..common.typeset import FONT, LETTER, LINE, placed, shown
+from .given import direction_name
 
 COLUMN, MOST_LINES, LEFT = 56, 8, 110
 
 
 def steered_chart(parts: list[pl.DataFrame], params: dict[str, Any]) -> Any:
-    how = params.get("direction") or params["probe"]
+    how = direction_name(params) or params["probe"]
     tokens = {
         "prompt": "the prompt",
         "generated": "generated tokens",

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from ...analyze.common.classes import class_toward
 from ...analyze.common.samples import drop_missing, slices
 from ...analyze.probes.result import ProbeResult
 from ...analyze.probes.solvers.fits import directions
 from ...schemas.sites import Site
 from ...system.errors import InputError, require_choice
 from ...system.inputs import remark
-from ..common.choices import class_toward
 from ..common.sample_edits import SampleEdit
 from .streams import Streams
 

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ...system.atomic import remove, write_sealed
+import numpy as np
+from safetensors.numpy import load, save
+
+from ...system.atomic import digest, remove, write_bytes, write_sealed
 from ...system.errors import DamageError
 from .folder import Folder
 
@@ -22,6 +25,18 @@ class Journal:
             self.folder.path().mkdir(parents=True, exist_ok=True)
             write_sealed(self.folder.path(key), {"value": value})
         return value
+
+    def keep(self, key: str, arrays: dict[str, np.ndarray]) -> None:
+        """For a state that is too large for JSON. It takes the place of the one before."""
+        with suppress(FileNotFoundError):
+            self.folder.path().mkdir(parents=True, exist_ok=True)
+            write_bytes(self.folder.path(key), digest(data := save(arrays)).encode() + data)
+
+    def kept(self, key: str) -> dict[str, np.ndarray] | None:
+        with suppress(FileNotFoundError), self.folder.path(key).open("rb") as file:
+            if file.read(32) == digest(data := file.read()).encode():
+                return {name: each.copy() for name, each in load(data).items()}
+        return None
 
     def clear(self) -> None:
         with suppress(FileNotFoundError):

@@ -2,9 +2,10 @@
 
 import io
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,11 @@ RELABEL = "Run that `label` again, or delete its folder, which brings back any l
 
 def analysis_id(kind: str, version: int, run: str, run_id: str, key: Any) -> str:
     return f"{kind}-{digest_json([version, run, run_id, key])[:12]}"
+
+
+def piece_name(number: int) -> str:
+    """The file with some of an added site's values."""
+    return f"piece.{number}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,7 @@ def save_analysis(
     arrays: Mapping[str, np.ndarray],
     read: Inputs,
     conclude: Callable[[Saved], Finding | None] = lambda saved: None,
+    pieces: Iterable[Mapping[str, np.ndarray]] = (),
 ) -> Saved:
     """`conclude` is given the result as it will be read, before its record is sealed."""
     in_order = Read.model_validate_json(
@@ -112,9 +119,11 @@ def save_analysis(
                 buffer := io.BytesIO()
             )
             (new / f"{name}.parquet").write_bytes(buffer.getvalue())
-        if arrays:
-            (new / ARRAYS).write_bytes(save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
-        names = [f"{name}.parquet" for name in tables] + ([ARRAYS] if arrays else [])
+        names = [f"{name}.parquet" for name in tables]
+        numbered = ((piece_name(number), each) for number, each in enumerate(pieces))
+        for file, own in chain([(ARRAYS, arrays)] * bool(arrays), numbered):
+            (new / file).write_bytes(save({name: np.ascontiguousarray(a) for name, a in own.items()}))
+            names.append(file)
         record.files = {name: digest_file(new / name) for name in names}
         record.finding = conclude(Saved(root.child(f"analyses/{new.name}", RECOMPUTE), record))
         if read.paths:

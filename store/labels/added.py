@@ -18,6 +18,8 @@ from ..disk.results import Saved
 KIND, PLACES = "label", "label_places"
 MARK = "mark:"
 """Goes before a mark's name, where marks and labels are listed together."""
+SITE = "site:"
+"""Likewise, before that of a site."""
 KEYS = {
     "examples": ["example_id"],
     "tokens": ["example_id", "position"],
@@ -35,9 +37,14 @@ RESCORED = "answer_logprob"
 def shown(name: str) -> str:
     """A label's or a mark's name in a sentence."""
     special = {ALL_LABELS: "the set of labels", ALL_MARKS: "the set of marks", JOINS: "the join of answers"}
-    return special.get(name) or (
-        f"the mark {name.removeprefix(MARK)}" if name.startswith(MARK) else f"the label {name}"
-    )
+    if name.startswith((MARK, SITE)):
+        return f"the {name.replace(':', ' ', 1)}"
+    return special.get(name, f"the label {name}")
+
+
+def among_all(name: str) -> str | None:
+    """What a result has read if it chose this among all of its kind. None chooses a site so."""
+    return None if name.startswith(SITE) else ALL_MARKS if name.startswith(MARK) else ALL_LABELS
 
 
 def keyed(table: pl.DataFrame, name: str) -> pl.DataFrame:
@@ -82,10 +89,14 @@ class Added:
         given = [each.record.params for each in self.records if "description" in each.record.params]
         return str(given[-1]["description"]) if given else ""
 
+    @property
+    def sites(self) -> dict[str, Saved]:
+        return {name.removeprefix(SITE): self.current[name] for name in self.labels_of("sites")}
+
     def notes(self) -> list[str]:
         return [
             f"{name} was set in different ways by {' and '.join(each.record.id for each in rivals)}, neither after "
-            "the other, so it is left out. Set it again with `label`, or delete one of those from analyses/."
+            "the other, so it is left out. Set it again, or delete one of those from analyses/."
             for name, rivals in self.rivals.items()
         ] + [self.withdrawal(name) for name in self.withdrawn]
 
@@ -108,11 +119,7 @@ class Added:
                 else ""
             )
         if name in (ALL_LABELS, ALL_MARKS):
-            own = {
-                key: value
-                for key, value in self.digests.items()
-                if key.startswith(MARK) == (name == ALL_MARKS)
-            }
+            own = {key: value for key, value in self.digests.items() if among_all(key) == name}
             return digest_json(own) if own else ""
         return "".join(sorted(value for key, value in self.digests.items() if key.lower() == name.lower()))
 
@@ -125,7 +132,7 @@ class Added:
         return len(own) == 1 and name not in own[0]["in_place_of_own"]
 
     def labels_of(self, table: str) -> list[str]:
-        """The added labels of `examples`, `tokens` or `marks`."""
+        """The added labels of `examples`, `tokens` or `marks`; or the added `sites`."""
         return [
             name
             for name, saved in self.current.items()

@@ -55,9 +55,10 @@ class Carrier:
         self.old, self.new, self.store = old, new, old.store
         self.currency = self.store.currency_of((), [old], skip_damaged=True)
         added = self.currency.added(old.name)  # the new run has its own scores
-        self.added = Added(
-            [each for each in added.records if RESCORED not in each.record.summary["holds"]], added.stale
-        )
+        own = [each for each in added.records if RESCORED not in each.record.summary["holds"]]
+        self.added = Added([each for each in own if not each.record.summary.get("site")], added.stale)
+        self.sites = added.sites
+        """They may have been made from the old activations, so none is carried."""
         self.left = dict.fromkeys(self.added.rivals, "It was set in two ways.")
         """Why, for each that is not carried."""
         self.partly: dict[str, tuple[int, Saved]] = {}
@@ -106,6 +107,10 @@ class Carrier:
                 )
         for name, reason in self.left.items():
             caution(f"The new run lacks {shown(name)} that `label` added. {reason}")
+        for name, saved in self.sites.items():
+            caution(
+                f"The new run lacks the added site {name}. Add it again; its values are still in {saved.folder.path()}."
+            )
 
     def _redo(self, saved: Saved, names: list[str]) -> None:
         params, saver, read = saved.record.params, Saver(self.new, [], Access.OWN_TABLES), Inputs()

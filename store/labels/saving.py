@@ -16,7 +16,7 @@ from ...tasks.marking import OURS
 from ...tasks.replies import ANSWER
 from ..disk.results import analysis_id, save_analysis
 from ..run_sql import Access, RunSql
-from .added import ALL_LABELS, ALL_MARKS, KEYS, KIND, MARK, PLACES, RESCORED, keyed, rules_in
+from .added import ALL_LABELS, ALL_MARKS, KEYS, KIND, MARK, PLACES, RESCORED, SITE, keyed, rules_in
 from .expressions import NEXT_TOKEN
 from .tables import LabelledRun, digest_of
 
@@ -130,7 +130,7 @@ class Saver:
             ours = name.lower() in RESERVED or self._is_computed(name.lower())
             if ours and self._is_copy(table, frame, name):
                 continue
-            kept = f"label_{name}" if ours or name.startswith(MARK) else label_name(name)
+            kept = f"label_{name}" if ours or name.startswith((MARK, SITE)) else label_name(name)
             if kept != name:
                 self.notes.append(f"The column {name!r} is kept as {kept}.")
             if kept.lower() in map(str.lower, columns):

@@ -12,7 +12,7 @@ from ...system.errors import InputError, unknown
 from ...system.inputs import CHANGED
 from ..disk.layout import MANIFEST
 from ..disk.results import RECORD, Saved
-from ..labels.added import ALL_LABELS, ALL_MARKS, KEYS, KIND, MARK, PLACES
+from ..labels.added import ALL_LABELS, KEYS, KIND, MARK, PLACES, among_all
 from ..labels.saving import GENERATED
 from ..runs import Run
 from ..stores import Store
@@ -160,10 +160,7 @@ def _holds(saved: Saved) -> list[str]:
 
 
 def _reads(read: dict[str, dict[str, str]], names: set[tuple[str, str]]) -> bool:
-    return any(
-        {name, ALL_MARKS if name.startswith(MARK) else ALL_LABELS} & read.get(run, {}).keys()
-        for run, name in names
-    )
+    return any({name, among_all(name)} & read.get(run, {}).keys() for run, name in names)
 
 
 def _rests_on(saved: Saved, read: dict[str, dict[str, str]], names: set[tuple[str, str]]) -> bool:

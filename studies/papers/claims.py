@@ -93,8 +93,14 @@ def precedence_rows(accuracy: pl.DataFrame, results: Sequence[Result]) -> Iterat
             f"{accuracy['correct'].sum():,} of {judged:,} ({accuracy['correct'].sum() / judged:.0%})",
             "",
         )
-    for result in _of(results, "lens", target="intermediate", at="last", example=None):
-        yield from _lens_rows(result)
+    for result in _of(results, "lens", target="intermediate", at="last", example=None, tuned=None):
+        rows = _lens_rows(result)
+        if result.params.get("jacobian"):
+            rows = (
+                (f"By the Jacobian lens: {claim[0].lower()}{claim[1:]}", "not studied", *rest)
+                for claim, _, *rest in rows
+            )
+        yield from rows  # type: ignore[misc]
     plain = {"by": None, "given": None, "test_where": None, "probe": None}
     for result in _of(results, "probe", target="intermediate", at="last", kind="linear", **plain):
         best, first = result.best.row(0, named=True), result.table.filter(site="resid_post", layer=0)["score"]

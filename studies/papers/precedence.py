@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ...analyze import lens, probe, umap
-from ...intervene import circuit, swap
+from ...intervene import circuit, jacobian_lens, swap
 from ...schemas import options as o
 from ...schemas.options import Flag
 from ...store import Run
@@ -18,6 +18,7 @@ from .precedence_heads import order_heads
 ENOUGH_CORRECT = 300
 PAPER_PROMPTS = ("3 + 4 * 5 = ", "2 + 3 * 3 = ", "4 + 8 / 4 = ")
 EXPLORED = 40
+JACOBIAN_TEXTS, WIDEST_ON_CPU = 10, 1024
 OTHER_OPERAND = r"regexp_replace(prompt, '\d(\D+\d\D*)$', (b % 9 + 1) || '\1')"
 """The prompt with the next digit as its middle operand, which is always in the part to be worked out first."""
 CIRCUIT: dict[str, Any] = {"corrupted": OTHER_OPERAND, "metric": "kl", "steps": 0, "controls": 19}
@@ -75,13 +76,24 @@ def _optional(what: str, *refusals: type[Exception]) -> Iterator[None]:
 
 
 def _analyse(subject: Run, loaded: Any, where: str | None, options: dict[str, Any]) -> None:
-    lens(
-        subject,
-        target="intermediate",
-        where=where,
-        against="swapped_intermediate",
-        by="intermediate_overlaps",
-    )
+    sought: dict[str, Any] = {
+        "target": "intermediate",
+        "against": "swapped_intermediate",
+        "by": "intermediate_overlaps",
+    }
+    lens(subject, where=where, **sought)
+    if subject.manifest.device == "cpu" and subject.width > WIDEST_ON_CPU:
+        say(
+            "Leaving out the Jacobian lens, which takes hours on a CPU. To add it: jacobian-lens, then lens --jacobian."
+        )
+    else:
+        with _optional("the Jacobian lens", ModelError):
+            lens(
+                subject,
+                where=where,
+                jacobian=jacobian_lens(subject, sample=JACOBIAN_TEXTS, model=loaded),
+                **sought,
+            )
     ids = subject.samples(at="last", where=where)["example_id"]
     lens(
         subject,

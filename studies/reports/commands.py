@@ -44,7 +44,11 @@ def result_command(result: Result, store: str, run: Run) -> str:
         return ""
     if str(result.params.get("metric")).startswith("(the function "):
         return ""
-    options = {"run": run.name}
+    options = {
+        "run": result.params["run"]
+        if result.kind in ("compare", "transfer") and "run" in result.params
+        else run.name
+    }
     for name, option in options_of(function).items():
         if name in result.params and result.params[name] != option.default:
             options[name] = result.params[name]

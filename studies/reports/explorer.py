@@ -71,7 +71,7 @@ def saved_data(results: Sequence[Result]) -> dict[str, Any] | None:
     """For a store whose arrays are not at hand: the first saved grid of the plain lens."""
     for result in _grids(results):
         if (
-            not result.params.get("tuned")
+            not (result.params.get("tuned") or result.params.get("jacobian"))
             and result.params["norm"]
             and not result.table["position"].null_count()
         ):

@@ -43,6 +43,9 @@ TERMS = {
     "edge; circuit": "One head's or MLP's output, as a later one reads it; a set of such edges.",
     "faithfulness": "How much of what the model does is left when only a circuit works: 1 is all, and 0 is none.",
     "KL divergence": "How far one set of next-token probabilities is from another. 0 means that they are the same.",
+    "feature": "One of many directions into which a sparse autoencoder splits an activation. Few fire on any token.",
+    "AUROC": "The chance that a sample with the label scores higher than one without. 0.5 is chance, and 1 is perfect.",
+    "CKA": "How alike two layers' arrangements of the same samples are, from 0 to 1.",
     "95% interval": "The range in which the figure would likely lie on many more prompts of the same kind.",
     "p": "How often a control, such as shuffled labels or a random edit, does as well. At most 0.05 passes.",
 }

@@ -123,6 +123,14 @@ class Page:
             f'<div class="example"><small>For example</small><p class="prompt">{escape(prompt)}</p>{said}</div>'
         )
 
+    def excerpts(self, lines: Iterable[tuple[float, str, str, str]]) -> None:
+        """Each is a number, and a token with the text before and after it."""
+        items = (
+            f"<li><small>{value:.3g}</small> {escape(before)}<mark>{escape(token)}</mark>{escape(after)}</li>"
+            for value, before, token, after in lines
+        )
+        self._add_if_room(f'<ul class="excerpts">{"".join(items)}</ul>')
+
     def command(self, command: str) -> None:
         self._add(f"<pre><code>{escape(command)}</code></pre>")
 

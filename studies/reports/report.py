@@ -18,6 +18,7 @@ from ...schemas.kinds import TEXT
 from ...schemas.options import Flag
 from ...schemas.sites import Numbers, format_numbers, parse_numbers
 from ...store import Run, Store, open_store
+from ...store.added_sites import AddedSite
 from ...store.catalog import of_runs
 from ...store.currency import Currency
 from ...store.disk.results import Saved
@@ -34,6 +35,7 @@ from ..papers.regression_result import RegressionResult
 from .commands import command, result_command, result_kinds
 from .comparisons import comparable, comparison_chart
 from .explorer import explorer_data, saved_data
+from .feature_pages import feature_pages
 from .opening import opening, terms
 from .page import Page
 from .questions import Question, questions_of
@@ -57,6 +59,9 @@ def report(
         str | os.PathLike[str] | None, Flag("Also save each chart here: SVG, PNG and PDF.", "DIR")
     ] = None,
     example: Annotated[Numbers | None, Flag("The examples for the explorer. Default: some.", "IDS")] = None,
+    features: Annotated[
+        Numbers | None, Flag("The features that get a page. Default: some.", "RANGES")
+    ] = None,
 ) -> Path:
     """Write a page that opens offline. With `figures`, also save each chart there as SVG, PNG and PDF."""
     store, out = open_store(store), Path(out)
@@ -67,6 +72,10 @@ def report(
     wanted = None if example is None else parse_numbers(example, "example")
     if missing := wanted and set(wanted).difference(*(run.examples["example_id"] for run in runs)):
         raise InputError(f"No run has an example {format_numbers(missing)}.")
+    paged = None if features is None else parse_numbers(features, "features")
+    widths = [AddedSite(each) for run in runs for each in run.additions.sites.values()]
+    if paged and paged[-1] >= max((each.width for each in widths if each.is_sparse), default=0):
+        raise InputError(f"No run has a feature {paged[-1]}.")
     page = Page(f"midstream report: {name}")
     results, regression = _results(page, store, runs)
     questions = questions_of(results)
@@ -101,6 +110,7 @@ def report(
         _regression(page, regression, name)
     for run in shown:
         _run(page, run, own[run.name], name)
+        feature_pages(page, [result for each in own[run.name] for result in each.results], paged)
     if groups := comparable([each for each in results if not each.outdated]):
         page.heading("Runs compared")
         caption = "Each run is scored on its own samples; its controls are in its own section."
@@ -286,6 +296,8 @@ def _making(page: Page, run: Run, store: str) -> None:
     for added in run.additions.records:
         if names := [name for name, holder in run.additions.current.items() if holder is added]:
             page.text(f"Added after extraction: {', '.join(names)}.")
+            if added.record.summary.get("site"):
+                continue
             options = {
                 "from" if name == "source" else name: value for name, value in added.record.params.items()
             }

@@ -1,6 +1,6 @@
 """The logistic and difference-of-means probes. Both give a score for each class."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.special import log_softmax
@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from ...common.samples import distinct_rows
 from ..features import MEMORY_BYTES, Features, unexplained
 from ..folds import N_FOLDS, Subset
-from .fits import Fit, Problem, middle
+from .fits import Fit, Learner, Problem, Training, View, middle
 from .logistic import NEVER, Axes, Model, refit
 
 PENALTIES = (100.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)
@@ -45,13 +45,22 @@ class _Logistic:
             return Model(Axes.of(self.distinct, observed.sum(0)), observed)
         return Model(Axes.given(self.distinct, problem.given.shape[1], observed.sum(0)), observed)
 
+    def refit(self, models: Sequence[Model], penalties: Sequence[float], tolerance: float) -> bool:
+        return refit(self.distinct, models, penalties, tolerance)
+
+    def outputs(self, models: Sequence[Model]) -> list[np.ndarray]:
+        weights, biases = zip(*(model.probe() for model in models), strict=True)
+        return np.split(self.distinct.dot(np.hstack(weights)) + np.hstack(biases), len(models), axis=1)
+
+    def arrays(self, model: Model, width: int) -> dict[str, np.ndarray]:
+        weights, bias = model.probe()
+        return {"weights": weights[:width], "bias": bias}
+
     def scores(
         self, models: Mapping[Subset, Model], trainings: Mapping[tuple[int, int], Subset], target: int = 0
     ) -> np.ndarray:
         """(n, versions, classes)"""
-        weights, biases = zip(*(model.probe() for model in models.values()), strict=True)
-        products = np.split(self.distinct.dot(np.hstack(weights)) + np.hstack(biases), len(models), axis=1)
-        own = dict(zip(models, products, strict=True))
+        own = dict(zip(models, self.outputs(list(models.values())), strict=True))
         out = np.zeros((len(self.rows), 1 + max(version for _, version in trainings), self.problem.n_classes))
         for (fold, version), subset in trainings.items():
             lines = self.problem.folds_of(target).lines[fold]
@@ -67,7 +76,7 @@ class _Logistic:
         models = {subset: self.model(subset) for subset in sorted(set(folds.inner.values()))}
         chosen, fit.losses, history = np.zeros(N_FOLDS), np.full(N_FOLDS, np.inf), []
         for penalty in PENALTIES:
-            self.converged &= refit(self.distinct, list(models.values()), [penalty] * len(models), ROUGH)
+            self.converged &= self.refit(list(models.values()), [penalty] * len(models), ROUGH)
             scores = self.scores(models, folds.inner)
             surprise = -np.take_along_axis(log_softmax(scores, 2), classes[:, None, None], 2)[..., 0]
             losses = folds.validated(folds.totals(np.where(surprise < -NEVER / 2, surprise, 0)))
@@ -84,15 +93,61 @@ class _Logistic:
         models = {subset: self.model(subset, target) for subset in penalties}
         for start in PENALTIES[3:]:  # a small penalty is reached sooner by way of larger ones
             if early := [models[subset] for subset, own in penalties.items() if own < start]:
-                refit(self.distinct, early, [start] * len(early), ROUGH)
+                self.refit(early, [start] * len(early), ROUGH)
         tolerance = ROUGH if target else FINE
-        self.converged &= refit(self.distinct, list(models.values()), list(penalties.values()), tolerance)
+        self.converged &= self.refit(list(models.values()), list(penalties.values()), tolerance)
         return models
 
 
-def fit_logistic(features: Features, problem: Problem) -> list[list[Fit]]:
+class _Learned(_Logistic):
+    """Each training set has its own view of the samples, so a test fold has no part in what its probe looks at."""
+
+    def __init__(self, learn: Learner, problem: Problem) -> None:
+        self.problem, self.converged, self.rows = problem, True, np.arange(len(problem.folds.fold))
+        keys = [(subset, 0) for subset in problem.folds.subsets]
+        keys += [
+            (subset, target)
+            for target in range(1, len(problem.targets))
+            for subset in problem.folds.outer.values()
+        ]
+        trainings = [
+            Training(problem.folds_of(target).mask(subset), problem.targets[target])
+            for subset, target in keys
+        ]
+        self.views = dict(zip(keys, zip(trainings, learn(trainings), strict=True), strict=True))
+        self.own: dict[Model, tuple[Features, View]] = {}
+
+    def model(self, subset: Subset, target: int = 0) -> Model:
+        (train, classes), view = self.views[subset, target]
+        features = Features.of(view.values[train])
+        observed = np.eye(self.problem.n_classes)[:, classes[train]] / train.sum()
+        self.own[model := Model(Axes.of(features, observed.sum(0)), observed)] = features, view
+        return model
+
+    def refit(self, models: Sequence[Model], penalties: Sequence[float], tolerance: float) -> bool:
+        pairs = zip(models, penalties, strict=True)
+        return all([refit(self.own[model][0], [model], [penalty], tolerance) for model, penalty in pairs])
+
+    def outputs(self, models: Sequence[Model]) -> list[np.ndarray]:
+        return [
+            self.own[model][1].values @ weights + bias
+            for model in models
+            for weights, bias in [model.probe()]
+        ]
+
+    def arrays(self, model: Model, width: int) -> dict[str, np.ndarray]:
+        (weights, bias), view = model.probe(), self.own[model][1]
+        if view.columns is None:
+            return {"weights": weights, "bias": bias, "query": np.asarray(view.query)}
+        whole = np.zeros((width, weights.shape[1]))
+        whole[view.columns] = weights
+        return {"weights": whole, "bias": bias, "chosen": view.columns}
+
+
+def fit_logistic(features: Features, problem: Problem, learn: Learner | None = None) -> list[list[Fit]]:
     """The control takes the penalties that the real labels chose."""
-    folds, logistic, fits = problem.folds, _Logistic(features, problem), _blank_fits(problem)
+    folds, fits = problem.folds, _blank_fits(problem)
+    logistic = _Learned(learn, problem) if learn else _Logistic(features, problem)
     chosen = logistic.choose(fits[0])
     penalties = {subset: float(chosen[fold]) for (fold, _), subset in folds.outer.items()}
     fits[0].penalty = middle(list(penalties.values()))
@@ -103,9 +158,13 @@ def fit_logistic(features: Features, problem: Problem) -> list[list[Fit]]:
         for place, subset in (folds.outer if target else folds.outer | folds.inner).items():
             fit.log_priors[place] = _log_prior(problem, subset, target)
         if not target:
-            weights, bias = models[folds.final].probe()
-            log_prior = _log_prior(problem, folds.final, target)
-            fit.arrays = {"weights": weights[: features.width], "bias": bias, "log_prior": log_prior}
+            fit.arrays = logistic.arrays(models[folds.final], features.width)
+            fit.arrays["log_prior"] = _log_prior(problem, folds.final, target)
+        if not target and problem.thresholded:
+            saved = middle(list(penalties.values()))
+            if others := {subset: saved for subset, own in penalties.items() if own != saved}:
+                models |= logistic.fit(others, target)
+            fit.alike = logistic.scores(models, folds.outer)[:, 0]
     fits[0].converged = logistic.converged
     return [[fit] for fit in fits]
 

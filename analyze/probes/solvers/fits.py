@@ -1,5 +1,6 @@
 """What every kind of probe is given, and gives back."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -19,6 +20,23 @@ class Basis(NamedTuple):
     """By target and degree, `whitener` of those columns."""
 
 
+class Training(NamedTuple):
+    mask: np.ndarray
+    classes: np.ndarray
+    """Of all the samples. Only those in `mask` may be used."""
+
+
+class View(NamedTuple):
+    """All the samples, as a probe sees them after it has learned on one training set what to look at."""
+
+    values: np.ndarray
+    query: np.ndarray | None = None
+    columns: np.ndarray | None = None
+
+
+Learner = Callable[[Sequence[Training]], list[View]]
+
+
 @dataclass(frozen=True)
 class Problem:
     folds: Folds
@@ -31,6 +49,7 @@ class Problem:
     """Where folds are balanced by class, those that are balanced by the control's classes."""
     vectors: np.ndarray | None = None
     """Where the target is a vector, `targets` number the lines of this."""
+    thresholded: bool = False
 
     def folds_of(self, target: int) -> Folds:
         return self.control_folds if target and self.control_folds else self.folds
@@ -77,6 +96,8 @@ class Fit:
     converged: bool = True
     log_priors: np.ndarray | None = None
     """(folds, versions, classes), where scores include how common each class was in training."""
+    alike: np.ndarray | None = None
+    """(n, classes): version 0 under the saved probe's own penalty, so that a threshold on these carries over to it."""
 
     @classmethod
     def of_classes(cls, classes: np.ndarray, versions: int, n_classes: int) -> "Fit":

@@ -1,0 +1,1 @@
+"""Sparse autoencoders and transcoders, applied to a stored site."""

@@ -1,0 +1,1 @@
+"""Two runs of the same examples, side by side."""
