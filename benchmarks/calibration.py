@@ -13,11 +13,14 @@ from pathlib import Path
 from loky import ProcessPoolExecutor
 from simulations import (
     agreement,
+    comparisons,
     directions,
     edges,
     edits,
+    features,
     heads,
     lenses,
+    monitors,
     probes,
     sentences,
     transfers,
@@ -28,6 +31,7 @@ from simulations.rates import HEADER, Rates
 from midstream.system.terminal import hushed
 
 MODULES = (probes, sentences, wordings, transfers, lenses, edits, heads, edges, directions, agreement)
+MODULES += (monitors, features, comparisons)
 CELLS = {name: cell for module in MODULES for name, cell in module.CELLS.items()}
 
 

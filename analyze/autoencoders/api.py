@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 TOP, MOST_TOP = 10, 1000
 POOR = 0.5
+WAYS = ("high values", "low values")
 PLACING = ("site", "layer", "predicts", "center")
 
 
@@ -187,7 +188,8 @@ def _ranked(run: Run, added: AddedSite, options: FeatureOptions) -> RankingResul
     if in_text := is_running_text(run, index, target):
         (index,) = without_shared_starts([index], None, notes)
     group = options.group or usual_group(run, index, options.at, target, None, in_text, notes)
-    labels, positive = _labels(index[target], options.positive)
+    labels, sides = _labels(index[target], options.positive)
+    positive = sides[0] if sides else None
 
     def compute() -> Computed:
         texts = None if tokens is None else Texts.of(run, tokens, index)
@@ -197,6 +199,10 @@ def _ranked(run: Run, added: AddedSite, options: FeatureOptions) -> RankingResul
         with hushed():
             profiles = described(run, added, top=options.top).profiles(table["feature"].to_list())
         table = table.join(profiles["feature", "example"], on="feature", how="left", maintain_order="left")
+        ways = (
+            pl.when(pl.col("sign") > 0).then(pl.lit((sides or WAYS)[0])).otherwise(pl.lit((sides or WAYS)[1]))
+        )
+        table = table.with_columns(sign=ways).rename({"sign": "goes_with"})
         table = table.select(pl.lit(target).alias("target"), pl.lit(added.name).alias("site"), pl.all())
         return Computed({"ranking_results": table}, summary | {"positive": positive, "group": group}, notes)
 
@@ -209,8 +215,8 @@ def _outsized(added: AddedSite) -> bool:
     return bool(added.about.autoencoder and added.about.autoencoder.outsized)
 
 
-def _labels(column: pl.Series, named: Any) -> tuple[np.ndarray, str | None]:
-    """Numbers; or whether each is the positive class, with its name."""
+def _labels(column: pl.Series, named: Any) -> tuple[np.ndarray, tuple[str, str] | None]:
+    """Numbers; or whether each is the positive class, with the names of the two sides."""
     if named is None and column.dtype.is_numeric() and not has_two_numbers(column):
         return column.cast(pl.Float64).to_numpy(), None
     classes = column.unique().sort().to_list()
@@ -219,4 +225,8 @@ def _labels(column: pl.Series, named: Any) -> tuple[np.ndarray, str | None]:
             f"{column.name} has {len(classes):,} classes. Name one to rank by with --positive: {listed(classes)}."
         )
     positive = classes[-1] if named is None else parse_value(named, classes)
-    return (column == positive).to_numpy(), as_text(positive)
+    others = [as_text(each) for each in classes if each != positive]
+    return (column == positive).to_numpy(), (
+        as_text(positive),
+        others[0] if len(others) == 1 else f"all but {as_text(positive)}",
+    )

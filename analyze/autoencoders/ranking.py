@@ -51,8 +51,8 @@ def rank_features(
             if classes
             else _correlation(jack, own, ranks[:, place])
         )
-        line["p_value"] = p_values[place]
-        sides = {"fires_positive": labels, "fires_negative": ~labels} if classes else {"fires": slice(None)}
+        line["p_value"], higher = p_values[place], labels == (signs[place] > 0)
+        sides = {"fires": higher, "fires_elsewhere": ~higher} if classes else {"fires": slice(None)}
         lines.append(line | {name: fires[side].mean() for name, side in sides.items()})
     floats: dict[str, Any] = dict.fromkeys(("score", "ci_low", "ci_high"), pl.Float64)
     counts = {"chosen_on": int((~held).sum()), "scored_on": int(held.sum())}

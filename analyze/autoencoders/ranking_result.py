@@ -36,18 +36,19 @@ class RankingResult(Result):
 
     def conclude(self) -> Finding:
         row, params, positive = self.table.row(0, named=True), self.params, self.summary["positive"]
-        label = f"`{params['target']}`" + f" = {positive}" * (positive is not None)
+        label = f"`{params['target']}`"
+        side = f"{row['goes_with']} of {label}" if positive is None else f"{label} = {row['goes_with']}"
         at = f"by its {params['pool']} over the text" if params["pool"] else f"at `{params['at']}`"
         feature = f"Feature {row['feature']} of `{params['name']}`"
         of = f"is its {self._measure} on held-out groups{interval_text(row)}"
         if positive is not None:
             of += (
-                f"; it fires in {percent(row['fires_positive'])} of those samples, and "
-                f"{percent(row['fires_negative'])} of the others"
+                f"; it fires in {percent(row['fires'])} of those samples, and "
+                f"{percent(row['fires_elsewhere'])} of the others"
             )
         support, headline = (
             Support.READ,
-            f"{feature} goes {'with' if row['sign'] > 0 else 'against'} {label}, {at}.",
+            f"{feature} goes with {side}, {at}.",
         )
         if row["p_value"] > LEVEL:
             support, headline = (
@@ -73,23 +74,19 @@ class RankingResult(Result):
         )
 
     def overview(self) -> Overview:
-        positive = self.summary["positive"]
-        ways = ("higher", "lower") if positive is not None else ("rises", "falls")
         rows = self.table.head(LISTED).with_columns(
-            pl.col("feature").cast(pl.String),
-            way=pl.when(pl.col("sign") > 0).then(pl.lit(ways[0])).otherwise(pl.lit(ways[1])),
+            pl.col("feature").cast(pl.String), p=pl.col("p_value").round(3).cast(pl.String)
         )
         names = {
             "feature": "feature",
-            "way": "is",
+            "goes_with": "goes with",
             "score": self._measure,
-            "p_value": "p",
+            "p": "p",
             "example": "top example",
         }
-        title = "In the order of the other half" + f", for {self.params['target']} = {positive}" * (
-            positive is not None
+        return Overview(
+            "Scores on one half of the groups, in the order that the other half gave", renamed(rows, names)
         )
-        return Overview(title, renamed(rows, names))
 
     def counts(self) -> str:
         return (

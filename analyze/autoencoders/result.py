@@ -7,6 +7,7 @@ import polars as pl
 
 from ...schemas.findings import Finding, Support
 from ...schemas.sites import Site
+from ...system.arguments import for_caller
 from ..common.contexts import shortly
 from ..common.overview import Overview
 from ..common.result import Result
@@ -15,8 +16,8 @@ from ..common.sentences import named_site
 if TYPE_CHECKING:
     import altair as alt
 
-LISTED, DENSE = 12, 0.1
-"""Features that fire on more of the tokens than this are seldom about one thing."""
+LISTED, SELECTIVE = 12, 0.01
+"""Features that fire on more of the tokens than this are less often about one thing."""
 
 
 def percent(share: float) -> str:
@@ -70,14 +71,11 @@ class FeatureResult(Result):
         )
 
     @property
-    def strongest(self) -> list[int]:
-        """By their sum over the tokens, with the dense ones last."""
-        order = pl.col("density") > DENSE, -(pl.col("count") * pl.col("mean")).abs()
-        return (
-            self._all.filter(pl.col("count") > 0)
-            .sort(order, maintain_order=True)["feature"][:LISTED]
-            .to_list()
-        )
+    def typical(self) -> list[int]:
+        """The commonest of the selective ones, and then the others."""
+        dense, count = pl.col("density") > SELECTIVE, pl.col("count")
+        order = dense, pl.when(dense).then(count).otherwise(-count)
+        return self._all.filter(count > 0).sort(order, maintain_order=True)["feature"][:LISTED].to_list()
 
     def conclude(self) -> Finding:
         summary, table = self.summary, self._all
@@ -115,13 +113,13 @@ class FeatureResult(Result):
 
     def overview(self) -> Overview:
         if not self.focus:
-            rows = self.profiles(self.strongest).select(
+            rows = self.profiles(self.typical).select(
                 pl.col("feature").cast(pl.String),
                 pl.col("density").map_elements(percent, pl.String).alias("fires on"),
                 pl.col("example").alias("top example"),
                 pl.col("promotes").list.head(3).map_elements(quoted, pl.String),
             )
-            return Overview("The strongest that are not dense; --features N shows more of any", rows)
+            return Overview(for_caller("Some of the selective ones; --features 12,40 shows any"), rows)
         each = max(2 * LISTED // len(self.focus), 1)
         rows = self.table.filter(pl.col("rank") <= each).select(
             pl.col("feature").cast(pl.String), "activation", "example_id", text=shortly(50, 20)

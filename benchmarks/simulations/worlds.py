@@ -56,3 +56,8 @@ class World:
 def forget(result: Any) -> None:
     """Delete a result, so that a trial takes as long as the first."""
     shutil.rmtree(result.saved[0].folder.path())
+
+
+def forget_sites(run: Run) -> None:
+    for saved in run.additions.sites.values():
+        shutil.rmtree(saved.folder.path())

@@ -14,7 +14,7 @@ MOST_PAGES, RANKED = 24, 3
 
 
 def feature_pages(page: Page, results: Sequence[Result], wanted: list[int] | None) -> None:
-    """For one run's results. The features are those `wanted`; or those that other results name, and the strongest."""
+    """For one run's results. Unless some are `wanted`, those that other results name come first."""
     described = [each for each in results if isinstance(each, FeatureResult) and not each.outdated]
     for name in dict.fromkeys(each.params["name"] for each in described):
         own = max(
@@ -22,7 +22,7 @@ def feature_pages(page: Page, results: Sequence[Result], wanted: list[int] | Non
             key=lambda each: each.summary["tokens"],
         )
         reasons = _named(results, name)
-        features = wanted or list(dict.fromkeys([*reasons, *own.strongest]))[:MOST_PAGES]
+        features = wanted or list(dict.fromkeys([*reasons, *own.typical]))[:MOST_PAGES]
         page.heading(f"Features of {name}")
         page.text(
             "The marked token is the one that the feature fires on. Top examples suggest what a feature is about, and "

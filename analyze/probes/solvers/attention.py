@@ -14,9 +14,9 @@ from .fits import Training, View
 from .ridge import safe_scale
 
 STEPS, BATCH_TOKENS, BATCH_TEXTS = 150, 2048, (16, 256)
-RATE, QUERY_RATE = 0.1, 0.3
+RATE = 0.1
 """Over the root of the width, so that a step moves a score as far in any model."""
-DECAY, QUERY_DECAY = 0.1, 0.003
+DECAY, QUERY_DECAY = 0.1, 0.03
 SHUNNED = -20.0
 """The logit of an outsized token. It would otherwise take all of the attention, and leave no gradient."""
 
@@ -63,10 +63,7 @@ def _queries(
     shares = (shares * len(sizes) / count / wanted.shape[2]).astype(np.float32)
     # For each training set, the query and then each class's weights. The last line has the biases.
     weights, first, second = np.zeros((3, len(mean) + 1, len(trainings), 1 + wanted.shape[2]), np.float32)
-    rates, decays = (
-        np.array([query, *[other] * wanted.shape[2]], np.float32)
-        for query, other in ((QUERY_RATE, RATE), (QUERY_DECAY, DECAY))
-    )
+    decays = np.array([QUERY_DECAY, *[DECAY] * wanted.shape[2]], np.float32)
     for step in range(1, STEPS + 1):
         _shun(weights[:-1, :, 0], shunned)
         lines = rng.choice(len(sizes), count, replace=False)
@@ -76,7 +73,7 @@ def _queries(
         first += 0.1 * (gradient - first)
         second += 0.01 * (np.square(gradient) - second)
         move = first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.99**step)) + 1e-8)
-        weights -= rates * min(1, 2 - 2 * step / STEPS) / len(mean) ** 0.5 * move
+        weights -= RATE * min(1, 2 - 2 * step / STEPS) / len(mean) ** 0.5 * move
     _shun(weights[:-1, :, 0], shunned)
     return weights[:-1, :, 0].T / scale
 
