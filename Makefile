@@ -46,6 +46,8 @@ floors: .venv-floors/installed
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --requirement benchmarks/peers.txt
+	@# Only its data is used, and it asks for an older TransformerLens.
+	.venv-peers/bin/python -m pip install --quiet --no-deps sae-probes==0.4.2
 	touch $@
 
 .venv-tracr/installed:

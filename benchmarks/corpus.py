@@ -92,7 +92,30 @@ def querying(folder: Path) -> Callable[[], object]:
     return lambda: f"{sql(folder / 'lz4', QUERY)['count_star()'].sum():,} tokens"
 
 
-WORK = {"extract": extracting, "epoch": epoch, "probe": probing, "sql": querying}
+def encoding(folder: Path) -> Callable[[], object]:
+    """A random autoencoder of 128 features, of which four fire."""
+    from safetensors.numpy import save_file
+
+    import midstream.analyze.autoencoders.describing  # noqa: F401 - start-up is not timed
+    from midstream.analyze import features
+    from midstream.store import open_store
+
+    weights = np.random.default_rng(0).standard_normal((128, 16), np.float32)
+    tensors = {
+        "encoder.weight": weights,
+        "encoder.bias": 0 * weights[:, 0],
+        "W_dec": weights / 32,
+        "b_dec": 0 * weights[0],
+    }
+    (sae := folder / "layers.0").mkdir(exist_ok=True)
+    save_file(tensors, sae / "sae.safetensors")
+    (sae / "cfg.json").write_text(json.dumps({"k": 4}))
+    return lambda: (
+        f"{features(open_store(folder / 'lz4').run(), sae=sae, min_explained=-np.inf).summary['tokens']:,} tokens"
+    )
+
+
+WORK = {"extract": extracting, "epoch": epoch, "probe": probing, "sql": querying, "features": encoding}
 
 
 def one(name: str, folder: Path) -> None:

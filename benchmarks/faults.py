@@ -24,7 +24,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support import models  # noqa: E402
+from support import autoencoders, models  # noqa: E402
 from support.commands import Command  # noqa: E402
 from support.files import contents  # noqa: E402
 from support.hub import Hub  # noqa: E402
@@ -56,6 +56,9 @@ ANALYSES = (
     "align --target intermediate --layers 1 --steps 4 --sample 10",
     "erase --target a --layers 1 --sample 8",
     "evidence --target intermediate --sample 10",
+    "features --sae {sae} --min-explained -inf --target a",
+    "compare --run heads,first",
+    "jacobian-lens --sample 3",
     "report --out {out}/report.html",
 )
 SCENARIOS = {
@@ -105,12 +108,14 @@ class Trials:
         (self.folder / "texts.txt").write_text(
             "\n".join(" ".join(map(str, range(n, 2 * n))) for n in range(1, 30))
         )
+        autoencoders.saelens(self.folder / "sae")
         for words in (*BASE, "push {out} me/acts --with-readout", f"{EXPORT} 'a < 8'"):
             self.complete(words, self.base)
 
     def start(self, words: str, out: Path) -> Command:
         probe = next((each.name for each in self.base.glob("analyses/probe-*")), None)
         names = {"model": self.model, "out": out, "texts": self.folder / "texts.txt", "probe": probe}
+        names["sae"] = self.folder / "sae"
         return Command([word.format(**names) for word in shlex.split(words)], self.hub.url)
 
     def complete(self, words: str, out: Path) -> None:

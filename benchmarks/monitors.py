@@ -59,7 +59,7 @@ if __name__ == "__main__":
     parser.add_argument("--stores", type=Path, help="keep the stores in this folder")
     parser.add_argument("--seed", type=int, default=0, help="of the draw of sets")
     args = parser.parse_args()
-    data = next((Path(__file__).parents[1] / ".venv-peers").rglob("site-packages/sae_probes/data"))
+    data = next((Path(__file__).parents[1] / ".venv-peers").glob("lib/*/site-packages/sae_probes/data"))
     listed = read(data / "probing_datasets_MASTER.csv").filter(pl.col("Data type") == "Binary Classification")
     drawn, rows = np.random.default_rng(args.seed).permutation(listed.height)[:SETS], []
     print("| set | scikit-learn | default | " + " | ".join(POOLS) + " |\n" + "|---" * 6 + "|")

@@ -60,6 +60,7 @@ class ActivationDataset(IterableDataset[Any]):
         require_at_least(1, buffer_rows=buffer_rows, batch_size=batch_size)
         if not parse_names(site):
             raise InputError("Name a site, such as resid_post.")
+        run.refresh()
         self.sites = run.sweep_all(site, run.choose_layers(layer), VECTORS)
         if layer is None and not all(each.is_added for each in self.sites):
             raise InputError('Name a layer too, as in ActivationDataset(run, "resid_post", 8).')

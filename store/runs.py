@@ -103,11 +103,11 @@ class Run(LabelledRun):
         A site that has heads gives them side by side, or only `head`. A list of layers gives (n, layers, width).
         An added site needs no layer.
         """
-        if isinstance(site, str) and site in self.additions.sites and head is None:
+        if isinstance(site, str) and site not in ALL_SITES:
+            self.refresh()
+            require_choice("site", site, [*READABLE, *self.additions.sites])
             index = self.samples(at=at, where=where)
-            return Activations(self.values(self.added_site(site).site, index), index)
-        if isinstance(site, str):
-            require_choice("site", site, [*ALL_SITES, *self.additions.sites])
+            return Activations(self.values(make_site(*self.added_site(site).site, head), index), index)
         if not isinstance(site, str) or isinstance(layer, str | None):
             raise InputError(
                 'This takes one site, and a layer or a list of them: activations("resid_post", [0, -1]).'

@@ -10,14 +10,37 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from midstream.analyze import attention, attribute, lens, pca, probe, transfer, tune_lens, umap
+from midstream.analyze import (
+    attention,
+    attribute,
+    compare,
+    features,
+    lens,
+    pca,
+    probe,
+    transfer,
+    tune_lens,
+    umap,
+)
 from midstream.extract import extract, load_model
-from midstream.intervene import ablate, align, apply_probe, circuit, direction, erase, patch, steer, swap
+from midstream.intervene import (
+    ablate,
+    align,
+    apply_probe,
+    circuit,
+    direction,
+    erase,
+    jacobian_lens,
+    patch,
+    steer,
+    swap,
+)
 from midstream.schemas import InputError
 from midstream.store import open_store
 from midstream.studies import evidence, report
 from midstream.studies.reports.commands import result_kinds
 from support import models
+from support.autoencoders import ANY_FIT, saelens
 
 pytestmark = pytest.mark.slow
 STUDIES = {"regression", "order_heads"}
@@ -40,6 +63,7 @@ class Session:
             self.overwrite(name)
             self.label(name, "x"), self.label(name, "g"), self.label(name, "high")
         self.edit_file()
+        self.sae = saelens(folder / "sae")
         self.source = probe(self.run("one"), target="x", group="g", **ONE).id
 
     def run(self, name, results=None):
@@ -97,6 +121,10 @@ class Session:
             "tuned": lambda: tune_lens(run, where=some, steps=1, **ONE, **options),
             "attribute": lambda: attribute(run, target="x", layers=1, **options),
             "attention": lambda: attention(run, where=some, layers=1, **options),
+            "features": lambda: features(run, sae=self.sae, where=some, **ANY_FIT, **options),
+            "ranking": lambda: features(run, sae=self.sae, target="x", **ANY_FIT, **options),
+            "compare": lambda: compare([run, other], where=some, **ONE, **options),
+            "jacobian": lambda: jacobian_lens(run, where=some, sample=1, layers=1, **live),
             "applied": lambda: apply_probe(other, **used, **options),
             "monitor": lambda: apply_probe(run, prompt="1 + 2", **used, **live),
             "direction": lambda: direction(run, target="high", layers=1, **options),

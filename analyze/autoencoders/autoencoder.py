@@ -16,8 +16,8 @@ BLOCK_VALUES = 2**23
 
 
 class Rule(BaseModel):
-    activation: Literal["relu", "gated", "topk", "abstopk", "groupmax"]
-    """A ReLU with a `threshold` is a JumpReLU."""
+    activation: Literal["relu", "topk", "abstopk", "groupmax"]
+    """A ReLU with a `threshold` is a JumpReLU, and one with a `gate` is gated."""
     k: int = 0
     transcodes: bool = False
     center: bool = False
@@ -34,8 +34,8 @@ class Autoencoder:
     tensors: dict[str, Tensor]
     """`encoder` (width, features), `decoder` (features, width), their `encoder_bias` and `decoder_bias`, and any of:
 
-    `input_bias`, which is subtracted; `threshold`; `rescale`, for each feature; `gate_bias`, beside which `rescale` is
-    that of the magnitude; `skip` (width, width); and the `gain` and `shift` of the model's norm.
+    `input_bias`, which is subtracted; `threshold`; `rescale`, for each feature; `gate` and `gate_bias`;
+    `skip` (width, width); and the `gain` and `shift` of the model's norm.
     """
 
     @classmethod
@@ -102,15 +102,12 @@ class Autoencoder:
     def _encode(self, values: np.ndarray) -> csr_array:
         rule, tensors, inputs = self.rule, self.tensors, self._inputs(values)[0]
         inputs = inputs - tensors["input_bias"] if "input_bias" in tensors else inputs
-        scores = inputs @ tensors["encoder"]
-        if rule.activation == "gated":
-            shut = scores <= -tensors["gate_bias"]
-            scores.mul_(tensors["rescale"]).add_(tensors["encoder_bias"]).masked_fill_(shut, 0)
-        else:
-            scores += tensors["encoder_bias"]
-            if "rescale" in tensors:
-                scores *= tensors["rescale"]
-        if rule.activation in ("relu", "gated"):
+        scores = (inputs @ tensors["encoder"]).add_(tensors["encoder_bias"])
+        if "rescale" in tensors:
+            scores *= tensors["rescale"]
+        if "gate" in tensors:
+            scores.masked_fill_(inputs @ tensors["gate"] <= -tensors["gate_bias"], 0)
+        if rule.activation == "relu":
             least = tensors["threshold"].clamp(min=0).numpy() if "threshold" in tensors else 0
             places = np.flatnonzero(scores.numpy() > least)
             ends = np.searchsorted(places, self.count * np.arange(len(scores) + 1))

@@ -49,7 +49,7 @@ ACTIVATIONS = {
     "standard": "relu",
     "": "relu",
     "jumprelu": "relu",
-    "gated": "gated",
+    "gated": "relu",
     "topk": "topk",
     "abstopk": "abstopk",
 }
@@ -197,7 +197,11 @@ def _saelens(config: dict[str, Any], tensors: dict[str, Tensor], name: str, whol
         encoder_bias="b_mag" if gated else "b_enc",
     )
     if gated:
-        own |= {"gate_bias": tensors["b_gate"], "rescale": tensors["r_mag"].exp()}
+        own |= {
+            "gate": own["encoder"],
+            "gate_bias": tensors["b_gate"],
+            "encoder": own["encoder"] * tensors["r_mag"].exp(),
+        }
     if kind == "jumprelu":
         own["threshold"] = (
             tensors["log_threshold"].exp() if "log_threshold" in tensors else tensors["threshold"]
@@ -279,7 +283,7 @@ def _require_sound(autoencoder: Autoencoder, name: str) -> None:
         )
     (width, count), out = tensors["encoder"].shape, tensors["decoder"].shape[1]
     shapes = {
-        "encoder": (width, count),
+        **dict.fromkeys(("encoder", "gate"), (width, count)),
         "decoder": (count, out),
         "decoder_bias": (out,),
         "input_bias": (width,),
@@ -293,5 +297,5 @@ def _require_sound(autoencoder: Autoencoder, name: str) -> None:
         if not each.isfinite().all():
             raise InputError(f"In {name}, the {key} has NaN or infinity.")
     uneven = rule.activation == "groupmax" and count % max(rule.k, 1)
-    if rule.activation not in ("relu", "gated") and (uneven or not 1 <= rule.k <= count):
+    if rule.activation != "relu" and (uneven or not 1 <= rule.k <= count):
         raise InputError(f"{name} has k = {rule.k}, which does not fit its {count:,} features.")

@@ -21,7 +21,7 @@ PAGES = {
     "label": "labels",
     "rescore": "answers",
     **dict.fromkeys(("probe", "apply-probe"), "probes"),
-    **dict.fromkeys(("lens", "tune-lens"), "lens"),
+    **dict.fromkeys(("lens", "tune-lens", "jacobian-lens"), "lens"),
     **dict.fromkeys(("pca", "umap"), "pictures"),
     **dict.fromkeys(("attribute", "attention"), "heads"),
     **dict.fromkeys(("patch", "ablate"), "patching"),
@@ -29,11 +29,11 @@ PAGES = {
     **dict.fromkeys(("direction", "steer"), "steering"),
     **dict.fromkeys(("info", "sql"), "catalog"),
     **dict.fromkeys(("push", "pull", "export", "restore"), "publishing"),
-    **{name: name for name in ("transfer", "evidence", "align", "erase", "report")},
+    **{name: name for name in ("features", "compare", "transfer", "evidence", "align", "erase", "report")},
     **{"swap": "interventions", "verify": "format", "precedence": "../precedence"},
     **dict.fromkeys(("regression", "train"), "../regression"),
 }
-METHODS = {Store: ("run", "sql"), Run: ("activations", "samples", "add_labels")}
+METHODS = {Store: ("run", "sql"), Run: ("activations", "samples", "add_labels", "add_site")}
 
 
 def _flag(param: Any, context: Any) -> str:

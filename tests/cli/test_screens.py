@@ -31,6 +31,9 @@ lens --target a --against b
 lens --example 0-99 --at all
 tune-lens --steps 1 --layers 0
 pca --color form
+compare
+jacobian-lens --sample 1 --layers 18-20
+probe --target "a > 4" --layers 0 --pool mean,max --fpr 0.05
 umap --color form --layers 0 --sites resid_post --at op1
 attribute --target a
 attention

@@ -20,7 +20,7 @@ from botocore.exceptions import ClientError
 from moto.s3.models import FakeKey
 from moto.server import ThreadedMotoServer
 
-from midstream.analyze import apply_probe, lens, pca, probe
+from midstream.analyze import apply_probe, features, lens, pca, probe
 from midstream.extract import extract
 from midstream.schemas import DamageError, InputError, MidstreamError, StoreError
 from midstream.store import info, open_store, pull, push, verify
@@ -32,6 +32,7 @@ from midstream.store.remote.refusals import Refusal
 from midstream.store.remote.s3 import S3Remote
 from midstream.system.atomic import write_sealed
 from support import models
+from support.autoencoders import ANY_FIT, saelens
 from support.files import contents, damage
 from support.hub import ATTRIBUTES, LFS, TOKEN, Hub
 
@@ -826,3 +827,21 @@ def test_a_description_is_published_as_it_was_written(hub, store):
     open_store(store).run().add_labels(description=text)
     push(store, "me/acts", without="swapped_answer")
     assert open_store(URL).run().additions.description == text
+
+
+def test_added_sites_are_published_and_an_autoencoders_weights_are_not(hub, store, tmp_path):
+    run = open_store(store).run()
+    run.add_site("mine", np.arange(300), at="last")
+    run.add_site("secret", np.ones(300), at="last")
+    features(run, sae=(sae := saelens(tmp_path / "sae")), **ANY_FIT)
+    kept_back = probe(run, "a", sites="mine,secret")
+    sent = push(store, "me/acts", without="site:secret")["path"]
+    assert not sent.str.contains(f"autoencoders|{kept_back.id}").any()
+    for copy in (pull("me/acts", out=tmp_path / "copy").run(), open_store("hf://datasets/me/acts").run()):
+        assert list(copy.additions.sites) == ["mine", "sae1"]
+        for name in copy.additions.sites:
+            assert np.array_equal(*(each.activations(name, at="last").values for each in (copy, run)))
+    features(copy, sae=sae, **ANY_FIT)
+    assert (
+        len(copy.additions.records) == 2 and len(list(copy.store.results.path("autoencoders").iterdir())) == 1
+    )

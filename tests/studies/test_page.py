@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 import torch
 
-from midstream.analyze import attention, lens, pca, probe, transfer, tune_lens
+from midstream.analyze import attention, features, lens, pca, probe, transfer, tune_lens
 from midstream.analyze.common.drawing import titled, visible, with_layer_axis
 from midstream.analyze.common.sentences import last_words
 from midstream.extract import extract
@@ -13,6 +13,7 @@ from midstream.store import open_store
 from midstream.studies import report
 from midstream.studies.reports import page as pages
 from support import models
+from support.autoencoders import ANY_FIT, saelens
 
 
 @pytest.fixture(scope="module")
@@ -167,3 +168,15 @@ def test_the_explorer_has_both_answers_a_whole_prompt_and_cells_for_the_keyboard
     assert page.inner_text(".tops").startswith("At resid_post of layer 2, after ·two")
     page.keyboard.press("ArrowDown"), page.keyboard.press("ArrowLeft")
     assert page.inner_text(".tops").startswith("At resid_post of layer 1, after ·ten")
+
+
+def test_a_feature_has_a_page_on_which_its_examples_stay_text(llama, tmp_path, visit):
+    prompts = [f"<img src=x onerror=alert({n})> & </li>{n}" for n in range(8)]
+    run = extract(llama, prompts=prompts, out=tmp_path / "s", predict=False).run()
+    top = features(run, sae=saelens(tmp_path / "sae"), **ANY_FIT)["feature_examples"].row(0, named=True)
+    page = visit(report(run.store, out=tmp_path / "r.html", features=top["feature"]), width=390)
+    page.get_by_text(f"Feature {top['feature']}", exact=True).last.click()
+    first = page.locator(".excerpts li").first
+    assert first.locator("mark").text_content() == top["token"] and first.is_visible()
+    assert first.text_content().endswith(top["before"] + top["token"] + top["after"])
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -15,6 +15,8 @@ from midstream.intervene import (
     direction,
     editing,
     erase,
+    features,
+    jacobian_lens,
     patch,
     run_edits,
     steer,
@@ -24,6 +26,7 @@ from midstream.schemas import Edit
 from midstream.store import open_store
 from midstream.studies import evidence
 
+from .autoencoders import ANY_FIT, sparsify, weights
 from .toys import hand_built
 
 SITES = "resid_pre,attn_out,resid_mid,mlp_out,resid_post,z,pattern,neurons"
@@ -62,7 +65,11 @@ def results(model, folder, device=None, device_map=None):
     source, target = run.examples.unique("answer", maintain_order=True)["example_id"][:2]
     pair, few = dict(source=source, target=target, at="last"), dict(sample=4, controls=2)
     probed = probe(run, target="a", layers=2, sites="resid_post")
+    transcoder = sparsify(folder / "layers.1.mlp", weights(), transcode=True)
     for name, (command, options) in {
+        "features": (features, ANY_FIT | dict(sae=transcoder, at="op1", top=1)),
+        "patch: features": (patch, pair | dict(sites="sae1", method="gradient", top=2)),
+        "jacobian-lens": (jacobian_lens, dict(sample=2)),
         "swap": (swap, dict(sample=1, points=4, controls=1)),
         "patch": (patch, pair | dict(sites="resid_post,z")),
         "patch: gradient": (patch, pair | dict(sites="attn_out,z", method="gradient", top=2)),
