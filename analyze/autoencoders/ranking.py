@@ -94,5 +94,7 @@ def _correlation(jack: Jackknife, one: np.ndarray, other: np.ndarray) -> dict[st
         np.column_stack([np.ones(len(one)), one, other, one**2, other**2, one * other])
     ).T
     scores = ratio(xy - x * y / n, np.sqrt(np.maximum((xx - x**2 / n) * (yy - y**2 / n), 0)))
-    ends = jack.interval(np.arctanh(np.clip(scores, -1 + 1e-12, 1 - 1e-12)))
+    even = np.arctanh(np.clip(scores, -1 + 1e-12, 1 - 1e-12))
+    # The ranks are held fixed, though they vary from sample to sample too. This is Bonett and Wright's allowance.
+    ends = jack.interval(even[0] + (even - even[0]) * np.sqrt(1 + scores[0] ** 2 / 2))
     return {"score": number(scores[0])} | {name: each and float(np.tanh(each)) for name, each in ends.items()}

@@ -67,9 +67,12 @@ class Alarms:
         # Related negatives score alike, and so count for less. The few past the threshold are too few to tell by.
         high = negatives >= falling[min(max(k, 30), count // 2)]
         jack = Jackknife(self.groups[~self.positive])
-        spread = jack.variance(jack.mean(high)) * count / max(high.mean() * (1 - high.mean()), 1e-12)
-        worth = 1 / max(spread, 1) if np.isfinite(spread) else np.nan
-        bounds = betaincinv(worth * k, worth * (count + 1 - k), [0.025, 0.975])
+        spread = jack.variance(jack.mean(high)) * (count - 1) / max(high.mean() * (1 - high.mean()), 1e-12)
+        worth = 1 / max(round(float(spread), 6), 1) if np.isfinite(spread) else np.nan
+        lost = np.nan_to_num(1 / worth - 1)  # the one that is at the threshold stands for more than itself
+        if (k := int(self.rate * (count + 1) - lost)) < 1:
+            return None
+        bounds = betaincinv(worth * (k + lost), worth * (count + 1 - k), [0.025, 0.975])
         ends = np.nan_to_num(bounds * (count + 1), nan=k) + [-0.5, 0.5]
         ranks = np.clip([k, *np.round(ends).astype(int)], 1, count)
         return Cut(float(falling[k - 1]), scores[:, None] > falling[ranks - 1], tuple(bounds))

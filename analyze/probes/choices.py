@@ -46,7 +46,10 @@ def choose_classes(target: pl.Series, kind: str) -> list[Any]:
 
 def is_running_text(run: Run, index: pl.DataFrame, target: str) -> bool:
     """Whether the samples are many tokens or words of each text, with labels of their own."""
-    if not run.kind.has_tokenizer or index.n_unique(list({"example_id", target})) == index["example_id"].n_unique():
+    if (
+        not run.kind.has_tokenizer
+        or index.n_unique(list({"example_id", target})) == index["example_id"].n_unique()
+    ):
         return False
     return "mark" not in index.columns or index.select("example_id", "mark").is_duplicated().any()
 

@@ -190,7 +190,8 @@ def with_rates(found: Finding, rates: dict[str, Row], params: Row, positive: Any
     if caught["threshold"] is None:
         text = (
             f"The negatives are too few to set a threshold for a false-positive rate of {rate}: that takes "
-            f"{negatives_needed(params['fpr']):,} different held-out ones, and there are at most {alarms['n']:,}."
+            f"{negatives_needed(params['fpr']):,} independent held-out ones, and the {alarms['n']:,} "
+            "here come to fewer."
         )
         return replace(found, sentence=f"{found.sentence} {text}", caveat=f"{text} {found.caveat}".strip())
     form = f".{max(1 - math.floor(math.log10(100 * params['fpr'])), 1)}%"
