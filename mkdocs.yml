@@ -22,6 +22,8 @@ nav:
       - greater-than.md
       - edges.md
       - steering.md
+      - features.md
+      - monitors.md
       - glossary.md
   - Reference:
       - reference/commands.md
@@ -38,6 +40,8 @@ nav:
       - reference/lens.md
       - reference/heads.md
       - reference/pictures.md
+      - reference/features.md
+      - reference/compare.md
       - reference/evidence.md
       - reference/patching.md
       - reference/circuits.md

@@ -73,6 +73,8 @@ def test_a_store_has_exactly_the_files_of_the_format_page(analysed, monkeypatch)
         "<run>/parts/<part>.exact",
         "<run>/omitted.json",
         "analyses/<id>/local.json",
+        "analyses/<id>/piece.<number>.safetensors",
+        "autoencoders/<checksum>.safetensors",
         "local.json",
     ]
     assert first_column(manifest) == list(Manifest.model_fields) and f"version is **{FORMAT}**" in files
