@@ -11,7 +11,17 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import wraps
 from numbers import Integral
-from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, dataclass_transform, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeVar,
+    dataclass_transform,
+    get_args,
+    get_origin,
+)
 from uuid import uuid4
 
 from ..system.errors import InputError
@@ -144,6 +154,15 @@ class Options(_Fields):
             else value
             for name, value in (saved_arguments(kind, values, apart) | dict(sorted(plain.items()))).items()
         }
+
+    def settled(self) -> Self:
+        """With any default that follows from another option."""
+        return self
+
+    @property
+    def relates_samples(self) -> bool:
+        """Whether it needs to know which samples are related."""
+        return "group" in vars(self)
 
     def labels(self) -> list[str]:
         """The labels, or expressions, that it names."""

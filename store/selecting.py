@@ -50,3 +50,9 @@ def stored_tokens(
         connection.execute(f"create view _samples as {query}")
         listed = [*own, *[NEXT_TOKEN] * follows, *renamed, "run"]
         yield from lines_where(connection, condition, wanted, order, listed)
+
+
+def token_columns_in(run: LabelledRun, where: str | None) -> set[str]:
+    """Those that a condition names, of all that can differ within an example."""
+    own = {*run.columns("tokens", "marks"), NEXT_TOKEN} - {"example_id"}
+    return set(named_in(run.scoped_sql().quoted(where), own)) if where else set()

@@ -1,7 +1,7 @@
 """`features`: apply an autoencoder to a stored site, describe its features, and rank them by a label."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 import polars as pl
@@ -18,7 +18,7 @@ from ...system.inputs import unrecorded
 from ...system.terminal import caution, hushed
 from ..common.asking import analysis
 from ..common.classes import parse_value
-from ..common.pooling import FIXED, Texts
+from ..common.pooling import FIXED, Texts, grouped_as
 from ..common.result import Computed, fingerprint
 from ..common.samples import choose_samples, codes, drop_missing, link, row_keys
 from ..common.sentences import named_site
@@ -71,6 +71,13 @@ class FeatureOptions(Options):
     where: o.Where = None
     group: o.Group = None
     seed: o.Seed = 0
+
+    def settled(self) -> Self:
+        return replace(self, at=self.at or "all") if self.pool else self
+
+    @property
+    def relates_samples(self) -> bool:
+        return self.target is not None
 
 
 @analysis(FeatureOptions)
@@ -175,7 +182,7 @@ def described(
 
 def _ranked(run: Run, added: AddedSite, options: FeatureOptions) -> RankingResult:
     target, notes, tokens = str(options.target), [], None
-    options = replace(options, at=options.at or ("all" if options.pool else "last"))
+    options = replace(options, at=options.at or "last")
     if options.pool:
         require_choice("pool", options.pool, FIXED)
         where = " and ".join(
@@ -187,7 +194,9 @@ def _ranked(run: Run, added: AddedSite, options: FeatureOptions) -> RankingResul
     index = drop_missing(index, [target], notes)
     if in_text := is_running_text(run, index, target):
         (index,) = without_shared_starts([index], None, notes)
-    group = options.group or usual_group(run, index, options.at, target, None, in_text, notes)
+    group = options.group or usual_group(
+        run, index, grouped_as(options.at, bool(options.pool)), target, None, in_text, notes
+    )
     labels, sides = _labels(index[target], options.positive)
     positive = sides[0] if sides else None
 

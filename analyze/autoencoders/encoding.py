@@ -10,7 +10,7 @@ from scipy.sparse import csr_array, vstack
 
 from ...schemas.manifest import AutoencoderSummary, SiteSummary
 from ...schemas.sites import Names, parse_names, parse_numbers
-from ...store.added_sites import AddedSite, Piece, save_site, sparse_piece
+from ...store.added_sites import BLOCK_BYTES, AddedSite, Piece, save_site, sparse_piece
 from ...store.disk.results import writing_results
 from ...store.runs import Run
 from ...system.atomic import digest_file, digest_json, remove, scratch_path, sync
@@ -20,7 +20,7 @@ from .autoencoder import Autoencoder
 from .placing import Placed
 
 AUTOENCODERS = "autoencoders"
-PIECE_VALUES, MOST_ROWS, READ_BYTES = 2**22, 2**16, 2**25
+PIECE_VALUES, MOST_ROWS = 2**22, 2**16
 
 
 def add_features(placed: Placed, name: str, source: str, notes: list[str]) -> None:
@@ -53,7 +53,7 @@ def add_features(placed: Placed, name: str, source: str, notes: list[str]) -> No
 
 
 def _pieces(placed: Placed, bounds: list[int]) -> Iterator[Piece]:
-    run, step = placed.run, max(READ_BYTES // (4 * placed.autoencoder.width), 1)
+    run, step = placed.run, max(BLOCK_BYTES // (4 * placed.autoencoder.width), 1)
     with progress(f"Encoding {run.name}", bounds[-1]) as advance:
         for start, stop in zip(bounds, bounds[1:], strict=False):
             rows, blocks = (

@@ -60,17 +60,15 @@ class Placed:
 
     def at_its_best(self, center: bool | None) -> "Placed":
         """Files often do not say that they are of a centred stream. Centring spares any other one dimension's error."""
-        if center is None and (self.autoencoder.rule.center or self.run.manifest.readout.norm != "layer"):
-            return self
+        # TransformerLens centres only what is written to the stream, and only before a LayerNorm.
+        if center is None and (self.writes.name not in SITES or self.run.manifest.readout.norm != "layer"):
+            center = False
+        center = True if center is None and self.autoencoder.rule.center else center
         centred = replace(self, autoencoder=self.autoencoder.changed(center=center is not False))
         if center is not None:
             return centred
         gain = max(0.02, 4 / self.autoencoder.width)
-        return (
-            centred
-            if self.reads.name in SITES and 1 - centred.explained < (1 - gain) * (1 - self.explained)
-            else self
-        )
+        return centred if 1 - centred.explained < (1 - gain) * (1 - self.explained) else self
 
 
 def place(

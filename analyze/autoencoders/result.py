@@ -83,12 +83,13 @@ class FeatureResult(Result):
         source = f", from {named_site(Site(*summary['reads']).columns)}," * (
             summary["reads"] != summary["writes"]
         )
-        active = f"{summary['active']:.3g}" if summary["active"] < 1000 else f"{summary['active']:,.0f}"
+        active = table["count"].sum() / summary["tokens"]
+        active = f"{active:.3g}" if active < 1000 else f"{active:,.0f}"
         headline = (
             f"`{self.params['name']}` has {table.height:,} features of {site}, and about {active} fire on "
             "a token."
         )
-        of = f"of that site's variance is explained by them{source} in {summary['tested']:,} of the run's tokens"
+        of = f"of that site's variance is explained by them{source} in {summary['tested']:,} tokens from the whole run"
         never = (
             f"{dead:,} features never fire in the {summary['tokens']:,} tokens that are described."
             * bool(dead)

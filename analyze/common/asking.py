@@ -48,7 +48,7 @@ def analysis(
             if not (runs := list(map(require_run, run if several else [run]))):
                 raise InputError("Give at least one run.")
             with recording():
-                runs, options = _ready(runs, options)
+                runs, options = _ready(runs, options.settled())
                 while True:
                     given: Any = runs if several else runs[0]
                     try:
@@ -106,7 +106,7 @@ def _ready(runs: list[Run], options: Given) -> tuple[list[Run], Given]:
     if usual and label in labels and (marks := _marks_with(runs[0], str(label))):
         caution(f"The last token has no {label}, so this is at the marks that do: --at {marks}.")
         options = replace(options, at=marks)  # type: ignore[arg-type]
-    if "group" in given and given["group"] in (None, NEAR_DUPLICATES) and not is_step():
+    if options.relates_samples and given["group"] in (None, NEAR_DUPLICATES) and not is_step():
         runs = with_near_duplicates(runs, vars(options))
     return runs, options
 

@@ -9,6 +9,7 @@ import polars as pl
 from scipy.sparse import csr_array, vstack
 
 from ...schemas.sites import Names, Site, parse_marks
+from ...store.added_sites import BLOCK_BYTES, places_by_value
 from ...store.runs import KEY, Run
 from ...store.selecting import stored_tokens
 from ...system.errors import InputError, require_choice
@@ -17,8 +18,12 @@ from ...system.memory import FEWER, require_memory
 FIXED = ("last", "mean", "max")
 ATTENTION = "attention"
 POOLS = (*FIXED, ATTENTION)
-BLOCK_BYTES = 2**26
 PLACE = [*KEY, "row_id"]
+
+
+def grouped_as(at: Names | None, pooled: bool) -> Names | None:
+    """The marks whose default group holds. Whole texts are related as their last tokens are."""
+    return "last" if pooled and parse_marks(at) in ([], ["all"]) else at
 
 
 def starts_of(sizes: np.ndarray) -> np.ndarray:
@@ -94,7 +99,7 @@ class Texts:
         """Whole texts, in the order in which they are stored."""
         order = np.argsort(self.tokens["row_id"].to_numpy()[self.starts + self.sizes - 1], kind="stable")
         numbers = starts_of(self.sizes[order]) // max(BLOCK_BYTES // (4 * width), 1)
-        return np.split(order, np.flatnonzero(np.diff(numbers)) + 1)
+        return [order[places] for _, places in places_by_value(numbers)]
 
     def _pooled(
         self, site: Site, pool: str, query: np.ndarray | None = None

@@ -4,11 +4,11 @@ import numpy as np
 import polars as pl
 
 from ...schemas.sites import Site
+from ...store.added_sites import BLOCK_BYTES
 from ...store.runs import KEY, Run
 from ...system.terminal import track
 from ..common.contexts import in_context
 from ..common.intervals import ratio
-from ..common.pooling import BLOCK_BYTES
 from ..common.samples import site_table
 
 IN_CONTEXT, UNRELATED = 1000, 0.25

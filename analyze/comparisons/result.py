@@ -9,7 +9,7 @@ from ...schemas.findings import Finding, Support
 from ..common.contexts import shortly
 from ..common.overview import CHOSEN, Overview, renamed
 from ..common.result import Result
-from ..common.sentences import figure, interval_text, last_words, scope, short_site, span
+from ..common.sentences import figure, interval_text, last_words, named_site, scope, short_site, span
 
 if TYPE_CHECKING:
     import altair as alt
@@ -45,37 +45,42 @@ class CompareResult(Result):
 
     @property
     def _by_layer(self) -> bool:
-        same = self.table.filter(
-            pl.col("site") == pl.col("other_site"), pl.col("layer") == pl.col("other_layer")
+        ours, theirs = (
+            set(self.table.select(f"{side}site", f"{side}layer").rows()) for side in ("", "other_")
         )
-        return (
-            len(set(self.names)) == 2
-            and len(set(self.summary["n_layers"])) == 1
-            and bool(same["cka"].count())
-        )
+        return len(set(self.names)) == 2 and len(set(self.summary["n_layers"])) == 1 and ours == theirs
 
     def conclude(self) -> Finding:
         (one, other), row = self.names, self.matched.sort("cka", maintain_order=True).row(0, named=True)
         at = "over their tokens" if self.params["at"] == "all" else f"at `{self.params['at']}`"
-        if self._by_layer:
-            headline = f"`{one}` and `{other}` are least alike in {short_site(row)}, {at}."
-            rest = f"; it runs from {span(self.matched['cka'], FORM)} over the layers" * (
-                self.matched.height > 1
-            )
-        else:
-            best = short_site({"site": row["other_site"], "layer": row["other_layer"]})
-            headline = f"In `{one}`, {short_site(row)} has the weakest best match in `{other}`: {best}, {at}."
-            rest = f"; the best matches run from {span(self.matched['cka'], FORM)}" * (
-                self.matched.height > 1
-            )
-        if self.matched.height == 1:
-            headline = f"`{one}` and `{other}` are compared in {short_site(row)}, {at}."
-        elif self._by_layer and row["cka"] > 1 - 5e-7:
+        theirs = {"site": row["other_site"], "layer": row["other_layer"]}
+        name = (
+            short_site
+            if set(self.table["site"]) | set(self.table["other_site"]) == {"resid_post"}
+            else named_site
+        )
+        here, there, spread = name(row), name(theirs), span(self.matched["cka"], FORM)
+        rest = f"; {'the layers' if self._by_layer else 'the best matches'} run from {spread}" * (
+            " to " in spread
+        )
+        if self.table.height == 1:
+            headline = f"In `{one}`, {here} is compared with {there} of `{other}`, {at}."
+        elif self.matched.height == 1:
+            headline = f"In `{one}`, {here} is most like {there} of `{other}`, {at}."
+        elif not self._by_layer:
+            headline = f"In `{one}`, {here} has the weakest best match: {there} of `{other}`, {at}."
+        elif row["cka"] > 1 - 5e-7:
             headline = f"`{one}` and `{other}` arrange these samples in the same way in every layer, {at}."
+        elif not self._near(row):
+            headline = f"`{one}` and `{other}` are least alike in {here}, {at}."
+        else:
+            headline = (
+                f"`{one}` and `{other}` seem least alike in {here}, {at}, though other layers may be as low."
+            )
         of = f"is their CKA there{interval_text(row, FORM)}, where 1 is the same arrangement{rest}"
-        caveats = list(filter(None, (self._of_near_ties(row), self._of_differences())))
+        caveats = self._of_differences()
         return Finding(
-            " ".join([f"{headline} {figure(row['cka'], FORM)} {of}{scope(self.params)}.", *caveats]),
+            f"{headline} {figure(row['cka'], FORM)} {of}{scope(self.params)}. {caveats}".strip(),
             Support.DESCRIBED,
             headline,
             figure(row["cka"], FORM),
@@ -84,39 +89,30 @@ class CompareResult(Result):
             row["cka"],
             row["ci_low"],
             row["ci_high"],
-            caveat=" ".join(caveats),
+            caveat=caveats,
         )
 
-    def _of_near_ties(self, row: dict[str, Any]) -> str | None:
-        near = self.matched.filter(pl.col("cka") <= (row["ci_high"] or -1)).height - 1
-        return (
-            f"{near} other {'layers lie' if near > 1 else 'layer lies'} within that interval."
-            if near > 0
-            else None
-        )
+    def _near(self, row: dict[str, Any]) -> int:
+        """How many other layers lie within its interval."""
+        return self.matched.filter(pl.col("cka") <= (row["ci_high"] or 1)).height - 1
 
-    def _of_differences(self) -> str | None:
+    def _of_differences(self) -> str:
         if (
             "compare_examples" not in self.tables
             or not (top := self["compare_examples"].row(0, named=True))["distance"]
         ):
-            return None
+            return ""
         text = f"The example that differs most is {top['example_id']}"
-        text += f", {last_words(top['prompt'], 60)!r}" if top["prompt"] else ""
+        text += f", {last_words(top['prompt'], 60)!r}." if top["prompt"] else "."
         if self.params["at"] == "all" and "compare_tokens" in self.tables:
-            text += f", and the token {self['compare_tokens'][:1].select(shortly()).item()!r}"
-        return (
-            f"{text}. compare_examples has them "
-            f"all{', and so has compare_tokens' * ('compare_tokens' in self.tables)}."
-        )
+            token = self["compare_tokens"][:1].select("example_id", shortly()).row(0)
+            text += f" The token that differs most is in example {token[0]}: {token[1]!r}."
+        return f"{text} For the rest, see compare_examples{' and compare_tokens' * ('compare_tokens' in self.tables)}."
 
     def overview(self) -> Overview:
         rows = self.matched.with_columns((pl.col("cka") == pl.min("cka")).alias(CHOSEN))
-        names = (
-            {"layer": "layer", "site": "site"}
-            | ({} if self._by_layer else {"other_layer": "best match"})
-            | {"cka": "CKA"}
-        )
+        theirs = {} if self._by_layer else {"other_layer": "best match", "other_site": "its site"}
+        names = {"layer": "layer", "site": "site"} | theirs | {"cka": "CKA"}
         if "compare_layers" in self.tables and self._by_layer:
             rows = rows.join(
                 self["compare_layers"]["site", "layer", "distance"],

@@ -13,6 +13,8 @@ from ..common.intervals import Jackknife, number
 
 FEWEST_ALARMS = 3
 """With fewer negatives than this many over the rate, even no alarm among them would not show that it is met."""
+ROUNDING = 1e-4
+"""Of the scores' size. A threshold is raised by this, so that a tie stays under it in float32."""
 USUAL_PAIRS = ({"false", "true"}, {"0", "1"}, {"-1", "1"}, {"0.0", "1.0"}, {"no", "yes"})
 Line = dict[str, Any]
 
@@ -58,8 +60,11 @@ class Alarms:
         self.negatives = len(np.unique(rows[~positive]))
         self.can_set = self.negatives >= negatives_needed(rate)
 
-    def cut(self, scores: np.ndarray) -> Cut | None:
-        """At the k-th highest of n negatives, a fresh one is higher with a chance of k / (n + 1)."""
+    def cut(self, scores: np.ndarray, saved: np.ndarray | None) -> Cut | None:
+        """At the k-th highest of n negatives, a fresh one is higher with a chance of k / (n + 1).
+
+        Where many tie, as when no feature fires, the `saved` probe's own scores of them could all lie just above it.
+        """
         if not self.can_set:
             return None
         falling = np.sort(negatives := scores[~self.positive])[::-1]
@@ -75,7 +80,11 @@ class Alarms:
         bounds = betaincinv(worth * (k + lost), worth * (count + 1 - k), [0.025, 0.975])
         ends = np.nan_to_num(bounds * (count + 1), nan=k) + [-0.5, 0.5]
         ranks = np.clip([k, *np.round(ends).astype(int)], 1, count)
-        return Cut(float(falling[k - 1]), scores[:, None] > falling[ranks - 1], tuple(bounds))
+        least = -np.inf if saved is None else np.sort(saved[~self.positive])[-k]
+        cuts = falling[ranks - 1]
+        cuts[:2] = np.maximum(cuts[:2], least)
+        cuts += ROUNDING * np.abs(scores).mean()
+        return Cut(float(cuts[0]), scores[:, None] > cuts, tuple(bounds))
 
     def lines(self, cut: Cut | None) -> list[Line]:
         """The interval of the true-positive rate allows for the threshold's own uncertainty."""

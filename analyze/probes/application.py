@@ -1,5 +1,6 @@
 """`apply_probe`: a saved probe on other examples, or on another run."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from ...schemas.options import Flag, Options
 from ...schemas.sites import Names, Site
 from ...store.run_sql import Access, UnknownColumn
 from ...store.runs import Run
+from ...store.selecting import token_columns_in
 from ...system.errors import InputError
 from ...system.terminal import track
 from ..common.asking import analysis
@@ -75,7 +77,7 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
     if source.summary["group"] in (None, NEAR_DUPLICATES):
         (run,) = with_near_duplicates([run], {"at": at, "where": options.where, "target": target, "by": by})
     if source.pooled:
-        index, tokens = Texts.choose(run, at, _pooled_where(source, options.where, notes), [by])
+        index, tokens = _texts(run, source, at, options.where, notes)
     else:
         index, tokens = choose_samples(run, at, options.where, [by]), None
     index = drop_missing(index, [by], notes)
@@ -175,14 +177,25 @@ def require_same_features(run: Run, source: ProbeResult, sites: Sequence[Site]) 
             )
 
 
-def _pooled_where(source: ProbeResult, where: str | None, notes: list[str]) -> str | None:
-    """So that a text is pooled from the same position on as in training."""
-    first, own = source.summary["reading"]["first_position"], source.params["where"]
-    if first is None and own and own != where:
-        notes.append(
-            f"The probe was fitted on the tokens where `{own}`. To pool the same ones here, give that as --where."
+def _texts(
+    run: Run, source: ProbeResult, at: Names, where: str | None, notes: list[str]
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Each is pooled over the same tokens as in training."""
+    reading, by = source.summary["reading"], source.params["by"]
+    if reading["token_filter"] and not token_columns_in(run, where):
+        raise InputError(
+            f"{source.id} was pooled over the tokens where `{source.params['where']}`. Say with "
+            "--where which those are here."
         )
-    return " and ".join([f"({where})"] * bool(where) + [f"position >= {int(first or 0)}"]) if first else where
+    index, tokens = Texts.choose(run, at, where, [by])
+    tokens = tokens.filter(pl.col("position") >= (first := reading["first_position"] or 0))
+    if (long := index.filter(pl.col("position") >= first)).is_empty():
+        raise InputError(f"{source.id} pools from position {first} on, and these texts end before it.")
+    if long.height < index.height:
+        notes.append(
+            f"Left out {index.height - long.height:,} texts that end before position {first}, where the pool starts."
+        )
+    return long, tokens
 
 
 def _for_length(fitted: FittedProbe, length: int) -> FittedProbe:
@@ -205,12 +218,15 @@ def _predict(question: Question, fitted: FittedProbe, features: Features) -> Fit
 
 
 def _at_the_best_site(table: pl.DataFrame, source: ProbeResult) -> pl.DataFrame:
-    """The lines of the site that scored best on the probe's own samples, of those that it was applied at."""
+    """The lines of the site that the probe's finding names; or if it was not applied there, of the best other."""
     by = [by_column(source.params["by"])] if source.params["by"] else []
     keys = [*by, *source_keys(table)]
     own = source.table.filter(pl.col("metric").is_in(list(HEADLINES))).join(
         table, on=source_keys(table), how="semi", nulls_equal=True, maintain_order="left"
     )
+    if "probe_best" in source.tables:
+        named = source.best.join(own, on=keys, how="semi", nulls_equal=True).with_columns(score=math.inf)
+        own = pl.concat([named, own], how="diagonal_relaxed")
     chosen = own.sort("score", descending=True, nulls_last=True, maintain_order=True).unique(
         ["metric", *by], keep="first", maintain_order=True
     )

@@ -9,7 +9,7 @@ import polars as pl
 
 from ...schemas.examples import as_text
 from ...schemas.findings import Finding, Support
-from ...schemas.sites import STREAM, Site, format_numbers
+from ...schemas.sites import STREAM, format_numbers
 from ..common.samples import by_column
 from ..common.sentences import (
     LEVEL,
@@ -85,7 +85,9 @@ def judge(row: Row, against_inputs: bool = True) -> str:
 def _subject(params: Row) -> str:
     article = "A saved" if "probe" in params else "A"
     at = f"{'pooled over' if params.get('pool') else 'at'} {params['at']}"
-    return f"{article} {params['kind']} probe for {params['target']} {at}{scope(params)}"
+    at += f", from the best {params['best_k']}," if params.get("best_k") else ""
+    target = params["target"] + (f" of {params['target_run']}" if params.get("target_run") else "")
+    return f"{article} {params['kind']} probe for {target} {at}{scope(params)}"
 
 
 def _pooling(row: Row, params: Row) -> str:
@@ -227,7 +229,7 @@ def _claim(row: Row, misread: str | None, params: Row) -> tuple[Support, str]:
     if params.get("pool"):
         at = "from the whole text" if params["at"] == "all" else f"from the tokens {at}"
     if params.get("best_k"):
-        site = f"{params['best_k']} {'features' if Site(row['site'], 0).is_added else 'dimensions'} of {site}"
+        site = f"{params['best_k']} of {site}"
     there = f"where `{params['test_where']}`" if params.get("test_where") else "on these samples"
     if misread == INVERTED:
         return Support.NOT_SHOWN, f"A probe for {label} is inverted {there}: it reads the label backwards."

@@ -1,7 +1,7 @@
 """The options of `probe`, and which of them go together."""
 
-from dataclasses import field
-from typing import Annotated, Any
+from dataclasses import field, replace
+from typing import Annotated, Any, Self
 
 from ...schemas import options as o
 from ...schemas.options import Flag, Options
@@ -55,6 +55,9 @@ class ProbeOptions(Options):
     @property
     def pools(self) -> list[str]:
         return parse_names(self.pool)
+
+    def settled(self) -> Self:
+        return replace(self, at="all") if self.pools and parse_names(self.at) == ["last"] else self
 
     def check(self) -> None:
         require_choice("cv", self.cv, ("grouped", "random"))

@@ -10,7 +10,7 @@ import polars as pl
 from ...schemas.findings import Finding
 from ...schemas.sites import Site, from_the_end, make_site
 from ...store.runs import Run
-from ...system.errors import InputError, require_choice
+from ...system.errors import InputError, listed, require_choice
 from ..common.overview import Overview, by_site, renamed, sliced
 from ..common.result import Result
 from ..common.samples import by_column, site_keys
@@ -117,7 +117,11 @@ class ProbeResult(Result):
         chosen = chosen or make_site(site, from_the_end(layer, self.summary.get("n_layers", 0)), head)
         require_choice("site of this probe", str(chosen), map(str, self.sites))
         pools = [each.pool for each in self.sources if each.site == chosen]
-        require_choice("pool of this probe", pool := pool or (pools[0] if len(pools) == 1 else None), pools)
+        if pool is None and len(pools) > 1:
+            raise InputError(
+                f"This probe has the pools {listed(pools)}. Name one; or to steer, fit it with only one."
+            )
+        require_choice("pool of this probe", pool := pool or pools[0], pools)
         values = self.summary["by_values"]
         if self.params["by"]:
             by = by if isinstance(by, bool | int | float | None) else str(by)
@@ -172,13 +176,18 @@ class ProbeResult(Result):
             self["probe_best"].filter(pl.lit(bool(elsewhere)), metric="auroc").iter_rows(named=True), None
         )
         sweep = self.table.filter(HEADLINE, HIGHEST_DEGREE)
-        found = of_one(self.best.row(0, named=True), auroc, sweep, params)
         if params.get("best_k") and "probe_features" in self.tables:
             keys = source_keys(self.table)
             chosen = self["probe_features"].join(
                 self.best, on=keys, how="semi", nulls_equal=True, maintain_order="left"
             )
-            found = with_chosen(found, chosen["feature"].to_list())
+            kind = "feature" if self.summary["autoencoders"].get(chosen["site"][0]) else "dimension"
+            params = params | {"best_k": f"{chosen.height:,} {kind}{'s' * (chosen.height > 1)}"}
+            found = with_chosen(
+                of_one(self.best.row(0, named=True), auroc, sweep, params), chosen["feature"].to_list()
+            )
+        else:
+            found = of_one(self.best.row(0, named=True), auroc, sweep, params)
         rates = {row["metric"]: row for row in self["probe_best"].filter(RATES).to_dicts()}
         if not rates:
             return found
@@ -188,15 +197,21 @@ class ProbeResult(Result):
         if not self._scored:
             return super().overview()
         best, by = self.best, self.params["by"]
-        title = f"{capitalised(NAMES[best['metric'][0]])} at {self.params['at']}"
+        over = f"over {self.params['at']}{' tokens' * (self.params['at'] == 'all')}"
+        title = (
+            f"{capitalised(NAMES[best['metric'][0]])} {over if self.pooled else 'at ' + self.params['at']}"
+        )
         if best.height == 1:
             rows, names = self.table.filter(HEADLINE, HIGHEST_DEGREE), dict(SERIES)
             if (caught := self.table.filter(metric="tpr")["score"]).count():
                 rows, names["caught"] = rows.with_columns(caught=caught), "true-positive rate"
             return by_site(title, rows, names, chosen=best.row(0, named=True))
         best, names = sliced(best, by)
+        series = dict(SERIES)
+        if (caught := self["probe_best"].filter(metric="tpr")["score"]).count():
+            best, series["caught"] = best.with_columns(caught=caught), "true-positive rate"
         keys = ["run"] * (len(self.saved) > 1) + ["layer", "head", "site"] + ["pool"] * self.pooled
-        rows = renamed(best, names | {name: name for name in keys} | SERIES)
+        rows = renamed(best, names | {name: name for name in keys} | series)
         return Overview(f"{title}, each at a site chosen on other samples", rows, "probe", ranked=False)
 
     def details(self) -> list[pl.DataFrame]:

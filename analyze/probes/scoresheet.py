@@ -187,13 +187,19 @@ class Scoresheet:
                 statistics = [np.maximum(statistics[0], self._unseen_agreement(fits[0]))]
         lines = [self.lines(fit, control) for fit, control in zip(fits, controls, strict=True)]
         if self.alarms:
-            scores = fits[0].predicted[:, 0] if fits[0].alike is None else fits[0].alike
-            self.cuts[source] = cut = self.alarms.cut(
-                log_odds(scores[self.tested], self.question.positive or 0)
-            )
+            self.cuts[source] = cut = self._cut(self.alarms, fits[0], features)
             lines[0] += self.alarms.lines(cut)
             fits[0].arrays |= {"threshold": np.array([cut.threshold])} if cut else {}
         return list(map(Scored, lines, statistics)), fits[-1]
+
+    def _cut(self, alarms: Alarms, fit: Fit, features: Features) -> Cut | None:
+        positive, arrays = self.question.positive or 0, fit.arrays
+        scores = log_odds((fit.predicted[:, 0] if fit.alike is None else fit.alike)[self.tested], positive)
+        if "query" in arrays:  # `features` are not what it reads
+            return alarms.cut(scores, None)
+        return alarms.cut(
+            scores, log_odds((features.dot(arrays["weights"]) + arrays["bias"])[self.tested], positive)
+        )
 
     def lines(self, fit: Fit, control: Fit | None) -> list[dict[str, Any]]:
         crossed, lines, controls = len(self.folds.tested) > 1, [], {}

@@ -1,7 +1,6 @@
 """`probe`: how well a label can be read from each site, and how far to trust that."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,14 +8,15 @@ import numpy as np
 import polars as pl
 
 from ...schemas.examples import as_text
-from ...schemas.sites import Site, format_numbers, parse_labels, parse_names
+from ...schemas.sites import Site, format_numbers, parse_labels, parse_marks
 from ...store.runs import Run
+from ...store.selecting import token_columns_in
 from ...system.atomic import digest
 from ...system.errors import InputError
 from ...system.terminal import caution, say
 from ..common.aligning import common_samples
 from ..common.asking import analysis
-from ..common.pooling import Texts
+from ..common.pooling import Texts, grouped_as
 from ..common.result import Computed, fingerprint
 from ..common.samples import (
     choose_samples,
@@ -28,7 +28,7 @@ from ..common.samples import (
     slices,
 )
 from ..common.subspaces import Subspaces
-from .alarms import positive_class
+from .alarms import negatives_needed, positive_class
 from .cautions import cautions
 from .choices import (
     choose_classes,
@@ -61,8 +61,7 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
     sites, layers, kind, degree = options.sites, options.layers, options.kind, options.degree
     runs: list[Any] = list(run) if isinstance(run, Sequence) and not isinstance(run, str) and run else [run]
     options.check()
-    if pools := options.pools:
-        options = replace(options, at="all") if parse_names(options.at) == ["last"] else options
+    pools = options.pools
     notes: list[str] = []
     labels, tokens = [options.target, *parse_labels(options.given), options.by, options.group], {}
     if vector := VectorTarget.find(require_run(runs[0]), options.target, kind, options.target_run):
@@ -109,7 +108,7 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
     ):
         raise InputError("--test-where holds out different samples in the runs. Probe each run alone.")
     keep_together = options.group or usual_group(
-        runs[0], first, options.at, options.target, held_out, in_text, notes
+        runs[0], first, grouped_as(options.at, bool(pools)), options.target, held_out, in_text, notes
     )
     rows = [row_keys(each, index) for each, index in zip(runs, indexes, strict=True)]
     keys = rows + ([codes(first[keep_together])] if keep_together else [])
@@ -161,11 +160,21 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
         sources = [Source(site, pool) for site in chosen for pool in pools or [None]]
         found = fit_sweep(reader, sources, sheets, options.by, bases, options.best_k)
         found.summary |= {"group": keep_together, "n_layers": run.manifest.model.n_layers}
-        found.summary |= {"reading": _reading(run, texts), "autoencoders": autoencoders_of(run, chosen)}
+        found.summary |= {
+            "reading": _reading(run, texts, options),
+            "autoencoders": autoencoders_of(run, chosen),
+        }
         if (found.tables["probe_best"]["margin_low"] > 0).any() and not knows_embeddings(run):
             found.notes.append(
                 "The run lacks the embeddings of some tokens, so the inputs alone may score too low. For the strictest "
                 "comparison, store resid_pre of layer 0 at every token, as `extract` does by default."
+            )
+        if len(sheets) + len(runs) > 2 and not all(
+            sheet.cuts[sources[0]] for _, _, sheet in sheets if sheet.alarms
+        ):
+            found.notes.append(
+                "Some of these have too few negatives for a threshold: it takes "
+                f"{negatives_needed(options.fpr or 1):,}."
             )
         found.notes += notes + cautions(sheets, rows, options.cv, found.summary)
         return found
@@ -203,9 +212,13 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
     return together.announce()
 
 
-def _reading(run: Run, texts: Texts | None) -> dict[str, Any]:
+def _reading(run: Run, texts: Texts | None, options: ProbeOptions) -> dict[str, Any]:
     """What it takes to give the probe new text in the same way."""
-    task = run.manifest.task
-    return {"bos": task.bos, "chat": bool(task.options.get("chat"))} | (
-        {"first_position": texts.first_position} if texts else {}
+    reading = {"bos": run.manifest.task.bos, "chat": bool(run.manifest.task.options.get("chat"))}
+    if not texts:
+        return reading
+    filters = token_columns_in(run, options.where)
+    first = (
+        texts.first_position if parse_marks(options.at) in ([], ["all"]) and filters <= {"position"} else None
     )
+    return reading | {"first_position": first, "token_filter": bool(filters) and first is None}

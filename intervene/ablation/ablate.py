@@ -1,5 +1,6 @@
 """`ablate`: knock out a set of heads, MLPs or neurons, or all but that set; and likewise random sets of its size."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,19 +20,20 @@ from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ...system.inputs import remark
 from ..common.cases import Case, draw, load_cases, matching_ids, require_in_prompt
-from ..common.effects import effects
+from ..common.effects import Condition, effects
 from ..common.experiment import MetricOptions, experiment
 from ..common.metrics import LOGIT_DIFF, MIN_GAP, Metric, choose_metric, tells_apart
 from ..common.pairs import Pair, Pairs, draw_pairs, require_having
 from ..common.seen import unseen
 from ..common.sources import named_sources
-from .features import FeaturePool, choose_features
+from .features import FeatureSet
 from .replacements import replacements
 from .result import VERBS, AblationResult
-from .sets import SavedCircuit, UnitSet, choose_set, in_words, listing, name_of, size_of
+from .sets import Pool, SavedCircuit, UnitSet, choose_set, in_words, listing, name_of, size_of
 
 if TYPE_CHECKING:
     from ...extract.engine.editor import Editor
+    from ...extract.engine.variants import Values
 
 REFERENCES = 200
 """The most examples that a mean is taken over, or that sources are drawn from."""
@@ -93,53 +95,46 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
         circuit = SavedCircuit.find(run, options.circuit, options.other_model)
         heads, mlps = circuit.heads, circuit.mlps
     if options.features is None and options.sites is None:
-        chosen, pool = choose_set(run, heads, options.neurons, mlps, options.layers, both=bool(circuit))
+        target = choose_set(run, heads, options.neurons, mlps, options.layers, both=bool(circuit))
+        chosen, pool = target
+        named = {f"{kind.lower()}s": listing(kind, units) for kind, units in chosen.items()}
+        named = ({"circuit": circuit.id} if circuit else named) | {"layers": format_numbers(pool.layers)}
+        _require_others(chosen, pool, options)
     elif options.features is None or any(
         each is not None for each in (heads, mlps, options.neurons, options.layers)
     ):
         raise InputError(
-            "--sites goes with --features, and they take the place of --heads, --mlps, --neurons and --layers."
+            "--sites goes with --features, which takes the place of --heads, --mlps, --neurons and --layers."
         )
     else:
-        chosen, pool = choose_features(run, options.sites, options.features)
-    if options.keep and not any(pool.without(chosen).values()):
-        raise InputError("With --keep, that leaves nothing to ablate.")
-    for kind, others in pool.without(chosen).items():
-        if options.controls and not others and len(chosen) > 1:
-            remark(f"The set has every {kind}, and so does each random set. They differ only in the rest.")
+        target = FeatureSet.choose(run, options.sites, options.features, options.keep)
+        named = {"sites": target.site.name, "features": format_numbers(target.numbers)}
     usual = LOGIT_DIFF if circuit and wrong_label(run) else None  # as in `circuit`
     metric = choose_metric(run, options.metric or usual, options.answer, options.against)
     ids = unseen(run, matching_ids(run, options.where), circuit.seen if circuit else (), options.group)
     pairs, references = _choose_pairs(run, ids, metric, mode, options)
 
     def work(model: "Editor") -> Computed:
-        rng, sets = np.random.default_rng([options.seed, 1]), [chosen]
-        if isinstance(pool, FeaturePool):
-            sets += pool.as_active(
-                model, chosen, [pair.base for pair in pairs], options.at, options.controls, rng
-            )
+        values, rng = (
+            partial(replacements, model, mode, references, options.at),
+            np.random.default_rng([options.seed, 1]),
+        )
+        if isinstance(target, FeatureSet):
+            own = options.at, options.keep, options.controls, rng
+            sets, conditions = target.conditions(model, pairs, values([target.site]), *own)
+            order, words = np.arange(len(conditions)), f"{in_words(sets[0])} of {target.site}"
+            others = f"{target.added.width - len(target.numbers):,} features"
         else:
-            sets += [pool.at_random(chosen, rng) for _ in range(options.controls)]
-        removed = [*map(pool.without, [*sets, {}])] if options.keep else sets
-        places = [dict(pool.dimensions(each)) for each in removed]
-        values = replacements(model, mode, references, options.at, sorted(set[Site]().union(*places)))
-
-        def ablation(dimensions: dict[Site, list[int] | None], pair: Pair) -> list[Edit]:
-            put_in = partial(Edit, at=pair.base.positions(options.at), operation="set")
-            return [
-                put_in(site=site.name, layer=site.layer, values=values(pair)[site], dimensions=some)
-                for site, some in dimensions.items()
-            ]
-
-        # A batch skips the layers below its edits.
-        order = np.argsort([min(site.layer for site in each) for each in places], kind="stable")
-        found = effects(model, pairs, [partial(ablation, places[each]) for each in order], metric, "Ablating")
+            sets, conditions, order = _unit_conditions(*target, values, options, rng)
+            within = f" of layers {format_numbers(target[1].layers)}" * (options.layers is not None)
+            words, others = in_words(sets[0]), in_words(target[1].without(sets[0]), counted=True) + within
+        found = effects(model, pairs, [conditions[each] for each in order], metric, "Ablating")
         changes = found.change[:, np.argsort(order)]
-        summary: dict[str, Any] = {"measure": metric.words, "set": in_words(chosen)}
-        summary["set"] += f" of {pool.site}" if isinstance(pool, FeaturePool) else ""
-        if options.keep:
-            within = f" of layers {format_numbers(pool.layers)}" * (options.layers is not None)
-            summary["others"] = in_words(removed[0], counted=True) + within
+        summary: dict[str, Any] = {"measure": metric.words, "set": words} | (
+            {"others": others} if options.keep else {}
+        )
+        if len(sets) > 1:
+            summary["random_size"] = sum(map(size_of, sets[1].values()))
         if len(metric.wanted) > 1:
             summary["preferred"] = [
                 int((each > 0).sum()) for each in (found.before, found.before + changes[:, 0])
@@ -147,16 +142,43 @@ def ablate(run: Run, options: AblationOptions) -> AblationResult:
         rounding = MIN_GAP * float(metric.rounding(model, found.before).mean())
         return Computed(_tables(pairs, sets, found.before, changes, options.keep, rounding), summary)
 
-    named = {f"{kind.lower()}s": listing(kind, units) for kind, units in chosen.items()}
-    named = {"circuit": circuit.id} if circuit else named
-    settled: dict[str, Any] = (
-        {"sites": pool.site.name}
-        if isinstance(pool, FeaturePool)
-        else {"layers": format_numbers(pool.layers)}
-    )
-    params = options.saved(**named, **settled, mode=mode)
+    params = options.saved(**named, mode=mode)
     ids = [[case.id for case in each] for each in ([pair.base for pair in pairs], references)]
     return experiment(AblationResult, run, options, work, params, ids)
+
+
+def _require_others(chosen: UnitSet, pool: Pool, options: AblationOptions) -> None:
+    if options.keep and not any(pool.without(chosen).values()):
+        raise InputError("With --keep, that leaves nothing to ablate.")
+    for kind, others in pool.without(chosen).items():
+        if options.controls and not others and len(chosen) > 1:
+            remark(f"The set has every {kind}, and so does each random set. They differ only in the rest.")
+
+
+def _unit_conditions(
+    chosen: UnitSet,
+    pool: Pool,
+    replacing: Callable[[list[Site]], Callable[[Pair], "Values"]],
+    options: AblationOptions,
+    rng: np.random.Generator,
+) -> tuple[list[UnitSet], list[Condition], np.ndarray]:
+    """The set and random ones, their edits, and the order to run those in. With `keep`, a last edit keeps nothing."""
+    sets = [chosen, *(pool.at_random(chosen, rng) for _ in range(options.controls))]
+    places = [
+        dict(pool.dimensions(each)) for each in (map(pool.without, [*sets, {}]) if options.keep else sets)
+    ]
+    values = replacing(sorted(set[Site]().union(*places)))
+
+    def ablation(dimensions: dict[Site, list[int] | None], pair: Pair) -> list[Edit]:
+        put_in = partial(Edit, at=pair.base.positions(options.at), operation="set")
+        return [
+            put_in(site=site.name, layer=site.layer, values=values(pair)[site], dimensions=some)
+            for site, some in dimensions.items()
+        ]
+
+    # A batch skips the layers below its edits.
+    order = np.argsort([min(site.layer for site in each) for each in places], kind="stable")
+    return sets, [partial(ablation, each) for each in places], order
 
 
 def _marked(run: Run, ids: list[int], marks: list[str]) -> list[int]:

@@ -105,7 +105,10 @@ class AblationResult(Result):
         controls = self.controls
         if not controls:
             return Support.DESCRIBED, "No random set was tried.", "no controls"
-        others, p_value = f"{controls} random sets of {row['size']:,}", p_text(row["p_value"])
+        others, p_value = (
+            f"{controls} random sets of {self.summary.get('random_size', row['size']):,}",
+            p_text(row["p_value"]),
+        )
         if row["p_value"] <= LEVEL:
             stands_out = "is smaller than with" if self.params["keep"] else "stands out among"
             return Support.EDITED, f"The change {stands_out} {others} ({p_value}).", None

@@ -79,10 +79,14 @@ class Aim:
             raise InputError("--features takes the place of --probe, --direction, --layers and --value.")
         added = feature_site(run, options.sites or (options.site if options.site not in SITES else None))
         about, numbers = made_by(added), chosen_features(added, options.features)
-        if (site := Site(*about.writes)).name not in SITES or options.layer not in (None, site.layer):
+        if (
+            (site := Site(*about.writes)).name not in SITES
+            or options.layer not in (None, site.layer)
+            or options.site not in (None, site.name, added.name)
+        ):
             raise InputError(
                 f"{added.name} is of {named_site(site.columns)}. Steering takes features of the "
-                "stream, at their own layer."
+                "stream, at their own site."
             )
         peaks = described(run, added).profiles(numbers)["max"]
         if peaks.has_nulls():

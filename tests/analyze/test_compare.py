@@ -111,3 +111,10 @@ def test_a_probe_can_target_another_runs_site(runs):
     assert direct.saved[0].record.read.runs.keys() == {"base", "deep"}
     asked |= dict(at="all", where="position > 2 and prompt not like '%two%'")
     assert probe(runs["base"], "resid_post_1", target_run="tuned", **asked).table["score"][0] > 0.99
+
+
+def test_a_sentence_names_both_sides_where_they_differ(runs):
+    both = [runs["base"], runs["tuned"]]
+    assert "layer 0 is compared with layer 2 of `tuned`" in compare(both, layers=0, other_layers=2).sentence()
+    assert "with mlp_out of layer 1 of `tuned`" in compare(both, layers=1, other_sites="mlp_out").sentence()
+    assert compare(both, other_layers=2).matched.height == 3

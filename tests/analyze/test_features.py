@@ -284,3 +284,16 @@ def test_outsized_first_tokens_are_in_no_figure(tmp_path):
     assert result["feature_examples"]["position"].min() > 0
     assert result.summary["tokens"] == run.tokens.filter(pl.col("position") > 0).height
     assert result.table.height == COUNT and run.activations("sae1", where="position = 0").values.max() > 10
+
+
+def test_a_config_that_centres_the_stream_does_not_centre_another_site_or_norm(run, tmp_path):
+    kept = dict(model_from_pretrained_kwargs={"center_writing_weights": True})
+    assert (
+        features(run, sae=saelens(tmp_path / "sae", exact(np.eye(32)), "standard", **kept)).finding.estimate
+        > 0.9999
+    )
+    np.testing.assert_allclose(
+        run.activations("sae1").values[:, :32],
+        np.maximum(run.activations("resid_post", 1).values, 0),
+        atol=1e-6,
+    )

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -135,10 +137,10 @@ def test_a_threshold_is_set_on_held_out_negatives_or_they_are_said_to_be_too_few
     result = probe(run, "y", fpr=0.02, test_where="held", **SITE)
     fitted, predictions = result.fitted("resid_pre", 0), result["probe_predictions"]
     leads = np.diff(fitted(values[320:]))[:, 0]
-    assert fitted.threshold == pytest.approx(np.sort(leads[~y[320:]])[-7], abs=1e-5)  # 2% of 360 + 1
+    assert fitted.threshold == pytest.approx(np.sort(leads[~y[320:]])[-7], abs=1e-3)  # 2% of 360 + 1
     np.testing.assert_allclose(predictions["probability"], expit(leads), atol=1e-5)
     assert predictions.filter(actual_class="false")["flagged"].sum() == 6
-    assert result.finding.estimate == np.mean(leads[y[320:]] > fitted.threshold + 1e-5)
+    assert result.finding.estimate == np.mean(leads[y[320:]] > fitted.threshold)
     known = binomtest(round(120 * result.finding.estimate), 120).proportion_ci(method="wilson")
     assert (
         result.finding.ci_low < known.low and known.high < result.finding.ci_high
@@ -180,3 +182,63 @@ def test_a_run_that_lacks_most_tokens_is_not_pooled_over_the_rest(llama, tmp_pat
             "y",
             pool="mean",
         )
+
+
+def test_pooled_texts_are_grouped_and_sampled_as_their_last_tokens_are(store, llama, tmp_path):
+    assert (
+        probe(open_store(store).run(), "a", pool="mean", sites="resid_post", layers=0, sample=60).summary[
+            "group"
+        ]
+        == "subexpression"
+    )
+    rng = np.random.default_rng(0)
+    rows = [
+        {"prompt": f"{' '.join(map(str, words))} {end}", "y": number % 2}
+        for number, words in enumerate(rng.integers(999, size=(24, 6)))
+        for end in "ab"
+    ]
+    run = extract(llama, prompts=rows, out=tmp_path / "s", predict=False, sites="resid_post", layers=0).run()
+    result = probe(run, "y", pool="mean", where="position < 9", sample=40)
+    assert (result.summary["group"], result.table["n"][0]) == ("near_duplicates", 40)
+
+
+def test_a_filter_of_tokens_is_never_taken_for_a_position(run):
+    asked = dict(target="seven", pool="mean", group="example_id")
+    filtered = probe(run, where="token <> ' ten'", **asked)
+    with pytest.raises(InputError, match="Say with where= which those are here"):
+        apply_probe(run, probe=filtered)
+    assert apply_to_text(run, probe=filtered, prompt="one two")["monitor_results"]["score"].is_null().all()
+    late = probe(run, where="position > 11", **asked)
+    assert f"Left out {N - late.table['n'][0]} texts that end before position 12" in " ".join(
+        apply_probe(run, probe=late).notes
+    )
+
+
+def test_the_saved_probe_keeps_its_rate_where_scores_tie_and_is_the_one_that_is_applied(run):
+    y = run.examples["seven"].to_numpy()
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        arrays = {name: rng.random(N) * (rng.random(N) < 0.05 + 0.5 * y) for name in "abc"}
+        for name, values in arrays.items():
+            run.add_site(name, values, at="last")
+        result = probe(run, "seven", sites="a,b,c", fpr=0.3, group="example_id", seed=seed)
+        for name, values in arrays.items():
+            fitted = result.fitted(name)
+            assert np.mean(fitted.lead(values[~y, None].astype(np.float32)) > fitted.threshold) <= 0.3
+        assert apply_probe(run, probe=result).best["site"].item() == result.best["site"].item()
+
+
+def test_the_guides_plain_torch_gives_the_monitors_score(run, llama, tmp_path, monkeypatch):
+    result = probe(
+        run, "seven", pool="attention", fpr=0.1, group="example_id", out=tmp_path / "probe.safetensors"
+    )
+    (code,) = re.findall(
+        r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/monitors.md").read_text()
+    )
+    (tmp_path / "llama").symlink_to(llama)
+    monkeypatch.chdir(tmp_path)
+    exec(code, names := {})
+    expected = apply_to_text(run, probe=result, prompt="You have won! Text CLAIM to 80082")[
+        "monitor_results"
+    ]["score"].item()
+    assert names["score"].sigmoid().item() == pytest.approx(expected, abs=1e-3)

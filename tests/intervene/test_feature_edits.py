@@ -69,6 +69,23 @@ def test_an_ablation_zeroes_the_features_and_carries_the_error(made, keep):
     drawn = {str(each) for units in result["ablate_null"]["units"] for each in parse_numbers(units, "")}
     assert silent and not drawn & (silent | set(map(str, chosen)))
 
+    # A control is scaled to move the site as far as the chosen feature does.
+    one = ablate(
+        run, features=chosen[0], keep=keep, where="example_id = 0", controls=1, model=loaded, **SCORED
+    )
+    other, old = (
+        int(one["ablate_null"]["units"][0]),
+        topk(W, run.activations("resid_post", 1, where="example_id = 0").values),
+    )
+    amounts, shares = old.sum(0) * np.linalg.norm(W["W_dec"], axis=1), np.zeros(48)
+    shares[other] = amounts[chosen[0]] / amounts[other]
+    logits = models.hooked_logits(
+        model, ids[0], "resid_post", 1, with_features(lambda f: f * (shares if keep else 1 - shares))
+    )
+    assert one["ablate_null"]["effect"][0] == pytest.approx(
+        lead(run, logits, 0) - one.table["before"][0], abs=1e-5
+    )
+
 
 def test_a_patch_takes_one_feature_from_the_other_prompt_and_its_gradient_estimates_that(made):
     run, loaded, model, ids, _ = made
