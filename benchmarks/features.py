@@ -94,7 +94,7 @@ def jacobian(args: argparse.Namespace, folder: Path, length: int = 22) -> None:
         out=folder / "store",
         dtype="float32",
         predict=False,
-        bos=not expected["tokens"][0],
+        bos=True,
     ).run()
     assert run.tokens.filter(example_id=0)["token_id"].to_list() == expected["tokens"].tolist()
     start = time.perf_counter()

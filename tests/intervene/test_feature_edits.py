@@ -70,15 +70,12 @@ def test_an_ablation_zeroes_the_features_and_carries_the_error(made, keep):
     assert silent and not drawn & (silent | set(map(str, chosen)))
 
     # A control is scaled to move the site as far as the chosen feature does.
-    one = ablate(
-        run, features=chosen[0], keep=keep, where="example_id = 0", controls=1, model=loaded, **SCORED
-    )
-    other, old = (
-        int(one["ablate_null"]["units"][0]),
-        topk(W, run.activations("resid_post", 1, where="example_id = 0").values),
-    )
+    old = topk(W, run.activations("resid_post", 1, where="example_id = 0").values)
     amounts, shares = old.sum(0) * np.linalg.norm(W["W_dec"], axis=1), np.zeros(48)
-    shares[other] = amounts[chosen[0]] / amounts[other]
+    asked = dict(keep=keep, where="example_id = 0", controls=1, model=loaded, **SCORED)
+    one = ablate(run, features=amounts.argmax(), **asked)
+    other = int(one["ablate_null"]["units"][0])
+    shares[other] = amounts.max() / amounts[other]
     logits = models.hooked_logits(
         model, ids[0], "resid_post", 1, with_features(lambda f: f * (shares if keep else 1 - shares))
     )
