@@ -292,7 +292,7 @@ class AutoencoderSummary(BaseModel):
     scale: float
     """What it divides a token by, on average. Most divide by nothing."""
     outsized: bool
-    """Whether first tokens are far larger than others, and so are left out of figures."""
+    """Whether first tokens are far larger than others, and so are left out of pools and edits of all tokens."""
     notes: list[str] = []
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from safetensors.numpy import load
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array, issparse, vstack
 
 from ..schemas.manifest import Analysis, SiteSummary
 from ..schemas.sites import ALL_SITES, Site
@@ -63,16 +63,25 @@ class AddedSite:
 
     def piece(self, number: int) -> tuple[np.ndarray, Any]:
         """Its keys, and their values."""
-        name = piece_name(number)
-        found = _load(self.saved.folder, name, self.saved.record.files.get(name, ""))
+        found = self._arrays(number)
         if not self.is_sparse:
             return found["keys"], found["values"]
         parts = found["values"], found["features"], found["ends"]
         try:
             (values := csr_array(parts, (len(found["keys"]), self.width))).check_format()
         except ValueError:
-            raise self.saved.folder.damage(name) from None
+            raise self.saved.folder.damage(piece_name(number)) from None
         return found["keys"], values
+
+    def _arrays(self, number: int) -> Piece:
+        return _load(self.saved.folder, name := piece_name(number), self.saved.record.files.get(name, ""))
+
+    def outsized(self, rows: np.ndarray) -> np.ndarray:
+        """For features: which of these rows gave the autoencoder a far larger input than is usual."""
+        found = np.zeros(len(rows), bool)
+        for number, lines in self._by_piece(rows):
+            found[lines] = np.isin(rows[lines], self._arrays(number)["outsized"])
+        return found
 
     def stream(self, keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """A block at a time: some places in `keys`, and their values."""
@@ -92,9 +101,11 @@ class AddedSite:
         lines, values = zip(*self._found(keys), strict=True)
         return csr_array(vstack(values, "csr"))[np.argsort(np.concatenate(lines))]
 
+    def _by_piece(self, keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        return places_by_value(np.maximum(np.searchsorted(self.about.starts, keys, "right") - 1, 0))
+
     def _found(self, keys: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
-        numbers = np.maximum(np.searchsorted(self.about.starts, keys, "right") - 1, 0)
-        for number, lines in places_by_value(numbers):
+        for number, lines in self._by_piece(keys):
             own, values = self.piece(number)
             places = np.searchsorted(own, keys[lines])
             if (places == len(own)).any() or (own[places] != keys[lines]).any():
@@ -125,9 +136,15 @@ def _load(folder: Folder, name: str, checksum: str) -> Piece:
     return load(folder.read(name, checksum))
 
 
-def sparse_piece(rows: np.ndarray, values: csr_array) -> Piece:
+def sparse_piece(rows: np.ndarray, values: csr_array, outsized: np.ndarray) -> Piece:
     features = values.indices.astype(np.uint16 if values.indices.max(initial=0) < 2**16 else np.int32)
-    return {"keys": rows, "ends": values.indptr, "features": features, "values": values.data}
+    return {
+        "keys": rows,
+        "ends": values.indptr,
+        "features": features,
+        "values": values.data,
+        "outsized": outsized,
+    }
 
 
 def add_array(run: LabelledRun, name: str, given: Any, index: "pl.DataFrame", at: str, layer: int) -> None:
@@ -155,7 +172,7 @@ def _checked(given: Any, count: int, at: str) -> np.ndarray:
         raise InputError(f"No sample is left at {at}, so there is nothing to give values to.")
     try:
         plain: Any = given.detach().cpu().float() if hasattr(given, "detach") else given
-        if (values := np.asarray(plain)).dtype.kind not in "biuf":
+        if (values := np.asarray(plain.toarray() if issparse(plain) else plain)).dtype.kind not in "biuf":
             raise TypeError(f"they are of type {values.dtype}")
     except (ValueError, TypeError) as error:
         raise InputError(f"A site's values must be an array of real numbers: {first_line(error)}") from None

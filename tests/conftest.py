@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import shutil
@@ -10,6 +11,7 @@ from hypothesis import settings
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` reports each load
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests run side by side, and idle threads would spin
 os.environ["NUMBA_DISABLE_JIT"] = "1"  # compiling UMAP takes far longer than running it here
+gc.set_threshold(50_000)  # or a twentieth of the time goes to collecting
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

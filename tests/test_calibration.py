@@ -20,7 +20,9 @@ LEAST_FINDS = {
 }
 
 
-@pytest.mark.parametrize("name", usually(LEAST_FINDS.keys() - {"means probe, n = 60"}, LEAST_FINDS))
+@pytest.mark.parametrize(
+    "name", usually(LEAST_FINDS.keys() - {"linear probe, n = 60, in groups of 6"}, LEAST_FINDS)
+)
 def test_a_claim_is_rarely_made_of_noise_and_often_of_a_planted_effect(name):
     rates = calibration.run_cell(name, TRIALS, seed=0)
     assert rates.alarms or rates.intervals

@@ -182,6 +182,7 @@ def test_the_greater_than_page_finds_the_papers_circuit_on_fewer_prompts(cli, tm
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_labels_page_reads_parts_of_speech_from_gpt2(cli, tmp_path, monkeypatch):
     shutil.copy(ROOT / "docs/sentences.conllu", tmp_path)
     monkeypatch.chdir(tmp_path)

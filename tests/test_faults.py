@@ -7,6 +7,7 @@ import pytest
 
 from midstream.cli.commands import COMMANDS
 from midstream.store.disk.folder import Folder
+from support.cases import usually
 
 pytestmark = pytest.mark.slow
 
@@ -15,16 +16,12 @@ def test_every_command_that_saves_a_result_has_a_trial():
     assert {each.name for each in COMMANDS if "chart" in each.extras} <= set(faults.SCENARIOS)
 
 
-def test_no_fault_gives_a_wrong_number_or_loses_work():
-    counts = faults.run(
-        kills=5, fills=1, readers=1, damages=2, names=["overwrite", "pull", "probe", "label", "export"]
-    )
+@pytest.mark.parametrize("names", usually(["overwrite,probe"], ["overwrite,probe", "pull,label,export"]))
+def test_no_fault_gives_a_wrong_number_or_loses_work(names):
+    counts = faults.run(kills=len(names := names.split(",")), fills=1, readers=1, damages=2, names=names)
     assert [counts[name] for name in faults.FAILURES] == [0, 0, 0]
-    assert (
-        (counts["kills"], counts["damaged files"]) == (5, 2)
-        and counts["clear refusals"]
-        and counts["answers compared"]
-    )
+    assert (counts["kills"], counts["damaged files"]) == (len(names), 2)
+    assert counts["clear refusals"] and counts["answers compared"]
 
 
 def test_the_script_sees_a_wrong_number_and_lost_work(tmp_path, monkeypatch):

@@ -105,6 +105,7 @@ def test_a_result_a_run_and_a_store_show_what_they_hold(run):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_example_notebook_runs_and_finds_what_it_shows(tmp_path):
     def headlines(notebook):
         outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]

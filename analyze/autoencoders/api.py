@@ -18,6 +18,7 @@ from ...system.inputs import unrecorded
 from ...system.terminal import caution, hushed
 from ..common.asking import analysis
 from ..common.classes import parse_value
+from ..common.contexts import in_context, shortly
 from ..common.pooling import FIXED, Texts, grouped_as
 from ..common.result import Computed, fingerprint
 from ..common.samples import choose_samples, codes, drop_missing, link, row_keys
@@ -115,6 +116,8 @@ def find_features(
     added = feature_site(run, options.name if options.sae is None else _add(run, options, mlp_norm))
     run = run.sparing([Site(*added.about.autoencoder.reads)] if added.about.autoencoder else [])
     if options.target is not None:
+        with hushed():  # for the report's pages
+            described(run, added, top=options.top)
         return _ranked(run, added, options).announce()
     focus = None if options.features is None else chosen_features(added, options.features)
     result = described(run, added, options.at, options.where, options.top, options.recompute).announce()
@@ -205,9 +208,10 @@ def _ranked(run: Run, added: AddedSite, options: FeatureOptions) -> RankingResul
         values = sparse_values(run, Source(added.site, options.pool), index, texts)
         groups = link([row_keys(run, index), *([codes(index[group])] if group else [])])
         table, summary = rank_features(values, labels, groups, codes(index["example_id"]), options.seed)
-        with hushed():
-            profiles = described(run, added, top=options.top).profiles(table["feature"].to_list())
-        table = table.join(profiles["feature", "example"], on="feature", how="left", maintain_order="left")
+        chosen = table["feature"].to_numpy()
+        tops = index[values[:, chosen].toarray().argmax(0)]
+        among = index if tokens is None else tokens.join(tops, on="example_id", how="semi")
+        table = table.with_columns(example=_top_examples(run, added, among, chosen))
         ways = (
             pl.when(pl.col("sign") > 0).then(pl.lit((sides or WAYS)[0])).otherwise(pl.lit((sides or WAYS)[1]))
         )
@@ -218,6 +222,12 @@ def _ranked(run: Run, added: AddedSite, options: FeatureOptions) -> RankingResul
     params = options.saved(name=added.name, positive=positive)
     chosen = [fingerprint(index if tokens is None else tokens, *KEY), group]
     return RankingResult.obtain(run, params, chosen, compute, options.recompute)
+
+
+def _top_examples(run: Run, added: AddedSite, among: pl.DataFrame, chosen: np.ndarray) -> pl.Series:
+    values = added.sparse(rows := added.keys(among))[:, chosen].toarray()
+    best = np.where(added.outsized(rows)[:, None], -1, np.abs(values)).argmax(0)
+    return in_context(run, among.select(KEY)[best]).select(shortly()).to_series()
 
 
 def _outsized(added: AddedSite) -> bool:

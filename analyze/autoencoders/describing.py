@@ -15,6 +15,7 @@ from ...store.selecting import stored_tokens
 from ...system.errors import InputError, MidstreamError
 from ...system.terminal import progress, track
 from ..common.contexts import in_context
+from ..common.outliers import OUTSIZED
 from ..common.pooling import PLACE
 from ..common.result import Computed
 from .encoding import autoencoder_of, made_by
@@ -54,10 +55,13 @@ class Tally:
 
 
 def describe(run: Run, added: AddedSite, at: Names | None, where: str | None, top: int) -> Computed:
-    about, tally = made_by(added), Tally(added.width, top)
+    about, tally, left_out = made_by(added), Tally(added.width, top), 0
     with progress(f"Describing {added.name}", added.about.count) as advance:
-        for rows in _rows(run, at, where, about.outsized):
-            tally.add(rows, added.sparse(rows["row_id"].to_numpy()))
+        for rows in _rows(run, at, where):
+            large = added.outsized(rows["row_id"].to_numpy())
+            left_out += int(rows["tokens"].filter(large).sum())
+            if (usual := rows.filter(~large)).height:
+                tally.add(usual, added.sparse(usual["row_id"].to_numpy()))
             advance(rows.height)
     if not tally.tokens:
         raise InputError(
@@ -79,9 +83,10 @@ def describe(run: Run, added: AddedSite, at: Names | None, where: str | None, to
         max="max",
     )
     tables = {"feature_results": results, "feature_examples": examples}
-    if about.outsized:
+    if left_out:
         notes.append(
-            "First tokens are far larger than any other, so they are left out of these figures and examples."
+            f"These figures and examples leave out {left_out:,} of {left_out + tally.tokens:,} tokens as over "
+            f"{OUTSIZED} times the usual length, which first tokens and full stops can be."
         )
     if about.writes[0] in SITES and run.kind.has_tokenizer:
         try:
@@ -96,14 +101,13 @@ def describe(run: Run, added: AddedSite, at: Names | None, where: str | None, to
     return Computed(tables, summary, notes)
 
 
-def _rows(run: Run, at: Names | None, where: str | None, without_first: bool) -> Iterator[pl.DataFrame]:
+def _rows(run: Run, at: Names | None, where: str | None) -> Iterator[pl.DataFrame]:
     """Some rows at a time, in order: each with its first token, and how many it has."""
     if parse_marks(at) in ([], ["all"]):
         batches = stored_tokens(run, where, PLACE, "row_id, example_id")
     else:
         batches = [run.samples(at=at, where=where).select(PLACE).unique().sort("row_id", "example_id")]
     for batch in batches:
-        batch = batch.filter(pl.col("position") > 0) if without_first else batch
         if run.spared.sites:
             batch = batch.filter(run.unruined("activations", batch["row_id"].to_numpy(), True))
         rows = batch.group_by("row_id", maintain_order=True).agg(

@@ -16,6 +16,7 @@ from ...store.runs import Run
 from ...system.atomic import digest_file, digest_json, remove, scratch_path, sync
 from ...system.errors import InputError, listed, require_choice
 from ...system.terminal import progress
+from ..common.outliers import outsized, usual_length
 from .autoencoder import Autoencoder
 from .placing import Placed
 
@@ -54,20 +55,19 @@ def add_features(placed: Placed, name: str, source: str, notes: list[str]) -> No
 
 def _pieces(placed: Placed, bounds: list[int]) -> Iterator[Piece]:
     run, step = placed.run, max(BLOCK_BYTES // (4 * placed.autoencoder.width), 1)
+    usual = usual_length(placed.inputs)
     with progress(f"Encoding {run.name}", bounds[-1]) as advance:
         for start, stop in zip(bounds, bounds[1:], strict=False):
-            rows, blocks = (
-                np.arange(start, stop),
-                [csr_array((0, placed.autoencoder.count), dtype=np.float32)],
-            )
+            rows = np.arange(start, stop)
             rows = rows[run.unruined("activations", rows, True)] if run.spared.sites else rows
+            blocks, large = [csr_array((0, placed.autoencoder.count), dtype=np.float32)], [rows[:0]]
             for part, lines in run.parts("activations", rows):
                 for some in np.split(rows[lines], range(step, len(lines), step)):
-                    blocks.append(
-                        placed.autoencoder.encode(run.read_part(placed.reads, "activations", part, some))
-                    )
+                    inputs = run.read_part(placed.reads, "activations", part, some)
+                    blocks.append(placed.autoencoder.encode(inputs))
+                    large.append(some[outsized(inputs, usual)])
                     advance(len(some))
-            yield sparse_piece(rows, csr_array(vstack(blocks, "csr")))
+            yield sparse_piece(rows, csr_array(vstack(blocks, "csr")), np.concatenate(large))
 
 
 def _keep(run: Run, autoencoder: Autoencoder) -> str:

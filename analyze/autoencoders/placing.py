@@ -101,11 +101,12 @@ def place(
         raise InputError(
             f"{loaded.name} is for layer {layer}, and {model.name} has {model.n_layers}. {_other_model(run, loaded)}"
         )
-    normed, reads = (
-        name in (NORMED, MLP_INPUT),
-        _as_stored(run, Site(before_mlp if name in (NORMED, MLP_INPUT) else name, layer)),
-    )
-    writes = reads
+    if (
+        name not in ("z", "neurons") and autoencoder.width != run.width
+    ):  # before a site is missed that would not fit
+        raise _other_width(run, loaded, autoencoder.width, f"the stream of {model.name} has {run.width:,}")
+    normed = name in (NORMED, MLP_INPUT)
+    reads = writes = _as_stored(run, Site(before_mlp if normed else name, layer))
     if autoencoder.rule.transcodes or normed or predicts:
         require_site(output := predicts or (loaded.writes or ("mlp_out",))[0], PLACES)
         onward = loaded.writes[1] - loaded.reads[1] if loaded.reads and loaded.writes else 0
@@ -115,14 +116,16 @@ def place(
         )
     for each, width in ((reads, autoencoder.width), (writes, autoencoder.decoder.shape[1])):
         if run.width_of(each) != width:
-            raise InputError(
-                f"{loaded.name} has width {width:,}, and {named_site(each.columns)} has {run.width_of(each):,}. "
-                f"{_other_model(run, loaded) or 'It is of another model or another site.'}"
-            )
+            raise _other_width(run, loaded, width, f"{named_site(each.columns)} has {run.width_of(each):,}")
     if normed:
         autoencoder = _after_norm(run, autoencoder, layer, name == MLP_INPUT, mlp_norm)
     run = run.sparing([reads, writes])
     return Placed(run, autoencoder, reads, writes, _some_tokens(run))
+
+
+def _other_width(run: Run, loaded: Loaded, width: int, ours: str) -> InputError:
+    cause = _other_model(run, loaded) or "It is of another model or another site."
+    return InputError(f"{loaded.name} has width {width:,}, and {ours}. {cause}")
 
 
 def _stored(run: Run, autoencoder: Autoencoder) -> list[Site]:
@@ -194,10 +197,10 @@ def require_fitting(placed: Placed, loaded: Loaded, least: float) -> None:
     if placed.explained >= least:
         return
     share = "none" if placed.explained <= 0 else f"only {placed.explained:.0%}"
+    anyway = f" To use it even so, give --min-explained {np.floor(100 * placed.explained) / 100:.2f}."
     raise InputError(
         f"{loaded.name} does not fit: it explains {share} of the variance of {named_site(placed.writes.columns)}, so "
-        f"its features would mean little. {_likely_cause(placed, loaded, least)} To use it even so, give "
-        f"--min-explained {np.floor(100 * placed.explained) / 100:.2f}."
+        f"its features would mean little. {_likely_cause(placed, loaded, least)}{anyway * (placed.explained > 0)}"
     )
 
 

@@ -101,7 +101,7 @@ class RankingResult(Result):
 
         frame = self.table.select("feature", "score", "ci_low", "ci_high", "p_value", "example")
         chance = 0.5 if self.summary["positive"] is not None else 0
-        axis = {"title": f"Held-out {self._measure}", "scale": alt.Scale(zero=False)}
+        axis = {"title": f"Held-out {self._measure}", "scale": alt.Scale(zero=False, nice=False, padding=15)}
         base = chart_of(frame).encode(alt.Y("feature:N", title="Feature", sort=frame["feature"].to_list()))
         chart = alt.layer(
             chart_of(pl.DataFrame({"chance": [chance]}))

@@ -133,7 +133,7 @@ class FeatureResult(Result):
     def chart(self) -> "alt.TopLevelMixin":
         import altair as alt
 
-        from ..common.drawing import BLUE, chart_of, titled
+        from ..common.drawing import BLUE, ORANGE, chart_of, titled
 
         step = (pl.col("density").log10() * 4).floor() / 4
         bins = self._all.filter(pl.col("count") > 0).group_by(step=step).len("features").sort("step")
@@ -154,6 +154,13 @@ class FeatureResult(Result):
                 alt.Y2("none:Q"),
             )
         )
+        if self.focus:
+            own = self._all.filter(pl.col("feature").is_in(self.focus[:LISTED]), pl.col("count") > 0)
+            marks = chart_of(own.select("feature", low="density")).encode(x="low:Q")
+            chart += marks.mark_rule(color=ORANGE, size=2)
+            chart += marks.mark_text(angle=270, align="right", dy=-8, dx=-3).encode(
+                text="feature:N", y=alt.value(0)
+            )
         details = (
             f"In {self.summary['tokens']:,} tokens; {(self._all['count'] == 0).sum():,} features never fire"
         )

@@ -35,5 +35,8 @@ def in_context(run: Run, lines: pl.DataFrame) -> pl.DataFrame:
 
 def shortly(before: int = 30, after: int = 10) -> pl.Expr:
     """Those columns as one line of text, with the token in brackets."""
-    text = pl.format("{}[{}]{}", pl.col("before").str.tail(before), "token", pl.col("after").str.head(after))
+    start = pl.col("before").str.replace(rf"(?s)^.+(.{{{before}}})$", "…$1")
+    text = pl.format(
+        "{}[{}]{}", start, "token", pl.col("after").str.replace(rf"(?s)^(.{{{after}}}).+$", "$1…")
+    )
     return text.str.replace_all(r"\s", " ")

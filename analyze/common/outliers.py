@@ -1,4 +1,4 @@
-"""The first token of a text, whose activation is often tens of times larger than any other."""
+"""Tokens whose activations are tens of times larger than others, as a text's first often is."""
 
 import numpy as np
 import polars as pl
@@ -6,10 +6,13 @@ import polars as pl
 OUTSIZED = 5
 
 
-def outsized(values: np.ndarray) -> np.ndarray:
-    """Which of some vectors are over `OUTSIZED` times the usual length."""
-    lengths = np.linalg.norm(values, axis=1)
-    return lengths > OUTSIZED * np.quantile(lengths, 0.5, method="lower")
+def outsized(values: np.ndarray, usual: float | None = None) -> np.ndarray:
+    """Which of some vectors are over `OUTSIZED` times the `usual` length, by default their own."""
+    return np.linalg.norm(values, axis=1) > OUTSIZED * (usual_length(values) if usual is None else usual)
+
+
+def usual_length(values: np.ndarray) -> float:
+    return float(np.quantile(np.linalg.norm(values, axis=1), 0.5, method="lower"))
 
 
 def first_token_note(index: pl.DataFrame, squares: np.ndarray, place: str) -> list[str]:

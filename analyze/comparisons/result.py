@@ -53,6 +53,7 @@ class CompareResult(Result):
     def conclude(self) -> Finding:
         (one, other), row = self.names, self.matched.sort("cka", maintain_order=True).row(0, named=True)
         at = "over their tokens" if self.params["at"] == "all" else f"at `{self.params['at']}`"
+        at += ", which is a different token in each" * self.summary.get("unlike_tokens", False)
         theirs = {"site": row["other_site"], "layer": row["other_layer"]}
         name = (
             short_site

@@ -72,11 +72,14 @@ def compare(run: Run | Sequence[Run], options: CompareOptions) -> CompareResult:
     group = options.group or default_group(runs[0], marks) or "example_id"
 
     def compute() -> Computed:
-        found = _alignment(runs, indexes, sites, group, marks == "all", options, notes)
+        found = _alignment(runs, indexes, sites, group, options, notes)
         shared = [
             site for site in sites[0] if site in sites[1] and runs[0].width_of(site) == runs[1].width_of(site)
         ]
-        if shared and runs[0].name != runs[1].name:
+        if unlike := _unlike_tokens(*indexes):
+            found.summary["unlike_tokens"] = True
+            notes.append(unlike)
+        elif shared and runs[0].name != runs[1].name:
             found.tables |= differences(runs, indexes, shared, notes)
         found.summary["n_layers"] = [each.manifest.model.n_layers for each in runs]
         return found
@@ -133,12 +136,26 @@ def _samples(runs: list[Run], marks: str, options: CompareOptions) -> list[pl.Da
     return [first[lines], second[lines]]
 
 
+def _unlike_tokens(one: pl.DataFrame, other: pl.DataFrame) -> str | None:
+    """A caution, if most samples are at another token in each run. Two tokenizers may end one word differently."""
+    a, b = (pl.col(name).str.strip_chars(" ") for name in "ab")
+    pairs = pl.DataFrame({"a": one["token"], "b": other["token"]}).cast(pl.String).drop_nulls()
+    unlike = pairs.filter(~a.str.ends_with(b), ~b.str.ends_with(a))
+    if 2 * unlike.height <= pairs.height:
+        return None
+    return (
+        f"In {unlike.height / pairs.height:.0%} of the samples the runs are read at different tokens, such as "
+        f"{unlike['a'][0]!r} and {unlike['b'][0]!r}, as when only one has a chat template. That "
+        "lowers CKA whatever the "
+        "models, and distances are left out. To compare the models, give both the same text."
+    )
+
+
 def _alignment(
     runs: list[Run],
     indexes: list[pl.DataFrame],
     sites: list[list[Site]],
     group: str,
-    of_tokens: bool,
     options: CompareOptions,
     notes: list[str],
 ) -> Computed:
@@ -150,17 +167,15 @@ def _alignment(
     for run, index, own in zip(runs, indexes, sites, strict=True):
         for site in (each for each in own if not each.is_added):
             large |= outsized(run.values(site, index[lines]))
-    if of_tokens and 0 < large.mean() < 0.5:
-        notes.append(
-            f"CKA leaves out {large.sum():,} tokens that are over {OUTSIZED} times the usual length at some layer, as "
-            "first tokens often are. They would decide it."
-        )
-        lines = lines[~large]
+    count = f"{large.sum():,} of {len(lines):,} samples"
+    size = f"over {OUTSIZED} times the usual length at some layer"
+    if large.mean() >= 0.5:
+        notes.append(f"{count} are {size}, and may decide CKA there.")
     elif large.any():
         notes.append(
-            f"{large.sum():,} samples are over {OUTSIZED} times the usual length at some layer, and "
-            "may decide CKA there."
+            f"CKA leaves out {count} as {size}, which first tokens and full stops can be. They would decide it."
         )
+        lines = lines[~large]
     index = indexes[0][lines]
     units = link([codes(index[name]) for name in ("example_id", options.group or "example_id")])
     if units.max() + 1 < FEWEST:

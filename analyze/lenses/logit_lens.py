@@ -115,7 +115,7 @@ def lens(run: Run, options: LensOptions) -> LensResult:
             table = grid_table(
                 run, samples, chosen, normalised, options.top_k, labels, options.match != "whole"
             )
-            findings = Computed({"lens_grid": table})
+            findings = Computed({"lens_grid": table}, {"n_layers": run.manifest.model.n_layers})
         else:
             findings = _detect(run, index, chosen, normalised, attributed, params)
         if translators:

@@ -114,6 +114,11 @@ class LensResult(Result):
 
     def _of_the_grid(self) -> Finding:
         first = self.table.filter(example_id=self.table["example_id"][0], rank=1)
+        if self.name != "lens" and "n_layers" in self.summary:  # the last layer has no map
+            mapped = first.filter(
+                (pl.col("site") != "resid_post") | (pl.col("layer") < self.summary["n_layers"] - 1)
+            )
+            first = mapped if mapped.height else first
         row = first.filter(pl.col("position").eq_missing(pl.max("position"))).row(-1, named=True)
         count = self.table["example_id"].n_unique()
         return Finding(

@@ -29,6 +29,7 @@ METRICS = {
     "balanced_accuracy": "Held-out balanced accuracy",
     "variance_explained": "Share of variance explained",
     "accuracy": "Held-out accuracy",
+    "tpr": "Held-out true-positive rate",
 }
 """The first of these that a table has is drawn."""
 FLOOR = -0.25
@@ -38,7 +39,21 @@ TIPS = ("line", "site", "layer", "score", "ci_low", "ci_high", "control", "basel
 
 def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str, int]) -> Any:
     """Lines by depth, one for each run, degree or value of `by`; a heat map when there would be too many."""
-    metric, by = next(name for name in METRICS if name in table["metric"]), params["by"]
+    chart = _of_metric(table, next(name for name in METRICS if name in table["metric"]), params, n_layers)
+    if table.filter(metric="tpr")["score"].count():
+        rates = table.with_columns(
+            pl.lit(None, pl.Float64).alias(name) for name in ("control", "baseline", "ceiling")
+        )
+        rates = _of_metric(rates, "tpr", params, n_layers)
+        title = f"At the threshold for a false-positive rate of {100 * params['fpr']:.3g}%"
+        chart = alt.vconcat(chart, titled(rates, title)).resolve_scale(
+            color="independent", strokeDash="independent"
+        )
+    return chart
+
+
+def _of_metric(table: pl.DataFrame, metric: str, params: dict[str, Any], n_layers: dict[str, int]) -> Any:
+    by = params["by"]
     frame = with_depth(with_own_by(table, by).filter(metric=metric))
     axes = {"run": "run", "degree": "degree", **({BY: by} if by else {})}
     axes |= {"pool": "pool"} if params.get("pool") else {}
@@ -81,7 +96,9 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
     details += [f"{name} {params[name]}" for name in ("where", "given", "pool", "best_k") if params.get(name)]
     if (frame["score"] < FLOOR).any():
         details.append(f"scores under {FLOOR} are drawn at {FLOOR}")
-    at = f"{'pooled over' if params.get('pool') else 'at'} {params['at']}"
+    at = (
+        f"{'pooled over' if params.get('pool') else 'at'} {params['at']}{' tokens' * (params['at'] == 'all')}"
+    )
     return titled(
         chart,
         f"{params['kind'].capitalize()} probe for {params['target']} {at}",
@@ -156,17 +173,15 @@ def _lines(frame: pl.DataFrame, names: list[str], legend: str, metric: str, rela
         scale=alt.Scale(domain=series, range=[dashes[name] for name in series]),
         legend=alt.Legend(symbolType="stroke", symbolSize=500),
     )
-    band = (
-        chart_of(long.filter(series="probe"))
-        .mark_area(opacity=0.15)
-        .encode(x, alt.Y("ci_low:Q", title=metric, scale=scale), alt.Y2("ci_high:Q"), colour)
-    )
+    band, alone = chart_of(long.filter(series="probe")), frame["x"].n_unique() == 1
+    band = band.mark_rule(opacity=0.15, size=24) if alone else band.mark_area(opacity=0.15)
+    band = band.encode(x, alt.Y("ci_low:Q", title=metric, scale=scale), alt.Y2("ci_high:Q"), colour)
     lines = chart_of(long).mark_line().encode(x, y, colour, dash, detail="line:N")
-    dotted = long if frame["x"].n_unique() == 1 else long.filter(series="probe")
+    dotted = long if alone else long.filter(series="probe")
     points = (
         chart_of(dotted).mark_circle(size=28, opacity=1).encode(x, y, colour, tooltip=tooltips(frame, *TIPS))
     )
-    return alt.layer(band, lines, points).properties(width=560, height=280)
+    return alt.layer(band, lines, points).properties(width=160 if alone else 560, height=280)
 
 
 def _heat_map(frame: pl.DataFrame, names: list[str], legend: str, metric: str) -> Any:

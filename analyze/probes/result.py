@@ -1,20 +1,24 @@
 """A probe's result: its tables, its chart, and the fitted probes."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
 
+from ...schemas.examples import as_text
 from ...schemas.findings import Finding
 from ...schemas.sites import Site, from_the_end, make_site
 from ...store.runs import Run
 from ...system.errors import InputError, listed, require_choice
+from ...system.terminal import say
 from ..common.overview import Overview, by_site, renamed, sliced
 from ..common.result import Result
 from ..common.samples import by_column, site_keys
-from ..common.sentences import capitalised
+from ..common.sentences import capitalised, named_site
+from .alarms import negatives_needed
 from .exporting import require_probe_file, write_probe
 from .findings import HEADLINES, NAMES, SERIES, of_one, of_slices, with_chosen, with_rates
 from .fitted import FittedProbe
@@ -75,6 +79,11 @@ class ProbeResult(Result):
     @classmethod
     def find(cls, run: Run, wanted: Result | str) -> Self:
         """For the commands that apply a probe, or steer by it."""
+        if isinstance(wanted, str) and (":" in wanted or wanted.endswith(".safetensors")):
+            raise InputError(
+                "A probe is named by its analysis_id, and applies within its own store. For other texts, extract them "
+                "into that store as another --run."
+            )
         found = super().find(run, wanted)
         if "dimensions" in found.summary:
             raise InputError(f"{found.id} predicts a vector. Use its result's `fitted` from Python.")
@@ -142,7 +151,17 @@ class ProbeResult(Result):
         about = source.columns | {name: self.params.get(name) for name in ("target", "at", "where", "fpr")}
         about |= {"model": record.model and record.model.name, "analysis_id": self.id}
         about |= self.summary.get("reading", {})
-        write_probe(path, self.fitted(*source.site, pool=source.pool), about)
+        fitted = self.fitted(*source.site, pool=source.pool)
+        if about["fpr"] and fitted.threshold is None:
+            raise InputError(
+                f"{path} is not written: a threshold for --fpr {about['fpr']:g} takes "
+                f"{negatives_needed(about['fpr']):,} "
+                "independent held-out negatives, and these are too few. Give more, or a larger --fpr."
+            )
+        write_probe(path, fitted, about)
+        high = "" if fitted.positive is None else as_text(fitted.classes[fitted.positive])
+        high = f", whose output is high for `{about['target']}` = {high}" * bool(high)
+        say(f"Wrote {path}: the probe of {named_site(about)}{high}.")
 
     def displays(self) -> list[pl.DataFrame]:
         table, *best = super().displays()
@@ -205,14 +224,20 @@ class ProbeResult(Result):
             rows, names = self.table.filter(HEADLINE, HIGHEST_DEGREE), dict(SERIES)
             if (caught := self.table.filter(metric="tpr")["score"]).count():
                 rows, names["caught"] = rows.with_columns(caught=caught), "true-positive rate"
-            return by_site(title, rows, names, chosen=best.row(0, named=True))
+            found = by_site(title, rows, names, chosen=best.row(0, named=True))
+            return replace(found, value=names.get("caught", found.value))
         best, names = sliced(best, by)
         series = dict(SERIES)
         if (caught := self["probe_best"].filter(metric="tpr")["score"]).count():
             best, series["caught"] = best.with_columns(caught=caught), "true-positive rate"
         keys = ["run"] * (len(self.saved) > 1) + ["layer", "head", "site"] + ["pool"] * self.pooled
         rows = renamed(best, names | {name: name for name in keys} | series)
-        return Overview(f"{title}, each at a site chosen on other samples", rows, "probe", ranked=False)
+        return Overview(
+            f"{title}, each at a site chosen on other samples",
+            rows,
+            series.get("caught", "probe"),
+            ranked=False,
+        )
 
     def details(self) -> list[pl.DataFrame]:
         """Without `p_value`, which is of a test of its own, and can be small beside a score at chance."""

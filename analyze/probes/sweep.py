@@ -13,7 +13,7 @@ from ...store.runs import Run
 from ...store.selecting import token_columns_in
 from ...system.atomic import digest
 from ...system.errors import InputError
-from ...system.terminal import caution, say
+from ...system.terminal import caution
 from ..common.aligning import common_samples
 from ..common.asking import analysis
 from ..common.pooling import Texts, grouped_as
@@ -208,7 +208,6 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
     together.notes = list(dict.fromkeys(note for result in results for note in result.notes))
     if options.out is not None:
         together.save(options.out)
-        say(f"Wrote {options.out}.")
     return together.announce()
 
 

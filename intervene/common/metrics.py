@@ -207,6 +207,11 @@ def choose_metric(
         return Function(metric)
     if metric == KL:
         return Divergence()
+    if answer is None and not answer_label(run) and not run.examples["prediction"].count():
+        raise InputError(
+            f"The run {run.name!r} has no answers and no predictions to score. Name a label with --answer, or use "
+            "--metric kl."
+        )
     wanted = [answer]
     if metric != LOGPROB:
         if not (against := against or wrong_label(run)):

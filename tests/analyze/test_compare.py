@@ -93,6 +93,26 @@ def test_models_that_were_trained_apart_get_no_distances(runs):
     assert result.tables == ["compare_results"] and "distances mean nothing" in " ".join(result.notes)
 
 
+def test_a_few_outsized_samples_do_not_decide_it_at_a_mark(tmp_path):
+    large, tokenizer = models.build(), models.tokenizer()
+    large.model.embed_tokens.weight.data[tokenizer.encode(" two")[0]] *= 1000
+    prompts = [each.removesuffix(" 1") for each in PROMPTS]
+    for name, model in dict(base=models.build(), large=large).items():
+        extract(model, tokenizer=tokenizer, prompts=prompts, out=tmp_path / "s", run=name, predict=False)
+    result = compare([open_store(tmp_path / "s").run(name) for name in ("base", "large")], at="last")
+    assert (
+        result.matched["cka"].to_list() == pytest.approx([1] * 3) and result.table["n"][0] == len(PROMPTS) - 1
+    )
+
+
+def test_a_mark_that_is_another_token_in_each_run_is_named_in_the_finding(llama, tmp_path):
+    for name in ("plain", "chat"):
+        extract(llama, prompts=PROMPTS, out=tmp_path / "s", run=name, chat=name == "chat", predict=False)
+    result = compare([open_store(tmp_path / "s").run(name) for name in ("plain", "chat")])
+    assert "a different token in each" in result.finding.headline and result.tables == ["compare_results"]
+    assert "chat template" in (notes := " ".join(result.notes)) and "trained" not in notes
+
+
 def test_runs_of_other_examples_are_refused(runs, llama):
     other = extract(
         llama, prompts=PROMPTS[::-1], out=runs["base"].store.location, run="other", predict=False

@@ -161,7 +161,7 @@ BAD = {
     "Name one of these folders: layers.0, layers.1": lambda at: (
         [sparsify(at / f"layers.{n}", W) for n in (0, 1)] and at
     ),
-    "has width 8, and resid_post of layer 1 has 32": lambda at: saelens(at, weights(8)),
+    "has width 8, and the stream of .* has 32": lambda at: saelens(at, weights(8)),
     "is for layer 9.* name the model gpt2": lambda at: saelens(
         at, hook="blocks.9.hook_resid_pre", model_name="gpt2"
     ),
@@ -284,6 +284,17 @@ def test_outsized_first_tokens_are_in_no_figure(tmp_path):
     assert result["feature_examples"]["position"].min() > 0
     assert result.summary["tokens"] == run.tokens.filter(pl.col("position") > 0).height
     assert result.table.height == COUNT and run.activations("sae1", where="position = 0").values.max() > 10
+
+
+def test_nor_are_outsized_tokens_further_on(tmp_path):
+    model, tokenizer = models.build(), models.tokenizer()
+    model.model.embed_tokens.weight.data[large := tokenizer.encode(" 7")[-1]] *= 1000
+    run = extract(model, tokenizer=tokenizer, out=tmp_path / "s", sample=40, predict=False).run()
+    result = features(run, sae=saelens(tmp_path / "sae", W), **ANY_FIT)
+    usual = run.tokens.filter(pl.col("token_id") != large)
+    assert result.summary["tokens"] == usual.height < run.tokens.height
+    assert result["feature_examples"].join(usual, on=["example_id", "position"], how="anti").is_empty()
+    assert result.table["max"].max() == run.activations("sae1", where=f"token_id <> {large}").values.max()
 
 
 def test_a_config_that_centres_the_stream_does_not_centre_another_site_or_norm(run, tmp_path):

@@ -146,12 +146,12 @@ def test_a_threshold_is_set_on_held_out_negatives_or_they_are_said_to_be_too_few
         result.finding.ci_low < known.low and known.high < result.finding.ci_high
     )  # its threshold is not known
     assert roc_auc_score(y[320:], predictions["probability"]) > 0.9
-    few = probe(run, "y", fpr=0.001, out=tmp_path / "p.safetensors", **SITE)
+    few = probe(run, "y", fpr=0.001, **SITE)
     assert "too few" in few.finding.caveat and "3,000" in few.finding.caveat
-    assert (
-        "threshold" not in load_file(tmp_path / "p.safetensors")
-        and few.finding.measure == "balanced_accuracy"
-    )
+    assert few.finding.measure == "balanced_accuracy"
+    with pytest.raises(InputError, match="not written.*3,000"):
+        few.save(tmp_path / "p.safetensors")
+    assert not (tmp_path / "p.safetensors").exists()
     with pytest.raises(InputError, match="which of 'bad' and 'good'"):
         probe(run, "coin", fpr=0.02, **SITE)
 
@@ -228,9 +228,18 @@ def test_the_saved_probe_keeps_its_rate_where_scores_tie_and_is_the_one_that_is_
         assert apply_probe(run, probe=result).best["site"].item() == result.best["site"].item()
 
 
-def test_the_guides_plain_torch_gives_the_monitors_score(run, llama, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("pool", "layer"), [("attention", 1), ("mean", -1)])
+def test_the_guides_plain_torch_gives_the_monitors_score(pool, layer, run, llama, tmp_path, monkeypatch):
+    prompts = run.examples["prompt", "seven"]
+    run = extract(llama, prompts=prompts, out=tmp_path / "s", layers=layer, predict=False).run()
     result = probe(
-        run, "seven", pool="attention", fpr=0.1, group="example_id", out=tmp_path / "probe.safetensors"
+        run,
+        "seven",
+        pool=pool,
+        sites="resid_post",
+        fpr=0.1,
+        group="example_id",
+        out=tmp_path / "probe.safetensors",
     )
     (code,) = re.findall(
         r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/monitors.md").read_text()

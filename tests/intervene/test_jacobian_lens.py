@@ -54,7 +54,7 @@ def test_it_is_the_mean_jacobian_and_the_lens_then_needs_no_model(family, tmp_pa
     norm = model.model.norm if family == "llama" else model.gpt_neox.final_layer_norm
     expected = model.get_output_embeddings()(norm(moved)).softmax(1).max().item()
     assert grid.table.filter(layer=1)["probability"].item() == pytest.approx(expected, rel=1e-4)
-    assert "Jacobian lens" in grid.sentence()
+    assert "Jacobian lens at resid_post of layer 1" in grid.sentence()
 
 
 def test_it_goes_on_after_a_kill(run, monkeypatch):

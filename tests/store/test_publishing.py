@@ -59,6 +59,7 @@ def values(store, layer=1):
     return open_store(store).run("llama-arithmetic").activations("mlp_out", layer).values
 
 
+@pytest.mark.thorough
 def test_a_real_store_gives_the_same_scores_local_remote_and_pulled(tmp_path, request):
     local = extract(models.SMOL, out=tmp_path / "s", sample=100, layers="9-10", predict=False)
     request.getfixturevalue("hub")

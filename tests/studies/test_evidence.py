@@ -141,6 +141,7 @@ def test_the_conclusion_is_right_on_a_model_built_by_hand(name, conclusion, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_on_a_trained_model_the_conclusion_is_right_and_align_finds_the_planted_subspace(tmp_path):
     sums = Sums(MECHANISMS["uses it"], 0)
     run, model = sums.run(interchange.train(sums), tmp_path / "s")
