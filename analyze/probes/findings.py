@@ -249,6 +249,7 @@ def _claim(row: Row, misread: str | None, params: Row) -> tuple[Support, str]:
     if row["margin_low"] is None:
         return Support.READ, f"{words}."
     if row["margin_low"] > 0:
-        return Support.READ, f"{words}, better than from the inputs alone."
+        inputs = "the inputs" if params.get("embeddings", True) else "the tokens' ids"
+        return Support.READ, f"{words}, better than from {inputs} alone."
     how = "no better" if row["margin"] <= 0 else "is not shown to do so better"
     return Support.NOT_SHOWN, f"{words}, but {how} than from the inputs alone."

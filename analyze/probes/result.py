@@ -185,7 +185,7 @@ class ProbeResult(Result):
         return "probe_best" in self.tables and bool(self.best["score"].count())
 
     def conclude(self) -> Finding:
-        params = self.params
+        params = self.params | {"embeddings": self.summary.get("embeddings", True)}
         if not self._scored:
             return Finding(f"A probe predicted {params['target']} for {self.table['n'][0]:,} samples.")
         if self.best.height > 1:

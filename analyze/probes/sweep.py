@@ -161,6 +161,7 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
         found = fit_sweep(reader, sources, sheets, options.by, bases, options.best_k)
         found.summary |= {"group": keep_together, "n_layers": run.manifest.model.n_layers}
         found.summary |= {
+            "embeddings": knows_embeddings(run),
             "reading": _reading(run, texts, options),
             "autoencoders": autoencoders_of(run, chosen),
         }

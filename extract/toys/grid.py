@@ -22,8 +22,7 @@ from ...system.errors import InputError, ModelError, require_at_least, require_c
 from ...system.terminal import format_seconds, progress, say
 from ..model.devices import choose_device, launch_rank
 from ..model.numerics import fixed_numerics
-from .model import ToyTransformer
-from .trainer import PRESETS, Recipe, Trainer, finished, fit
+from .trainer import PRESETS, Recipe, finished, fit, trainer_for
 
 if TYPE_CHECKING:
     import polars as pl
@@ -80,7 +79,7 @@ def _seconds_per_step(shape: Shape, recipe: Recipe, device: str) -> float:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        trainer = Trainer(ToyTransformer(**shape), recipe, device)
+        trainer = trainer_for(shape, recipe, device)
         times = []
         for _ in range(3):
             trainer.step = recipe.steps // 2

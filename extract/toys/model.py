@@ -60,7 +60,7 @@ class ToyTransformer(nn.Module):
 def save_toy(model: ToyTransformer, folder: Path, **record: Any) -> None:
     """Write a checkpoint. The JSON goes last, so a folder that has it is finished."""
     folder.mkdir(parents=True, exist_ok=True)
-    weights = save({name: value.cpu() for name, value in model.state_dict().items()})
+    weights = save({name: value.cpu().clone() for name, value in model.state_dict().items()})
     write_bytes(folder / WEIGHTS, weights)
     write_sealed(folder / CONFIG, {"shape": model.shape, "weights": digest(weights), **record})
 

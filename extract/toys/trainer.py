@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from .model import CONFIG, ToyTransformer, load_toy, save_toy
 PROGRESS = "progress.safetensors"
 SAVE_EVERY_SECONDS = 15
 CURVE_POINTS = 200
+WIDEST_COMPILED = 8
 
 
 @dataclass(frozen=True)
@@ -75,26 +77,31 @@ class Trainer:
     def advance(self) -> float:
         recipe = self.recipe
         epoch, batch = divmod(self.step, math.ceil(len(self.data) / recipe.batch))
-        order = np.random.default_rng([self.model.shape["seed"], epoch]).permutation(len(self.data))
-        chosen = torch.from_numpy(order[batch * recipe.batch :][: recipe.batch])
-        loss = squared_errors(self.model, self.data[chosen, : 2 * recipe.pairs_at(self.step)]).mean()
+        chosen = _order(self.model.shape["seed"], epoch, len(self.data))[batch * recipe.batch :][
+            : recipe.batch
+        ]
+        loss = self.learn(chosen, 2 * recipe.pairs_at(self.step))
+        self.curve.numpy()[:, self.step * self.curve.shape[1] // recipe.steps] += loss, 1
+        self.step += 1
+        return loss
+
+    def learn(self, chosen: np.ndarray, length: int) -> float:
+        """A step on the first `length` numbers of these sequences. Returns the loss before it."""
+        loss = squared_errors(self.model, self.data[torch.from_numpy(chosen), :length]).mean()
         self.optimizer.zero_grad()
         loss.backward()
-        if recipe.clip:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip)
-        self.optimizer.param_groups[0]["lr"] = recipe.rate_at(self.step)
+        if self.recipe.clip:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip)
+        self.optimizer.param_groups[0]["lr"] = self.recipe.rate_at(self.step)
         self.optimizer.step()
-        value = loss.item()
-        self.curve[:, self.step * self.curve.shape[1] // recipe.steps] += torch.tensor([value, 1])
-        self.step += 1
-        return value
+        return loss.item()
 
     def save(self, path: Path) -> None:
         tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
         for index, state in self.optimizer.state_dict()["state"].items():
             tensors |= {f"adam/{index}/{name}": value for name, value in state.items()}
         tensors |= {"curve": self.curve, "recipe": _as_tensor(json.dumps(asdict(self.recipe)))}
-        tensors = {name: value.cpu() for name, value in tensors.items()}
+        tensors = {name: value.cpu().clone() for name, value in tensors.items()}
         write_bytes(path, save(tensors | {"checksum": _checksum(tensors)}))
 
     def restore(self, path: Path) -> None:
@@ -115,6 +122,23 @@ class Trainer:
         self.optimizer.load_state_dict(optimizer)
         self.curve = tensors["curve"].clone()
         self.step = int(self.curve[1].sum())
+
+
+def trainer_for(shape: dict[str, int], recipe: Recipe, device: str) -> Trainer:
+    model = ToyTransformer(**shape)
+    if device == "cpu" and shape["width"] <= WIDEST_COMPILED:
+        from numba.core import config
+
+        if not vars(config)["DISABLE_JIT"]:
+            from .compiled import CompiledTrainer
+
+            return CompiledTrainer(model, recipe, device)
+    return Trainer(model, recipe, device)
+
+
+@lru_cache(1)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
 
 
 def _as_tensor(text: str) -> Tensor:
@@ -149,7 +173,7 @@ def fit(
     if record := finished(folder, recipe):
         return record
     folder.mkdir(parents=True, exist_ok=True)
-    trainer = Trainer(ToyTransformer(**shape), recipe, device)
+    trainer = trainer_for(shape, recipe, device)
     if (folder / PROGRESS).exists():
         trainer.restore(folder / PROGRESS)
     saved = time.monotonic()
