@@ -90,6 +90,8 @@ def load_autoencoder(source: str | os.PathLike[str]) -> Loaded:
             found = _gemma_scope(tensors, name, whole, file.name == GEMMA_2)
     except KeyError as error:
         raise InputError(f"Cannot read the autoencoder {name}: its files lack {error}.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"Cannot read the autoencoder {name}: its {CONFIG} is not JSON. {error}") from None
     except InputError:
         raise
     except (

@@ -13,7 +13,9 @@ from ...system.errors import InputError
 from .near_duplicates import NEAR_DUPLICATES
 
 
-def common_samples(runs: Sequence[Run], indexes: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]:
+def common_samples(
+    runs: Sequence[Run], indexes: list[pl.DataFrame], notes: list[str], reads_labels: bool = True
+) -> list[pl.DataFrame]:
     """The samples that all runs have, lined up. A mark's positions can differ between tokenizers."""
     if len(indexes) == 1:
         return indexes
@@ -46,6 +48,12 @@ def common_samples(runs: Sequence[Run], indexes: list[pl.DataFrame], notes: list
         each.with_columns(OwnText(run.manifest).of_column(pl.col("prompt")).str.strip_chars())
         for run, each in zip(runs, aligned, strict=True)
     ]
+    if (
+        not reads_labels
+        and all(each["prompt"].equals(texts[0]["prompt"]) for each in texts)
+        and runs[0].kind.has_tokenizer
+    ):
+        labels = []
     for name in labels or ["prompt"]:
         if not all(each[name].equals(texts[0][name]) for each in texts):
             raise InputError(

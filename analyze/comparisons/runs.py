@@ -128,7 +128,7 @@ def _samples(runs: list[Run], marks: str, options: CompareOptions) -> list[pl.Da
             one.join(other[KEY], on=KEY, how="semi", maintain_order="left")
             for one, other in (whole, whole[::-1])
         ]
-    first, second = common_samples(runs, whole, [])
+    first, second = common_samples(runs, whole, [], reads_labels=False)
     lines = first.select(KEY).with_row_index("line").unique(KEY, keep="first", maintain_order=True)
     lines = lines.join(chosen[KEY], on=KEY, how="semi", nulls_equal=True, maintain_order="left")["line"]
     if lines.is_empty():

@@ -272,7 +272,7 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
             claim,
             paper,
             f"{counts}. Succeeding: {names(models.filter(**{f'{mode}_class': 'succeeds'}))}",
-            "the true w, and a random edit: figure 5",
+            _edit_controls(models, mode),
         )
     if "align_score" in models.columns:
         top, others = (
@@ -297,3 +297,14 @@ def regression_rows(models: pl.DataFrame, curves: pl.DataFrame) -> Iterator[Row]
             ),
             "",
         )
+
+
+def _edit_controls(models: pl.DataFrame, mode: str) -> str:
+    if f"{mode}_random" not in models.columns:
+        return "the true w, and a random edit: figure 5"
+    text = f"a random edit makes progress of at most {figure(models.select(pl.max(f'{mode}_random')).item())}"
+    without = (
+        ". As in the paper, with no control by the true w, "
+        f"{(models['uncontrolled_class'] == 'succeeds').sum()} succeed"
+    )
+    return text + without * (mode == "overwrite")

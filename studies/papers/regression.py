@@ -149,12 +149,9 @@ def _study_model(run: Run, untrained: Run, ood: Run, device: str | None) -> Comp
         "variance_site": f"{best['site']} {best['layer']}",
     }
 
-    fitted, scored_on = (
-        run.samples(at="x,y", where=f"{half} and context > 0") for half in (CHOOSING, SCORING)
-    )
     with Editor(run, device=device) as editor:
-        edited, slopes = set_w(
-            editor, fitted, scored_on, run.sweep(SITES, run.choose_layers(None)), line["mse"]
+        edited, tables = set_w(
+            editor, run.sweep(SITES, run.choose_layers(None)), CHOOSING, SCORING, line["mse"]
         )
     line |= edited
 
@@ -176,6 +173,6 @@ def _study_model(run: Run, untrained: Run, ood: Run, device: str | None) -> Comp
     line["align_site"] = f"{best['site']} {best['layer']}"
     table = pl.DataFrame([line], schema_overrides={"tracking_r": pl.Float64, "steps": pl.Int64})
     return Computed(
-        {"regression_models": table, "regression_curves": curves, "regression_slopes": slopes},
+        {"regression_models": table, "regression_curves": curves, **tables},
         {"parts": parts},
     )

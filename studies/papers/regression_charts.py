@@ -26,7 +26,9 @@ SHAPE = ["depth", "width"]
 UNIT = alt.Scale(domain=[0, 1], clamp=True)
 
 
-def figures(models: pl.DataFrame, curves: pl.DataFrame, slopes: pl.DataFrame) -> dict[str, tuple[Any, str]]:
+def figures(
+    models: pl.DataFrame, curves: pl.DataFrame, slopes: pl.DataFrame, ratios: pl.DataFrame | None
+) -> dict[str, tuple[Any, str]]:
     models = models.sort(*SHAPE, "seed").with_columns(model=pl.format("L{} H{}", *SHAPE))
     names = models.select("run", "model", *SHAPE)
     curves, slopes = (names.join(each, on="run", maintain_order="left_right") for each in (curves, slopes))
@@ -56,9 +58,10 @@ def figures(models: pl.DataFrame, curves: pl.DataFrame, slopes: pl.DataFrame) ->
             "Near 1, the site holds little but w." + spread,
         ),
         "intervention": (
-            titled(_intervention(models, slopes), f"5. The slope ŵ after setting w to {NEW_W}"),
-            "The median and the quartiles of ŵ over sequences, after editing every x and y at the site that does "
-            "best on other sequences. Grey is a random edit of the same norm. Slopes past ±0.8 are drawn there. "
+            titled(_intervention(models, slopes, ratios), f"5. The slope ŵ after setting w to {NEW_W}"),
+            "Each model is edited at every x, at the site that does best on other sequences. The histograms are of "
+            "single predictions. Then come the median and the quartiles of each sequence's slope ŵ. "
+            "Grey is a random edit of the same norm. Slopes past ±0.8 are drawn there. "
             + RULE
             + " Last is the progress, in "
             "root-mean-square distance, when a learned subspace is taken from a donor." + spread,
@@ -185,9 +188,28 @@ def _variance(models: pl.DataFrame) -> Any:
     )
 
 
-def _intervention(models: pl.DataFrame, slopes: pl.DataFrame) -> Any:
+def _histograms(models: pl.DataFrame, ratios: pl.DataFrame) -> Any:
+    frame = models.select("run", "model").join(ratios, on="run", maintain_order="left_right")
+    frame = frame.group_by("model", "edit", "ratio", maintain_order=True).agg(pl.mean("share"))
+    scale = colours(frame["edit"].unique(maintain_order=True).to_list(), [PALETTE[6], BLUE, ORANGE, GREY])
+    chart = (
+        chart_of(frame)
+        .mark_line(interpolate="step", strokeWidth=1.5)
+        .encode(
+            alt.X("ratio:Q", title="|ŷ / x|", axis=alt.Axis(values=[0, NEW_W, 1])),
+            alt.Y("share:Q", title="Predictions", axis=alt.Axis(format="%")),
+            alt.Color("edit:N", title=None, scale=scale),
+        )
+    )
+    facets = alt.Facet("model:N", title=None, sort=models["model"].unique(maintain_order=True).to_list())
+    return titled(
+        chart.properties(**SMALL).facet(facets, columns=5), "The paper's histogram, with ratios over 1 at 1"
+    )
+
+
+def _intervention(models: pl.DataFrame, slopes: pl.DataFrame, ratios: pl.DataFrame | None) -> Any:
     scale = colours([*CLASSES, "random edit"], [GREEN, BLUE, PINK, PALETTE[6], ORANGE, GREY])
-    panels = []
+    panels = [] if ratios is None else [_histograms(models, ratios)]
     for mode, title in (
         ("overwrite", "Overwriting the site, as in the paper"),
         ("difference", "Adding the difference"),

@@ -1,4 +1,4 @@
-"""Setting w as the paper's authors do: a reverse probe for each position, written at x and y alike, at any site."""
+"""Setting w as the paper's authors do: a reverse probe for each x position, whose output is written at any site."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 MODES = ("overwrite", "difference")
 TRIED, STEERED = 50, 200
+BINS = 40
+Tables = dict[str, pl.DataFrame]
 
 
 class SettingW:
@@ -40,9 +42,9 @@ class SettingW:
         }
 
     def outputs(self, index: pl.DataFrame, edits: list[SampleEdit]) -> list[pl.DataFrame]:
-        return outputs(self.editor, pairs_of_samples(self.run, index), edits, Predictions()).partition_by(
-            "trial"
-        )
+        """Without each sequence's first prediction, which has nothing to go on."""
+        found = outputs(self.editor, pairs_of_samples(self.run, index), edits, Predictions())
+        return found.filter(pl.col("position") > 0).partition_by("trial")
 
     def best_sites(self, sites: list[Site]) -> dict[str, Site]:
         """For each mode, where it makes most progress."""
@@ -58,30 +60,50 @@ class SettingW:
 
 
 def set_w(
-    editor: "Editor", choosing: pl.DataFrame, scoring: pl.DataFrame, sites: list[Site], mse: float
-) -> tuple[dict[str, Any], pl.DataFrame]:
-    """A model's columns of `regression_models`, and its lines of `regression_slopes`."""
-    run, setting, index = editor.run, SettingW(editor, choosing), _first(scoring, STEERED)
-    line, slopes = {}, []
+    editor: "Editor", sites: list[Site], choosing: str, scoring: str, mse: float
+) -> tuple[dict[str, Any], Tables]:
+    """A model's columns of `regression_models`, and its other tables. The two conditions choose sequences."""
+    run = editor.run
+    setting = SettingW(editor, fitted := run.samples(at="x", where=choosing))
+    index, line, slopes, tables = _first(run.samples(at="x", where=scoring), STEERED), {}, [], {}
     for mode, site in setting.best_sites(sites).items():
-        changes, direction = setting.changes(site, index), random_directions(run.values, site, choosing, 1, 0)
+        changes, direction = setting.changes(site, index), random_directions(run.values, site, fitted, 1, 0)
         (random,) = changes[mode].along(direction, run.values(site, index))
         edited, control, true = setting.outputs(index, [changes[mode], random, changes["true"]])
-        own, intact = _slopes(edited), None
+        own, by_chance, intact = _slopes(edited), _slopes(control), None
         line["edit_site" if mode == "overwrite" else "difference_site"] = f"{site.name} {site.layer}"
         if mode == "overwrite":
             line["true_w_mse"] = intact = true.select(
                 (pl.col("output_after") - pl.col("expected")).pow(2).mean()
             ).item()
+            line["uncontrolled_class"] = classify(own, mse, None)
+            tables["regression_ratios"] = pl.concat(
+                [
+                    _histogram("no edit", edited, "output_before"),
+                    _histogram(f"w set to {NEW_W}", edited, "output_after"),
+                    _histogram("the true w", true, "output_after"),
+                    _histogram("random edit", control, "output_after"),
+                ]
+            )
         line[f"{mode}_w"] = own["w_after"].median()
         line[f"{mode}_progress"] = progress(*own["w_before", "w_after"])
+        line[f"{mode}_random"] = progress(*by_chance["w_before", "w_after"])
         line[f"{mode}_class"] = classify(own, mse, intact)
         slopes += [
             each.with_columns(edit=pl.lit(name), mode=pl.lit(mode))
-            for name, each in (("steered", own), ("random", _slopes(control)))
+            for name, each in (("steered", own), ("random", by_chance))
         ]
-    return line, pl.concat(slopes).join(
-        run.examples.select("example_id", "w"), on="example_id", maintain_order="left"
+    true_w = run.examples.select("example_id", "w")
+    return line, tables | {
+        "regression_slopes": pl.concat(slopes).join(true_w, on="example_id", maintain_order="left")
+    }
+
+
+def _histogram(edit: str, outputs: pl.DataFrame, column: str) -> pl.DataFrame:
+    """The authors' measure: |ŷ / x| of each prediction. The last bin also holds all that are over 1."""
+    counts, edges = np.histogram((outputs[column] / outputs["input"]).abs().clip(0, 1), BINS, (0, 1))
+    return pl.DataFrame(
+        {"edit": edit, "ratio": (edges[:-1] + edges[1:]) / 2, "share": counts / outputs.height}
     )
 
 

@@ -19,7 +19,7 @@ LEARNED = pl.col("mse") < 0.001
 
 class RegressionResult(Result):
     kind = "regression"
-    version = 3
+    version = 4
     title = "The linear-regression study"
     shown = ("regression_models",)
 
@@ -52,7 +52,8 @@ class RegressionResult(Result):
     def _figures(self) -> dict[str, tuple[Any, str]]:
         from .regression_charts import figures
 
-        return figures(self.table, self["regression_curves"], self["regression_slopes"])
+        ratios = self["regression_ratios"] if self._of_this_version else None
+        return figures(self.table, self["regression_curves"], self["regression_slopes"], ratios)
 
     def figure(self, name: str) -> Any:
         return self._figures[name][0]

@@ -23,7 +23,7 @@ QUICK = dict(target="answer", layers=0, sites="resid_mid")
 def test_asking_again_returns_the_saved_result(store, monkeypatch):
     run = open_store(store).run()
     first = probe(run, **QUICK)
-    monkeypatch.setattr(probing, "_sweep", lambda *_: 1 / 0)
+    monkeypatch.setattr(probing, "fit_sweep", lambda *_: 1 / 0)
     assert probe(run, **QUICK | {"layers": "0-0"}).table.equals(first.table)
     for change in (dict(recompute=True), dict(seed=1)):
         with pytest.raises(ZeroDivisionError):

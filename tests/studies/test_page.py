@@ -40,7 +40,7 @@ def test_it_leads_with_the_strongest_evidence_and_merges_repeats(studied, visit)
     cards = page.locator(".conclusion").all_inner_texts()
     supports = page.locator(".support").all_inner_texts()
     assert supports == sorted(supports, key=list(pages.SUPPORT.values()).index) and len(cards) == 5
-    assert "A probe reads planted at last in layer 1, better than from the inputs alone." in cards[0]
+    assert "A probe reads planted at last in layer 1, better than from the tokens' ids alone." in cards[0]
     assert "Asked in 2 other ways" in cards[0] and "random split" not in cards[0]
     assert sum("A probe reads planted" in card for card in cards) == 1
     assert any(card.startswith("Not shown") and "No probe is shown to read noise" in card for card in cards)

@@ -9,14 +9,18 @@ import pytest
 
 from midstream.analyze import lens, probe, umap
 from midstream.extract import extract, load_model
+from midstream.extract.engine.editor import Editor
 from midstream.intervene import patch, steer
 from midstream.schemas.examples import Verdict
+from midstream.schemas.sites import Site
 from midstream.store import open_store
 from midstream.studies import report, study_precedence, study_regression
 from midstream.studies.papers import precedence, regression
 from midstream.studies.papers.precedence_heads import order_heads
 from midstream.studies.papers.regression_classes import classify
+from midstream.studies.papers.regression_edits import set_w
 from support import models
+from support.toys import hand_built
 
 pytestmark = pytest.mark.slow
 HOSTILE = "</script><img src=x onerror=alert(1)><b>\x16"
@@ -118,6 +122,18 @@ def test_the_regression_study_runs_draws_and_resumes(tmp_path, visit, monkeypatc
     assert visit(tmp_path / "toys.html").locator("details [data-chart]").count() == 5
     monkeypatch.setattr(regression, "_study_model", lambda *_, **__: 1 / 0)
     assert study_regression(**options).table.equals(result.table)
+
+
+@pytest.mark.parametrize(("kind", "expected", "share"), [("uses", "succeeds", 1), ("ignores", "fails", 0.13)])
+def test_the_authors_edit_sets_w_only_in_a_model_that_uses_it(kind, expected, share, tmp_path):
+    """A share of 0.13 of the true slopes lie within 0.05 of ±0.5."""
+    run = extract(model := hand_built(kind), out=tmp_path / "s", task="regression", sample=200).run()
+    with Editor(run, model=model) as editor:
+        line, tables = set_w(editor, [Site("attn_out", 0)], regression.CHOOSING, regression.SCORING, 0)
+    assert line["overwrite_class"] == line["uncontrolled_class"] == expected and line["true_w_mse"] < 1e-3
+    near = tables["regression_ratios"].filter((pl.col("ratio") - 0.5).abs() < 0.05)
+    assert near.filter(edit="w set to 0.5")["share"].sum() == pytest.approx(share, abs=0.08)
+    assert near.filter(edit="no edit")["share"].sum() == pytest.approx(0.13, abs=0.08)
 
 
 @pytest.mark.parametrize(
