@@ -9,7 +9,7 @@ from midstream.extract.toys.compiled import CompiledTrainer
 from midstream.extract.toys.model import ToyTransformer
 from midstream.extract.toys.trainer import PRESETS, Trainer
 
-STEPS = 50
+STEPS = 100
 
 
 def race(depth: int, width: int, repeats: int) -> None:
