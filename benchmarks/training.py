@@ -5,9 +5,8 @@ import argparse
 import torch
 from timing import compare
 
-from midstream.extract.toys.compiled import CompiledTrainer
 from midstream.extract.toys.model import ToyTransformer
-from midstream.extract.toys.trainer import PRESETS, Trainer
+from midstream.extract.toys.trainer import PRESETS, CompiledTrainer, Trainer
 
 STEPS = 100
 

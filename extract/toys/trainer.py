@@ -124,14 +124,62 @@ class Trainer:
         self.step = int(self.curve[1].sum())
 
 
+class CompiledTrainer(Trainer):
+    """For narrow models, where PyTorch's time is nearly all overhead.
+
+    The model's weights and Adam's moments are views of three vectors, so either trainer resumes the other's work.
+    """
+
+    def __init__(self, model: ToyTransformer, recipe: Recipe, device: str) -> None:
+        from .kernel import compiled, kept_size
+        from .lanes import aligned
+
+        super().__init__(model, recipe, device)
+        shape, count = model.shape, sum(each.numel() for each in model.parameters())
+        self.vectors, self.gradient = np.zeros((3, count), np.float32), np.zeros(count, np.float32)
+        self.room = aligned(kept_size(shape["depth"], shape["width"], shape["context"], count))
+        self.kernel = compiled(shape["width"])
+        self._gather()
+
+    def _gather(self) -> None:
+        parameters = list(self.model.parameters())
+        views = torch.from_numpy(self.vectors).split([each.numel() for each in parameters], dim=1)
+        for parameter, own in zip(parameters, views, strict=True):
+            weights, *moments = (each.view_as(parameter) for each in own)
+            parameter.data, state = weights.copy_(parameter.data), self.optimizer.state[parameter]
+            for name, moment in zip(("exp_avg", "exp_avg_sq"), moments, strict=True):
+                state[name] = moment.copy_(state.get(name, moment))
+
+    def learn(self, chosen: np.ndarray, length: int) -> float:
+        (weights, mean, square), gradient, shape = self.vectors, self.gradient, self.model.shape
+        batch = np.ascontiguousarray(self.data.numpy()[chosen, :length])
+        loss = self.kernel(weights, batch, shape["depth"], shape["context"], self.room, gradient)
+        (first, second), steps = self.optimizer.defaults["betas"], self.step + 1
+        with np.errstate(all="ignore"):  # a loss that is not finite is reported as divergence
+            if self.recipe.clip:
+                gradient *= min(self.recipe.clip / (np.linalg.norm(gradient) + 1e-6), 1)
+            mean += (1 - first) * (gradient - mean)
+            square += (1 - second) * (gradient * gradient - square)
+            size = np.sqrt(square) / math.sqrt(1 - second**steps) + self.optimizer.defaults["eps"]
+            weights -= self.recipe.rate_at(self.step) / (1 - first**steps) * mean / size
+        return loss
+
+    def save(self, path: Path) -> None:
+        for state in self.optimizer.state.values():
+            state["step"] = torch.tensor(float(self.step))
+        super().save(path)
+
+    def restore(self, path: Path) -> None:
+        super().restore(path)
+        self._gather()
+
+
 def trainer_for(shape: dict[str, int], recipe: Recipe, device: str) -> Trainer:
     model = ToyTransformer(**shape)
     if device == "cpu" and shape["width"] <= WIDEST_COMPILED:
         from numba.core import config
 
         if not vars(config)["DISABLE_JIT"]:
-            from .compiled import CompiledTrainer
-
             return CompiledTrainer(model, recipe, device)
     return Trainer(model, recipe, device)
 

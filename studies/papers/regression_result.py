@@ -98,7 +98,10 @@ class RegressionResult(Result):
                 f"is their median correlation, in the {good.height} models with an MSE under 0.001",
             )
         if 2 * (learned := self.learned) < n:
-            caveat = f"Only {learned} of the {n} models learned the task well, so this says little of ones that do."
+            caveat = (
+                f"{f'Only {learned}' if learned else 'None'} of the {n} models learned the task well, "
+                "so this says little of ones that do."
+            )
             found = {name: replace(each, caveat=caveat) for name, each in found.items()}
         return found
 

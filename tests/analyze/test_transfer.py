@@ -20,7 +20,7 @@ COLUMNS = ["site", "layer", "metric", "score", "ci_low", "ci_high", "chance", "n
 def no_baselines(request, monkeypatch):
     """They are most of the time, and one test has them."""
     if "inputs" not in request.node.name:
-        for module in ("probes.sweep", "transfers.matrix"):
+        for module in ("probes.fitting", "transfers.matrix"):
             monkeypatch.setattr(f"midstream.analyze.{module}.baselines", lambda *_: [])
 
 

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -10,7 +11,7 @@ from midstream.analyze import lens
 from midstream.extract import extract, train
 from midstream.extract.toys import grid as training
 from midstream.extract.toys import trainer as fitting
-from midstream.extract.toys.model import ToyTransformer, load_toy
+from midstream.extract.toys.model import ToyTransformer, find_toys, load_toy
 from midstream.intervene import patch
 from midstream.schemas import InputError, ModelError
 from midstream.tasks.sequences import sequences
@@ -123,3 +124,12 @@ def test_mistakes_are_explained(toys, tmp_path):
         extract(toys, task="regression", **out)
     train(out=toys, depths=1, widths=4, steps=20)
     assert weights.read_bytes() == whole
+
+
+def test_the_kept_checkpoints_had_the_papers_training_and_give_their_error():
+    folders = find_toys(Path(__file__).parents[2] / "checkpoints")
+    assert folders
+    for folder in folders:
+        record, model = fitting.finished(folder, fitting.PRESETS["paper"]), load_toy(folder)[0]
+        errors = fitting.squared_errors(model, torch.from_numpy(sequences("test")[1]))
+        assert errors[:, 1:].mean().item() == pytest.approx(record["mse"], rel=1e-2)

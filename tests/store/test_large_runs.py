@@ -13,7 +13,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from midstream.analyze import probe
-from midstream.analyze.probes import sweep
+from midstream.analyze.probes import fitting
 from midstream.catalog import copying
 from midstream.schemas import InputError
 from midstream.store import ActivationDataset, blocks, open_store
@@ -110,7 +110,7 @@ def test_a_catalog_that_needs_more_memory_than_usual_is_written(store, monkeypat
 def test_slices_that_make_their_draws_again_get_the_same_p_values(store, monkeypatch):
     run, asked = open_store(store).run(), {"target": "b", "by": "a % 3", **QUICK, "layers": "0-1"}
     kept = probe(run, **asked).table
-    monkeypatch.setattr(sweep, "MAX_ROWS", 0)
+    monkeypatch.setattr(fitting, "MAX_ROWS", 0)
     assert probe(run, **asked).table.equals(kept) and kept["p_value"].null_count() == 0
 
 

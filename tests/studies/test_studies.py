@@ -39,7 +39,7 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
     assert (
         page.locator(".conclusion [data-chart]").count(),
         page.locator("details [data-chart]").count(),
-    ) == (5, 14)
+    ) == (5, 16)
     text = page.text_content("main")
     assert "2,799 of 4,401" in text and "120 of 120" in text and "true and" not in text
     before = page.inner_text(".explorer table")
@@ -52,7 +52,7 @@ def test_the_precedence_study_draws_everything_and_its_commands_repeat_it(
         shlex.split(html.unescape(each))
         for each in re.findall(r"<code>midstream (.*?)</code>", path.read_text())
     ]
-    assert len(commands) + 1 == len(saved) == 14  # no command but the study finds the heads
+    assert len(commands) + 1 == len(saved) == 16  # no command but the study finds the heads
     for command in commands:
         cli(*command)
     assert sorted(os.listdir("s.zarr/analyses")) == saved
@@ -84,6 +84,7 @@ def test_too_few_correct_answers_are_said_and_the_rest_still_runs(llama, tmp_pat
     kinds = open_store(tmp_path / "s.zarr").sql("select distinct kind from analyses order by all")["kind"]
     assert "shots=3" in capsys.readouterr().err and kinds.to_list() == [
         "circuit",
+        "jacobian",
         "lens",
         "order_heads",
         "probe",
