@@ -55,7 +55,7 @@ def add_features(placed: Placed, name: str, source: str, notes: list[str]) -> No
 
 def _pieces(placed: Placed, bounds: list[int]) -> Iterator[Piece]:
     run, step = placed.run, max(BLOCK_BYTES // (4 * placed.autoencoder.width), 1)
-    usual = usual_length(placed.inputs)
+    usual = usual_length(np.linalg.norm(placed.inputs, axis=1))
     with progress(f"Encoding {run.name}", bounds[-1]) as advance:
         for start, stop in zip(bounds, bounds[1:], strict=False):
             rows = np.arange(start, stop)

@@ -48,14 +48,13 @@ def common_samples(
         each.with_columns(OwnText(run.manifest).of_column(pl.col("prompt")).str.strip_chars())
         for run, each in zip(runs, aligned, strict=True)
     ]
-    if (
-        not reads_labels
-        and all(each["prompt"].equals(texts[0]["prompt"]) for each in texts)
-        and runs[0].kind.has_tokenizer
-    ):
-        labels = []
-    for name in labels or ["prompt"]:
-        if not all(each[name].equals(texts[0][name]) for each in texts):
+
+    def agree(name: str) -> bool:
+        return all(each[name].equals(texts[0][name]) for each in texts)
+
+    known_by_text = not reads_labels and runs[0].kind.has_tokenizer and agree("prompt")
+    for name in [] if known_by_text else labels or ["prompt"]:
+        if not agree(name):
             raise InputError(
                 f"The runs are not of the same examples: one example_id has different values of {name}."
             )

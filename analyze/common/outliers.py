@@ -8,11 +8,12 @@ OUTSIZED = 5
 
 def outsized(values: np.ndarray, usual: float | None = None) -> np.ndarray:
     """Which of some vectors are over `OUTSIZED` times the `usual` length, by default their own."""
-    return np.linalg.norm(values, axis=1) > OUTSIZED * (usual_length(values) if usual is None else usual)
+    lengths = np.linalg.norm(values, axis=1)
+    return lengths > OUTSIZED * (usual_length(lengths) if usual is None else usual)
 
 
-def usual_length(values: np.ndarray) -> float:
-    return float(np.quantile(np.linalg.norm(values, axis=1), 0.5, method="lower"))
+def usual_length(lengths: np.ndarray) -> float:
+    return float(np.quantile(lengths, 0.5, method="lower"))
 
 
 def first_token_note(index: pl.DataFrame, squares: np.ndarray, place: str) -> list[str]:

@@ -70,8 +70,10 @@ def patch(run: Run, options: PatchOptions) -> PatchResult:
     def work(model: "Editor") -> Computed:
         model.open_up([each for each in (*cells.by_site, *cells.receivers) if not each.is_added])
         own = with_noise(model, pairs, options) if options.noise else pairs
-        some = _firing(model, cells, own, places) if all_features else cells
-        _require_few(some, places, options.method)
+        some = cells
+        if all_features:
+            some = _firing(model, cells, own, places)
+            _require_few(some, places, options.method)
         return _patch(model, some, own, places, metric, options)
 
     named = options.layers is not None or all(
