@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from .lanes import LANES, at, larger, registers, same, shifted, with_sign
+from .lanes import LANES, at, larger, registers, same, shifted, unchecked, with_sign
 
 ROUNDER = 1.5 * 2**23
 """Adding it rounds a float32 to a whole number, which is then in the low bits."""
+TOKENS = 8
+"""So many tokens' activations and gradients stay in the nearest cache."""
 _inlined: Any = njit(inline="always", error_model="numpy")
 
 
@@ -46,25 +48,53 @@ def _gelu(x: Any) -> Any:
 
 
 @_inlined
-def _linear(weights: Any, start: int, inputs: Any, n_in: int, outputs: Any, n_out: int) -> None:
-    for row in range(n_out):
-        total = same(weights[start + n_out * n_in + row])
+def _linear(weights: Any, start: int, inputs: Any, n_in: int, outputs: Any, n_out: int, tile: int) -> None:
+    """A tile of rows is summed at once, so that no sum waits for its own last term."""
+    totals = registers(tile)
+    for first in range(0, n_out, tile):
+        for d in range(tile):
+            totals[d] = same(weights[start + n_out * n_in + first + d])
         for column in range(n_in):
-            total += weights[start + row * n_in + column] * inputs[column]
-        outputs[row] = total
+            for d in range(tile):
+                totals[d] += weights[start + (first + d) * n_in + column] * inputs[column]
+        for d in range(tile):
+            outputs[first + d] = totals[d]
 
 
 @_inlined
-def _linear_back(
-    weights: Any, sums: Any, start: int, inputs: Any, n_in: int, slopes: Any, n_out: int, back: Any
+def _to_inputs(weights: Any, start: int, slopes: Any, n_out: int, back: Any, n_in: int, tile: int) -> None:
+    """It adds a linear map's gradient in its inputs to `back`."""
+    totals = registers(tile)
+    for first in range(0, n_in, tile):
+        for d in range(tile):
+            totals[d] = back[first + d]
+        for row in range(n_out):
+            for d in range(tile):
+                totals[d] += slopes[row] * weights[start + row * n_in + first + d]
+        for d in range(tile):
+            back[first + d] = totals[d]
+
+
+@_inlined
+def _to_weights(
+    sums: Any, start: int, slopes: Any, n_out: int, inputs: Any, n_in: int, tile: int, tokens: Any
 ) -> None:
-    """It adds to the gradients of the weights in `sums`, and of the inputs in `back`."""
-    for row in range(n_out):
-        slope = slopes[row]
-        sums[start + n_out * n_in + row] += slope
-        for column in range(n_in):
-            sums[start + row * n_in + column] += slope * inputs[column]
-            back[column] += slope * weights[start + row * n_in + column]
+    """It adds a linear map's gradient in its weights to `sums`, over `tokens`: their end and their step, in lines."""
+    totals, (end, step) = registers(tile), tokens
+    for low in range(0, end, TOKENS * step):
+        high = min(low + TOKENS * step, end)
+        for row in range(n_out):
+            for first in range(0, n_in, tile):
+                bias = sums[start + n_out * n_in + row]
+                for d in range(tile):
+                    totals[d] = sums[start + row * n_in + first + d]
+                for token in range(low, high, step):
+                    bias += slopes[token + row]
+                    for d in range(tile):
+                        totals[d] += slopes[token + row] * inputs[token + first + d]
+                for d in range(tile):
+                    sums[start + row * n_in + first + d] = totals[d]
+            sums[start + n_out * n_in + row] = bias
 
 
 @_inlined
@@ -82,7 +112,7 @@ def _dot(one: Any, other: Any, start: Any, width: int) -> Any:
 
 def kept_size(depth: int, width: int, context: int, n_weights: int) -> int:
     """The lines of the array that `compiled` works in."""
-    return n_weights + context * ((depth + 1) * (14 * width + 2) + 4 * width + 2)
+    return n_weights + context * ((depth + 2) * (14 * width + 2) + 3)
 
 
 @cache
@@ -104,15 +134,17 @@ def compiled(width: int) -> Callable[[np.ndarray, np.ndarray, int, int, np.ndarr
     )
     # Where a layer's weights start, after those of q k v.
     out, up, down, per_layer = 3 * w * (w + 1), 4 * w * (w + 1), 8 * w * (w + 1), 12 * w * w + 9 * w
-    log2_scale, wide, triple = scale / math.log(2), 4 * w, 3 * w
+    log2_scale, wide, triple, double = scale / math.log(2), 4 * w, 3 * w, 2 * w
 
-    def gradient(weights: Any, batch: Any, depth: int, context: int, room: Any, found: Any) -> float:
-        count, length, n_weights = len(batch), batch.shape[1] - 1, len(weights)
+    def gradient(vector: Any, batch: Any, depth: int, context: int, room: Any, found: Any) -> float:
+        count, length, n_weights = len(batch), batch.shape[1] - 1, len(vector)
+        weights = unchecked(vector)
         embed, sums, loss = context * w, at(room, 0), 0.0
         head, kept = embed + 2 * w + depth * per_layer, n_weights
         back = kept + (depth + 1) * context * line
-        given, scores = back + context * wide, at(room, back + context * (wide + 1))
+        given, scores = back + context * line, at(room, back + context * (line + 1))
         query, own, further, hidden = registers(w), registers(w), registers(w), registers(wide)
+        queries, mixes, tops, totals = registers(double), registers(double), registers(2), registers(2)
         _clear(sums, n_weights)
         for first in range(0, count, LANES):
             used = min(LANES, count - first)
@@ -129,61 +161,91 @@ def compiled(width: int) -> Callable[[np.ndarray, np.ndarray, int, int, np.ndarr
             for layer in range(depth):
                 start, base = embed + 2 * w + layer * per_layer, kept + layer * context * line
                 for t in range(length):
-                    _linear(
-                        weights, start, at(room, base + t * line), w, at(room, base + t * line + qkv), triple
-                    )
-                for t in range(0, length, 1 + (layer == depth - 1)):
                     here = base + t * line
-                    token, top, total = at(room, here), same(-np.inf), same(0)
-                    for d in range(w):
-                        query[d], own[d] = token[qkv + d] * log2_scale, same(0)
-                    for s in range(t + 1):
-                        score = _dot(query, at(room, base + s * line + keys), same(-0.0), w)
-                        scores[s], top = score, larger(top, score)
-                    for s in range(t + 1):
-                        weight, value = _exp2(scores[s] - top), at(room, base + s * line + values)
-                        total += weight
+                    _linear(weights, start, at(room, here), w, at(room, here + qkv), triple, w)
+                step = 1 + (layer == depth - 1)
+                for t in range(0, length, 2 * step):  # two queries share each reading of a key and a value
+                    pair = t, min(t + step, length - 1)
+                    for j in range(2):
+                        tops[j], totals[j] = same(-np.inf), same(0)
                         for d in range(w):
-                            own[d] += weight * value[d]
-                    token[peak], token[share] = top, 1 / total
-                    for d in range(w):
-                        token[mixed + d] = own[d] * token[share]
-                    _linear(weights, start + out, at(room, here + mixed), w, own, w)
+                            queries[j * w + d] = at(room, base + pair[j] * line + qkv)[d] * log2_scale
+                            mixes[j * w + d] = same(0)
+                    for s in range(pair[1] + 1):
+                        for j in range(2):
+                            if j or s <= t:
+                                score = same(-0.0)
+                                for d in range(w):
+                                    score += queries[j * w + d] * at(room, base + s * line + keys)[d]
+                                scores[2 * s + j], tops[j] = score, larger(tops[j], score)
+                    for s in range(pair[1] + 1):
+                        for j in range(2):
+                            if j or s <= t:
+                                weight = _exp2(scores[2 * s + j] - tops[j])
+                                totals[j] += weight
+                                for d in range(w):
+                                    mixes[j * w + d] += weight * at(room, base + s * line + values)[d]
+                    for j in range(2):
+                        token = at(room, base + pair[j] * line)
+                        token[peak], token[share] = tops[j], 1 / totals[j]
+                        for d in range(w):
+                            token[mixed + d] = mixes[j * w + d] * token[share]
+                for t in range(0, length, step):
+                    here = base + t * line
+                    token = at(room, here)
+                    _linear(weights, start + out, at(room, here + mixed), w, own, w, w)
                     for d in range(w):
                         token[mid + d] = token[d] + own[d]
-                    _linear(weights, start + up, at(room, here + mid), w, hidden, wide)
+                    _linear(weights, start + up, at(room, here + mid), w, hidden, wide, w)
                     for d in range(wide):
                         token[neurons + d], token[slopes + d] = _gelu(hidden[d])
-                    _linear(weights, start + down, at(room, here + neurons), wide, own, w)
+                    _linear(weights, start + down, at(room, here + neurons), wide, own, w, w)
                     for d in range(w):
                         token[context * line + d] = token[mid + d] + own[d]
 
-            # For each token, the gradient in the stream, and then in q, k and v.
-            _clear(at(room, back), length * wide)
+            # For each token, the gradient in the stream, then in q, k and v, and then the prediction's error.
+            every, predicting = (length * line, line), (length * line, 2 * line)
+            for t in range(length):
+                _clear(at(room, back + t * line), wide)
             for t in range(0, length, 2):
-                final = at(room, kept + (depth * context + t) * line)
-                _linear(weights, head, final, w, own, 1)
-                scores[0] = own[0] - inputs[t + 1]
-                errors = room[back + context * (wide + 1)]
-                errors[used:] = 0
+                _linear(weights, head, at(room, kept + (depth * context + t) * line), w, own, 1, 1)
+                error = back + t * line + mixed
+                at(room, error)[0] = own[0] - inputs[t + 1]
+                room[error, used:] = 0
                 for lane in range(used):
-                    loss += errors[lane] ** 2
-                _linear_back(weights, sums, head, final, w, scores, 1, at(room, back + t * wide))
+                    loss += room[error, lane] ** 2
+                _to_inputs(weights, head, at(room, error), 1, at(room, back + t * line), w, w)
+            _to_weights(
+                sums,
+                head,
+                at(room, back + mixed),
+                1,
+                at(room, kept + depth * context * line),
+                w,
+                w,
+                predicting,
+            )
 
             for layer in range(depth - 1, -1, -1):
                 start, base = embed + 2 * w + layer * per_layer, kept + layer * context * line
-                for t in range(0, length, 1 + (layer == depth - 1)):
-                    here = base + t * line
-                    token, stream = at(room, here), at(room, back + t * wide)
+                step, tokens = (2, predicting) if layer == depth - 1 else (1, every)
+                _to_weights(sums, start + down, at(room, back), w, at(room, base + neurons), wide, w, tokens)
+                for t in range(0, length, step):
+                    token, stream = at(room, base + t * line), at(room, back + t * line)
                     _clear(hidden, wide)
-                    _linear_back(
-                        weights, sums, start + down, at(room, here + neurons), wide, stream, w, hidden
-                    )
+                    _to_inputs(weights, start + down, stream, w, hidden, wide, w)
                     for d in range(wide):
-                        hidden[d] *= token[slopes + d]
-                    _linear_back(weights, sums, start + up, at(room, here + mid), w, hidden, wide, stream)
+                        token[slopes + d] *= hidden[d]
+                    _to_inputs(weights, start + up, at(room, base + t * line + slopes), wide, stream, w, w)
+                _to_weights(
+                    sums, start + up, at(room, base + slopes), wide, at(room, base + mid), w, w, tokens
+                )
+                _to_weights(sums, start + out, at(room, back), w, at(room, base + mixed), w, w, tokens)
+                for t in range(0, length, step):
+                    here = base + t * line
+                    token, stream = at(room, here), at(room, back + t * line)
                     _clear(further, w)
-                    _linear_back(weights, sums, start + out, at(room, here + mixed), w, stream, w, further)
+                    _to_inputs(weights, start + out, stream, w, further, w, w)
                     for d in range(w):
                         query[d], own[d], further[d] = (
                             token[qkv + d] * log2_scale,
@@ -192,7 +254,7 @@ def compiled(width: int) -> Callable[[np.ndarray, np.ndarray, int, int, np.ndarr
                         )
                     top, mean = token[peak], 0 - _dot(further, at(room, here + mixed), same(-0.0), w)
                     for s in range(t + 1):
-                        key, into = at(room, base + s * line + keys), at(room, back + s * wide + keys)
+                        key, into = at(room, base + s * line + keys), at(room, back + s * line + keys)
                         weight = _exp2(_dot(query, key, same(-0.0), w) - top)
                         slope = weight * _dot(further, at(room, base + s * line + values), mean, w)
                         for d in range(w):
@@ -202,16 +264,16 @@ def compiled(width: int) -> Callable[[np.ndarray, np.ndarray, int, int, np.ndarr
                     for d in range(w):
                         stream[qkv + d] = own[d] * scale
                 for t in range(length):
-                    stream, of_inputs = at(room, back + t * wide), at(room, back + t * wide + qkv)
+                    stream, of_inputs = at(room, back + t * line), at(room, back + t * line + qkv)
                     for d in range(w):
                         stream[keys + d] *= scale / log2_scale
-                    _linear_back(
-                        weights, sums, start, at(room, base + t * line), w, of_inputs, triple, stream
-                    )
-                    _clear(of_inputs, triple)
+                    _to_inputs(weights, start, of_inputs, triple, stream, w, w)
+                _to_weights(sums, start, at(room, back + qkv), triple, at(room, base), w, w, every)
+                for t in range(length):
+                    _clear(at(room, back + t * line + qkv), triple)
 
             for t in range(length):
-                stream = at(room, back + t * wide)
+                stream = at(room, back + t * line)
                 for d in range(w):
                     sums[t * w + d] += stream[d]
                     sums[embed + d] += stream[d] * inputs[t]

@@ -112,6 +112,14 @@ def _at(_: Any, array: Any, start: Any) -> Any:
     return types.CPointer(lanes)(array, types.intp), generate
 
 
+@intrinsic
+def _unchecked(_: Any, array: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return types.CPointer(array.dtype)(array), generate
+
+
 @intrinsic(prefer_literal=True)
 def _registers(_: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -124,5 +132,7 @@ same: Any = _same
 """One number in every lane."""
 at: Any = _at
 """A pointer into an `aligned` array, at one of its lines."""
+unchecked: Any = _unchecked
+"""A pointer to an array's numbers, which spares each reading the test for a negative index."""
 registers: Any = _registers
 """Room for so many, which lasts for the call."""
