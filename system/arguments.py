@@ -22,6 +22,7 @@ SWITCHES = {
     "random-init",
     "recompute",
     "skip-bad",
+    "train",
     "truncate",
     "trust-remote-code",
     "with-readout",

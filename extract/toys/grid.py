@@ -49,17 +49,9 @@ def train(
     require_sound(train, locals())
     import polars as pl
 
-    require_choice("preset", preset, PRESETS)
-    require_at_least(1, steps=steps)
-    recipe = replace(PRESETS[preset], steps=steps) if steps else PRESETS[preset]
-    axes = [parse_numbers(depths, "depths"), parse_numbers(widths, "widths"), parse_numbers(seeds, "seeds")]
-    require_at_least(1, depths=axes[0][0], widths=axes[1][0])
+    recipe, grid = choose_recipe(preset, steps), grid_of(Path(out), depths, widths, seeds)
     if Path(out).is_file():
         raise InputError(f"{out} is a file. Give --out a folder.")
-    grid = {
-        Path(out) / f"L{depth}-H{width}-seed{seed}": {"depth": depth, "width": width, "seed": seed}
-        for depth, width, seed in itertools.product(*axes)
-    }
     records = {folder: finished(folder, recipe) for folder in grid}
     if todo := {folder: shape for folder, shape in grid.items() if records[folder] is None}:
         records |= _train_all(todo, recipe, str(choose_device(device)))
@@ -72,6 +64,22 @@ def train(
             {"model": folder.name, **shape, "mse": record.get("mse"), "diverged": "mse" not in record}
         )
     return pl.DataFrame(lines, schema_overrides={"mse": pl.Float64})
+
+
+def choose_recipe(preset: str, steps: int | None) -> Recipe:
+    require_choice("preset", preset, PRESETS)
+    require_at_least(1, steps=steps)
+    return replace(PRESETS[preset], steps=steps) if steps else PRESETS[preset]
+
+
+def grid_of(folder: Path, depths: o.Depths, widths: o.Widths, seeds: o.Seeds) -> dict[Path, Shape]:
+    """Each model, by its checkpoint's folder."""
+    axes = [parse_numbers(depths, "depths"), parse_numbers(widths, "widths"), parse_numbers(seeds, "seeds")]
+    require_at_least(1, depths=axes[0][0], widths=axes[1][0])
+    return {
+        folder / f"L{depth}-H{width}-seed{seed}": {"depth": depth, "width": width, "seed": seed}
+        for depth, width, seed in itertools.product(*axes)
+    }
 
 
 def _seconds_per_step(shape: Shape, recipe: Recipe, device: str) -> float:

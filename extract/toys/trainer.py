@@ -199,7 +199,16 @@ def _checksum(tensors: dict[str, Tensor]) -> Tensor:
 
 def _require_recipe(folder: Path, saved: dict[str, Any], recipe: Recipe) -> None:
     if saved != asdict(recipe):
-        raise InputError(f"{folder} was trained with another preset or number of steps. Use another --out.")
+        named = {name: asdict(each) for name, each in PRESETS.items()}
+        flags = [
+            f"--preset {name}" + f" and --steps {saved['steps']}" * (each != saved)
+            for name, each in named.items()
+            if each | {"steps": saved["steps"]} == saved
+        ]
+        raise InputError(
+            f"{folder} was trained with another preset or number of steps. "
+            + (f"Give {flags[0]}, or use another folder." if flags else "Use another folder.")
+        )
 
 
 def finished(folder: Path, recipe: Recipe) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from ...schemas import InputError, ModelError
 from ...schemas import options as o
 from ...schemas.options import Flag
 from ...store import Run
-from ...system.terminal import hushed, track
+from ...system.terminal import hushed, say, track
 from ..reports.report import report as write_report
 from .regression_edits import set_w
 from .regression_result import RegressionResult
@@ -43,12 +43,14 @@ def study_regression(
     sample: o.SampleOrAll = None,
     device: o.Device = None,
     report: o.ReportFile = None,
+    train: Annotated[bool, Flag("Train the grid's missing models. Without it, they are left out.")] = True,
 ) -> RegressionResult:
     """Train, extract, probe and intervene, resuming wherever it stopped, then write the report.
 
     For `out="toys.zarr"`, the models are in `toys/` and the report is `toys.html`, unless told otherwise.
     """
-    from ...extract import extract, train
+    from ...extract import extract
+    from ...extract.toys import grid, trainer
     from ...store.disk.layout import require_destination
 
     out = Path(out)
@@ -56,11 +58,19 @@ def study_regression(
     if sample is not None and sample < MIN_SAMPLE:
         raise InputError(f"The study needs a --sample of at least {MIN_SAMPLE} sequences.")
     folder = Path(models or (out.with_suffix("") if out.suffix else f"{out}-models"))
-    grid = train(
-        out=folder, preset=preset, depths=depths, widths=widths, seeds=seeds, steps=steps, device=device
-    )
-    if not (toys := [folder / name for name in grid.filter(~pl.col("diverged"))["model"]]):
-        raise ModelError("Every model of the grid diverged, so there is nothing to study.")
+    recipe, wanted = grid.choose_recipe(preset, steps), grid.grid_of(folder, depths, widths, seeds)
+    if train:
+        grid.train(
+            out=folder, preset=preset, depths=depths, widths=widths, seeds=seeds, steps=steps, device=device
+        )
+    if not (toys := [each for each in wanted if trainer.finished(each, recipe)]):
+        raise ModelError(
+            "Every model of the grid diverged, so there is nothing to study."
+            if train
+            else f"{folder} holds no finished model of the grid. Name the checkpoints' folder with --models."
+        )
+    if len(toys) < len(wanted):
+        say(f"Studying {len(toys)} of the grid's {len(wanted)} models: the others have no whole checkpoint.")
     run_all = partial(extract, toys, out=out, task="regression", sample=sample, device=device)
     with hushed():
         trained, saved = run_all(), []

@@ -1,6 +1,7 @@
 """`report`: one file that leads with a store's conclusions, and holds every analysis behind them."""
 
 import json
+import math
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -252,7 +253,10 @@ def _regression(page: Page, result: RegressionResult, store: str) -> None:
         _whole(models.drop("run", "analysis_id")) if result.outdated else result.overview(),
         fold="The numbers",
     )
-    grid = {f"{axis}s": format_numbers(models[axis].unique()) for axis in ("depth", "width", "seed")}
+    axes = {f"{axis}s": models[axis].unique() for axis in ("depth", "width", "seed")}
+    grid: dict[str, object] = {name: format_numbers(each) for name, each in axes.items()}
+    if math.prod(map(len, axes.values())) > models.height:  # or the command would train the rest
+        grid["train"] = False
     page.command(command(["midstream", "study", "regression"], {"out": store} | result.params | grid))
 
 

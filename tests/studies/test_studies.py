@@ -11,6 +11,7 @@ from midstream.analyze import lens, probe, umap
 from midstream.extract import extract, load_model
 from midstream.extract.engine.editor import Editor
 from midstream.intervene import patch, steer
+from midstream.schemas import InputError, ModelError
 from midstream.schemas.examples import Verdict
 from midstream.schemas.sites import Site
 from midstream.store import open_store
@@ -123,6 +124,12 @@ def test_the_regression_study_runs_draws_and_resumes(tmp_path, visit, monkeypatc
     assert visit(tmp_path / "toys.html").locator("details [data-chart]").count() == 5
     monkeypatch.setattr(regression, "_study_model", lambda *_, **__: 1 / 0)
     assert study_regression(**options).table.equals(result.table)
+    wider = options | dict(depths="1-3", train=False)
+    assert study_regression(**wider).table.equals(result.table) and not list(tmp_path.glob("toys/L2*"))
+    with pytest.raises(InputError, match='Give preset="quick" and steps=30'):
+        study_regression(**wider | dict(steps=None))
+    with pytest.raises(ModelError, match="holds no finished model"):
+        study_regression(**wider | dict(depths=2))
 
 
 @pytest.mark.parametrize(("kind", "expected", "share"), [("uses", "succeeds", 1), ("ignores", "fails", 0.13)])
