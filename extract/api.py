@@ -39,6 +39,9 @@ def extract(options: Options) -> Store:
     require_choice("codec", options.codec, get_args(Codec))
     require_sound(Options, vars(options))
     require_description(options.description)
+    if options.offload and (options.random_init or options.device_map):
+        other = "--random-init" if options.random_init else "--device-map"
+        raise InputError(f"--offload reads a checkpoint onto one device, so it does not go with {other}.")
     asked = Asked.of(options)
 
     from .pipeline.execution import execute
@@ -90,8 +93,11 @@ def _open_models(options: Options) -> list["LoadedModel"]:
                 trust_remote_code=options.trust_remote_code,
             )
             found += [
-                LoadedModel(each, options.dtype, options.device, options.device_map, seed) for each in sources
+                LoadedModel(each, options.dtype, options.device, options.device_map, seed, options.offload)
+                for each in sources
             ]
+        elif options.offload:
+            raise InputError("--offload does not take a loaded model. Give its name or folder.")
         elif seed is None:
             model.require(options.dtype, options.device, options.tokenizer, options.revision)
             found.append(model)

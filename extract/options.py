@@ -113,3 +113,6 @@ class Options:
     ] = None
     join: o.Join = None
     description: Annotated[str | None, Flag(o.DESCRIPTION, saved=False)] = None
+    offload: Annotated[
+        bool, Flag("Load a layer at a time, for a model that is larger than memory.", saved=False)
+    ] = False

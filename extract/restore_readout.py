@@ -5,7 +5,6 @@ from ..schemas.manifest import READOUT
 from ..store.disk.layout import locked, readout_path
 from ..store.disk.writers import write_readout
 from ..store.runs import Run
-from ..system.atomic import digest
 from ..system.errors import ModelError
 
 
@@ -17,9 +16,8 @@ def restore(run: Run, *, model: o.MovedModel = None, trust_remote_code: o.Trust 
     root, checksum = run.folder.top, run.manifest.files[READOUT]
     if not root.is_whole(readout_path(run.manifest), checksum):
         with model_of(run, model, "cpu", trust_remote_code).running() as adapter:
-            content = copy_readout(adapter, run.manifest.sites).to_bytes()
-        if digest(content) != checksum:
-            raise ModelError(f"The model's readout is not the one that the run {run.name!r} recorded.")
+            readout = copy_readout(adapter, run.manifest.sites)
         with locked(root, "runs"):
-            write_readout(root, run.manifest, content)
+            if not write_readout(root, run.manifest, readout.write):
+                raise ModelError(f"The model's readout is not the one that the run {run.name!r} recorded.")
     run.has_readout = True

@@ -1,9 +1,12 @@
 """From the stream to logits, with no model."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load, save
+from safetensors import SafetensorError
+from safetensors.numpy import load, save_file
 
 from ..schemas.manifest import ReadoutInfo
 from ..system.errors import InputError
@@ -28,8 +31,16 @@ class Readout:
             info, {name: each if "." in name else as_float32(each) for name, each in load(data).items()}
         )
 
-    def to_bytes(self) -> bytes:
-        return save(self.tensors)
+    def write(self, path: Path) -> None:
+        """With no copy in memory. safetensors writes a file that only its owner can read, and has its own errors."""
+        path.touch()
+        mode = path.stat().st_mode
+        try:
+            save_file(self.tensors, path)
+        except SafetensorError as error:
+            number = re.search(r"os error (\d+)", str(error))
+            raise OSError(number and int(number[1]), str(error)) from error
+        path.chmod(mode)
 
     @property
     def n_tokens(self) -> int:

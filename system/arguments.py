@@ -14,6 +14,7 @@ SWITCHES = {
     "keep",
     "nodes",
     "norm",
+    "offload",
     "other-model",
     "overwrite",
     "predict",

@@ -37,6 +37,11 @@ def free_memory() -> int:
     return int(max(min(room), 0))
 
 
+def most_memory() -> int:
+    """The most that it could take, however slowly. macOS and Windows make room by compressing and swapping."""
+    return free_memory() + psutil.swap_memory().free if psutil.LINUX else psutil.virtual_memory().total
+
+
 def require_memory(needed: float, what: str, cure: str, free: int | None = None) -> None:
     """`free` is by default the host's."""
     if needed > UNCHECKED_BYTES and needed > (free := free_memory() if free is None else free):

@@ -15,7 +15,6 @@ from ...schemas.turns import Turn
 from ...schemas.vocabulary import decode_after
 from ...system.errors import ModelError
 from ...tasks.base import Task
-from ..model.devices import to_device
 from .batcher import Batcher, Sizes
 from .batches import Batch
 from .decoding import Decoder, Limits, stems
@@ -111,13 +110,13 @@ def answer_batch(
     logits, logprobs, _ = decoder.score(reads(decoder.batch))
     if not logits.amax(-1).isfinite().all():
         raise NonFiniteOutput(where)
+    lines, tops = [], logits.argmax(-1).tolist() if len(free) < len(asked) else []
+    del logits  # every batch of a slice would hold its own
     verdicts = decoder.generate(
         free,
-        logits[to_device(free, logits.device)],
         limits,
         lambda place, *text: reader.read(asked[place].answers, asked[place].thinking, *text),
     )
-    lines, tops = [], logits.argmax(-1).tolist() if len(free) < len(asked) else []
     for place, question in asked.items():
         found = iter(logprobs[place])
         right, wrong, *choices, past_right, past_wrong = (

@@ -1,6 +1,7 @@
 """Cutting work into batches, and what to do when one does not fit in memory."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -8,10 +9,12 @@ import numpy as np
 from ...system.errors import OutOfMemory
 from ...system.terminal import say
 from ..model.adapters import Adapter
-from ..model.devices import free_bytes, is_out_of_memory
+from ..model.devices import free_bytes, is_out_of_memory, runs_ahead
 from ..model.tree_masks import BLOCK, MOST_KEYS
 
 T = TypeVar("T")
+MOST_BATCHES = 64
+"""In a slice, where each has a thread."""
 MASKED_COST = 3
 """On a GPU, roughly what attention under a dense mask costs, against as many sums in a matrix product."""
 
@@ -26,6 +29,14 @@ class Sizes(NamedTuple):
     """In a tree, the slots that it adds."""
     copies: np.ndarray
     """In a plain batch, the lines that it takes."""
+
+
+class Cut(NamedTuple):
+    """A batch."""
+
+    items: slice
+    packed: bool
+    slots: int
 
 
 def fitting_tokens(adapter: Adapter, further_bytes: int = 0) -> int:
@@ -43,6 +54,16 @@ def default_batch_tokens(adapter: Adapter) -> int:
     return min(fitting, 32_768)
 
 
+def slice_tokens(adapter: Adapter, generates: bool) -> int:
+    """So many can wait between two layers in half of the free memory, with their keys and values if they generate."""
+    if not (adapter.offloaded and adapter.stateless):
+        return 0
+    inner, mask = adapter.inner, 4096 if runs_ahead(adapter.device) else 1024
+    groups = getattr(adapter.config, "num_key_value_heads", None) or inner.heads
+    cache = 2 * len(adapter.blocks) * groups * inner.head_size * generates
+    return free_bytes(adapter.device) // 2 // ((4 * adapter.width + mask + cache) * adapter.dtype.itemsize)
+
+
 class Batcher:
     """A batch has up to `tokens` slots, beyond any start that its prompts share, and at least one prompt.
 
@@ -56,8 +77,9 @@ class Batcher:
         tokens: int | None = None,
         most_packed: int | None = None,
         make_room: Callable[[], bool] = lambda: False,
+        generates: bool = True,
     ) -> None:
-        self.make_room = make_room
+        self.adapter, self.make_room, self.slice_tokens = adapter, make_room, slice_tokens(adapter, generates)
         self.packs, self.tokens = packs, tokens or default_batch_tokens(adapter)
         self._first_tokens = self.tokens
         self.most_packed = most_packed or np.inf
@@ -69,23 +91,33 @@ class Batcher:
         sizes: Sizes,
         compute: Callable[[slice, bool], list[T]],
         restart: Callable[[], None] | None = None,
+        reached: Callable[[float], None] = lambda _: None,
     ) -> list[T]:
         """Call `compute` with each batch's items and whether to pack them, and join what it returns.
 
-        If memory runs out, batches are halved and that one is tried again. With `restart`, all are.
+        If memory runs out, slices or batches are halved and that one is tried again. With `restart`, all are.
+        `reached` is told how many items are done.
         """
         results: list[T] = []
         done = 0
         while done < len(sizes.lengths):
-            count, packed, slots = self.cut(Sizes(*(each[done : done + self.tokens] for each in sizes)))
+            cuts = self._slice(sizes, done)
+            count, slots = cuts[-1].items.stop - done, sum(cut.slots for cut in cuts)
             try:
-                results += compute(slice(done, done + count), packed)
-                done += count
+                for found in self.adapter.together(
+                    [partial(compute, cut.items, cut.packed) for cut in cuts],
+                    lambda share, done=done, count=count: reached(done + share * count),
+                ):
+                    results += found
+                reached(done := done + count)
                 continue
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            if count > 1:
+            if len(cuts) > 1:
+                self.slice_tokens = slots // 2
+                say(f"Out of memory: halving slices to {self.slice_tokens:,} tokens.")
+            elif count > 1:
                 self.tokens = max(min(self.tokens, slots) // 2, 1)
                 say(f"Out of memory: halving batches to {self.tokens:,} tokens.")
             elif self.make_room():
@@ -93,12 +125,22 @@ class Batcher:
             else:
                 raise OutOfMemory(
                     f"Out of memory on one prompt of {sizes.lengths[done]:,} tokens. Finished work is kept. Try "
-                    "--device cpu; or to extract, a smaller --dtype, --no-predict or --device-map auto."
+                    "--device cpu; or to extract, a smaller --dtype, --no-predict, --offload or --device-map auto."
                 )
             if restart:
                 restart()
                 results, done = [], 0
         return results
+
+    def _slice(self, sizes: Sizes, start: int) -> list[Cut]:
+        """The next batch; or for an offloaded model, those that go through each layer together."""
+        cuts, total = list[Cut](), 0
+        while start < len(sizes.lengths) and len(cuts) < MOST_BATCHES:
+            count, packed, slots = self.cut(Sizes(*(each[start : start + self.tokens] for each in sizes)))
+            if (total := total + slots) > self.slice_tokens and cuts:
+                break
+            cuts.append(Cut(slice(start, start := start + count), packed, slots))
+        return cuts
 
     def cut(self, sizes: Sizes) -> tuple[int, bool, int]:
         """How many of the first items make a batch, whether to pack them, and about how many slots that is.

@@ -64,6 +64,10 @@ class Batch(ABC):
         self.cache = new_cache() if self.cached else None
         return self._first_step()
 
+    def cut(self, index: int, length: int) -> None:
+        """Keep only the start of a sequence. Call it before any is extended."""
+        self.sequences[index], self.slots[index] = self.sequences[index][:length], self.slots[index][:length]
+
     def extend(self, indices: Sequence[int], tokens: Sequence[int]) -> np.ndarray:
         """Add a token to each of some sequences, and return their slots. One left out cannot go on later."""
         added = self.size + np.arange(len(indices))

@@ -75,6 +75,10 @@ class Decoder:
     ) -> None:
         self.engine, self.prompts, self.answers, self.edits = engine, prompts, answers, edits
         sequences, owners = list(prompts), list(range(len(prompts)))
+        self._generates, self._likeliest = generates, dict[int, int]()
+        """The token that greedy decoding takes after each slot that was scored."""
+        self._stems: list[dict[tuple[int, ...], int]] = []
+        """For each prompt, the sequences in the batch that go on from it, by what they add."""
         self._carriers: list[int] = []
         """For each sequence of each answer, the one in the batch whose last slots predict it."""
         for index, (prompt, own) in enumerate(zip(prompts, answers, strict=True)):
@@ -83,6 +87,7 @@ class Decoder:
                 places[stem] = len(sequences)
                 sequences.append(np.append(prompt, np.array(stem, np.int32)))
                 owners.append(index)
+            self._stems.append(places)
             self._carriers += [places[tuple(tokens[:-1])] for answer in own for tokens in answer]
         self._sizes = [len(answer) for own in answers for answer in own]
         self._flat = [tokens for own in answers for answer in own for tokens in answer]
@@ -96,7 +101,10 @@ class Decoder:
             slots[carrier][-len(tokens) :] for carrier, tokens in zip(self._carriers, self._flat, strict=True)
         ]
         distinct, lines = np.unique(np.concatenate(wanted), return_inverse=True)
-        return self.engine.run(self.batch, [*reads, Read(OUTPUT, distinct)], self.edits, grad)[0], lines
+        (logits,) = self.engine.run(self.batch, [*reads, Read(OUTPUT, distinct)], self.edits, grad)
+        if self._generates:
+            self._likeliest = dict(zip(distinct.tolist(), logits.argmax(-1).tolist(), strict=True))
+        return logits, lines
 
     def logprobs(self) -> tuple[Tensor, Sequence[Tensor]]:
         """The logits after each prompt, and its answers' log-probabilities. Call it with gradients enabled."""
@@ -122,25 +130,39 @@ class Decoder:
         )
 
     def generate(
-        self,
-        indices: Sequence[int],
-        logits: Tensor,
-        limits: Limits,
-        read: Callable[[int, list[int], bool], T | None],
+        self, indices: Sequence[int], limits: Limits, read: Callable[[int, list[int], bool], T | None]
     ) -> dict[int, T]:
-        """After `score`, decode greedily from some prompts, given their logits, until `read` answers each."""
-        generated: dict[int, list[int]] = {index: [] for index in indices}
+        """After `score`, decode greedily from some prompts, until `read` answers each.
+
+        As long as a text follows one of its prompt's answers, `score` has already computed its tokens.
+        """
         results: dict[int, T] = {}
-        while generated:
-            for index, token in zip(list(generated), logits.argmax(-1).tolist(), strict=True):
-                generated[index].append(token)
-                result = limits.read(partial(read, index), generated[index], len(self.prompts[index]))
-                if result is not None:
-                    results[index] = result
-                    del generated[index]
-            if generated:
-                slots = self.batch.extend(list(generated), [tokens[-1] for tokens in generated.values()])
-                (logits,) = self.engine.run(self.batch, [Read(OUTPUT, slots)], self.edits)
+
+        def goes_on(index: int, new: list[int]) -> bool:
+            if (result := limits.read(partial(read, index), new, len(self.prompts[index]))) is not None:
+                results[index] = result
+            return result is None
+
+        going: dict[int, tuple[int, list[int]]] = {}  # by the sequence of the batch
+        for index in indices:
+            new, follower = list[int](), index
+            while follower is not None:
+                carrier, length = follower, len(self.prompts[index]) + len(new)
+                new.append(self._likeliest[self.batch.slots[carrier][length - 1]])
+                if not goes_on(index, new):
+                    break
+                stems = self._stems[index].items()
+                follower = next((place for stem, place in stems if list(stem[: len(new)]) == new), None)
+                if follower is None:
+                    self.batch.cut(carrier, length)
+                    going[carrier] = index, new
+        while going:
+            slots = self.batch.extend(list(going), [new[-1] for _, new in going.values()])
+            tokens = self.engine.run(self.batch, [Read(OUTPUT, slots)], self.edits)[0].argmax(-1).tolist()
+            for (carrier, (index, new)), token in zip(list(going.items()), tokens, strict=True):
+                new.append(token)
+                if not goes_on(index, new):
+                    del going[carrier]
         return results
 
 

@@ -13,7 +13,7 @@ from ...system.errors import InputError, OutOfMemory, first_line
 from ..model.adapters import Adapter
 from ..model.cpu import quick_linears
 from ..model.devices import choose_device, choose_dtype, dtype_name, is_out_of_memory
-from ..model.loading import Source, open_sources
+from ..model.loading import Placement, Source, open_sources
 from ..model.numerics import fixed_numerics
 from ..model.surroundings import no_hub_kernels, uncompiled_calls
 from ..model.survey import survey
@@ -36,8 +36,11 @@ class LoadedModel:
         device: str | None = None,
         device_map: str | None = None,
         random_seed: int | None = None,
+        offload: bool = False,
     ) -> None:
-        self.source, self.device_map = source, device_map
+        if offload:
+            source.require_offloadable()
+        self.source, self.device_map, self.offload = source, device_map, offload
         self._draw = None if random_seed is None else Draw(random_seed)
         self._device = choose_device(device)
         self._dtype = choose_dtype(dtype, source.dtype, self._device)
@@ -64,7 +67,9 @@ class LoadedModel:
 
     @cached_property
     def _module(self) -> Any:
-        return self.source.load(self._dtype, self._device, self.device_map, self._draw)
+        return self.source.load(
+            Placement(self._dtype, self._device, self.device_map, self.offload), self._draw
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -121,7 +126,10 @@ class LoadedModel:
         """A checksum of the weights as loaded. Names are left out, since versions rename them."""
         weights = list(self._module.parameters())
         if any(weight.is_meta for weight in weights):
-            raise OutOfMemory("Part of the model is offloaded. It must fit in the memory of its devices.")
+            raise OutOfMemory(
+                "Part of the model does not fit in the memory of its devices. To extract, name its checkpoint, "
+                "with --offload and no --device-map."
+            )
         if self.alterable or not self._digest:
             bits = (
                 weight.detach().contiguous().reshape(-1).view(torch.uint8).cpu().numpy() for weight in weights
@@ -161,7 +169,7 @@ class LoadedModel:
                 raise
             raise OutOfMemory(
                 f"Out of memory on {adapter.device}: {first_line(error)} Finished work is kept. Try shorter prompts, "
-                "as with --window; or a smaller --dtype, or another --device."
+                "as with --window; or a smaller --dtype, another --device, or to extract, --offload."
             ) from None
         finally:
             for module, mode in modes.items():

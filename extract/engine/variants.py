@@ -159,9 +159,8 @@ def generate_variants(
     decoder = Decoder(
         engine, prompts, [()] * len(prompts), site_edits(variants), packed=packed, generates=True
     )
-    logits = decoder.score().logits
-    _finite(logits.amax(-1))
-    found = decoder.generate(range(len(prompts)), logits, limits, read)
+    _finite(decoder.score().logits.amax(-1))
+    found = decoder.generate(range(len(prompts)), limits, read)
     return [found[index] for index in range(len(prompts))]
 
 

@@ -5,9 +5,9 @@ Language models and toys each have an adapter, and the two answer the same quest
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from ...schemas.sites import Site
 from ...schemas.units import Inner
 from ...system.errors import ModelError
 from .families import BlockLayout, Inside, find_stack, inner_shape, listed_layout
+from .offloading import layers_of
+
+T = TypeVar("T")
 
 
 class Adapter(ABC):
@@ -42,7 +45,17 @@ class Adapter(ABC):
         """Whether no module keeps anything from one pass to the next."""
         self.logit_scale: float | None = None
         """What a watched model multiplies its head's output by."""
+        self.offloaded = layers_of(model)
+        """With --offload, what loads its layers."""
         self._insides: dict[int, Inside] = {}
+
+    def together(
+        self, calls: Sequence[Callable[[], T]], reached: Callable[[float], None] = lambda _: None
+    ) -> list[T]:
+        """Make some calls of the model. If it is offloaded, they share each loading of a layer."""
+        if self.offloaded and (self.stateless or len(calls) == 1):
+            return self.offloaded.together(calls, reached)
+        return [call() for call in calls]
 
     @property
     def width(self) -> int:

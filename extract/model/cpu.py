@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ...system.memory import free_memory
 from .adapters import Adapter
 from .devices import has_bfloat16
 from .precision import replaced
@@ -122,10 +123,10 @@ def packed_linears(adapter: Adapter) -> Iterator[None]:
     """For generating: a copy of those layers' weights in oneDNN's layout, which it would make again for each token."""
     modules = [
         module
-        for module in adapter.model.modules()
+        for module in (() if adapter.offloaded else adapter.model.modules())
         if getattr(module.forward, "func", None) is _linear and _weight(module).dtype == torch.float32
     ]
-    fits = 3 * sum(_weight(module).nbytes for module in modules) < psutil.virtual_memory().available
+    fits = 3 * sum(_weight(module).nbytes for module in modules) < free_memory()
     with ExitStack() as stack:
         for module in modules if fits else ():
             packed = torch.ops.mkldnn._reorder_linear_weight(_weight(module).contiguous(), MIN_ROWS)  # type: ignore
@@ -138,9 +139,15 @@ class Cancelled(Exception):
 
 
 def count_workers(adapter: Adapter, n_parts: int, longest: int = 1) -> int:
-    """A divisor of torch's number of threads. A model that keeps state, or has a user's hook, gets one."""
+    """A divisor of torch's number of threads. A model that keeps state, is offloaded or has a user's hook gets one."""
     hooked = any(module._forward_hooks or module._forward_pre_hooks for module in adapter.model.modules())
-    if hooked or adapter.is_tiny or not adapter.stateless or adapter.device.type != "cpu":
+    if (
+        hooked
+        or adapter.is_tiny
+        or adapter.offloaded
+        or not adapter.stateless
+        or adapter.device.type != "cpu"
+    ):
         return 1
     # Here running out of memory kills the process, and raises nothing.
     cache_and_block, mask = 4 * longest * adapter.width * (2 * len(adapter.blocks) + 32), 6 * longest**2

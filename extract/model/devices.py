@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from ...system.errors import InputError, first_line, require_choice
+from ...system.memory import free_memory
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 COPY_IN_BACKGROUND = {"cuda"}
@@ -84,7 +84,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def free_bytes(device: torch.device) -> int:
     backend: Any = torch.get_device_module(device)
     if not hasattr(backend, "mem_get_info"):  # it shares the host's memory
-        return psutil.virtual_memory().available
+        return free_memory()
     cached = backend.memory_reserved(device) - backend.memory_allocated(device)
     return backend.mem_get_info(device)[0] + cached
 

@@ -216,8 +216,8 @@ def require_inner_site(name: str, inner: Inner, family: str) -> None:
         )
 
 
-def find_stack(model: nn.Module, n_layers: int | None) -> tuple[list[nn.Module], nn.Module | None]:
-    """The blocks, which are the largest list of that many modules, and the final norm, which is beside it."""
+def stack_path(model: nn.Module, n_layers: int | None) -> str:
+    """The name of the blocks, which are the largest list of that many modules."""
     lists = {
         name: each
         for name, each in model.named_modules()
@@ -227,13 +227,18 @@ def find_stack(model: nn.Module, n_layers: int | None) -> tuple[list[nn.Module],
     }
     if not lists:
         raise ModelError(f"{type(model).__name__} is not supported: it has no list of its {n_layers} layers.")
-    path = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
+    return max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
+
+
+def find_stack(model: nn.Module, n_layers: int | None) -> tuple[list[nn.Module], nn.Module | None]:
+    """The blocks, and the final norm, which is beside them."""
+    path = stack_path(model, n_layers)
     beside = dict(model.get_submodule(path.rpartition(".")[0]).named_children())
     others = [
         each for name, each in beside.items() if "Norm" in type(each).__name__ and "per_layer" not in name
     ]
     norms = [beside[name] for name in NORMS if name in beside] + others[::-1]
-    return list(map(uncompiled, lists[path])), next(iter(norms), None)
+    return list(map(uncompiled, model.get_submodule(path).children())), next(iter(norms), None)
 
 
 def uncompiled(module: Any) -> nn.Module:

@@ -1,12 +1,14 @@
 """Finding a model, and loading its weights: from the Hub, a folder, or memory."""
 
+import copy
 import json
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,10 +18,13 @@ import torch
 
 from ...schemas.kinds import NUMBERS, TEXT, ModelKind
 from ...system.errors import InputError, MidstreamError, ModelError, OutOfMemory, first_line
+from ...system.memory import most_memory
+from ...system.terminal import format_bytes
 from ..toys.model import ToyTransformer, find_toys, load_toy
 from .adapters import Adapter, NumberAdapter, TextAdapter
-from .devices import is_out_of_memory
+from .devices import free_bytes, is_out_of_memory
 from .families import context_length, needs_eager_attention, quantisation, require_supported, uncompiled
+from .offloading import load_offloaded
 from .surroundings import no_hub_kernels
 from .untrained import Draw, drawing
 
@@ -28,6 +33,20 @@ HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 VOLATILE = {"transformers_version", "dtype", "torch_dtype", "use_cache", "architectures", "auto_map"}
 DEQUANTISED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 """The methods that transformers can undo as it loads, with the class that asks for that."""
+ALWAYS_FITS = 2**24
+"""A model whose layers times its width squared are fewer has about 200 million weights at most, and is not weighed."""
+SMALLER = (
+    "to extract, use --offload, which loads a layer at a time; or a smaller --dtype, or --device-map auto"
+)
+
+
+class Placement(NamedTuple):
+    """Where a model's weights go, and as what."""
+
+    dtype: torch.dtype
+    device: torch.device
+    device_map: Any = None
+    offload: bool = False
 
 
 class Shape(NamedTuple):
@@ -69,11 +88,15 @@ class Source(ABC):
         """Take `settings` from the loaded model from now on."""
         self.model = model
 
+    def require_offloadable(self) -> None:
+        if self.origin == "memory":
+            raise InputError("--offload reads a checkpoint. Give the model's name or folder, not the model.")
+
     @abstractmethod
     def adapt(self, model: Any) -> Adapter: ...
 
     @abstractmethod
-    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, draw: Draw | None) -> Any:
+    def load(self, place: Placement, draw: Draw | None) -> Any:
         """The model with its weights, or with untrained ones from a `draw`."""
 
 
@@ -94,12 +117,12 @@ class ToySource(Source):
     def adapt(self, model: Any) -> Adapter:
         return NumberAdapter(model)
 
-    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, draw: Draw | None) -> Any:
+    def load(self, place: Placement, draw: Draw | None) -> Any:
         if draw is None:
-            return self.model.to(device, dtype)
+            return self.model.to(place.device, place.dtype)
         with drawing(draw):  # a toy seeds itself, so these are the weights from which its training began
             model = ToyTransformer(**self.model.shape)
-        return model.to(device, dtype)
+        return model.to(place.device, place.dtype)
 
 
 @dataclass(kw_only=True)
@@ -132,7 +155,7 @@ class TextSource(Source):
     def adapt(self, model: Any) -> Adapter:
         return TextAdapter(model)
 
-    def load(self, dtype: torch.dtype, device: torch.device, device_map: Any, draw: Draw | None) -> Any:
+    def load(self, place: Placement, draw: Draw | None) -> Any:
         import transformers
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -140,32 +163,60 @@ class TextSource(Source):
             self.config, "auto_map"
         )
         auto: Any = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+        dtype, device, device_map, offload = place
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
         if needs_eager_attention(self.config.get_text_config()):
             options["attn_implementation"] = "eager"
         method, location = quantisation(self.config), self.path or self.name
         with _explaining(f"{self.name}, which is quantised with {method}" if method else self.name):
+            skeleton = partial(_skeleton, auto, self.config, dict(options))
+            if not (offload or device_map or (method and method not in DEQUANTISED)):
+                self._require_room(skeleton, device)
             if draw:
                 with drawing(draw):
                     model = auto.from_config(self.config, **options)
                 return _spread(model, device_map) if device_map else model.to(device)
             if method in DEQUANTISED:
                 options["quantization_config"] = getattr(transformers, DEQUANTISED[method])(dequantize=True)
-            model, report = auto.from_pretrained(
-                self.base or location,
-                revision=None if self.base else self.revision,
-                device_map=device_map or (None if device.type == "cpu" else {"": device}),
-                output_loading_info=True,
-                use_kernels=False,
-                **options,
-            )
-            if missing := sorted(report["missing_keys"]):
-                raise ModelError(
-                    f"{self.name} lacks {len(missing)} weights that its config needs, such as {missing[0]}."
-                )
+            load = partial(self._pretrained, auto, location, **options)
+            if offload:
+                return load_offloaded(skeleton(), device, load)
+            model = load(device_map=device_map or (None if device.type == "cpu" else {"": device}))
             if method and not hasattr(model, "hf_quantizer") and method not in DEQUANTISED:
                 raise ModelError(f"{self.name} is quantised with {method}, which transformers does not know.")
             return self._with_adapter(model.to(dtype) if method in DEQUANTISED else model)
+
+    def _pretrained(self, auto: Any, location: str | Path, **options: Any) -> Any:
+        model, report = auto.from_pretrained(
+            self.base or location,
+            revision=None if self.base else self.revision,
+            output_loading_info=True,
+            use_kernels=False,
+            **options,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise ModelError(
+                f"{self.name} lacks {len(missing)} weights that its config needs, such as {missing[0]}."
+            )
+        return model
+
+    def _require_room(self, skeleton: Callable[[], Any], device: torch.device) -> None:
+        """Before anything is downloaded. Where the host runs out of memory, it kills the process without a word."""
+        if self.shape.n_layers * self.shape.width**2 < ALWAYS_FITS:
+            return
+        needed = sum(weight.nbytes for weight in skeleton().parameters())
+        if needed > (room := free_bytes(device) if device.type == "cuda" else most_memory()):
+            raise OutOfMemory(
+                f"The weights of {self.name} take {format_bytes(needed)}, and {device} has room for "
+                f"{format_bytes(room)}. Try another --device; or {SMALLER}."
+            )
+
+    def require_offloadable(self) -> None:
+        super().require_offloadable()
+        if self.base:
+            raise InputError("--offload takes no adapter. Merge it into its model with PEFT, and save that.")
+        if method := quantisation(self.config):
+            raise InputError(f"--offload takes no quantised model, and {self.name} uses {method}.")
 
     def _with_adapter(self, model: Any) -> Any:
         if not self.base:
@@ -176,6 +227,12 @@ class TextSource(Source):
             )  # or it would run as the base model
             peft = import_module("peft").PeftModel
             return _adapted(peft.from_pretrained(model, self.path or self.name, revision=self.revision))
+
+
+def _skeleton(auto: Any, config: Any, options: dict[str, Any]) -> Any:
+    """The model with no weights."""
+    with torch.device("meta"):
+        return auto.from_config(copy.deepcopy(config), **options)
 
 
 def _spread(model: Any, device_map: Any) -> Any:
@@ -311,8 +368,7 @@ def _explaining(name: str) -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error):
             raise OutOfMemory(
-                f"Out of memory in loading {name}. Try another --device; or to extract, a smaller --dtype or "
-                "--device-map auto."
+                f"Out of memory in loading {name}. Try another --device; or {SMALLER}."
             ) from None
         causes: list[BaseException] = [error]
         while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .devices import free_bytes
+from .offloading import OnDisk
 from .widened import Widened
 
 SPARE_BYTES = 2e9
@@ -65,7 +66,8 @@ def in_float32(model: nn.Module, spare: Callable[[torch.device], float] | None =
     with ExitStack() as stack:
         stand_ins: dict[int, Tensor] = {}
         for weight in narrow:
-            if weight.device in copying or weight.ndim < 2 or type(weight) is not nn.Parameter:
+            copied = weight.device in copying or weight.ndim < 2 or type(weight) is not nn.Parameter
+            if copied and not isinstance(weight, OnDisk):
                 stack.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.float()
             else:

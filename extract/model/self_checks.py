@@ -251,16 +251,17 @@ def check_model(
             errors["readout"] = error = readout_error(adapter, readout, plain)
             if error > TOLERANCE["readout"]:
                 raise _refusal(adapter, f"the readout does not give its logits (relative error {error:.2g})")
-        causal = _require_causal(adapter, causal_error(adapter, starts[0], plain).worst)
-        errors["halves"] = _attempt(lambda: halves_error(adapter, longest))
-        sharing = (
-            _attempt(lambda: sharing_error(adapter, starts, plain).worst, may_be_large=True)
-            if packing
-            else None
-        )
-        errors["decoding"] = None
+        checks: dict[str, Callable[[], float | None]] = {
+            "causal": lambda: _require_causal(adapter, causal_error(adapter, starts[0], plain).worst),
+            "halves": partial(_attempt, lambda: halves_error(adapter, longest)),
+        }
+        if packing:
+            checks["sharing"] = partial(_attempt, lambda: sharing_error(adapter, starts, plain).worst, True)
         if adapter.kind.has_tokenizer:
-            errors["decoding"] = _attempt(lambda: decoding_error(adapter, longest))
+            checks["decoding"] = partial(_attempt, lambda: decoding_error(adapter, longest))
+        found = dict(zip(checks, adapter.together(list(checks.values())), strict=True))
+        causal, sharing = found["causal"] or 0.0, found.get("sharing")
+        errors |= {"halves": found["halves"], "decoding": found.get("decoding")}
         if adapter.watched:
             errors["skipping"] = _attempt(lambda: skipping_error(adapter))
 

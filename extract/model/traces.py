@@ -108,4 +108,4 @@ def batch_trace(adapter: Adapter, sequences: Sequence[np.ndarray], depth: int | 
 
 def plain_traces(adapter: Adapter, sequences: Sequence[np.ndarray], depth: int | None = None) -> Trace:
     """Each in a pass of its own."""
-    return join([batch_trace(adapter, [each], depth) for each in sequences])
+    return join(adapter.together([partial(batch_trace, adapter, [each], depth) for each in sequences]))

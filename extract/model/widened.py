@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .offloading import OnDisk
+
 VIEWS = {
     "t",
     "transpose",
@@ -107,4 +109,5 @@ def _by_expert(inputs_nd: Tensor, weights_edo: Widened, ends_e: Tensor) -> Tenso
 
 
 def as_stored(weight: Tensor) -> Tensor:
-    return weight.stored if isinstance(weight, Widened) else weight
+    stored = weight.stored if isinstance(weight, Widened) else weight
+    return stored.fetch() if isinstance(stored, OnDisk) else stored

@@ -263,7 +263,7 @@ def _finish(job: Job, writer: RunWriter, readout: Readout) -> None:
     rules, scored = writer.manifest.task.answers, job.options.predict and not job.sampling
     notes = answer_notes(tables.answers, rules.turn) if rules and scored else []
     writer.manifest.task.notes += [note for note in notes if note not in writer.manifest.task.notes]
-    writer.finish(tables.files() | job.handler.files(), readout.to_bytes, carrying_labels)
+    writer.finish(tables.files() | job.handler.files(), readout.write, carrying_labels)
     writer.tidy()
     for note in notes:
         say(note)

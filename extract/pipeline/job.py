@@ -128,7 +128,9 @@ class Job:
     def _plan(self, corpus: Corpus, at: list[str]) -> None:
         model, options = self.model, self.options
         self.corpus, self.plan = corpus, make_plan(corpus, at)
-        self.layout = make_layout(self.plan, self.widths, options.part_rows, model.device.type == "cpu")
+        self.layout = make_layout(
+            self.plan, self.widths, options.part_rows, model.device.type == "cpu", model.offload
+        )
         self.size = estimate_bytes(
             self.layout, self.widths, self.dtype, options.codec, model.source.shape.n_outputs
         )

@@ -44,7 +44,13 @@ class Computation:
         self.owners = self.plan.owners(self.layout)
         # Bits can depend on the shapes of batches, so a resumed run keeps the size that it began with.
         tokens = job.options.batch_tokens or self.manifest.batch_tokens
-        self.batcher = Batcher(engine.adapter, engine.abilities.packs, tokens, engine.abilities.most_packed)
+        self.batcher = Batcher(
+            engine.adapter,
+            engine.abilities.packs,
+            tokens,
+            engine.abilities.most_packed,
+            generates=self.predicts,
+        )
         self.cancel, self.finished = Event(), set[int]()
         rows, part_rows, _ = self.layout.shape(self.layout.groups[0])
         n_long = int(rows / part_rows + 0.25)  # the last part can be short
@@ -115,16 +121,19 @@ class Computation:
         copies = np.ones(len(ranks), int)
         if self.predicts:
             copies += self.corpus.prompts["stems"][plan.order[ranks]].to_numpy()
-        reached = 0
+        shown = 0.0
 
-        def compute(span: slice, packed: bool) -> list[Any]:
-            nonlocal reached
-            outputs = self._compute_batch(delivery, ranks[span], packed)
-            advance((span.stop - reached) / len(ranks))
-            reached = span.stop
-            return outputs
+        def reached(count: float) -> None:
+            nonlocal shown
+            advance(max(count - shown, 0) / len(ranks))
+            shown = max(count, shown)
 
-        return self.batcher.run(Sizes(lengths, shared, lengths - shared, copies), compute, delivery.restart)
+        return self.batcher.run(
+            Sizes(lengths, shared, lengths - shared, copies),
+            lambda span, packed: self._compute_batch(delivery, ranks[span], packed),
+            delivery.restart,
+            reached,
+        )
 
     def _compute_batch(self, delivery: Delivery, ranks: np.ndarray, packed: bool) -> list[Any]:
         """Deliver the rows that these examples add to a part, and return their outputs."""
@@ -163,6 +172,7 @@ class Computation:
         def deliver(group: str, site: Site, values: Tensor) -> None:
             if self.cancel.is_set():
                 raise Cancelled
+            delivery.require_order(group, site, int(ranks[0]))
             delivery.add(group, site, values, where)
 
         def reads_of(

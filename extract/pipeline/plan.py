@@ -138,7 +138,13 @@ def make_plan(corpus: Corpus, at: list[str]) -> Plan:
 
 
 def choose_part_rows(
-    n_rows: int, n_computed: int, mean_length: float, n_arrays: int, width: int, on_cpu: bool = True
+    n_rows: int,
+    n_computed: int,
+    mean_length: float,
+    n_arrays: int,
+    width: int,
+    on_cpu: bool = True,
+    offload: bool = False,
 ) -> int:
     """A part is what a kill can cost, so it is short; but not so short as to repeat work or flood a folder."""
     row_bytes = 4 * n_arrays * width
@@ -146,6 +152,8 @@ def choose_part_rows(
         tokens = min(max(PART_BYTES / row_bytes, 2048), 65536)
     else:  # a part must fill large batches, and outlast the syncing of its files
         tokens = min(max(GPU_PART_BYTES / row_bytes * n_computed / n_rows, 2**15), 2**18)
+    if offload:  # the weights are read at least once for each part
+        tokens = max(tokens, 2**14 if on_cpu else 2**18)
     tokens = max(tokens, 16 * mean_length)  # the example at each end is run by two parts
     most_parts = min(MAX_SHARDS // n_arrays, MAX_PARTS)
     n_parts = math.ceil(n_computed / tokens)
@@ -153,13 +161,15 @@ def choose_part_rows(
     return math.ceil(n_rows / max(min(math.ceil(n_parts / step) * step, most_parts), 1))
 
 
-def make_layout(plan: Plan, widths: Widths, part_rows: int | None, on_cpu: bool) -> Layout:
+def make_layout(
+    plan: Plan, widths: Widths, part_rows: int | None, on_cpu: bool, offload: bool = False
+) -> Layout:
     n_examples, lines = len(plan.order), plan.n_rows or len(plan.order)
     new, keys = plan.lengths - plan.shared, plan.row_lengths() if widths.patterns else np.zeros(0, int)
     n_arrays = len(widths.rows) + len(widths.patterns)
     width = math.ceil((sum(widths.rows) + sum(widths.patterns) * int(keys.sum()) / lines) / n_arrays)
     part_rows = min(
-        part_rows or choose_part_rows(lines, new.sum(), new.mean(), n_arrays, width, on_cpu), lines
+        part_rows or choose_part_rows(lines, new.sum(), new.mean(), n_arrays, width, on_cpu, offload), lines
     )
     chunk_rows = min(
         2 ** max(3, int(math.log2(CHUNK_BYTES / 4 / max(widths.rows, default=width)))), part_rows

@@ -19,6 +19,7 @@ from torch import Tensor
 from ...schemas.sites import Site
 from ...store.disk.floats import is_finite
 from ...store.disk.writers import PartWriter
+from ...system.errors import ModelError
 from ..model.devices import copy_to_host, own_cores, pinned, ranks_here
 from ..model.readouts import as_numpy
 from ..model.self_checks import not_finite
@@ -99,6 +100,7 @@ class Delivery:
     def __init__(self, pool: WriterPool, part: PartWriter) -> None:
         self.pool, self.part = pool, part
         self.lanes: dict[tuple[str, Site], ThreadPoolExecutor] = {}
+        self.latest: dict[tuple[str, Site], int] = {}
         self.staging: Tensor | None = None
         self.buffer: Tensor | None = None
         self.used = self.count = 0
@@ -107,6 +109,14 @@ class Delivery:
         self.errors: dict[int, BaseException] = {}
         """By the number of the piece, so that the earliest is the one reported."""
         self.abandoned = False
+
+    def require_order(self, group: str, site: Site, first: int) -> None:
+        """Rows are appended, so a slice's batches must bring each array's in turn. `first` is a batch's first rank."""
+        if first < self.latest.get((group, site), 0):
+            raise ModelError(
+                "This model's batches do not keep their order a layer at a time. Leave out --offload."
+            )
+        self.latest[group, site] = first
 
     def add(self, group: str, site: Site, values_nd: Tensor, where: str) -> None:
         """The next rows of an array. `where` says which batch they are from, should they not be finite."""
@@ -164,6 +174,7 @@ class Delivery:
         self._send()
         wait(self.sent)
         self.part.discard()
+        self.latest.clear()
         self.abandoned = False
 
     def abandon(self) -> None:

@@ -80,7 +80,7 @@ def _to_weights(
     sums: Any, start: int, slopes: Any, n_out: int, inputs: Any, n_in: int, tile: int, tokens: Any
 ) -> None:
     """It adds a linear map's gradient in its weights to `sums`, over `tokens`: their end and their step, in lines."""
-    totals, (end, step) = registers(tile), tokens
+    totals, bias, (end, step) = registers(tile), same(0), tokens
     for low in range(0, end, TOKENS * step):
         high = min(low + TOKENS * step, end)
         for row in range(n_out):

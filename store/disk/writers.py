@@ -12,7 +12,16 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from ...schemas.manifest import FORMAT, NAME_PATTERN, READOUT, Manifest
-from ...system.atomic import SCRATCH, digest, digest_file, remove, replacing, write_bytes, write_sealed
+from ...system.atomic import (
+    SCRATCH,
+    digest,
+    digest_file,
+    remove,
+    replacing,
+    scratch_path,
+    write_bytes,
+    write_sealed,
+)
 from ...system.errors import DamageError, InputError, StoreError
 from .exact import EXACT, ExactPart, write_exact
 from .folder import Folder
@@ -167,7 +176,7 @@ class RunWriter:
     def finish(
         self,
         contents: Mapping[str, Callable[[Path], object]],
-        readout: Callable[[], bytes],
+        readout: Callable[[Path], object],
         completing: Callable[[Folder, Manifest], AbstractContextManager[None]],
     ) -> None:
         """Write the run's other files, each through its function, then mark the run complete within `completing`."""
@@ -193,9 +202,8 @@ class RunWriter:
             files = {
                 name: digest_file(self.folder.path(name)) for name in [*listings, *contents, *self._metadata]
             }
-            files[READOUT] = digest(content := readout())
             manifest = self.manifest.model_copy(update={"complete": True, "files": files})
-            write_readout(self.root, manifest, content)
+            write_readout(self.root, manifest, readout)
             remove(self.folder.path(OMITTED))
             with completing(self.root, manifest):
                 write_sealed(self.folder.path(MANIFEST), manifest.model_dump(mode="json"))
@@ -284,11 +292,19 @@ class PartWriter:
         self.lock.release()
 
 
-def write_readout(root: Folder, manifest: Manifest, content: bytes) -> None:
-    """Call it with the lock `runs`."""
-    if not root.is_whole(readout_path(manifest), manifest.files[READOUT]):
-        path = root.path(readout_path(manifest))
-        path.parent.mkdir(exist_ok=True)
-        for scratch in path.parent.glob(f"{SCRATCH}*-{path.name}"):  # a killed writer's
-            remove(scratch)
-        write_bytes(path, content)
+def write_readout(root: Folder, manifest: Manifest, write: Callable[[Path], object]) -> bool:
+    """It is kept, unless the manifest has another's checksum. One with none gets it. Call it with the lock `runs`."""
+    beside = root.path(readout_path(manifest)).with_name("readout")
+    for scratch in beside.parent.glob(f"{SCRATCH}*"):  # a killed writer's
+        remove(scratch)
+    (draft := scratch_path(beside) / READOUT).parent.mkdir(parents=True)
+    try:
+        write(draft)
+        if (checksum := digest_file(draft)) != manifest.files.setdefault(READOUT, checksum):
+            return False
+        if not root.is_whole(readout_path(manifest), checksum):
+            with replacing(root.path(readout_path(manifest))) as scratch:
+                draft.rename(scratch)
+        return True
+    finally:
+        remove(draft.parent)

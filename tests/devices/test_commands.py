@@ -8,6 +8,7 @@ import torch
 
 from midstream.cli.commands import COMMANDS
 from midstream.extract import extract
+from midstream.extract.pipeline import writer_pool
 from midstream.extract.toys import grid
 from midstream.schemas.examples import Verdict
 from midstream.store import open_store
@@ -85,6 +86,18 @@ def test_other_families_give_plain_transformers_numbers_when_spread(family, tmp_
     folder = models.save(tmp_path / "model", family)
     run = extract(folder, out=tmp_path / "s", sample=6, shots=1, device_map="auto").run()
     assert state.peak[1] and run.manifest.shared == (family != "bloom")
+    models.assert_matches_plain(run, models.load(folder))
+
+
+@apart
+def test_an_offloaded_model_holds_less_of_the_device_and_gives_plain_transformers_numbers(tmp_path):
+    folder = models.save(tmp_path / "model", num_hidden_layers=4, hidden_size=512)
+    writer_pool.GPU_BUFFER_BYTES = 2**16
+    run = extract(folder, out=tmp_path / "s", sample=6, batch_tokens=32, predict=False, offload=True).run()
+    assert run.manifest.device == "xg"
+    assert 0 < state.peak[0] < sum(weight.nbytes for weight in models.load(folder).parameters()) * 0.7, (
+        state.peak
+    )
     models.assert_matches_plain(run, models.load(folder))
 
 

@@ -127,10 +127,9 @@ def test_cached_generation_under_an_edit_equals_rerunning_the_whole_prompt(famil
             with model.get_output_embeddings().register_forward_hook(
                 lambda _, a, out, seen=latest: seen.append(out)
             ):
-                first = decoder.score().logits
+                decoder.score()
                 found = decoder.generate(
                     range(8),
-                    first,
                     Limits((), None),
                     lambda i, new, _: new if len(new) == counts[i] else None,
                 )
@@ -144,12 +143,27 @@ def test_generating_computes_each_token_once():
     with engine_of(model) as engine:
         for packed in (True, False):
             decoder = Decoder(engine, PROMPTS, [()] * 3, packed=packed, generates=True)
-            first = decoder.score().logits
+            decoder.score()
             with tokens_computed(model, 0) as counts:
-                decoder.generate(
-                    range(3), first, Limits((), None), lambda i, new, _: len(new) == 3 + i or None
-                )
+                decoder.generate(range(3), Limits((), None), lambda i, new, _: len(new) == 3 + i or None)
             assert counts == [3, 3, 2, 1]
+
+
+@pytest.mark.parametrize(("packed", "caches"), [(True, True), (False, True), (False, False)])
+def test_a_text_that_follows_an_answer_takes_no_further_steps_for_that(packed, caches):
+    model = models.build()
+    texts = [list(models.generated(model, prompt, 4)) for prompt in PROMPTS]
+    other = [(text[1] + 1) % models.VOCABULARY for text in texts]
+    answers = [[[texts[0]]], [[[texts[1][0], other[1], 5, 6]], [[7, 8]]], [[[other[2], 9]]]]
+    with engine_of(model) as checked:
+        engine = Engine(checked.adapter, Abilities(caches=caches))
+        decoder = Decoder(engine, PROMPTS, answers, packed=packed, generates=True)
+        decoder.score()
+        with tokens_computed(model, 0) as counts:
+            found = decoder.generate(
+                range(3), Limits((), None), lambda _, new, ended: new if len(new) == 4 else None
+            )
+    assert [found[i] for i in range(3)] == texts and (not caches or counts == [2, 2, 1])
 
 
 def test_an_edit_that_its_batch_was_not_laid_out_for_is_refused():
