@@ -92,6 +92,14 @@ def querying(folder: Path) -> Callable[[], object]:
     return lambda: f"{sql(folder / 'lz4', QUERY)['count_star()'].sum():,} tokens"
 
 
+def labelling(folder: Path) -> Callable[[], object]:
+    from midstream.store import label, open_store
+
+    return lambda: (
+        f"{label(open_store(folder / 'lz4').run(), sql='topic % 2 as odd')['values'][0]:,} examples"
+    )
+
+
 def encoding(folder: Path) -> Callable[[], object]:
     """A random autoencoder of 128 features, of which four fire."""
     from safetensors.numpy import save_file
@@ -115,7 +123,14 @@ def encoding(folder: Path) -> Callable[[], object]:
     )
 
 
-WORK = {"extract": extracting, "epoch": epoch, "probe": probing, "sql": querying, "features": encoding}
+WORK = {
+    "extract": extracting,
+    "epoch": epoch,
+    "probe": probing,
+    "sql": querying,
+    "label": labelling,
+    "features": encoding,
+}
 
 
 def one(name: str, folder: Path) -> None:
@@ -150,7 +165,7 @@ def refusals(store: Path) -> None:
         ["probe", store, "--target", "token_id", "--at", "all"],
         ["probe", store, "--target", "token_id", "--at", "all", "--where", WHERE],
         ["probe", store, "--target", "topic"],
-        ["label", store, "--sql", "position % 2 as odd"],
+        ["label", store, "--sql", "position % 2 as second"],
         ["sql", store, "from tokens"],
     ):
         start, cap = time.perf_counter(), partial(resource.setrlimit, resource.RLIMIT_AS, (CAP, CAP))

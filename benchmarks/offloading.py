@@ -104,25 +104,26 @@ def against_accelerate(args: argparse.Namespace, folder: Path) -> Cost:
 
 
 def main(args: argparse.Namespace) -> None:
-    for predict in (False, True):
-        costs, note = defaultdict(list), ""
-        for _ in range(args.repeats):
-            with tempfile.TemporaryDirectory() as folder:
-                for name in ("offloaded", "in memory"):
-                    options = dict(sample=args.sample, predict=predict, offload=name == "offloaded")
-                    costs[name].append(apart(ours, args.model, out=Path(folder, name), **options))
-                note = difference(Path(folder))
-                if not predict:
-                    costs["accelerate"].append(against_accelerate(args, Path(folder)))
-        print(f"{args.model}, {args.sample:,} prompts, {'predicting' if predict else '--no-predict'}: {note}")
-        for name, own in costs.items():
-            seconds, offloaded = ([each.seconds for each in found] for found in (own, costs["offloaded"]))
-            print(
-                f"  {name}: {spread(seconds, ' s')}, {ratios(seconds, offloaded)}; "
-                f"{max(each.own for each in own) / 1e9:.2f} GB, "
-                f"or {max(each.mapped for each in own) / 1e9:.2f} with mapped files",
-                flush=True,
-            )
+    costs, note = defaultdict(list), ""
+    for _ in range(args.repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            for name in ("offloaded", "in memory"):
+                options = dict(sample=args.sample, predict=args.predict, offload=name == "offloaded")
+                costs[name].append(apart(ours, args.model, out=Path(folder, name), **options))
+            note = difference(Path(folder))
+            if not args.predict:
+                costs["accelerate"].append(against_accelerate(args, Path(folder)))
+    print(
+        f"{args.model}, {args.sample:,} prompts, {'predicting' if args.predict else '--no-predict'}: {note}"
+    )
+    for name, own in costs.items():
+        seconds, offloaded = ([each.seconds for each in found] for found in (own, costs["offloaded"]))
+        print(
+            f"  {name}: {spread(seconds, ' s')}, {ratios(seconds, offloaded)}; "
+            f"{max(each.own for each in own) / 1e9:.2f} GB, "
+            f"or {max(each.mapped for each in own) / 1e9:.2f} with mapped files",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
@@ -130,5 +131,6 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B", help="of the Llama family")
     parser.add_argument("--sample", type=int, default=1000)
     parser.add_argument("--batch", type=int, default=250, help="accelerate's")
+    parser.add_argument("--predict", action="store_true", help="with predictions, and without accelerate")
     parser.add_argument("--repeats", type=int, default=1)
     main(parser.parse_args())

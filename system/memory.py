@@ -1,5 +1,6 @@
 """Refusing work that would not fit, since the system would kill it without a word."""
 
+import ctypes
 import math
 import tempfile
 from contextlib import suppress
@@ -40,6 +41,12 @@ def free_memory() -> int:
 def most_memory() -> int:
     """The most that it could take, however slowly. macOS and Windows make room by compressing and swapping."""
     return free_memory() + psutil.swap_memory().free if psutil.LINUX else psutil.virtual_memory().total
+
+
+def release_memory() -> None:
+    """Return to the system what glibc keeps of freed memory, of which each thread has its own."""
+    if psutil.LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def require_memory(needed: float, what: str, cure: str, free: int | None = None) -> None:

@@ -180,7 +180,7 @@ class TextSource(Source):
                 options["quantization_config"] = getattr(transformers, DEQUANTISED[method])(dequantize=True)
             load = partial(self._pretrained, auto, location, **options)
             if offload:
-                return load_offloaded(skeleton(), device, load)
+                return load_offloaded(skeleton(), device, dtype != self.dtype, load)
             model = load(device_map=device_map or (None if device.type == "cpu" else {"": device}))
             if method and not hasattr(model, "hf_quantizer") and method not in DEQUANTISED:
                 raise ModelError(f"{self.name} is quantised with {method}, which transformers does not know.")

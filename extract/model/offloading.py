@@ -84,7 +84,7 @@ class Layers:
             reached(layer / len(self.places))
             self._load(layer)
 
-        return take_turns(calls, load)
+        return take_turns(calls, load, self.device.type == "cpu")
 
     def _load(self, layer: int) -> None:
         self._loaded.clear()
@@ -128,14 +128,14 @@ def layers_of(model: nn.Module) -> Layers | None:
     return getattr(model, ATTRIBUTE, None)
 
 
-def load_offloaded(skeleton: Any, device: torch.device, load: Callable[..., Any]) -> Any:
+def load_offloaded(skeleton: Any, device: torch.device, converts: bool, load: Callable[..., Any]) -> Any:
     """`load` takes options of `from_pretrained`, which says where each layer's weights are kept.
 
     It rewrites those that it has to convert, such as a mixture's experts, into a temporary folder.
     """
     path = stack_path(skeleton, skeleton.config.get_text_config().num_hidden_layers)
     scratch = TemporaryDirectory(prefix="midstream-layers-")
-    with _passing_through():
+    with _passing_through(converts):
         model = load(device_map=_device_map(skeleton, path, device), offload_folder=scratch.name)
     index, blocks = _take_index(model), model.get_submodule(path)
     layers = Layers(len(blocks), device, scratch)
@@ -154,15 +154,15 @@ def load_offloaded(skeleton: Any, device: torch.device, load: Callable[..., Any]
 
 
 @contextmanager
-def _passing_through() -> Iterator[None]:
-    """transformers reads every weight once, and would keep each file mapped. accelerate would warn of the rest."""
+def _passing_through(converts: bool) -> Iterator[None]:
+    """If transformers `converts` the dtype it reads every weight, and would keep all mapped. accelerate would warn."""
     from transformers import modeling_utils
 
     def unmapped(*args: Any, **options: Any) -> Any:
         return safe_open(*args, **options | {"backend": "pread"})
 
     with (
-        patch.object(modeling_utils, "safe_open", unmapped),
+        patch.object(modeling_utils, "safe_open", unmapped if converts else safe_open),
         patch.object(logging.getLogger("accelerate.big_modeling"), "disabled", True),
     ):
         yield

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ...system.memory import release_memory
+
 T = TypeVar("T")
 POLL_SECONDS = 0.2
 
@@ -70,7 +72,9 @@ def wait_for(layer: int) -> bool:
     return turn is not None
 
 
-def take_turns(calls: Sequence[Callable[[], T]], load: Callable[[int], None]) -> list[T]:
+def take_turns(
+    calls: Sequence[Callable[[], T]], load: Callable[[int], None], on_host: bool = False
+) -> list[T]:
     """What each call returns. One that comes round to an earlier layer waits until the others have too."""
     turns, layer = list[_Turn](), -1
     with ThreadPoolExecutor(len(calls), "midstream-pass") as pool:
@@ -84,6 +88,8 @@ def take_turns(calls: Sequence[Callable[[], T]], load: Callable[[int], None]) ->
                 for turn in turns:
                     if turn.wanted == layer:
                         turn.go_on()
+                        if on_host and len(turns) > 1:  # or each would keep the room that a layer needs
+                            release_memory()
         finally:
             for turn in turns:
                 turn.end()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from threading import Event
 from typing import Any
@@ -20,7 +21,7 @@ from ..engine.answering import NonFiniteOutput
 from ..engine.batcher import Batcher, Sizes
 from ..engine.batches import Batch
 from ..engine.passes import Engine, Read
-from ..model.cpu import Cancelled, count_workers, share_out
+from ..model.cpu import Cancelled, count_workers, packed_linears, share_out
 from ..model.devices import launch_rank, to_device
 from .exact_reads import coarse_sites, flagged_reads
 from .handlers import Work
@@ -58,7 +59,8 @@ class Computation:
         # Parts that would leave workers idle get all the threads. Bits can depend on their number too, so
         # this follows from the plan, and not from what is left to do.
         self.n_side_by_side = n_long - n_long % self.workers
-        self.pool = WriterPool(engine.adapter.device, PoolSize.of(engine.adapter.device, self.workers))
+        device = engine.adapter.device
+        self.pool = WriterPool(device, PoolSize.of(device, self.workers, job.model.offload))
 
     def run(self) -> None:
         """Do this rank's share of the parts, then any that no one is doing, then wait for the rest.
@@ -73,7 +75,13 @@ class Computation:
         own = todo[rank::world]
         left = list(dict.fromkeys(written[rank::world] + own + todo[::-1] + written[::-1]))
         title = f"Extracting {self.manifest.name}"
-        with progress(title, total, done=len(written)) as advance, self.engine.hooks.attached(), self.pool:
+        packing = packed_linears(self.engine.adapter) if self.predicts and todo else nullcontext()
+        with (
+            progress(title, total, done=len(written)) as advance,
+            self.engine.hooks.attached(),
+            packing,
+            self.pool,
+        ):
             work = partial(self._attempt, lambda amount: advance(amount * len(todo) / (len(own) or 1)))
             while left:
                 self._side_by_side(work, [part for part in left if part < self.n_side_by_side])

@@ -41,10 +41,12 @@ class PoolSize(NamedTuple):
     """Whether sites are gathered on the device first."""
 
     @classmethod
-    def of(cls, device: torch.device, workers: int) -> "PoolSize":
+    def of(cls, device: torch.device, workers: int, offloaded: bool = False) -> "PoolSize":
         writers = min(own_cores(), MAX_WRITERS)
         if device.type == "cpu":
-            return cls(writers if workers == 1 else 0, 8 + 4 * workers, CPU_BUFFER_BYTES, False)
+            return cls(
+                writers if workers == 1 and not offloaded else 0, 8 + 4 * workers, CPU_BUFFER_BYTES, False
+            )
         affordable = psutil.virtual_memory().total // 16 // ranks_here() // GPU_BUFFER_BYTES
         return cls(writers, min(max(affordable, 4), 64), GPU_BUFFER_BYTES, True)
 

@@ -77,7 +77,7 @@ class Rows:
 
     def _named_keys(self, key: list[str]) -> dict[str, str]:
         """For each column that is part of the key, the run's."""
-        known = {name.lower(): name for table in KEYS for name in self.saver.table(table).columns}
+        known = {name.lower(): name for name in self.saver.columns(*KEYS)}
         keys = {}
         for item in key:
             theirs, _, ours = (each.strip() for each in item.partition("="))

@@ -42,18 +42,24 @@ class Saver:
     def __init__(self, run: LabelledRun, notes: list[str], access: Access = Access.FILES) -> None:
         self.run, self.notes = run, notes
         self.added = run.store.added_to(run, skip_damaged=True)
-        self._tables = {name: self.added.apply(name, run.own_table(name), skip_damaged=True) for name in KEYS}
-        self._names = {column.lower(): column for table in self._tables.values() for column in table.columns}
+        self._tables: dict[str, pl.DataFrame] = {}
+        self._own_tokens = pl.read_parquet(run.checked("tables/tokens.parquet"), n_rows=0).drop("run")
+        """Their columns alone, since a label for examples needs none of the lines."""
+        self._token_columns = self.added.apply("tokens", self._own_tokens, skip_damaged=True).columns
+        self._names = {column.lower(): column for column in self.columns(*KEYS)}
         self._names |= {name.lower(): name for name in self.added.digests}
         rules = rules_in(run.manifest, self.added)
         self._against = rules and rules.against
         self.sql = RunSql(run.store, run.name, run.id, self.added, self.table, self.columns, access)
 
     def table(self, name: str) -> pl.DataFrame:
+        if name not in self._tables:
+            self._tables[name] = self.added.apply(name, self.run.own_table(name), skip_damaged=True)
         return self._tables[name]
 
     def columns(self, *names: str) -> list[str]:
-        return [column for name in names for column in self.table(name).columns]
+        found = (self._token_columns if name == "tokens" else self.table(name).columns for name in names)
+        return [column for own in found for column in own]
 
     def save(self, additions: Additions, params: dict[str, Any], read: Inputs) -> pl.DataFrame:
         """All of it or none is saved. Returns a line for each label and mark. `read` is what they follow from."""
@@ -143,11 +149,11 @@ class Saver:
     def _is_computed(self, name: str) -> bool:
         generated = self.run.manifest.task.generation and name in GENERATED
         compared = self._against and name in PREFERENCE
-        return bool(generated or compared) or name in self.run.own_table("tokens").columns
+        return bool(generated or compared) or name in self._own_tokens.columns
 
     def _is_copy(self, table: str, frame: pl.DataFrame, name: str) -> bool:
         """As in a table that began as the result of a query. Numbers may have been rounded on the way."""
-        home = next((each for each in KEYS if name in self.table(each).columns), None)
+        home = next((each for each in KEYS if name in self.columns(each)), None)
         if home is None or not set(KEYS[home]) <= set(frame.columns):
             return False
         own = frame.select(KEYS[home]).join(
@@ -169,7 +175,7 @@ class Saver:
         lines = keyed(lines.sort("example_id", "position", maintain_order=True), "marks")
         labels = [name for name in lines.columns if name not in KEYS["marks"]]
         for table in ("examples", "tokens"):
-            if taken := [name for name in labels if name in self.table(table).columns]:
+            if taken := [name for name in labels if name in self.columns(table)]:
                 raise InputError(
                     f"{taken[0]} is a label of the run's {table}. Give that of the marks another name."
                 )
@@ -248,7 +254,7 @@ class Saver:
         run, damaged = self.run, self._damaged()
         earlier = [each.record for each in self.added.records if each.record.id not in damaged]
         replaces = [each.id for each in earlier if holds.keys() & each.summary["holds"].keys()]
-        own = {column for name in KEYS for column in run.own_table(name).columns}
+        own = {*run.own_table("examples").columns, *self._own_tokens.columns, *run.own_table("marks").columns}
         own |= {MARK + name for name in run.own_table("marks")["mark"].unique()}
         name = analysis_id(KIND, VERSION, run.name, run.id, [holds, replaces])
         summary = {

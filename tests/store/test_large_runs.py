@@ -16,7 +16,7 @@ from midstream.analyze import probe
 from midstream.analyze.probes import fitting
 from midstream.catalog import copying
 from midstream.schemas import InputError
-from midstream.store import ActivationDataset, blocks, open_store
+from midstream.store import ActivationDataset, blocks, label, open_store
 from midstream.store.labels import tables
 from midstream.system import memory
 
@@ -165,6 +165,18 @@ def test_what_would_not_fit_is_refused_with_a_cure(pristine, monkeypatch, cli):
     assert "--format csv" in cli("sql", pristine, many, status=1).err
     assert len(cli("sql", pristine, many, "--format", "csv").out.splitlines()) == 5001
     assert run.store.sql("select count(*) from tokens").item() == run.manifest.layout.n_tokens
+
+
+def test_a_label_for_examples_holds_no_token(store):
+    run = open_store(store).run()
+    label(run, sql="a + b as total, prompt like '%+%' as adds")
+    label(
+        run,
+        source=run.examples.select("example_id", "correct", first="a", twice=2 * pl.col("a")),
+        key="example_id",
+    )
+    assert "tokens" not in run._own and run.examples["twice"].equals(2 * run.examples["a"])
+    assert run.examples["total"].equals(run.examples["a"] + run.examples["b"])
 
 
 def test_a_limit_on_the_address_space_counts(monkeypatch):
