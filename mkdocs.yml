@@ -53,6 +53,7 @@ nav:
       - reference/catalog.md
       - reference/publishing.md
       - reference/corpora.md
+      - reference/offloading.md
       - reference/gpu.md
       - reference/cluster.md
       - reference/extending.md

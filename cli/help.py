@@ -100,7 +100,7 @@ TOPICS = {
     "Chat": "chat chat_kwargs system prefix shots bos",
     "Generating": "generate max_new_tokens on temperature top_p samples batch_size mean_over",
     OTHERS: "",
-    "The model": "model revision device device_map dtype trust_remote_code random_init other_model",
+    "The model": "model revision device device_map offload dtype trust_remote_code random_init other_model",
     "Output": "chart full format results recompute help",
 }
 

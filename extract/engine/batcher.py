@@ -1,5 +1,6 @@
 """Cutting work into batches, and what to do when one does not fit in memory."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -114,6 +115,8 @@ class Batcher:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+            if self.adapter.offloaded:
+                gc.collect()  # a failed pass and its error refer to each other
             if len(cuts) > 1:
                 self.slice_tokens = slots // 2
                 say(f"Out of memory: halving slices to {self.slice_tokens:,} tokens.")
@@ -135,7 +138,7 @@ class Batcher:
     def _slice(self, sizes: Sizes, start: int) -> list[Cut]:
         """The next batch; or for an offloaded model, those that go through each layer together."""
         cuts, total = list[Cut](), 0
-        while start < len(sizes.lengths) and len(cuts) < MOST_BATCHES:
+        while start < len(sizes.lengths) and len(cuts) < MOST_BATCHES and total <= self.slice_tokens:
             count, packed, slots = self.cut(Sizes(*(each[start : start + self.tokens] for each in sizes)))
             if (total := total + slots) > self.slice_tokens and cuts:
                 break

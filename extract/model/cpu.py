@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...system.memory import free_memory
 from .adapters import Adapter
-from .devices import has_bfloat16
+from .devices import has_bfloat16, ranks_here
 from .precision import replaced
 from .tree_masks import TreeMask
 
@@ -126,7 +126,7 @@ def packed_linears(adapter: Adapter) -> Iterator[None]:
         for module in (() if adapter.offloaded else adapter.model.modules())
         if getattr(module.forward, "func", None) is _linear and _weight(module).dtype == torch.float32
     ]
-    fits = 3 * sum(_weight(module).nbytes for module in modules) < free_memory()
+    fits = 3 * ranks_here() * sum(_weight(module).nbytes for module in modules) < free_memory()
     with ExitStack() as stack:
         for module in modules if fits else ():
             packed = torch.ops.mkldnn._reorder_linear_weight(_weight(module).contiguous(), MIN_ROWS)  # type: ignore

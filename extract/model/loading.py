@@ -35,9 +35,8 @@ DEQUANTISED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 """The methods that transformers can undo as it loads, with the class that asks for that."""
 ALWAYS_FITS = 2**24
 """A model whose layers times its width squared are fewer has about 200 million weights at most, and is not weighed."""
-SMALLER = (
-    "to extract, use --offload, which loads a layer at a time; or a smaller --dtype, or --device-map auto"
-)
+OFFLOADING = "To extract, use --offload, which loads a layer at a time."
+SMALLER = "Another --device may hold it; or to extract, a smaller --dtype or --device-map auto."
 
 
 class Placement(NamedTuple):
@@ -168,23 +167,37 @@ class TextSource(Source):
         if needs_eager_attention(self.config.get_text_config()):
             options["attn_implementation"] = "eager"
         method, location = quantisation(self.config), self.path or self.name
-        with _explaining(f"{self.name}, which is quantised with {method}" if method else self.name):
-            skeleton = partial(_skeleton, auto, self.config, dict(options))
+        cure = SMALLER if offload or method or draw or self.base else f"{OFFLOADING} {SMALLER}"
+        with _explaining(f"{self.name}, which is quantised with {method}" if method else self.name, cure):
+            skeleton = partial(self._skeleton, auto, dict(options))
             if not (offload or device_map or (method and method not in DEQUANTISED)):
-                self._require_room(skeleton, device)
+                self._require_room(skeleton, device, cure)
             if draw:
                 with drawing(draw):
-                    model = auto.from_config(self.config, **options)
+                    model = self._unloaded(auto, self.config, options)
                 return _spread(model, device_map) if device_map else model.to(device)
             if method in DEQUANTISED:
                 options["quantization_config"] = getattr(transformers, DEQUANTISED[method])(dequantize=True)
             load = partial(self._pretrained, auto, location, **options)
             if offload:
-                return load_offloaded(skeleton(), device, dtype != self.dtype, load)
+                return load_offloaded(skeleton(), dtype, device, dtype != self.dtype, load)
             model = load(device_map=device_map or (None if device.type == "cpu" else {"": device}))
             if method and not hasattr(model, "hf_quantizer") and method not in DEQUANTISED:
                 raise ModelError(f"{self.name} is quantised with {method}, which transformers does not know.")
             return self._with_adapter(model.to(dtype) if method in DEQUANTISED else model)
+
+    def _unloaded(self, auto: Any, config: Any, options: dict[str, Any]) -> Any:
+        """If transformers has to fetch the model's own code, it takes the latest unless it is told a revision."""
+        code = getattr(config, "auto_map", {}).get(auto.__name__, "--")
+        known = auto._model_mapping.get(type(config), None)
+        fetches = "--" not in code and (not known or known.__module__.startswith("transformers."))
+        pinned = self.trust_remote_code and fetches and self.revision and not self.base
+        return auto.from_config(config, **options, **{"code_revision": self.revision} if pinned else {})
+
+    def _skeleton(self, auto: Any, options: dict[str, Any]) -> Any:
+        """The model with no weights."""
+        with torch.device("meta"):
+            return self._unloaded(auto, copy.deepcopy(self.config), options)
 
     def _pretrained(self, auto: Any, location: str | Path, **options: Any) -> Any:
         model, report = auto.from_pretrained(
@@ -200,7 +213,7 @@ class TextSource(Source):
             )
         return model
 
-    def _require_room(self, skeleton: Callable[[], Any], device: torch.device) -> None:
+    def _require_room(self, skeleton: Callable[[], Any], device: torch.device, cure: str) -> None:
         """Before anything is downloaded. Where the host runs out of memory, it kills the process without a word."""
         if self.shape.n_layers * self.shape.width**2 < ALWAYS_FITS:
             return
@@ -208,7 +221,7 @@ class TextSource(Source):
         if needed > (room := free_bytes(device) if device.type == "cuda" else most_memory()):
             raise OutOfMemory(
                 f"The weights of {self.name} take {format_bytes(needed)}, and {device} has room for "
-                f"{format_bytes(room)}. Try another --device; or {SMALLER}."
+                f"{format_bytes(room)}. {cure}"
             )
 
     def require_offloadable(self) -> None:
@@ -227,12 +240,6 @@ class TextSource(Source):
             )  # or it would run as the base model
             peft = import_module("peft").PeftModel
             return _adapted(peft.from_pretrained(model, self.path or self.name, revision=self.revision))
-
-
-def _skeleton(auto: Any, config: Any, options: dict[str, Any]) -> Any:
-    """The model with no weights."""
-    with torch.device("meta"):
-        return auto.from_config(copy.deepcopy(config), **options)
 
 
 def _spread(model: Any, device_map: Any) -> Any:
@@ -353,7 +360,7 @@ def _in_memory(model: Any, tokenizer: Any) -> Source:
 
 
 @contextmanager
-def _explaining(name: str) -> Iterator[None]:
+def _explaining(name: str, cure: str = SMALLER) -> Iterator[None]:
     """Turn the many ways in which loading fails into a line that names the cause and the cure."""
     from huggingface_hub import errors
     from transformers.utils import logging
@@ -367,9 +374,7 @@ def _explaining(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         if is_out_of_memory(error):
-            raise OutOfMemory(
-                f"Out of memory in loading {name}. Try another --device; or {SMALLER}."
-            ) from None
+            raise OutOfMemory(f"Out of memory in loading {name}. {cure}") from None
         causes: list[BaseException] = [error]
         while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
             causes.append(cause)

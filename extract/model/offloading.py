@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Self, TypeVar
@@ -33,6 +34,10 @@ class Place(NamedTuple):
     name: str
     dtype: torch.dtype
     """What it is loaded as."""
+
+    def shape(self) -> torch.Size:
+        with safe_open(self.file, "pt", backend="pread") as file:
+            return torch.Size(file.get_slice(self.name).get_shape())
 
     def read(self, device: torch.device) -> Tensor:
         """Into the host's memory, on its way to `device`."""
@@ -128,7 +133,9 @@ def layers_of(model: nn.Module) -> Layers | None:
     return getattr(model, ATTRIBUTE, None)
 
 
-def load_offloaded(skeleton: Any, device: torch.device, converts: bool, load: Callable[..., Any]) -> Any:
+def load_offloaded(
+    skeleton: Any, dtype: torch.dtype, device: torch.device, converts: bool, load: Callable[..., Any]
+) -> Any:
     """`load` takes options of `from_pretrained`, which says where each layer's weights are kept.
 
     It rewrites those that it has to convert, such as a mixture's experts, into a temporary folder.
@@ -137,18 +144,25 @@ def load_offloaded(skeleton: Any, device: torch.device, converts: bool, load: Ca
     scratch = TemporaryDirectory(prefix="midstream-layers-")
     with _passing_through(converts):
         model = load(device_map=_device_map(skeleton, path, device), offload_folder=scratch.name)
-    index, blocks = _take_index(model), model.get_submodule(path)
-    layers = Layers(len(blocks), device, scratch)
+    index, blocks, wider = _take_index(model), model.get_submodule(path), model._get_dtype_plan(dtype)
+    layers, made = Layers(len(blocks), device, scratch), dict[Place, nn.Parameter]()
     for layer, block in enumerate(blocks):
-        for name, weight in list(block.named_parameters(remove_duplicate=False)):
-            kept = index[f"{path}.{layer}.{name}"]
-            place = Place(kept["safetensors_file"], kept["weight_name"], getattr(torch, kept["dtype"]))
-            if weight.ndim < 2:
-                values = place.read(device).to(device)
-            else:
-                values = OnDisk(weight.to(place.dtype), device, layers.add(layer, place))
-            owner, _, own = name.rpartition(".")
-            setattr(block.get_submodule(owner), own, nn.Parameter(values, requires_grad=False))
+        for name, weight in list(block.named_parameters(f"{path}.{layer}", remove_duplicate=False)):
+            own = next((wide for part, wide in wider.items() if fnmatchcase(name, f"*{part}*")), None)
+            kept = index[name]
+            place = Place(kept["safetensors_file"], kept["weight_name"], own or getattr(torch, kept["dtype"]))
+            if (shape := place.shape()) != weight.shape:
+                raise ModelError(
+                    f"The checkpoint's {name} has the shape {list(shape)}, and its config needs {list(weight.shape)}."
+                )
+            if place not in made:  # two layers can share one
+                if weight.ndim < 2:
+                    values = place.read(device).to(device)
+                else:
+                    values = OnDisk(weight.to(place.dtype), device, layers.add(layer, place))
+                made[place] = nn.Parameter(values, requires_grad=False)
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, made[place])
     setattr(model, ATTRIBUTE, layers)
     return model
 
@@ -186,5 +200,6 @@ def _take_index(model: Any) -> dict[str, dict[str, str]]:
     hooked = [module for module in model.modules() if hasattr(module, "_hf_hook")]
     index = next(each._hf_hook.weights_map.dataset.index for each in hooked if each._hf_hook.offload)
     for module in hooked:
+        module._hf_hook.offload = False  # or it would put the buffers back where they began
         del remove_hook_from_module(module).forward
     return index

@@ -28,10 +28,12 @@ _current = _Current()
 
 
 class _Turn:
-    def __init__(self, pool: ThreadPoolExecutor, call: Callable[[], Any]) -> None:
+    def __init__(self) -> None:
         self.wanted: int | None = None
         """The layer that it waits for."""
         self.ended, self.going, self.resting = False, threading.Semaphore(0), threading.Semaphore(0)
+
+    def start(self, pool: ThreadPoolExecutor, call: Callable[[], Any]) -> None:
         self.future = pool.submit(self._run, call)
         self.future.add_done_callback(lambda _: self.resting.release())
 
@@ -76,11 +78,11 @@ def take_turns(
     calls: Sequence[Callable[[], T]], load: Callable[[int], None], on_host: bool = False
 ) -> list[T]:
     """What each call returns. One that comes round to an earlier layer waits until the others have too."""
-    turns, layer = list[_Turn](), -1
+    turns, layer = [_Turn() for _ in calls], -1
     with ThreadPoolExecutor(len(calls), "midstream-pass") as pool:
         try:
-            for call in calls:
-                turns.append(_Turn(pool, call))
+            for turn, call in zip(turns, calls, strict=True):
+                turn.start(pool, call)
             for turn in turns:
                 turn.go_on()
             while wanted := {turn.wanted for turn in turns if turn.wanted is not None}:

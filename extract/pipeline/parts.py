@@ -129,6 +129,7 @@ class Computation:
         copies = np.ones(len(ranks), int)
         if self.predicts:
             copies += self.corpus.prompts["stems"][plan.order[ranks]].to_numpy()
+        spool = self.spool if self.spool and self.spool.has(plan.order[ranks].tolist()) else None
         shown = 0.0
 
         def reached(count: float) -> None:
@@ -138,12 +139,14 @@ class Computation:
 
         return self.batcher.run(
             Sizes(lengths, shared, lengths - shared, copies),
-            lambda span, packed: self._compute_batch(delivery, ranks[span], packed),
+            lambda span, packed: self._compute_batch(delivery, ranks[span], packed, spool),
             delivery.restart,
             reached,
         )
 
-    def _compute_batch(self, delivery: Delivery, ranks: np.ndarray, packed: bool) -> list[Any]:
+    def _compute_batch(
+        self, delivery: Delivery, ranks: np.ndarray, packed: bool, spool: Spool | None
+    ) -> list[Any]:
         """Deliver the rows that these examples add to a part, and return their outputs."""
         corpus, indices = self.corpus, self.plan.order[ranks]
         lines, sequences = corpus.prompts[indices].to_dicts(), list(map(corpus.sequence, indices))
@@ -152,8 +155,8 @@ class Computation:
         predicted = np.flatnonzero(self.owners[ranks] == delivery.part.part).tolist()
         if not (self.predicts and predicted):
             batch = self.engine.batch(sequences, packed=packed)
-            if self.spool and self.spool.has(indices.tolist()):
-                self.spool.serve(indices.tolist(), batch, reads(batch))
+            if spool:
+                spool.serve(indices.tolist(), batch, reads(batch))
             elif wanted := reads(batch):
                 self.engine.run(batch, wanted)
             return []

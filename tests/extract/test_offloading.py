@@ -1,5 +1,6 @@
 """A model that is loaded a layer at a time."""
 
+import itertools
 import os
 import threading
 import weakref
@@ -11,6 +12,7 @@ from polars.testing import assert_frame_equal
 
 from midstream.extract import extract, load_model
 from midstream.extract.engine import batcher
+from midstream.extract.engine.loaded_model import LoadedModel
 from midstream.extract.model import loading, offloading
 from midstream.extract.model.turns import take_turns, wait_for
 from midstream.extract.pipeline.parts import Computation
@@ -18,6 +20,7 @@ from midstream.schemas import InputError, ModelError
 from midstream.store import verify
 from support import models
 from support.cases import usually
+from support.shrinking import tiny_model
 
 SMALL = dict(sample=40, batch_tokens=64, device="cpu")
 OPTIONS = {
@@ -150,6 +153,46 @@ def test_a_model_that_would_not_fit_is_refused_with_the_flag_named(llama, tmp_pa
     assert extract(llama, out=tmp_path / "s", offload=True, **SMALL).runs
     monkeypatch.setattr(loading, "most_memory", lambda: size)
     assert extract(llama, out=tmp_path / "t", **SMALL).runs
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("gpt_oss", "float16"), ("deepseek_v3", "float32"), ("zamba2", "float32")]
+)
+def test_weights_that_stay_wide_lie_beside_buffers_or_are_shared_load_the_same(family, dtype, tmp_path):
+    kinds = dict(layers_block_type=["mamba", "hybrid"] * 2, num_hidden_layers=4, hybrid_layer_ids=[1, 3])
+    tiny_model(family, **kinds if family == "zamba2" else {}).save_pretrained(tmp_path)
+    models.tokenizer().save_pretrained(tmp_path)
+    one, other = (LoadedModel(loading.open_sources(tmp_path)[0], dtype, offload=on) for on in (True, False))
+    assert one.weights_digest() == other.weights_digest()
+
+
+def test_a_checkpoint_that_disagrees_with_its_config_is_refused(tmp_path):
+    folder = models.save(tmp_path / "m")
+    models.build(intermediate_size=64).config.save_pretrained(folder)
+    with pytest.raises(ModelError, match=r"shape \[48, 32\], and its config needs \[64, 32\]"):
+        extract(folder, out=tmp_path / "s", offload=True, **SMALL)
+
+
+def test_a_model_with_no_weights_takes_its_own_code_from_the_revision(llama, monkeypatch):
+    asked, source = [], loading.open_sources(llama, trust_remote_code=True)[0]
+    source.revision, source.config.auto_map = "abc", {"AutoModelForCausalLM": "own.Model"}
+
+    def fetch(*_, code_revision=None, **options):
+        asked.append(code_revision)
+        raise OSError("not here")
+
+    monkeypatch.setattr("transformers.models.auto.auto_factory.get_class_from_dynamic_module", fetch)
+    for options in (dict(offload=True), dict(random_seed=0)):
+        with pytest.raises(ModelError, match="not here"):
+            LoadedModel(source, **options).weights_digest()
+    assert asked == ["abc", "abc"]
+
+
+def test_a_thread_that_cannot_start_ends_the_others(monkeypatch):
+    start, count = threading.Thread.start, itertools.count()
+    monkeypatch.setattr(threading.Thread, "start", lambda self: 1 / 0 if next(count) else start(self))
+    with pytest.raises(ZeroDivisionError):
+        take_turns([list, list], print)
 
 
 def test_what_has_no_checkpoint_to_read_is_refused(llama, tmp_path):
