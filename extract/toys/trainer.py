@@ -201,7 +201,7 @@ def _require_recipe(folder: Path, saved: dict[str, Any], recipe: Recipe) -> None
     if saved != asdict(recipe):
         named = {name: asdict(each) for name, each in PRESETS.items()}
         flags = [
-            f"--preset {name}" + f" and --steps {saved['steps']}" * (each != saved)
+            f"--steps {saved['steps']} and " * (each != saved) + f"--preset {name}"
             for name, each in named.items()
             if each | {"steps": saved["steps"]} == saved
         ]

@@ -43,7 +43,9 @@ class Saver:
         self.run, self.notes = run, notes
         self.added = run.store.added_to(run, skip_damaged=True)
         self._tables: dict[str, pl.DataFrame] = {}
-        self._own_tokens = pl.read_parquet(run.checked("tables/tokens.parquet"), n_rows=0).drop("run")
+        self._own_tokens = pl.read_parquet(run.checked("tables/tokens.parquet"), n_rows=0, glob=False).drop(
+            "run"
+        )
         """Their columns alone, since a label for examples needs none of the lines."""
         self._token_columns = self.added.apply("tokens", self._own_tokens, skip_damaged=True).columns
         self._names = {column.lower(): column for column in self.columns(*KEYS)}

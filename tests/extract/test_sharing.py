@@ -78,8 +78,8 @@ def test_layers_and_marks_narrow_a_run_without_changing_it(at, llama, store):
 def test_running_out_of_memory_halves_the_batch(llama, store, monkeypatch, capsys):
     real = computing.Computation._compute_batch
 
-    def short_of_memory(self, delivery, ranks, packed):
-        outputs = real(self, delivery, ranks, packed)  # so that rows are already written
+    def short_of_memory(self, delivery, ranks, *rest):
+        outputs = real(self, delivery, ranks, *rest)  # so that rows are already written
         if len(ranks) > 10:
             raise torch.OutOfMemoryError("out of memory")
         return outputs

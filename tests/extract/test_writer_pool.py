@@ -86,7 +86,7 @@ def test_the_first_site_that_is_not_finite_is_named(bad, dtype):
 def test_gathering_on_the_device_in_small_buffers_writes_the_same_bytes(llama, tmp_path, monkeypatch):
     options = dict(sample=100, part_rows=256, at="all,mean", dtype="bfloat16")
     extract(llama, out=tmp_path / "usual", **options)
-    monkeypatch.setattr(PoolSize, "of", lambda device, workers: PoolSize(3, 2 + workers, 1024, True))
+    monkeypatch.setattr(PoolSize, "of", lambda device, workers, _: PoolSize(3, 2 + workers, 1024, True))
     extract(llama, out=tmp_path / "staged", **options)
     assert contents(tmp_path / "staged") == contents(tmp_path / "usual")
 

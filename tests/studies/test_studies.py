@@ -126,7 +126,7 @@ def test_the_regression_study_runs_draws_and_resumes(tmp_path, visit, monkeypatc
     assert study_regression(**options).table.equals(result.table)
     wider = options | dict(depths="1-3", train=False)
     assert study_regression(**wider).table.equals(result.table) and not list(tmp_path.glob("toys/L2*"))
-    with pytest.raises(InputError, match='Give preset="quick" and steps=30'):
+    with pytest.raises(InputError, match='Give steps=30 and preset="quick"'):
         study_regression(**wider | dict(steps=None))
     with pytest.raises(ModelError, match="holds no finished model"):
         study_regression(**wider | dict(depths=2))
