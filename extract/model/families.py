@@ -238,7 +238,8 @@ def find_stack(model: nn.Module, n_layers: int | None) -> tuple[list[nn.Module],
         each for name, each in beside.items() if "Norm" in type(each).__name__ and "per_layer" not in name
     ]
     norms = [beside[name] for name in NORMS if name in beside] + others[::-1]
-    return list(map(uncompiled, model.get_submodule(path).children())), next(iter(norms), None)
+    stack: Any = model.get_submodule(path)
+    return list(map(uncompiled, stack)), next(iter(norms), None)
 
 
 def uncompiled(module: Any) -> nn.Module:
