@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,12 @@ class Readout:
     @property
     def width(self) -> int:
         return self.tensors["unembedding"].shape[1]
+
+    @cached_property
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The unembedding's mean, and each token's squared length."""
+        unembedding = as_float32(self.tensors["unembedding"])
+        return unembedding.mean(0), np.vecdot(unembedding, unembedding)
 
     def __call__(self, values: np.ndarray, *, norm: bool = True) -> np.ndarray:
         """Logits (…, vocabulary) for vectors (…, width). `norm=False` leaves out the final norm."""

@@ -24,7 +24,7 @@ from ..common.samples import (
 from .grid import Normalised, grid_table
 from .jacobian_result import JacobianResult
 from .maps import LensMaps
-from .ranks import leaders, target_ranks
+from .ranks import ranks_and_leaders, target_ranks
 from .result import LensResult
 from .tables import Sightings, count_tables, first_sites, first_table, found, logprob_table, rank_table
 from .targets import find_targets
@@ -156,11 +156,11 @@ def _detect(
     index, names, tokens = targets.index, targets.names, targets.tokens
     readout, top_k = run.readout, params["top_k"]
 
-    swept, candidates = [], targets.candidates
-    for site in track(sites, f"Lens on {run.name}"):
-        rows = normalised(site, index)
-        found_here = target_ranks(readout, rows, tokens, None if params["exact"] else top_k)
-        swept.append((*found_here, leaders(readout, rows, candidates)))
+    limit, candidates = None if params["exact"] else top_k, targets.candidates
+    swept = [
+        ranks_and_leaders(readout, normalised(site, index), tokens, limit, candidates)
+        for site in track(sites, f"Lens on {run.name}")
+    ]
     ranks, logprobs, on_top = (np.stack(each) for each in zip(*swept, strict=True))
     firsts = {within: first_sites(ranks, within) for within in dict.fromkeys((1, top_k))}
 

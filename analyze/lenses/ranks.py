@@ -43,6 +43,14 @@ def _above_in(
     return _above(logits, spellings, margin * np.abs(logits).max(1, keepdims=True))
 
 
+def _first_axes(rows: np.ndarray) -> np.ndarray:
+    """(width, axes): orthonormal, and near the rows' first principal axes, by subspace iteration."""
+    axes = rows[:: max(len(rows) // AXES, 1)][:AXES].T
+    for _ in range(2):
+        axes = np.linalg.qr(rows.T @ (rows @ axes))[0]
+    return axes.astype(np.float32)
+
+
 class Ceilings:
     """Upper bounds on every logit of some rows, at a small part of their cost.
 
@@ -53,16 +61,12 @@ class Ceilings:
     def __init__(self, readout: Readout, rows: np.ndarray) -> None:
         self.unembedding = unembedding = readout.tensors["unembedding"]
         self.bias = readout.tensors.get("bias", np.zeros(len(unembedding), np.float32))
-        some = rows[:: 1 + len(rows) // (8 * AXES)].astype(float)
-        self.axes = np.linalg.svd(some, full_matrices=False)[2][:AXES].T.astype(np.float32)
-        self.centre = unembedding.mean(0)  # what all tokens share moves no rank
+        self.axes = _first_axes(rows[:: 1 + len(rows) // (8 * AXES)].astype(float))
+        self.centre, squares = readout.moments  # what all tokens share moves no rank
         products = unembedding @ np.column_stack([self.axes, self.centre])
-        squares, along = (
-            np.einsum("vd,vd->v", unembedding, unembedding),
-            products[:, :-1] - self.centre @ self.axes,
-        )
+        along = products[:, :-1] - self.centre @ self.axes
         self.longest = np.sqrt(squares.max())
-        rests = squares - 2 * products[:, -1] + self.centre @ self.centre - (along**2).sum(1)
+        rests = squares - 2 * products[:, -1] + self.centre @ self.centre - np.vecdot(along, along)
         rests = np.sqrt(np.maximum(rests, 0) + ROUNDING * (squares + self.centre @ self.centre))
         self.terms = np.column_stack([along, rests, self.bias, np.ones_like(rests)])
 
@@ -85,11 +89,11 @@ class Ceilings:
 
 
 def target_ranks(
-    readout: Readout, normalised: np.ndarray, tokens: np.ndarray, top_k: int | None
+    readout: Readout, normalised: np.ndarray, tokens: np.ndarray, top_k: int | np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ranks (n, sets) from 1, and the log-probability of all of each set's spellings if `top_k` is None.
 
-    A few rows get the whole vocabulary, and their top tokens make a short list. If k tokens of that list
+    Each set may have its own `top_k`. A few rows get the whole vocabulary, and their top tokens make a short list. If k tokens of that list
     beat a target, it is provably outside the top k. Any other target is near the top, where `Ceilings`
     rules out most tokens.
     """
@@ -111,9 +115,9 @@ def target_ranks(
             logprobs[lines] = np.where(tokens[lines].max(2) >= 0, found, np.nan)
         return logits
 
-    if top_k is not None and len(left()) > 2 * SEED_ROWS and 4 * top_k < readout.n_tokens:
+    if top_k is not None and len(left()) > 2 * SEED_ROWS and 4 * (k := np.max(top_k)) < readout.n_tokens:
         seeds = left()[np.linspace(0, len(left()) - 1, SEED_ROWS).astype(int)]
-        short = np.unique(np.argpartition(in_full(seeds), -2 * top_k, axis=1)[:, -2 * top_k :])
+        short = np.unique(np.argpartition(in_full(seeds), -2 * k, axis=1)[:, -2 * k :])
         for lines in blocks(left(), len(short) + len(np.unique(tokens))):
             todo[lines] &= _above_in(readout, normalised[lines], tokens[lines], short, ROUNDING) < top_k
         if len(left()) > 4 * AXES and normalised.shape[1] >= 4 * AXES and readout.info.scale > 0:
@@ -128,19 +132,29 @@ def target_ranks(
                 settle(lines[few], _above_in(readout, normalised[lines[few]], wanted[few], among, 0))
     for lines in blocks(left(), readout.n_tokens):
         in_full(lines)
-    ranks[ranks > (top_k or np.inf)] = BEYOND
+    ranks[ranks > (np.inf if top_k is None else top_k)] = BEYOND
     return ranks, logprobs
 
 
-def leaders(readout: Readout, normalised: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-    """For each row, the candidate that is alone on top of all tokens, or -1."""
+def ranks_and_leaders(
+    readout: Readout, normalised: np.ndarray, tokens: np.ndarray, top_k: int | None, candidates: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`target_ranks`, and from the same search, each row's candidate that is alone on top of all tokens, or -1."""
     best = np.concatenate(
         [
             candidates[readout.logits(normalised[lines], candidates).argmax(1)]
             for lines in blocks(np.arange(len(normalised)), len(candidates))
         ]
     )
-    return np.where(target_ranks(readout, normalised, best[:, None, None], 1)[0][:, 0] == 1, best, -1)
+    sets = np.pad(tokens, ((0, 0), (0, 1), (0, 0)), constant_values=-1)
+    sets[:, -1, 0] = best
+    within = None if top_k is None else np.array([top_k] * tokens.shape[1] + [1])
+    ranks, logprobs = target_ranks(readout, normalised, sets, within)
+    return ranks[:, :-1], logprobs[:, :-1], np.where(ranks[:, -1] == 1, best, -1)
+
+
+def leaders(readout: Readout, normalised: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    return ranks_and_leaders(readout, normalised, np.zeros((len(normalised), 0, 1), int), 1, candidates)[2]
 
 
 def top_tokens(readout: Readout, normalised: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

@@ -285,3 +285,19 @@ def test_a_shared_first_token_that_links_all_samples_is_named(tmp_path):
     world = World(tmp_path, 0, 200, n_layers=1)
     run = world.run({"prompt": [f"w0 {each}" for each in world.random_prompts(9, 2)], "digit": range(9)})
     assert "a common first token" in " ".join(lens(run, target="digit", at="all").notes)
+
+
+@pytest.mark.parametrize("top_k", [None, 1, 10])
+def test_one_search_gives_the_ranks_and_the_leaders_of_a_full_product(top_k):
+    rng = np.random.default_rng(0)
+    readout = Readout(ReadoutInfo(norm="none"), {"unembedding": rng.standard_normal((4000, 256), np.float32)})
+    rows = np.float32(
+        rng.standard_normal((900, 4)) @ rng.standard_normal((4, 256)) + 0.02 * rng.standard_normal((900, 256))
+    )
+    order = np.argsort(-rows.astype(float) @ readout.tensors["unembedding"].T, axis=1)
+    places, candidates = rng.integers(14, size=(900, 2)), np.unique(order[:, 0])[::2]
+    tokens = np.take_along_axis(order, places, 1)[..., None]
+    found, _, leaders = ranks.ranks_and_leaders(readout, rows, tokens, top_k, candidates)
+    assert np.array_equal(found, np.where(places < (top_k or 14), places + 1, 0))
+    assert np.array_equal(leaders, np.where(np.isin(order[:, 0], candidates), order[:, 0], -1))
+    assert 200 < (leaders >= 0).sum() < 700
