@@ -2,7 +2,9 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from itertools import combinations
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -11,14 +13,14 @@ import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import accuracy_score, log_loss, mean_squared_error, r2_score
 from sklearn.preprocessing import StandardScaler
-from timing import compare
+from timing import compare, ratios, spread
 
 from midstream.analyze import lens, probe
 from midstream.analyze.common.samples import codes
 from midstream.analyze.lenses.spellings import Spellings
 from midstream.analyze.probes.folds import make_folds
 from midstream.analyze.probes.solvers import classifiers, ridge
-from midstream.store import Run, open_store
+from midstream.store import Run, label, open_store
 from midstream.system.terminal import hushed
 
 
@@ -102,6 +104,19 @@ def time_probe(run: Run, target: str, layers: list[int], repeats: int) -> None:
     compare(name, ours, lambda: list(map(at_site, layers)), repeats, within=1e-6 if linear else 5e-3)
 
 
+def time_classes(run: Run, repeats: int) -> None:
+    """The examples are put in order of their operands, and cut into so many classes of equal size."""
+    columns = [f"'c' || ntile({k}) over (order by a, b, c) as of_{k}" for k in (10, 100)]
+    label(run, sql=f"select example_id, {', '.join(columns)} from examples")
+    site = {"sites": "resid_post", "layers": spaced(run, 1), "group": "example_id", "recompute": True}
+    ask = partial(probe, run.store.run(run.name), where="example_id % 4 = 0", **site)
+    rounds = [[timeit(partial(ask, target=f"of_{k}"), number=1) for k in (10, 100)] for _ in range(repeats)]
+    few, many = zip(*rounds, strict=True)
+    print(
+        f"100 classes against 10: {ratios(many, few)} the time; {spread(many, ' s')} against {spread(few, ' s')}"
+    )
+
+
 def spaced(run: Run, count: int) -> list[int]:
     return [run.layers[len(run.layers) * (2 * i + 1) // (2 * count)] for i in range(count)]
 
@@ -112,6 +127,7 @@ WORK: dict[str, Callable[[Run, argparse.Namespace], None]] = {
     "logistic": lambda run, args: time_probe(
         run, "intermediate_overlaps", spaced(run, args.sites), args.repeats
     ),
+    "classes": lambda run, args: time_classes(run, args.repeats),
 }
 
 if __name__ == "__main__":

@@ -22,14 +22,21 @@ from midstream.studies import report
 from midstream.tasks.arithmetic import Arithmetic
 
 PROBE = """
-import sys, time
+import sys, time, timeit
 from timing import peak_bytes
 from midstream.analyze import probe
+from midstream.analyze.probes import fitting
 from midstream.store import open_store
+def timed(*given, add=fitting._add_baselines):
+    global baselines
+    baselines = timeit.timeit(lambda: add(*given), number=1)
+fitting._add_baselines = timed
 start = time.perf_counter()
 run = open_store(sys.argv[1]).run()
 found = probe(run, target="token_id", at="all", sites="resid_pre", layers=0, group="example_id")
-print(f"R² {found.table['score'][0]:.4f} in {time.perf_counter() - start:.0f} s, peak {peak_bytes() / 1e9:.2f} GB")
+took = time.perf_counter() - start
+print(f"R² {found.table['score'][0]:.4f} in {took:.0f} s, {baselines / took:.0%} of it in baselines", end="; ")
+print(f"peak {peak_bytes() / 1e9:.2f} GB")
 """
 
 

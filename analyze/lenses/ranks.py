@@ -93,9 +93,9 @@ def target_ranks(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ranks (n, sets) from 1, and the log-probability of all of each set's spellings if `top_k` is None.
 
-    Each set may have its own `top_k`. A few rows get the whole vocabulary, and their top tokens make a short list. If k tokens of that list
-    beat a target, it is provably outside the top k. Any other target is near the top, where `Ceilings`
-    rules out most tokens.
+    Each set may have its own `top_k`. A few rows get the whole vocabulary, and their top tokens make a short
+    list. If k tokens of that list beat a target, it is provably outside the top k. Any other target is near
+    the top, where `Ceilings` rules out most tokens.
     """
     ranks, logprobs = np.full(tokens.shape[:2], BEYOND), np.full(tokens.shape[:2], np.nan)
     todo = tokens.max(2) >= 0

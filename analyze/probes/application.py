@@ -120,7 +120,7 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
                 if place.site.name == "pattern":
                     fitted = _for_length(fitted, run.width_of(place.site))
                 fit, threshold = _predict(question, fitted, features), fitted.threshold
-                leads = None if threshold is None else log_odds(fit.predicted[:, 0], positive or 0)
+                leads = None if threshold is None else log_odds(fit.predicted[:, 0])[:, positive or 0]
                 if labelled:
                     fit.actual, control = (each[:, None] for each in sheets[part].problem.targets)
                     own = sheets[part].lines(fit, replace(fit, actual=control))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -19,6 +20,20 @@ MAX_LEVELS = 256
 Blocks = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
+class Folded(NamedTuple):
+    fold: int
+    values: np.ndarray
+    counts: np.ndarray
+    """How many lines each row stands for."""
+    targets: np.ndarray
+    """Summed over those lines."""
+
+
+def _spans(n: int, width: int) -> list[slice]:
+    step = max(1, BLOCK_BYTES // (4 * width))
+    return [slice(start, min(start + step, n)) for start in range(0, n, step)]
+
+
 @dataclass(frozen=True)
 class Features:
     """A matrix (n, width) that can be read in blocks: some line numbers, and their values."""
@@ -33,8 +48,7 @@ class Features:
 
     @classmethod
     def computed(cls, n: int, width: int, block: Callable[[slice], np.ndarray]) -> "Features":
-        step = max(1, BLOCK_BYTES // (4 * width))
-        spans = [slice(start, min(start + step, n)) for start in range(0, n, step)]
+        spans = _spans(n, width)
         return cls(n, width, lambda: ((np.arange(span.start, span.stop), block(span)) for span in spans))
 
     def beside(self, extra: np.ndarray) -> "Features":
@@ -45,6 +59,10 @@ class Features:
 
     def within(self, basis: np.ndarray) -> "Features":
         return Features.of(self.dot(basis).astype(np.float32))
+
+    def only(self, wanted: np.ndarray) -> "Features":
+        """The lines of a mask, held in memory."""
+        return Features.of(np.concatenate([values[wanted[lines]] for lines, values in self.blocks()]))
 
     def mean(self) -> np.ndarray:
         return np.sum([values.sum(0, dtype=float) for _, values in self.blocks()], axis=0) / self.n
@@ -70,6 +88,13 @@ class Features:
             out[lines] = values @ weights
         return out
 
+    def folded(self, fold: np.ndarray, targets: np.ndarray) -> Iterator[Folded]:
+        """Blocks that each lie in one fold. Lines of fold -1 are left out."""
+        for lines, values in self.blocks():
+            for number in np.unique(fold[lines][fold[lines] >= 0]):
+                here = fold[lines] == number
+                yield Folded(number, values[here], np.ones(here.sum()), targets[lines[here]])
+
     def dot_by_fold(self, fold: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Each line times the weights of its own fold: (folds, width, ...) gives (n, ...)."""
         out = np.zeros((self.n, weights[0, 0].size))
@@ -87,6 +112,36 @@ class Features:
             here = places[lines] >= 0
             out[places[lines[here]]] = values[here]
         return out
+
+
+@dataclass(frozen=True)
+class Lookup(Features):
+    """Each line is a row of a table, such as its token's. Ridge then takes a row once for each fold that has it."""
+
+    table: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def into(cls, table: np.ndarray, rows: np.ndarray) -> "Lookup":
+        whole = Features.computed(len(rows), table.shape[1], lambda span: table[rows[span]])
+        return cls(whole.n, whole.width, whole.blocks, table, rows)
+
+    def folded(self, fold: np.ndarray, targets: np.ndarray) -> Iterator[Folded]:
+        for number in range(fold.max() + 1):
+            used, places, counts = np.unique(
+                self.rows[fold == number], return_inverse=True, return_counts=True
+            )
+            sums = np.zeros((len(used), targets.shape[1]))
+            np.add.at(sums, places, targets[fold == number])
+            for span in _spans(len(used), self.width):
+                yield Folded(number, self.table[used[span]], counts[span], sums[span])
+
+    def dot_by_fold(self, fold: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        out = np.zeros((self.n, weights[0, 0].size))
+        for number, own in enumerate(weights):
+            used, places = np.unique(self.rows[fold == number], return_inverse=True)
+            out[fold == number] = Lookup.into(self.table, used).dot(own.reshape(self.width, -1))[places]
+        return out.reshape(self.n, *weights.shape[2:])
 
 
 def site_features(run: Run, site: Site, index: pl.DataFrame, parts: list[np.ndarray]) -> Iterator[Features]:

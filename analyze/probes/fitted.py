@@ -63,4 +63,4 @@ class FittedProbe:
 
     def lead(self, values: np.ndarray) -> np.ndarray:
         """For two classes, the positive one's score less the other's. It is flagged above `threshold`."""
-        return log_odds(self(values), self.positive or 0)
+        return log_odds(self(values))[..., self.positive or 0]

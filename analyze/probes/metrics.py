@@ -51,8 +51,12 @@ def _mean_of_classes(scores: np.ndarray) -> np.ndarray:
     return ratio(np.nansum(scores, axis=-1), np.isfinite(scores).sum(-1))
 
 
-def log_odds(scores: np.ndarray, of: int) -> np.ndarray:
-    return scores[..., of] - np.logaddexp.reduce(np.delete(scores, of, axis=-1), axis=-1)
+def log_odds(scores: np.ndarray) -> np.ndarray:
+    """Of each class against the rest, which are those before it and those after it."""
+    before, after = np.full((2, *scores.shape), -np.inf)
+    before[..., 1:] = np.logaddexp.accumulate(scores[..., :-1], axis=-1)
+    after[..., -2::-1] = np.logaddexp.accumulate(scores[..., :0:-1], axis=-1)
+    return scores - np.logaddexp(before, after)
 
 
 def class_scores(
@@ -64,8 +68,9 @@ def class_scores(
     """
     k = scores.shape[2]
     members, right = np.eye(k)[classes][:, None], balanced.argmax(2) == classes[:, None]
+    odds = log_odds(balanced).T
     areas = [
-        [auroc(jack, classes == c, odds) for odds in log_odds(balanced, c).T]
+        [auroc(jack, classes == c, version) for version in odds[c]]
         for c in ([1] if k == 2 else np.unique(classes))
     ]
     return {

@@ -194,11 +194,11 @@ class Scoresheet:
 
     def _cut(self, alarms: Alarms, fit: Fit, features: Features) -> Cut | None:
         positive, arrays = self.question.positive or 0, fit.arrays
-        scores = log_odds((fit.predicted[:, 0] if fit.alike is None else fit.alike)[self.tested], positive)
+        scores = log_odds((fit.predicted[:, 0] if fit.alike is None else fit.alike)[self.tested])[:, positive]
         if "query" in arrays:  # `features` are not what it reads
             return alarms.cut(scores, None)
         return alarms.cut(
-            scores, log_odds((features.dot(arrays["weights"]) + arrays["bias"])[self.tested], positive)
+            scores, log_odds((features.dot(arrays["weights"]) + arrays["bias"])[self.tested])[:, positive]
         )
 
     def lines(self, fit: Fit, control: Fit | None) -> list[dict[str, Any]]:

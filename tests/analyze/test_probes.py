@@ -1,6 +1,7 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy.special import logsumexp, softmax
 from sklearn import metrics
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
@@ -9,9 +10,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from midstream.analyze import apply_probe, probe
-from midstream.analyze.probes import features
+from midstream.analyze.probes import features, fitting
 from midstream.analyze.probes.controls import baselines
-from midstream.analyze.probes.solvers import classifiers, ridge
+from midstream.analyze.probes.metrics import log_odds
+from midstream.analyze.probes.solvers import classifiers, logistic, ridge
 from midstream.schemas import InputError
 from midstream.store import open_store
 from support.planted import SITE, planted
@@ -112,6 +114,39 @@ def test_logistic_equals_scikit_learn(run, target):
         "auroc": metrics.roc_auc_score(y, even[:, 1] if target == "sign" else even, multi_class="ovr"),
     }
     assert dict(result.table.select("metric", "score").rows()) == pytest.approx(expected, abs=1e-3)
+
+
+def test_logistic_with_many_classes_equals_scikit_learn(tmp_path):
+    y = np.arange(N) % logistic.CLASSES_AT_ONCE * 2 + (np.arange(N) % 32 == 16)  # one is split in two
+    values = (np.random.default_rng(1).standard_normal((32, 16))[y] + Z).astype(np.float32)
+    result = probe(
+        planted(tmp_path / "s.zarr", values, kind=[f"c{each:02}" for each in y]), target="kind", **SITE
+    )
+    model = LogisticRegression(C=1 / (line(result, metric="accuracy")["penalty"] * N), tol=1e-8, max_iter=999)
+    expected = make_pipeline(StandardScaler(), model).fit(values.astype(float), y).predict_proba(values)
+    np.testing.assert_allclose(softmax(result.fitted("resid_pre", 0)(values), axis=1), expected, atol=1e-3)
+
+
+def test_log_odds_are_of_each_class_against_the_rest():
+    scores = np.random.default_rng(0).standard_normal((6, 2, 5)) * [[1], [500]]
+    rest = [logsumexp(np.delete(scores, each, axis=-1), axis=-1) for each in range(5)]
+    np.testing.assert_allclose(log_odds(scores), scores - np.stack(rest, axis=-1))
+
+
+@pytest.mark.parametrize("name", ["current token", "embedding"])
+def test_a_baseline_looked_up_by_token_scores_as_its_whole_matrix(name, store, monkeypatch):
+    def score(change):
+        def only(*given):
+            lookup = dict(baselines.baselines(*given))[name]
+            assert isinstance(lookup, features.Lookup)
+            return [(name, change(lookup))]
+
+        monkeypatch.setattr(fitting, "baselines", only)
+        found = probe(open_store(store).run(), target="position", at="all", recompute=True, **SITE)
+        return line(found, baseline_kind=name)["baseline"]
+
+    whole = score(lambda lookup: features.Features.of(lookup.dense()))
+    assert score(lambda lookup: lookup) == pytest.approx(whole, abs=1e-6)
 
 
 def test_means_equals_nearest_centroid_and_reverse_equals_least_squares(run):
@@ -240,6 +275,7 @@ def test_a_site_larger_than_memory_is_streamed_to_the_same_scores(kind, store, m
     whole = probe(open_store(store).run(), **options).table
     monkeypatch.setattr(features, "MEMORY_BYTES", 5_000 if kind == "logistic" else 30_000)
     monkeypatch.setattr(baselines, "MAX_INPUT_FEATURES", 24)
+    monkeypatch.setattr(baselines, "HELD_ENTRIES", 0)
     np.testing.assert_allclose(
         probe(open_store(store).run(), **options).table["score"],
         whole["score"],

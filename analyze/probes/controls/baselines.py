@@ -1,6 +1,7 @@
 """What can be read with no model, from the inputs up to each sample."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -9,11 +10,13 @@ from scipy import sparse
 from ....schemas.kinds import NUMBERS, TEXT
 from ....schemas.sites import Site
 from ....store.runs import Run
-from ..features import Features, site_features
+from ..features import Features, Lookup, site_features
 
 WINDOW = 64
 MAX_INPUT_TOKENS = 2**24
 ENTRIES_AT_ONCE = 2**20
+HELD_ENTRIES = 2**26
+"""A matrix of the inputs with more entries is made again for each pass."""
 MAX_INPUT_FEATURES = 2048
 NEAR = 16
 """How many last tokens, and last numbers, have places of their own where they are coded densely."""
@@ -49,20 +52,24 @@ class Inputs:
         self, entries: Callable[[slice], Entries], reach: int, rng: np.random.Generator
     ) -> tuple[int, Callable[[slice], sparse.csr_array]]:
         """A column for each key, or if there are too many, for each hash of one."""
-        known = np.zeros(0, int)
-        for start in range(0, self.n, step := max(ENTRIES_AT_ONCE // reach, 1)):
-            known = np.union1d(known, entries(slice(start, start + step))[1])
-        columns = np.arange(len(known))
+        step, seen, count = max(ENTRIES_AT_ONCE // reach, 1), pl.Series(dtype=pl.Int64), 0
+        spans = [slice(start, start + step) for start in range(0, self.n, step)]
+        for _, keys, _ in map(entries, spans):
+            seen, count = seen.append(pl.Series(keys, dtype=pl.Int64)).unique(), count + len(keys)
+        known, columns = seen.sort().to_numpy(), np.arange(len(seen))
         if len(known) > MAX_INPUT_FEATURES:
             columns = rng.integers(MAX_INPUT_FEATURES, size=len(known))
         width = int(columns.max()) + 1
 
         def block(span: slice) -> sparse.csr_array:
             line, keys, value = entries(span)
-            places = line, columns[np.searchsorted(known, keys)]
+            places = np.array([line, columns[np.searchsorted(known, keys)]], np.int32)
             return sparse.csr_array((value.astype(np.float32), places), shape=(len(self.ends[span]), width))
 
-        return width, block
+        if count > HELD_ENTRIES:
+            return width, block
+        whole: Any = sparse.vstack([block(span) for span in spans], format="csr")
+        return width, whole.__getitem__
 
     def through_relus(self, parts: list[Callable[[slice], np.ndarray]], rng: np.random.Generator) -> Features:
         """Random ReLU features of some sets of columns, to which each set adds as much variance."""
@@ -74,10 +81,11 @@ class Inputs:
             mixing = rng.standard_normal((some.shape[1], self.n_random), np.float32)
             mixings.append(mixing / spread if spread > 1e-6 else 0 * mixing)
             bias -= some.mean(0) @ mixings[-1]
+        together = np.vstack(mixings)
 
         def block(span: slice) -> np.ndarray:
-            mixed = [part(span) @ mixing for part, mixing in zip(parts, mixings, strict=True)]
-            return np.maximum(np.sum(mixed, axis=0) + bias, 0)
+            mixed = np.hstack([part(span) for part in parts]) @ together
+            return np.maximum(np.add(mixed, bias, out=mixed), 0, out=mixed)
 
         return Features.computed(self.n, self.n_random, block)
 
@@ -122,12 +130,10 @@ def _current_token(inputs: Inputs) -> Baselines:
     tokens, counts = np.unique(current := inputs.stream[inputs.ends], return_counts=True)
     common = tokens[np.argsort(-counts, kind="stable")[: min((counts > 1).sum(), MAX_INPUT_FEATURES)]]
     if len(tokens) > 1 and len(common):
-        yield (
-            "current token",
-            Features.computed(
-                inputs.n, len(common), lambda span: (current[span, None] == common).astype(np.float32)
-            ),
-        )
+        rows = np.full(tokens.max() + 1, len(common))
+        rows[common] = np.arange(len(common))
+        table = np.eye(len(common) + 1, len(common), dtype=np.float32)
+        yield "current token", Lookup.into(table, rows[current])
 
 
 def _numbers_so_far(tokens: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -184,20 +190,25 @@ def _embeddings(inputs: Inputs) -> Baselines:
     run, rng = inputs.run, np.random.default_rng([inputs.seed, 6])
     if not run.has(EMBEDDING):
         return
-    if inputs.index["position"].null_count() or len(np.unique(inputs.stream[inputs.ends])) > 1:
-        yield "embedding", next(site_features(run, EMBEDDING, inputs.index, [np.arange(inputs.n)]))
-
     stored = inputs.tokens.drop_nulls("row_id")
     distinct = stored.unique("token_id", keep="first", maintain_order=True).sort("token_id")
-    if distinct.height < 2:
-        return
-    table = run.array_rows(EMBEDDING, distinct["row_id"].to_numpy())
-    table -= table.mean(0)
-    axes = np.linalg.svd(table[:: 1 + len(table) // 1024], full_matrices=False)[2][:EMBEDDING_AXES]
-    coded = np.vstack([table @ axes.T, np.zeros((1, len(axes)), np.float32)])
-    coded /= max(np.abs(coded).max(), np.finfo(np.float32).tiny)
-    lines_of = np.full(inputs.stream.max() + 1, -1)
+    table = run.array_rows(EMBEDDING, distinct["row_id"].to_numpy()) if distinct.height > 1 else None
+    lines_of, current = np.full(inputs.stream.max() + 1, -1), inputs.stream[inputs.ends]
     lines_of[distinct["token_id"].to_numpy()] = np.arange(distinct.height)
+    if inputs.index["position"].null_count() or len(np.unique(current)) > 1:
+        own = next(site_features(run, EMBEDDING, inputs.index, [np.arange(inputs.n)]))
+        rows = lines_of[current]
+        # It is its token's alone, unless the model adds positions to it or the sample is a mean.
+        if table is not None and all((values == table[rows[lines]]).all() for lines, values in own.blocks()):
+            own = Lookup.into(table, rows)
+        yield "embedding", own
+
+    if table is None:
+        return
+    mean = table.mean(0)
+    axes = np.linalg.svd(table[:: 1 + len(table) // 1024] - mean, full_matrices=False)[2][:EMBEDDING_AXES]
+    coded = np.vstack([table @ axes.T - mean @ axes.T, np.zeros((1, len(axes)), np.float32)])
+    coded /= max(np.abs(coded).max(), np.finfo(np.float32).tiny)
     longest = int((inputs.ends - inputs.starts).max()) + 1
 
     def window(reach: int, span: slice) -> np.ndarray:

@@ -57,7 +57,8 @@ def margin(
     jack: Jackknife, scores: np.ndarray, baseline: np.ndarray, crossed: bool
 ) -> dict[str, float | None]:
     """The two are scored on the same samples, and fitted on the same, so their difference is paired."""
-    gaps = scores - baseline
+    # A site that is its own baseline differs from it by the order of the sums, which must not pass for a margin.
+    gaps = np.where(np.abs(scores - baseline) < 1e-9, 0, scores - baseline)
     variance, gain = _uncertainty(jack, gaps, crossed)
     half = jack.reach * np.sqrt(variance)
     return {

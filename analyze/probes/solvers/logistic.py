@@ -6,16 +6,17 @@ from functools import cache
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import log_softmax
 from threadpoolctl import ThreadpoolController
 
-from ..features import Features, regress
+from ..features import MEMORY_BYTES, Features, regress
 from .ridge import safe_scale
 
 NEVER = -1e30
 """The score of a class that was absent from training."""
 VALUES_AT_ONCE = 2**21
 """Bounds the weights and scores of the models that share a pass."""
+CLASSES_AT_ONCE = 16
+"""With so many, a product with rows in memory runs at full speed, and sharing a pass only adds unused rows."""
 MAX_ITERATIONS = 3000
 SETTLED = 1e-2
 """A search that ends with a larger gradient, in units of the curvature, has not converged."""
@@ -92,9 +93,15 @@ class Model:
         return weights, bias
 
 
-def _together(models: Sequence[Model]) -> Iterator[Sequence[Model]]:
+def _together(features: Features, models: Sequence[Model]) -> Iterator[Sequence[Model]]:
     step = max(1, VALUES_AT_ONCE // max(model.observed.size + model.solution.size for model in models))
+    if models[0].free >= CLASSES_AT_ONCE and _can_copy(features):
+        step = 1
     return (models[start : start + step] for start in range(0, len(models), step))
+
+
+def _can_copy(features: Features) -> bool:
+    return 8 * features.n * features.width <= MEMORY_BYTES
 
 
 @cache
@@ -109,8 +116,8 @@ def _optimiser_threads() -> ThreadpoolController:
 def refit(features: Features, models: Sequence[Model], penalties: Sequence[float], tolerance: float) -> bool:
     """Move each model to its optimum for its penalty, and say whether all got there."""
     own = dict(zip(models, penalties, strict=True))
-    settled = [_search(features, some, [own[each] for each in some], tolerance) for some in _together(models)]
-    return all(settled)
+    groups = _together(features, models)
+    return all([_search(features, some, [own[each] for each in some], tolerance) for some in groups])
 
 
 def _search(
@@ -125,6 +132,8 @@ def _search(
     curvature = np.stack([model.curvature for model in models])
     steps = ((curvature[..., None] + 1e-3) * variances + shrinking) ** -0.5  # from the Hessian's diagonal
     observed = np.stack([model.observed for model in models])
+    if not (used := observed.sum((0, 1)) > 0).all() and _can_copy(features):
+        features, observed = features.only(used), observed[..., used]
     shares, absent = observed.sum(1, keepdims=True), np.stack([model.absent for model in models])[..., None]
     means = np.stack([model.axes.mean for model in models])[:, None]
 
@@ -140,11 +149,13 @@ def _search(
             scores = np.zeros(seen.shape) + absent
             products = weights.reshape(-1, features.width) @ values.T
             scores[:, -free:] += products.reshape(len(models), free, -1) + biases
-            logprobs = log_softmax(scores, 1)
-            chances = np.exp(logprobs[:, -free:])
-            expected = chances * shares[..., lines]
+            scores -= scores.max(1, keepdims=True)
+            odds, share = np.exp(scores), shares[..., lines]
+            sums = odds.sum(1, keepdims=True)
+            chances = odds[:, -free:] / sums
+            expected = chances * share
             errors = expected - seen[:, -free:]
-            total -= (seen * logprobs).sum()
+            total += np.vdot(share, np.log(sums)) - np.vdot(seen, scores)
             curvature[:] += (expected * (1 - chances)).sum(2)
             gradient[..., 0] += errors.sum(2)
             by_weights += (errors.reshape(-1, len(lines)) @ values).reshape(weights.shape)

@@ -55,15 +55,15 @@ class Ridge:
         self.sums, self.grams = np.zeros((N_FOLDS, width)), np.zeros((N_FOLDS, width, width))
         stacked = np.hstack([columns * folds.mask(subset)[:, None] for subset, columns in targets.items()])
         cross, shift = np.zeros((width, stacked.shape[1])), None
-        for lines, values in features.blocks():
+        for fold, values, counts, summed in features.folded(folds.fold, stacked):
             # Any shift cancels when a training set is centred. One near the data keeps the sums accurate.
             shift = values[0].astype(float) if shift is None else shift
-            for fold in range(N_FOLDS):
-                here = folds.fold[lines] == fold
-                shifted = values[here] - shift
-                self.sums[fold] += shifted.sum(0)
-                self.grams[fold] += shifted.T @ shifted
-                cross += shifted.T @ stacked[lines[here]]
+            shifted = values - shift
+            self.sums[fold] += counts @ shifted
+            cross += shifted.T @ summed
+            if counts.max() > 1:
+                shifted *= np.sqrt(counts)[:, None]
+            self.grams[fold] += shifted.T @ shifted
         self.shift = shift
         self.cross = dict(zip(targets, np.split(cross, len(targets), axis=1), strict=True))
 
