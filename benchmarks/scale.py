@@ -1,8 +1,9 @@
-"""Ten times the prompts, long prompts, a site larger than memory, and hundreds of results."""
+"""Ten times the prompts, long prompts, a site larger than memory, hundreds of results, and a large `evidence`."""
 
 import argparse
 import itertools
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -18,9 +19,11 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from midstream.analyze import probe
 from midstream.extract import extract
-from midstream.studies import report
+from midstream.studies import evidence, report
 from midstream.tasks.arithmetic import Arithmetic
 
+NOUNS = """farmer pilot doctor teacher author senator dancer guard lawyer painter singer driver officer manager
+student artist worker player soldier writer actor banker athlete engineer customer"""
 PROBE = """
 import sys, time, timeit
 from timing import peak_bytes
@@ -111,8 +114,40 @@ def results(_: argparse.Namespace, tokenizer: Any) -> None:
         )
 
 
+def agreement(count: int) -> dict[str, list[Any]]:
+    """Prompts such as "The farmer who helped the old pilots", where the first noun decides the verb."""
+    nouns = NOUNS.split()
+    parts = (
+        nouns,
+        ["", "s"],
+        ["near", "behind", "beside", "next to", "in front of", "who helped", "who called", "who thanked"],
+        ["old", "young", "tall", "angry", "famous"],
+        nouns,
+        ["", "s"],
+    )
+    chosen = random.Random(0).sample(list(itertools.product(*parts)), count)
+    return {
+        "prompt": ["The {}{} {} the {} {}{}".format(*each) for each in chosen],
+        "answer": ["are" if each[1] else "is" for each in chosen],
+        "plural": [bool(each[1]) for each in chosen],
+        "noun": [each[0] for each in chosen],
+    }
+
+
+def examples(args: argparse.Namespace, _: Any) -> None:
+    """`evidence` edits as many examples of each run, so only its probes and its pairing have more to do."""
+    with tempfile.TemporaryDirectory() as folder:
+        make = partial(extract, "EleutherAI/pythia-70m", answer_column="answer")
+        runs = [make(prompts=agreement(count), out=Path(folder, str(count))).run() for count in (500, 50_000)]
+        asks = [partial(evidence, run, target="plural", group="noun", recompute=True) for run in runs]
+        rounds = [[timeit.timeit(ask, number=1) for ask in asks] for _ in range(args.repeats)]
+        few, many = zip(*rounds, strict=True)
+        print(f"50,000 examples against 500: {ratios(many, few)} the time; {spread(many, ' s')}")
+        print("the verdicts:", *(ask(recompute=False).summary["conclusion"] for ask in asks))
+
+
 if __name__ == "__main__":
-    work = {each.__name__: each for each in (extraction, site, results)}
+    work = {each.__name__: each for each in (extraction, site, results, examples)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=work)
     parser.add_argument("--layers", help="extract only these, such as 0-5; the model stops after the last")

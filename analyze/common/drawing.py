@@ -40,7 +40,8 @@ def axis_to_one(title: str, values: pl.DataFrame) -> dict[str, Any]:
 
 def chart_of(frame: pl.DataFrame) -> alt.Chart:
     """A chart that holds its data. Fields have our own names only, since Vega reads dots in a name as a path."""
-    return alt.Chart(alt.InlineData(values=frame.fill_nan(None).to_dicts()))
+    # Altair copies a list at each step of building a chart, and leaves a tuple alone.
+    return alt.Chart({"values": tuple(frame.fill_nan(None).to_dicts())})
 
 
 def with_depth(frame: pl.DataFrame) -> pl.DataFrame:
@@ -148,7 +149,7 @@ def specification(chart: Any) -> dict[str, Any]:
     def clean(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: clean(each) for key, each in value.items()}
-        if isinstance(value, list):
+        if isinstance(value, list | tuple):
             return list(map(clean, value))
         return (
             NOT_XML.sub(lambda match: chr(min(0x2400 + ord(match[0]), 0xFFFD)), value)

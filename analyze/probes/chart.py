@@ -181,7 +181,7 @@ def _lines(frame: pl.DataFrame, names: list[str], legend: str, metric: str, rela
     points = (
         chart_of(dotted).mark_circle(size=28, opacity=1).encode(x, y, colour, tooltip=tooltips(frame, *TIPS))
     )
-    return alt.layer(band, lines, points).properties(width=160 if alone else 560, height=280)
+    return alt.layer(band, lines, points, width=160 if alone else 560, height=280)
 
 
 def _heat_map(frame: pl.DataFrame, names: list[str], legend: str, metric: str) -> Any:

@@ -198,7 +198,9 @@ class Chunks:
         chunks, within = np.divmod(rows, self.shape.chunk_rows)
         room = np.empty((self.shape.chunk_rows, self.shape.array.shape[1]), HELD_AS[self.shape.array.dtype])
         if len(rows) and (chunks == chunks[0]).all():
-            return as_float32(self._chunk(read, chunks[0], room)[within])
+            values = self._chunk(read, chunks[0], room)
+            whole = values is room and np.array_equal(within, np.arange(len(room)))
+            return as_float32(values if whole else values[within])
         out = np.empty((len(rows), room.shape[1]), np.float32)
         order = np.argsort(chunks, kind="stable")
         distinct, firsts = np.unique(chunks[order], return_index=True)

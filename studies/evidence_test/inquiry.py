@@ -14,6 +14,8 @@ from ...catalog.database import quote_text
 from ...schemas.sites import Site
 from ...store import Run
 
+MAX_PROBED, SWEPT = 10_000, 4_000
+"""Of more examples than the first, about so many are probed. Of the second, the half that chooses is swept."""
 PASSES, FAILS, UNTESTED, DESCRIBES = "passes", "fails", "not tested", "describes"
 NOT_SHOWN = "not shown at these sites"
 VALUE_EDIT, PATCH, ALIGNED, ERASURE = "value edit", "patch from a donor", "learned subspace", "erasure"
@@ -59,6 +61,7 @@ class Inquiry:
     layers: str
     group: str
     seed: int
+    n_examples: int
     parts: list[str] = field(default_factory=list)
     """The ids of the probes that it has saved."""
 
@@ -66,6 +69,10 @@ class Inquiry:
     def held_out(self) -> str:
         """The half of the groups on which sites are scored. They are chosen on the other half."""
         return held_out_sql(self.group, self.seed)
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.n_examples > MAX_PROBED
 
     def half(self, held_out: bool, where: str | None) -> str:
         return f"({where or 'true'}) and {'' if held_out else 'not '}{self.held_out}"
@@ -81,6 +88,9 @@ class Inquiry:
                 "example_id in (select example_id from examples where run = "
                 f"{quote_text(self.run.name)} and ({where}))"
             )
+        if self.is_sampled:
+            share = (MAX_PROBED if site else SWEPT) / self.n_examples
+            where = f"({where or 'true'}) and md5('{self.seed} ' || example_id) < '{int(share * 16**8):08x}'"
         if site is None:
             options |= {"where": self.half(False, where), "sites": self.sites, "layers": self.layers}
         else:

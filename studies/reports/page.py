@@ -7,6 +7,8 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
+from altair.utils.schemapi import debug_mode
+
 from ...analyze.common.drawing import script_json, specification, vega_script
 from ...analyze.common.overview import Overview
 from ...schemas.findings import Finding, Support
@@ -149,7 +151,8 @@ class Page:
             return self._left_out()
         holder = f'<div class="chart wide" data-chart="{name}"></div>'
         html = f"<figure>{holder}<figcaption>{escape(caption)}</figcaption></figure>"
-        self._add_if_room(html, name, script_json(specification(draw())))
+        with debug_mode(False):  # or Altair checks each piece against its schema as it is made
+            self._add_if_room(html, name, script_json(specification(draw())))
 
     def explorer(self, data: dict[str, Any]) -> None:
         name = f"explorer-{len(self.body)}"

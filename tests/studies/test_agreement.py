@@ -10,7 +10,7 @@ from simulations.agreement import BIAS, agreeing
 from midstream.extract import extract
 from midstream.schemas import InputError
 from midstream.studies import evidence
-from midstream.studies.evidence_test import verdicts
+from midstream.studies.evidence_test import criteria, inquiry, verdicts
 
 
 def prompts():
@@ -66,6 +66,19 @@ def test_at_the_answering_token_the_verdict_says_that_label_and_answer_are_one(b
     assert (result.summary["conclusion"], result.summary["scope"]) == ("used", "at the answering position")
     assert (edit["at"], edit["layer"], edit["direct"]) == ("last", 0, 0)
     assert "plural cannot be told from the answer" in result.sentence()
+
+
+def test_the_probes_of_a_large_run_read_a_seeded_sample(built, monkeypatch):
+    run, model = built
+    monkeypatch.setattr(verdicts, "describe", criteria.describe)
+    monkeypatch.setattr(inquiry, "MAX_PROBED", 160)
+    monkeypatch.setattr(inquiry, "SWEPT", 100)
+    result = evidence(run, target="not plural", where="example_id >= 16", layers=0, model=model)
+    query = "select list(distinct example_id) from probe_predictions where analysis_id = '{}'"
+    swept, scored = (set(run.store.sql(query.format(each)).item()) for each in result.summary["parts"][:2])
+    assert 35 < len(swept) < 65 and 60 < len(scored) < 100 and not swept & scored
+    assert min(swept | scored) >= 16 and "of the 240 examples" in " ".join(result.notes)
+    assert result.verdict == "used" and result.table.filter(test="beats the inputs")["score"].item() == 1
 
 
 def test_an_edit_that_only_writes_the_answer_is_no_use_and_the_verdict_says_what_was_left_out(tmp_path):
