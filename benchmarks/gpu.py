@@ -1,18 +1,20 @@
 """The work that is meant for a GPU. It downloads nothing, prints each stage as it ends, and stops at nine minutes.
 
-Each workload is sized from a measured rate, so that it takes about `--seconds`. Without a GPU, `writer` and
-`hollow` run in full, and the others run on a small model, which shows only that they work.
+Each workload is sized from a measured rate, so that it takes about `--seconds`. Without a GPU, `writer`, `fed`
+and `hollow` run in full, and the others run on a small model, which shows only that they work.
 """
 
 import argparse
 import faulthandler
 import io
+import itertools
 import tempfile
 from collections import defaultdict
 from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -20,7 +22,10 @@ from gpu_bench import LENGTH, THIN, Bench, copy_of
 from timing import ratios
 
 from midstream.extract import load_model
+from midstream.extract.pipeline.parts import Computation
+from midstream.extract.pipeline.writer_pool import Delivery
 from midstream.intervene import patch
+from midstream.schemas.sites import Site
 from midstream.tasks.arithmetic import Arithmetic
 
 PROMPT, NEW, PAIRS = 16, 64, 20
@@ -51,6 +56,38 @@ def hollow(bench: Bench) -> None:
         layer.input_layernorm, layer.post_attention_layernorm = torch.nn.Identity(), torch.nn.Identity()
     bench.measure_fixed_cost()
     _against_the_disk(bench, "a hollow model")
+
+
+def fed(bench: Bench) -> None:
+    """The writers alone: each part is given tensors that are ready, and only the parts are timed."""
+    bench.use(THIN, torch.bfloat16)
+    ready = torch.randn(2**16, THIN["hidden_size"], dtype=torch.bfloat16, device=bench.device)
+    size = min(bench.disk_rate * bench.args.seconds, bench.most_bytes)
+    prompts, times = bench.texts(size / bench.row_bytes / LENGTH), defaultdict(list)
+
+    def feed(computation: Computation, delivery: Delivery, _: object) -> list[Any]:
+        layout, batches = computation.layout, itertools.cycle(ready.split(2048))
+        rows = min(layout.part_rows, layout.n_rows - delivery.part.part * layout.part_rows)
+        for left in range(rows, 0, -2048):
+            for group, site in computation.arrays:
+                delivery.add(group, site, next(batches)[:left], "")
+        return []
+
+    def timed(computation: Computation, run: Any = Computation.run) -> None:
+        times[codec].append(bench.stage("its parts", partial(run, computation)))
+
+    with mock.patch.multiple(Computation, _compute_part=feed, run=timed):
+        for _ in range(bench.args.repeats):
+            times["plain"].append(bench.writing(len(prompts) * LENGTH * bench.row_bytes))
+            for codec in bench.args.codecs.split(","):
+                bench.extraction(f"--codec {codec}", prompts, codec=codec)
+                if not np.array_equal(
+                    bench.run.array_rows(Site("resid_pre", 0), np.arange(64)), ready[:64].float().cpu()
+                ):
+                    raise SystemExit("The store differs from what the writers were given")
+    for codec in bench.args.codecs.split(","):
+        found = ratios(times["plain"], times[codec])
+        print(f"the writers alone with --codec {codec}, against plain durable writes: {found}")
 
 
 def _against_the_disk(bench: Bench, name: str) -> None:
@@ -213,7 +250,7 @@ def precision(bench: Bench) -> None:
 if __name__ == "__main__":
     rows = {
         each.__name__: each
-        for each in (last, everything, arithmetic, generating, patching, precision, writer, hollow)
+        for each in (last, everything, arithmetic, generating, patching, precision, writer, fed, hollow)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))
