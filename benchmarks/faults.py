@@ -17,6 +17,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,6 +36,8 @@ FIRST = f"{EXTRACT} --run first --sample 150"
 PROBE = "probe {out} --run first --target intermediate"
 LABEL = "label {out} --run first --sql"
 EXPORT = "export {out} --run first --at all --out {out}/exports/a.safetensors --overwrite --where"
+PUSH = "push {out} me/acts --with-readout"
+ONE_TOY = "--models {out}-toys --depths 1 --widths 2 --steps 300 --sample 60"
 RESULTS = "analyses/[!.]*/analysis.json"
 SECOND = "runs/second/*/parts/[0-9]*.json"
 ANALYSES = (
@@ -76,6 +79,9 @@ SCENARIOS = {
     "rescore": ("rescore {out} --run first --against swapped_answer", True, RESULTS),
     "export": (f"{EXPORT} 'a > 2'", True, "nothing"),
     "pull": ("pull me/acts --out {out}", False, "runs/*/[!.]*/*/*/c.*"),
+    "push": (PUSH, True, "nothing"),
+    "precedence": ("study precedence --model {model} --out {out} --sample 120", False, RESULTS),
+    "regression": (f"study regression --out {{out}} {ONE_TOY}", False, RESULTS),
     "train": ("train --out {out} --depths 1 --widths 2,4,8 --steps 300", False, "*/toy.json"),
 }
 HEADS = "extract --model {model} --out {out} --run heads --sample 40 --sites resid_pre,resid_mid,resid_post,z,pattern"
@@ -109,8 +115,10 @@ class Trials:
             "\n".join(" ".join(map(str, range(n, 2 * n))) for n in range(1, 30))
         )
         autoencoders.saelens(self.folder / "sae")
-        for words in (*BASE, "push {out} me/acts --with-readout", f"{EXPORT} 'a < 8'"):
+        self.hub.limits = dict.fromkeys(self.hub.limits, 10**9)
+        for words in (*BASE, PUSH, f"{EXPORT} 'a < 8'"):
             self.complete(words, self.base)
+        self.published = deepcopy((self.hub.repos, self.hub.blobs))
 
     def start(self, words: str, out: Path) -> Command:
         probe = next((each.name for each in self.base.glob("analyses/probe-*")), None)
@@ -129,11 +137,24 @@ class Trials:
     def fresh(self, out: Path, name: str) -> None:
         """What a scenario starts from."""
         words, from_store, _ = SCENARIOS[name]
-        shutil.rmtree(out, ignore_errors=True)
+        self.hub.repos, self.hub.blobs = deepcopy(self.published)
+        for folder in (out, f"{out}-toys"):
+            shutil.rmtree(folder, ignore_errors=True)
         if from_store:
             shutil.copytree(self.base, out)
         if "--run heads" in words:
             self.complete(HEADS, out)
+        if name == "push":
+            for more in (SCENARIOS["extract"][0], SCENARIOS["label"][0]):
+                self.complete(more, out)
+
+    def made(self, name: str, out: Path) -> Path:
+        """What a scenario writes: `out`, or for `push`, the published store as anyone would now pull it."""
+        if name != "push":
+            return out
+        shutil.rmtree(pulled := self.folder / "pulled", ignore_errors=True)
+        self.complete(SCENARIOS["pull"][0], pulled)
+        return pulled
 
     def read(self, out: Path) -> Readings:
         found = read_everything(out)
@@ -146,12 +167,11 @@ class Trials:
     def reference(self, name: str) -> Reference:
         if name not in self.references:
             self.fresh(self.out, name)
-            before, command = read_everything(self.out), self.start(SCENARIOS[name][0], self.out)
-            if command.wait():
+            before = read_everything(self.made(name, self.out))
+            if (command := self.start(SCENARIOS[name][0], self.out)).wait():
                 raise RuntimeError(command.errors)
-            self.references[name] = Reference(
-                command.seconds, before, read_everything(self.out), contents(self.out)
-            )
+            made = self.made(name, self.out)
+            self.references[name] = Reference(command.seconds, before, read_everything(made), contents(made))
         return self.references[name]
 
     def judge(self, name: str, found: Readings, settled: bool) -> None:
@@ -176,7 +196,7 @@ class Trials:
         (out.parent / "ballast").unlink(missing_ok=True)
         if "Traceback" in command.errors:
             self.note("tracebacks", command.errors)
-        self.judge(name, found := self.read(out), settled=True)
+        self.judge(name, found := self.read(self.made(name, out)), settled=True)
         finished = {path: path.stat().st_mtime_ns for path in out.glob(pattern)}
         self.counts["finished pieces kept"] += len(finished) * bool(status)
         # Once the new run is whole, --overwrite would replace it again.
@@ -187,7 +207,7 @@ class Trials:
         for path, written in finished.items():
             if not path.exists() or path.stat().st_mtime_ns != written:
                 self.note("lost work", f"{name} did {path} again")
-        if differing := set(reference.files.items()) - set(contents(out).items()):
+        if differing := set(reference.files.items()) - set(contents(self.made(name, out)).items()):
             self.note("wrong numbers", f"{name}, once resumed, differs in {min(differing)[0]}")
         if name == "export" and (left := list(out.glob("exports/.partial*"))):
             self.note("lost work", f"{left[0]} was left behind")
@@ -220,11 +240,11 @@ class Trials:
         self.fresh(self.out, name)
         command = self.start(SCENARIOS[name][0], self.out)
         while True:
-            self.judge(name, self.read(self.out), settled=False)
+            self.judge(name, self.read(self.made(name, self.out)), settled=False)
             if not command.running():
                 break
         self.counts["commands with a reader"] += 1
-        if command.wait() or self.read(self.out) != self.references[name].after:
+        if command.wait() or self.read(self.made(name, self.out)) != self.references[name].after:
             self.note("lost work", f"a reader disturbed {name}: {command.errors}")
 
     def kinds_of_file(self) -> dict[str, list[Path]]:

@@ -164,6 +164,11 @@ def parse_marks(at: Names | None) -> list[str]:
     return names
 
 
+def is_every_token(at: Names | None) -> bool:
+    """Where no marks stands for all tokens."""
+    return parse_marks(at) in ([], ["all"])
+
+
 def parse_numbers(numbers: Numbers, what: str) -> list[int]:
     """`"0,8-12"`, one number or several, as a sorted list. Ranges are inclusive."""
     problem = InputError(f"Cannot read the {what} {numbers!r}. Write whole numbers from 0, such as 0,8-12.")

@@ -12,7 +12,7 @@ import polars as pl
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..schemas.sites import VECTORS, Names, Numbers, Site, parse_marks, parse_names
+from ..schemas.sites import VECTORS, Names, Numbers, Site, is_every_token, parse_marks, parse_names
 from ..system.errors import InputError, require_at_least
 from .added_sites import AddedSite, sample_keys
 from .blocks import Blocks
@@ -131,7 +131,7 @@ class ActivationDataset(IterableDataset[Any]):
 
 def _lines(run: Run, at: Names | None, where: str | None, labels: list[str]) -> Iterator[pl.DataFrame]:
     """Each sample's `row` and `labels`, by row."""
-    if parse_marks(at) in ([], ["all"]):
+    if is_every_token(at):
         if not run.manifest.layout.n_rows:
             raise run.lacks(parse_marks(at))
         order = "row_id, example_id" if labels else "row_id"

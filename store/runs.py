@@ -23,6 +23,7 @@ from ..schemas.sites import (
     choose_layers,
     format_numbers,
     from_the_end,
+    is_every_token,
     make_site,
     parse_marks,
     parse_names,
@@ -303,7 +304,7 @@ class Run(LabelledRun):
         """A seeded choice among the examples that have such samples."""
         if where is None:
             ids = self.marks["example_id"].unique()
-        elif parse_marks(at) in ([], ["all"]):
+        elif is_every_token(at):
             batches = (batch["example_id"].unique() for batch in stored_tokens(self, where, ["example_id"]))
             ids = pl.concat([pl.Series("example_id", [], pl.Int64), *batches]).unique()
         else:

@@ -9,7 +9,7 @@ import polars as pl
 from ...schemas import options as o
 from ...schemas.examples import as_text
 from ...schemas.options import Flag, Options
-from ...schemas.sites import Names, Site, parse_marks
+from ...schemas.sites import Names, Site, is_every_token, parse_marks
 from ...store.added_sites import AddedSite, require_site_name
 from ...store.labels.added import SITE
 from ...store.runs import KEY, Run
@@ -176,7 +176,7 @@ def described(
 ) -> FeatureResult:
     from .describing import describe
 
-    marks = None if parse_marks(at) in ([], ["all"]) else ",".join(parse_marks(at))
+    marks = None if is_every_token(at) else ",".join(parse_marks(at))
     params = {"name": added.name, "at": marks, "where": where, "top": top}
     if where is not None:  # so that the labels that it reads are noted before a saved result is looked for
         run.scoped_sql().connect(run.scoped_sql().quoted(where)).close()

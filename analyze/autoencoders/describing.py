@@ -7,7 +7,7 @@ import polars as pl
 import torch
 from scipy.sparse import csr_array
 
-from ...schemas.sites import SITES, Names, parse_marks
+from ...schemas.sites import SITES, Names, is_every_token
 from ...schemas.vocabulary import spell_out
 from ...store.added_sites import AddedSite
 from ...store.runs import KEY, Run
@@ -103,7 +103,7 @@ def describe(run: Run, added: AddedSite, at: Names | None, where: str | None, to
 
 def _rows(run: Run, at: Names | None, where: str | None) -> Iterator[pl.DataFrame]:
     """Some rows at a time, in order: each with its first token, and how many it has."""
-    if parse_marks(at) in ([], ["all"]):
+    if is_every_token(at):
         batches = stored_tokens(run, where, PLACE, "row_id, example_id")
     else:
         batches = [run.samples(at=at, where=where).select(PLACE).unique().sort("row_id", "example_id")]

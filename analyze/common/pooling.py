@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from scipy.sparse import csr_array, vstack
 
-from ...schemas.sites import Names, Site, parse_marks
+from ...schemas.sites import Names, Site, is_every_token, parse_marks
 from ...store.added_sites import BLOCK_BYTES, places_by_value
 from ...store.runs import KEY, Run
 from ...store.selecting import stored_tokens
@@ -23,7 +23,7 @@ PLACE = [*KEY, "row_id"]
 
 def grouped_as(at: Names | None, pooled: bool) -> Names | None:
     """The marks whose default group holds. Whole texts are related as their last tokens are."""
-    return "last" if pooled and parse_marks(at) in ([], ["all"]) else at
+    return "last" if pooled and is_every_token(at) else at
 
 
 def starts_of(sizes: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ...schemas.examples import as_text
-from ...schemas.sites import Site, format_numbers, parse_labels, parse_marks
+from ...schemas.sites import Site, format_numbers, is_every_token, parse_labels
 from ...store.runs import Run
 from ...store.selecting import token_columns_in
 from ...system.atomic import digest
@@ -218,7 +218,5 @@ def _reading(run: Run, texts: Texts | None, options: ProbeOptions) -> dict[str, 
     if not texts:
         return reading
     filters = token_columns_in(run, options.where)
-    first = (
-        texts.first_position if parse_marks(options.at) in ([], ["all"]) and filters <= {"position"} else None
-    )
+    first = texts.first_position if is_every_token(options.at) and filters <= {"position"} else None
     return reading | {"first_position": first, "token_filter": bool(filters) and first is None}

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from ...schemas.sites import ALL_SITES, READABLE, Names, Site, make_site, parse_marks, require_site
+from ...schemas.sites import (
+    ALL_SITES,
+    READABLE,
+    Names,
+    Site,
+    is_every_token,
+    make_site,
+    require_site,
+)
 from ...store.labels.added import KEYS
 from ...store.runs import KEY, Run
 from ...system.errors import InputError
@@ -85,7 +93,7 @@ class VectorTarget:
         self, probed: Run, index: pl.DataFrame, at: Names | None, notes: list[str]
     ) -> list[pl.DataFrame]:
         runs, theirs = [probed, self.run], self.run.samples(at=at)
-        if parse_marks(at) in ([], ["all"]):
+        if is_every_token(at):
             require_same_tokens(runs)
         # `where` may have left out some of an example's samples, so they are numbered among all.
         ours, theirs = common_samples(runs, [probed.samples(at=at), theirs], [])

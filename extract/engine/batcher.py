@@ -59,9 +59,8 @@ def slice_tokens(adapter: Adapter, generates: bool) -> int:
     """So many can wait between two layers in half of the free memory, with their keys and values if they generate."""
     if not (adapter.offloaded and adapter.stateless):
         return 0
-    inner, mask = adapter.inner, 4096 if runs_ahead(adapter.device) else 1024
-    groups = getattr(adapter.config, "num_key_value_heads", None) or inner.heads
-    cache = 2 * len(adapter.blocks) * groups * inner.head_size * generates
+    mask = 4096 if runs_ahead(adapter.device) else 1024
+    cache = 2 * len(adapter.blocks) * adapter.key_value_heads * adapter.inner.head_size * generates
     return free_bytes(adapter.device) // 2 // ((4 * adapter.width + mask + cache) * adapter.dtype.itemsize)
 
 

@@ -65,6 +65,10 @@ class Adapter(ABC):
     def inner(self) -> Inner:
         return inner_shape(self.config.to_dict() if self.config else {}, self.width)
 
+    @property
+    def key_value_heads(self) -> int:
+        return getattr(self.config, "num_key_value_heads", None) or self.inner.heads
+
     def inside(self, layer: int) -> Inside:
         if layer not in self._insides:
             self._insides[layer] = Inside.of(self.blocks[layer], self.layouts[layer], self.inner)

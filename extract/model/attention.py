@@ -41,8 +41,9 @@ class _RepeatedKeys(TorchFunctionMode):
 
 def staying_fused(adapter: Adapter) -> AbstractContextManager[Any]:
     """Where no fused kernel takes grouped queries, torch would hold heads × length² scores. Repeat the keys."""
-    groups = getattr(adapter.config, "num_key_value_heads", None) or adapter.inner.heads
-    fused = groups == adapter.inner.heads or fuses_grouped_queries(adapter.device, adapter.dtype)
+    fused = adapter.key_value_heads == adapter.inner.heads or fuses_grouped_queries(
+        adapter.device, adapter.dtype
+    )
     return nullcontext() if fused else _RepeatedKeys()
 
 

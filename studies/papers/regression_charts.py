@@ -203,7 +203,9 @@ def _histograms(models: pl.DataFrame, ratios: pl.DataFrame) -> Any:
     )
     facets = alt.Facet("model:N", title=None, sort=models["model"].unique(maintain_order=True).to_list())
     return titled(
-        chart.properties(**SMALL).facet(facets, columns=5), "The paper's histogram, with ratios over 1 at 1"
+        chart.properties(**SMALL).facet(facets, columns=5),
+        "The paper's histogram",
+        "Shares are of all predictions, and ratios over 1 are not drawn",
     )
 
 

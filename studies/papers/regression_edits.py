@@ -100,8 +100,8 @@ def set_w(
 
 
 def _histogram(edit: str, outputs: pl.DataFrame, column: str) -> pl.DataFrame:
-    """The authors' measure: |ŷ / x| of each prediction. The last bin also holds all that are over 1."""
-    counts, edges = np.histogram((outputs[column] / outputs["input"]).abs().clip(0, 1), BINS, (0, 1))
+    """The authors' measure: |ŷ / x| of each prediction. Those over 1 are in no bin, so the shares can sum to less."""
+    counts, edges = np.histogram((outputs[column] / outputs["input"]).abs(), BINS, (0, 1))
     return pl.DataFrame(
         {"edit": edit, "ratio": (edges[:-1] + edges[1:]) / 2, "share": counts / outputs.height}
     )

@@ -19,7 +19,7 @@ LEARNED = pl.col("mse") < 0.001
 
 class RegressionResult(Result):
     kind = "regression"
-    version = 4
+    version = 5
     title = "The linear-regression study"
     shown = ("regression_models",)
 

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import sys
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
@@ -79,6 +80,10 @@ class Hub(ThreadingHTTPServer):
         self.private_bytes, self.attributes_bytes, self.max_operations = 100e9, 10 * 2**20, 100
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
 
+    def handle_error(self, *args):
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(*args)
+
     def sleep(self, seconds):
         with self.lock:
             self.now += seconds
@@ -109,7 +114,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def serve(self):
         hub, parts = self.server, urlsplit(self.path)
-        path, body = unquote(parts.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path, body = unquote(parts.path), self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
+        if len(body) < size:  # the client has gone
+            return None
         if fault := hub.fault(self.command, path):
             return None if fault == "drop" else self.reply({"error": "planned"}, fault, Retry_After=0)
         if path.startswith("/lfs/"):
