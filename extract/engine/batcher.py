@@ -138,24 +138,27 @@ class Batcher:
         """The next batch; or for an offloaded model, those that go through each layer together."""
         cuts, total = list[Cut](), 0
         while start < len(sizes.lengths) and len(cuts) < MOST_BATCHES and total <= self.slice_tokens:
-            count, packed, slots = self.cut(Sizes(*(each[start : start + self.tokens] for each in sizes)))
-            if (total := total + slots) > self.slice_tokens and cuts:
+            cut = self.cut(sizes, start)
+            if (total := total + cut.slots) > self.slice_tokens and cuts:
                 break
-            cuts.append(Cut(slice(start, start := start + count), packed, slots))
+            cuts.append(cut)
+            start = cut.items.stop
         return cuts
 
-    def cut(self, sizes: Sizes) -> tuple[int, bool, int]:
-        """How many of the first items make a batch, whether to pack them, and about how many slots that is.
+    def cut(self, sizes: Sizes, start: int) -> Cut:
+        """The batch that begins with the item `start`.
 
         A tree saves shared tokens and padding, but attention over n of its slots costs about n / (6 * width) of
         the linear layers. It is packed only where that leaves less work for each token. That n is all of them,
         except for short prompts on a CPU, where a `TreeMask` leaves most out.
         """
+        sizes = Sizes(*(each[start : start + self.tokens] for each in sizes))
         longest = np.maximum.accumulate(sizes.lengths)
         padded = longest * np.cumsum(sizes.copies)
         plain = _leading(padded <= self.tokens)
+        unpacked = Cut(slice(start, start + plain), False, int(padded[plain - 1]))
         if not self.packs or sizes.shared[0] + sizes.new[0] > self.most_packed:
-            return plain, False, int(padded[plain - 1])
+            return unpacked
 
         blocks = self.on_cpu and self.fused and longest[plain - 1] + BLOCK <= MOST_KEYS
         pack = min(max(self.width // 2, 640 if blocks else 256), 1024) if self.on_cpu else 4096
@@ -169,9 +172,7 @@ class Batcher:
         attention = keys / (6 * self.width) * (1 if self.on_cpu else MASKED_COST)
         packed_cost = size * (1 + attention) / tokens[packed - 1]
         plain_cost = padded[plain - 1] * (1 + longest[plain - 1] / (12 * self.width)) / tokens[plain - 1]
-        return (
-            (packed, True, int(size)) if packed_cost < plain_cost else (plain, False, int(padded[plain - 1]))
-        )
+        return Cut(slice(start, start + packed), True, int(size)) if packed_cost < plain_cost else unpacked
 
 
 def _leading(fits: np.ndarray) -> int:

@@ -201,9 +201,9 @@ def test_a_tree_is_packed_only_where_that_saves_work(on_cpu):
 
     def cut(lengths, shared):
         lengths = np.resize(lengths, 2000)
-        return batcher.cut(Sizes(lengths, np.full(2000, shared), lengths - shared, np.ones(2000, int)))
+        return batcher.cut(Sizes(lengths, np.full(2000, shared), lengths - shared, np.ones(2000, int)), 0)
 
-    assert cut(128, 0) == cut(128, 1) == (128, False, 16_384)
+    assert cut(128, 0) == cut(128, 1) == (slice(0, 128), False, 16_384)
     assert cut(10, 6)[1] and cut([400, 10, 10, 10], 0)[1]
     batcher.tokens = 100
-    assert cut(10, 6)[2] <= 106 and cut(10, 0)[2] == 100 and cut(500, 0)[0] == 1
+    assert cut(10, 6)[2] <= 106 and cut(10, 0)[2] == 100 and cut(500, 0).items == slice(0, 1)
