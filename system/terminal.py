@@ -132,11 +132,11 @@ def progress(title: str | None, total: float, *, done: int = 0) -> Iterator[Call
     if not title:
         yield lambda amount: None
         return
-    start = logged = time.monotonic()
-    new, bar = 0.0, None
+    logged, new, bar = time.monotonic(), 0.0, None
+    first: tuple[float, float] | None = None
 
     def advance(amount: float) -> None:
-        nonlocal logged, new
+        nonlocal logged, new, first
         new += amount
         now = time.monotonic()
         if bar:
@@ -145,8 +145,12 @@ def progress(title: str | None, total: float, *, done: int = 0) -> Iterator[Call
             logged = now
             cautions.release()
             if not bar and done + new < total:
-                left = (now - start) * max(total - done - new, 0) / new
-                say(f"{title}: {(done + new) / total:.0%}, {format_seconds(left)} left")
+                # The rate is from the first line on. Before it comes work that a resumed job finds done.
+                start, before = first = first or (now, new)
+                line = f"{title}: {(done + new) / total:.0%}"
+                if new > before:
+                    line += f", {format_seconds((now - start) * (total - done - new) / (new - before))} left"
+                say(line)
 
     if not (sys.stderr.isatty() or ("ipykernel" in sys.modules and find_spec("ipywidgets"))):
         yield advance

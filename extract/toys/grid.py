@@ -22,7 +22,7 @@ from ...system.errors import InputError, ModelError, require_at_least, require_c
 from ...system.terminal import format_seconds, progress, say
 from ..model.devices import choose_device, launch_rank
 from ..model.numerics import fixed_numerics
-from .trainer import PRESETS, Recipe, finished, fit, trainer_for
+from .trainer import PRESETS, Recipe, finished, fit, resumed
 
 if TYPE_CHECKING:
     import polars as pl
@@ -82,19 +82,19 @@ def grid_of(folder: Path, depths: o.Depths, widths: o.Widths, seeds: o.Seeds) ->
     }
 
 
-def _seconds_per_step(shape: Shape, recipe: Recipe, device: str) -> float:
-    """Measured on a throwaway model, at the recipe's mean context length."""
+def _standing(folder: Path, shape: Shape, recipe: Recipe, device: str) -> tuple[int, float]:
+    """The steps that are done, and the seconds that one takes on a throwaway copy, at the mean context length."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        trainer = trainer_for(shape, recipe, device)
-        times = []
+        trainer = resumed(folder, shape, recipe, device)
+        done, times = trainer.step, []
         for _ in range(3):
             trainer.step = recipe.steps // 2
             start = time.perf_counter()
             trainer.advance()
             times.append(time.perf_counter() - start)
-        return min(times)
+        return done, min(times)
     finally:
         torch.set_num_threads(threads)
 
@@ -108,18 +108,18 @@ def _train_all(todo: dict[Path, Shape], recipe: Recipe, device: str) -> dict[Pat
 
     rank, world = launch_rank()
     workers = min(len(todo), cpu_count() if device == "cpu" and world == 1 else 1)
-    cost = {folder: _seconds_per_step(shape, recipe, device) for folder, shape in todo.items()}
-    total = sum(cost.values()) * recipe.steps
+    standing = {folder: _standing(folder, shape, recipe, device) for folder, shape in todo.items()}
+    left = [(recipe.steps - done) * cost for done, cost in standing.values()]
     say(
-        f"Training {len(todo)} models for {recipe.steps:,} steps each on {device}: "
-        f"about {format_seconds(total / workers / world)} (h:mm:ss)."
+        f"Training {len(todo)} model{'s' * (len(todo) > 1)} to {recipe.steps:,} steps on {device}: "
+        f"about {format_seconds(max(sum(left) / workers / world, *left))} (h:mm:ss)."
     )
     # Largest first, so that the workers end together. A rank takes its own share, then waits for the rest.
     order = sorted(todo, key=lambda folder: (-todo[folder]["depth"] * (todo[folder]["width"] + 32), folder))
     order = list(dict.fromkeys(order[rank::world] + order))
     with (
         tempfile.TemporaryDirectory() as scratch,
-        progress("Training", total) as advance,
+        progress("Training", sum(left)) as advance,
         ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),)) as pool,
     ):
         counters = {folder: Path(scratch, folder.name) for folder in order}
@@ -131,7 +131,9 @@ def _train_all(todo: dict[Path, Shape], recipe: Recipe, device: str) -> dict[Pat
             shown = 0.0
             while wait(jobs.values(), timeout=POLL_SECONDS).not_done:
                 reached = sum(
-                    path.stat().st_size * cost[folder] for folder, path in counters.items() if path.exists()
+                    max(counters[folder].stat().st_size - done, 0) * cost
+                    for folder, (done, cost) in standing.items()
+                    if counters[folder].exists()
                 )
                 advance(reached - shown)
                 shown = reached

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -105,8 +106,9 @@ class Trainer:
         write_bytes(path, save(tensors | {"checksum": _checksum(tensors)}))
 
     def restore(self, path: Path) -> None:
+        saved = path.read_bytes()
         try:
-            tensors = load(path.read_bytes())
+            tensors = load(saved)
             whole = torch.equal(tensors.pop("checksum"), _checksum(tensors))
         except Exception:
             tensors, whole = {}, False
@@ -184,6 +186,13 @@ def trainer_for(shape: dict[str, int], recipe: Recipe, device: str) -> Trainer:
     return Trainer(model, recipe, device)
 
 
+def resumed(folder: Path, shape: dict[str, int], recipe: Recipe, device: str) -> Trainer:
+    trainer = trainer_for(shape, recipe, device)
+    with suppress(FileNotFoundError):
+        trainer.restore(folder / PROGRESS)
+    return trainer
+
+
 @lru_cache(1)
 def _order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
@@ -230,9 +239,7 @@ def fit(
     if record := finished(folder, recipe):
         return record
     folder.mkdir(parents=True, exist_ok=True)
-    trainer = trainer_for(shape, recipe, device)
-    if (folder / PROGRESS).exists():
-        trainer.restore(folder / PROGRESS)
+    trainer = resumed(folder, shape, recipe, device)
     saved = time.monotonic()
     while trainer.step < recipe.steps:
         if not math.isfinite(trainer.advance()):

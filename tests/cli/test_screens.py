@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -171,3 +172,18 @@ def test_the_switches_that_python_messages_know_are_those_of_the_commands():
         each.opts[0][2:] for command in commands for each in command.params if getattr(each, "is_flag", False)
     }
     assert found == SWITCHES
+
+
+def test_the_time_left_is_not_shortened_by_work_that_a_resumed_job_finds_done(monkeypatch, capsys):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(terminal, "time", clock)
+    monkeypatch.setattr(terminal, "LOG_EVERY_SECONDS", 20)
+    with terminal.progress("Work", 100) as advance:
+        advance(70)
+        for clock.now in (20, 40, 60):
+            advance(1)
+    assert capsys.readouterr().err.splitlines() == [
+        "Work: 71%",
+        "Work: 72%, 0:09:20 left",
+        "Work: 73%, 0:09:00 left",
+    ]

@@ -51,6 +51,7 @@ def test_a_resumed_training_equals_an_unbroken_one(tmp_path, monkeypatch):
     recipe, shape, seen = replace(QUICK, steps=12), dict(depth=1, width=4, seed=3), []
     with pytest.raises(ZeroDivisionError):
         fitting.fit(tmp_path / "broken", shape, recipe, "cpu", lambda step: 1 / (step - 7))
+    assert training._standing(tmp_path / "broken", shape, recipe, "cpu")[0] == 7
     fitting.fit(tmp_path / "broken", shape, recipe, "cpu", seen.append)
     fitting.fit(tmp_path / "whole", shape, recipe, "cpu", lambda step: None)
     assert (
