@@ -100,6 +100,7 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
     if not sites:
         raise InputError(f"The run {run.name!r} has none of the probe's layers, {params['layers']}.")
     require_same_features(run, source, sites)
+    trained = _trained_on(run, index, source) if labelled else 0
 
     def compute() -> Computed:
         parts, rows = list(slices(index, by)), row_keys(run, index)
@@ -152,21 +153,24 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
             notes.append(
                 f"Classes that the probe never saw count as errors: {', '.join(map(str, unseen[:10]))}."
             )
-        if share := _trained_share(run, index, source):
+        summary = source.summary | {"n_layers": run.manifest.model.n_layers, "trained_on": trained}
+        if trained:
             notes.append(
-                f"The probe was fitted on {share:.0%} of these examples, so the scores are not held out."
+                f"The probe was fitted on the examples of {trained:,} of these {index.height:,} samples, so the "
+                "scores are not held out. To test it, leave those out with --where."
             )
         table = results_table(with_p_values(scored))
         tables = {"probe_results": table, "probe_predictions": pl.concat(predictions, how="diagonal")}
         if labelled:
             tables["probe_best"] = _at_the_best_site(table, source)
-        return Computed(tables, source.summary | {"n_layers": run.manifest.model.n_layers}, notes)
+        return Computed(tables, summary, notes)
 
     own = options.saved(at=at) | {"probe": source.id}
     own |= {name: params[name] for name in ("target", "kind", "by")}
     own |= {name: params[name] for name in ("pool", "fpr") if params.get(name)}
     chosen = fingerprint(index if tokens is None else tokens, "example_id", "position")
-    return ProbeResult.obtain(run, own, chosen, compute, options.recompute, sites).announce()
+    key = [chosen, trained] if trained else chosen
+    return ProbeResult.obtain(run, own, key, compute, options.recompute, sites).announce()
 
 
 def require_same_features(run: Run, source: ProbeResult, sites: Sequence[Site]) -> None:
@@ -235,12 +239,12 @@ def _at_the_best_site(table: pl.DataFrame, source: ProbeResult) -> pl.DataFrame:
     return lines.with_columns(chosen_by=1.0).drop("penalty", "polynomial")
 
 
-def _trained_share(run: Run, index: pl.DataFrame, source: ProbeResult) -> float:
-    """The share of samples whose example the probe was fitted on, if its run is in this store."""
+def _trained_on(run: Run, index: pl.DataFrame, source: ProbeResult) -> int:
+    """How many samples have an example that the probe was fitted on, if its run is in this store."""
     name = source.saved[0].record.run
     if name not in run.store.runs:
         return 0
     column, own = run.kind.example_column, Run.open(run.store, name)
     own.look_for()
     trained = own.examples.filter(pl.col("example_id").is_in(source.saved[0].arrays()["trained_on"]))
-    return float(index[column].is_in(trained[column].implode()).to_numpy().mean())
+    return int(index[column].is_in(trained[column].implode()).sum())

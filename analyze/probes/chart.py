@@ -25,11 +25,11 @@ from ..common.sentences import figure
 from .findings import SERIES
 
 METRICS = {
-    "r2": "Held-out R²",
-    "balanced_accuracy": "Held-out balanced accuracy",
-    "variance_explained": "Share of variance explained",
-    "accuracy": "Held-out accuracy",
-    "tpr": "Held-out true-positive rate",
+    "r2": "R²",
+    "balanced_accuracy": "balanced accuracy",
+    "variance_explained": "share of variance",
+    "accuracy": "accuracy",
+    "tpr": "true-positive rate",
 }
 """The first of these that a table has is drawn."""
 FLOOR = -0.25
@@ -53,7 +53,7 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
 
 
 def _of_metric(table: pl.DataFrame, metric: str, params: dict[str, Any], n_layers: dict[str, int]) -> Any:
-    by = params["by"]
+    by, title = params["by"], f"{'Not held out:' if params['seen'] else 'Held-out'} {METRICS[metric]}"
     frame = with_depth(with_own_by(table, by).filter(metric=metric))
     axes = {"run": "run", "degree": "degree", **({BY: by} if by else {})}
     axes |= {"pool": "pool"} if params.get("pool") else {}
@@ -73,16 +73,16 @@ def _of_metric(table: pl.DataFrame, metric: str, params: dict[str, Any], n_layer
     if frame.is_empty():
         charts = []
     elif len(names) > MAX_LINES:
-        charts = [_heat_map(frame, names, legend, METRICS[metric])]
+        charts = [_heat_map(frame, names, legend, title)]
     else:
         family = pl.when(pl.col("site").str.starts_with("resid")).then(pl.lit("stream")).otherwise("site")
         panels = frame.with_columns(family=family).partition_by("family", as_dict=True)
-        charts = [_lines(part, names, legend, METRICS[metric], relative) for part in panels.values()]
+        charts = [_lines(part, names, legend, title, relative) for part in panels.values()]
         if list(panels) != [("stream",)]:
             charts = [each.properties(title=name) for each, (name,) in zip(charts, panels, strict=True)]
     chart = alt.vconcat(*charts)
     if heads.height:
-        chart = alt.vconcat(*charts, head_maps(heads, METRICS[metric])).resolve_scale(color="independent")
+        chart = alt.vconcat(*charts, head_maps(heads, title)).resolve_scale(color="independent")
     split = (
         "held-out slice"
         if params.get("test_where")

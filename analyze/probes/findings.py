@@ -180,6 +180,20 @@ def of_one(row: Row, auroc: Row | None, sweep: pl.DataFrame, params: Row) -> Fin
     return found(*_claim(row, misread, params))
 
 
+def on_its_training_samples(best: pl.DataFrame, params: Row) -> Finding:
+    """A probe fits even noise there, so its score shows nothing."""
+    metric, scores = best["metric"][0], span(best["score"])
+    return Finding(
+        f"{_subject(params)} scores {HEADLINES[metric]} {scores}. That is no test, since it was fitted on "
+        "examples that are among these.",
+        Support.DESCRIBED,
+        f"A probe for {_label(params)} is not tested here, since it was fitted on examples that are among these.",
+        scores,
+        f"is its {_measure(best.row(0, named=True), params)}",
+        limited_by="not held out",
+    )
+
+
 def with_chosen(found: Finding, features: list[int]) -> Finding:
     some = ", ".join(map(str, features[:10])) + ", …" * (len(features) > 10)
     text = f"The saved probe reads {some}. Each fold chose its own, on its training samples."

@@ -20,7 +20,16 @@ from ..common.samples import by_column, site_keys
 from ..common.sentences import capitalised, named_site
 from .alarms import negatives_needed
 from .exporting import require_probe_file, write_probe
-from .findings import HEADLINES, NAMES, SERIES, of_one, of_slices, with_chosen, with_rates
+from .findings import (
+    HEADLINES,
+    NAMES,
+    SERIES,
+    of_one,
+    of_slices,
+    on_its_training_samples,
+    with_chosen,
+    with_rates,
+)
 from .fitted import FittedProbe
 from .inputs import Source
 
@@ -68,8 +77,9 @@ class ProbeResult(Result):
     kind = "probe"
     title = "Probe"
     caption = (
-        "The score on samples that the probe was not fitted on. It means something only above the other lines: what "
-        "the same probe reads from the inputs with no model, and what it does with shuffled labels."
+        "The score on samples that the probe was not fitted on, unless the axis says otherwise. It means something "
+        "only above the other lines: what the same probe reads from the inputs with no model, and what it does with "
+        "shuffled labels."
     )
     order = 2
     version = 2
@@ -188,6 +198,8 @@ class ProbeResult(Result):
         params = self.params | {"embeddings": self.summary.get("embeddings", True)}
         if not self._scored:
             return Finding(f"A probe predicted {params['target']} for {self.table['n'][0]:,} samples.")
+        if self.summary.get("trained_on"):
+            return on_its_training_samples(self.best, params)
         if self.best.height > 1:
             return of_slices(self.best, params, len(self.saved))
         elsewhere = (params.get("test_where") or "probe" in params) and len(self.summary["classes"]) == 2
@@ -260,4 +272,4 @@ class ProbeResult(Result):
         if "probe" in self.params and "error" not in (predictions := self["probe_predictions"]).columns:
             return predictions_chart(predictions, self.params["target"], self.pooled)
         depths = {each.record.run: each.record.summary["n_layers"] for each in self.saved}
-        return probe_chart(self.table, self.params, depths)
+        return probe_chart(self.table, self.params | {"seen": self.summary.get("trained_on")}, depths)

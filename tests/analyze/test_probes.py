@@ -311,7 +311,10 @@ def test_a_saved_probe_applies_to_other_examples_and_runs(run, tmp_path):
     assert line(applied)["score"] == pytest.approx(
         metrics.r2_score(LABELS["y"][held], fitted.fitted("resid_pre", 0)(X[held]))
     )
-    assert "fitted on 50%" in " ".join(apply_probe(run, probe=fitted).notes)
+    again = apply_probe(run, probe=fitted)
+    assert f"of {(~held).sum()} of these {len(X)} samples" in " ".join(again.notes)
+    assert applied.finding.passed and again.finding.passed is None and "not tested" in again.finding.headline
+    assert "Held-out" in applied.chart().to_json() and "Held-out" not in again.chart().to_json()
     with pytest.raises(InputError, match=f"Give that one: {fitted.id}"):
         apply_probe(run, probe=applied.id)
     unlabelled = apply_probe(

@@ -124,7 +124,7 @@ def test_commands_print_tables_and_save_charts(cli, store, tmp_path):
     ]
     lines = json.loads(cli("probe", store, *flags, tmp_path / "a.png").out)
     assert lines[0]["metric"] == "accuracy" and (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    assert "fitted on 100%" in cli("apply-probe", store, "--probe", lines[0]["analysis_id"]).err
+    assert "is not tested here" in cli("apply-probe", store, "--probe", lines[0]["analysis_id"]).out
     assert (
         "resid_post"
         in cli(
