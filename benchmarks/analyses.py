@@ -43,13 +43,16 @@ def time_lens(run: Run, every: int, repeats: int, k: int = 10) -> None:
         return np.array([ranks[site].sort("example_id")["rank"].fill_null(0) for site in run.manifest.sites])
 
     def plain() -> np.ndarray:
-        ranks = []
+        """A rank is masked where the target is tied with a neighbour, up to rounding."""
+        ranks, tied = [], []
         for site in run.manifest.sites:
             normalised = torch.from_numpy(run.readout.normalise(run.values(site, index)))
-            top = torch.cat([(block @ unembedding.T).topk(k).indices for block in normalised.split(256)])
+            tops = [(block @ unembedding.T).topk(k + 1) for block in normalised.split(256)]
+            logits, top = map(torch.cat, zip(*tops, strict=True))
             hits = spells[targets[:, None], top]
-            ranks.append((hits.int().argmax(1) + 1) * hits.any(1))
-        return np.array(ranks)
+            ranks.append((hits.int().argmax(1) + 1) * hits[:, :k].any(1))
+            tied.append(((logits.diff() > -2e-5) & (hits[:, 1:] != hits[:, :-1])).any(1))
+        return np.ma.array(ranks, mask=tied)
 
     compare(
         f"lens, {index.height:,} samples at {len(run.manifest.sites)} sites", ours, plain, repeats, within=0

@@ -139,11 +139,13 @@ def examples(args: argparse.Namespace, _: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         make = partial(extract, "EleutherAI/pythia-70m", answer_column="answer")
         runs = [make(prompts=agreement(count), out=Path(folder, str(count))).run() for count in (500, 50_000)]
-        asks = [partial(evidence, run, target="plural", group="noun", recompute=True) for run in runs]
-        rounds = [[timeit.timeit(ask, number=1) for ask in asks] for _ in range(args.repeats)]
+        asks = [partial(evidence, run, target="plural", group="noun") for run in runs]
+        print("the verdicts:", *(ask().summary["conclusion"] for ask in asks))
+        # With a seed of its own, a round finds no saved probes.
+        seeds = range(1, args.repeats + 1)
+        rounds = [[timeit.timeit(partial(ask, seed=seed), number=1) for ask in asks] for seed in seeds]
         few, many = zip(*rounds, strict=True)
         print(f"50,000 examples against 500: {ratios(many, few)} the time; {spread(many, ' s')}")
-        print("the verdicts:", *(ask(recompute=False).summary["conclusion"] for ask in asks))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def compare(
         results = []
         for times, work in ((fast, ours), (slow, other)):
             start = time.perf_counter()
-            results.append(np.asarray(work(), float))
+            results.append(np.asanyarray(work(), float))
             times.append(time.perf_counter() - start)
         if not (gap := np.abs(results[0] - results[1]).max()) <= within:
             raise SystemExit(f"{name}: the two differ by {gap:.2g}")

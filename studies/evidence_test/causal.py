@@ -322,7 +322,7 @@ def _failure(figures: Row, least: float, chance: float, mistaken: float) -> str 
     broken = {
         "not shown to be above random edits": figures.get("p_value", 0) > LEVEL,
         f"not shown to be {MARGIN} above random edits": low <= figures["control"],
-        f"not shown to be {MARGIN} above chance": low <= chance,
+        f"not shown to be {MARGIN} above chance, which is {chance:.2f}": low <= chance,
         f"not shown to be {MARGIN} above an edit aimed at the next value": low <= figures.get("near_miss", 0),
         "under half of what the donor's whole site does": score - chance
         < (figures.get("whole", 0) - chance) / 2,

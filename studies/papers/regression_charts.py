@@ -197,15 +197,15 @@ def _histograms(models: pl.DataFrame, ratios: pl.DataFrame) -> Any:
         .mark_line(interpolate="step", strokeWidth=1.5)
         .encode(
             alt.X("ratio:Q", title="|ŷ / x|", axis=alt.Axis(values=[0, NEW_W, 1])),
-            alt.Y("share:Q", title="Predictions", axis=alt.Axis(format="%")),
+            alt.Y("share:Q", title=None, axis=alt.Axis(format="%")),
             alt.Color("edit:N", title=None, scale=scale),
         )
     )
     facets = alt.Facet("model:N", title=None, sort=models["model"].unique(maintain_order=True).to_list())
     return titled(
-        chart.properties(**SMALL).facet(facets, columns=5),
+        chart.properties(**SMALL).facet(facets, columns=5).resolve_scale(y="independent"),
         "The paper's histogram",
-        "Shares are of all predictions, and ratios over 1 are not drawn",
+        "Each has its own scale. Shares are of all predictions, and ratios over 1 are not drawn",
     )
 
 

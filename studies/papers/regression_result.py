@@ -99,8 +99,9 @@ class RegressionResult(Result):
             )
         if 2 * (learned := self.learned) < n:
             caveat = (
-                f"{f'Only {learned}' if learned else 'None'} of the {n} models learned the task well, "
-                "so this says little of ones that do."
+                f"Only {learned} of the {n} models learned the task well, and these counts include the others."
+                if learned
+                else f"None of the {n} models learned the task well, so this says little of ones that do."
             )
             found = {name: replace(each, caveat=caveat) for name, each in found.items()}
         return found

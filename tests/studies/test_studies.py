@@ -19,7 +19,7 @@ from midstream.studies import report, study_precedence, study_regression
 from midstream.studies.papers import precedence, regression
 from midstream.studies.papers.precedence_heads import order_heads
 from midstream.studies.papers.regression_classes import classify
-from midstream.studies.papers.regression_edits import set_w
+from midstream.studies.papers.regression_edits import _histogram, set_w
 from support import models
 from support.toys import hand_built
 
@@ -142,6 +142,12 @@ def test_the_authors_edit_sets_w_only_in_a_model_that_uses_it(kind, expected, sh
     near = tables["regression_ratios"].filter((pl.col("ratio") - 0.5).abs() < 0.05)
     assert near.filter(edit="w set to 0.5")["share"].sum() == pytest.approx(share, abs=0.08)
     assert near.filter(edit="no edit")["share"].sum() == pytest.approx(0.13, abs=0.08)
+
+
+def test_a_ratio_over_1_makes_no_peak_in_the_histogram():
+    outputs = pl.DataFrame({"input": [0.5] * 4, "output_after": [-0.26, 3, 4, 5]})
+    drawn = _histogram("edit", outputs, "output_after").filter(pl.col("share") > 0)
+    assert drawn["share"].to_list() == [0.25] and drawn["ratio"].item() == pytest.approx(0.52, abs=0.02)
 
 
 @pytest.mark.parametrize(
