@@ -80,9 +80,10 @@ def _of_metric(table: pl.DataFrame, metric: str, params: dict[str, Any], n_layer
         charts = [_lines(part, names, legend, title, relative) for part in panels.values()]
         if list(panels) != [("stream",)]:
             charts = [each.properties(title=name) for each, (name,) in zip(charts, panels, strict=True)]
-    chart = alt.vconcat(*charts)
     if heads.height:
         chart = alt.vconcat(*charts, head_maps(heads, title)).resolve_scale(color="independent")
+    else:  # each wrapping copies the chart, which a report of hundreds waits for
+        chart = charts[0] if len(charts) == 1 and charts[0].title is alt.Undefined else alt.vconcat(*charts)
     split = (
         "held-out slice"
         if params.get("test_where")
@@ -176,7 +177,7 @@ def _lines(frame: pl.DataFrame, names: list[str], legend: str, metric: str, rela
     band, alone = chart_of(long.filter(series="probe")), frame["x"].n_unique() == 1
     band = band.mark_rule(opacity=0.15, size=24) if alone else band.mark_area(opacity=0.15)
     band = band.encode(x, alt.Y("ci_low:Q", title=metric, scale=scale), alt.Y2("ci_high:Q"), colour)
-    lines = chart_of(long).mark_line().encode(x, y, colour, dash, detail="line:N")
+    lines = chart_of(long).mark_line().encode(x, y, colour, dash, alt.Detail("line:N"))
     dotted = long if alone else long.filter(series="probe")
     points = (
         chart_of(dotted).mark_circle(size=28, opacity=1).encode(x, y, colour, tooltip=tooltips(frame, *TIPS))
