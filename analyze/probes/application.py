@@ -39,7 +39,7 @@ from .folds import Folds
 from .inputs import Reader, autoencoders_of
 from .metrics import log_odds
 from .question import Question
-from .result import SCHEMA, ProbeResult, results_table, source_keys
+from .result import NOT_HELD_OUT, SCHEMA, ProbeResult, results_table, source_keys
 from .scoresheet import Scored, Scoresheet, with_p_values
 from .solvers.fits import Fit
 from .solvers.logistic import NEVER
@@ -100,7 +100,6 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
     if not sites:
         raise InputError(f"The run {run.name!r} has none of the probe's layers, {params['layers']}.")
     require_same_features(run, source, sites)
-    trained = _trained_on(run, index, source) if labelled else 0
 
     def compute() -> Computed:
         parts, rows = list(slices(index, by)), row_keys(run, index)
@@ -153,24 +152,22 @@ def apply_probe(run: Run, options: ApplicationOptions) -> ProbeResult:
             notes.append(
                 f"Classes that the probe never saw count as errors: {', '.join(map(str, unseen[:10]))}."
             )
-        summary = source.summary | {"n_layers": run.manifest.model.n_layers, "trained_on": trained}
-        if trained:
+        if labelled and (trained := _trained_on(run, index, source)):
             notes.append(
-                f"The probe was fitted on the examples of {trained:,} of these {index.height:,} samples, so the "
-                "scores are not held out. To test it, leave those out with --where."
+                f"The probe was fitted on the examples of {trained:,} of these {index.height:,} samples, "
+                f"{NOT_HELD_OUT}. To test it, leave those out with --where."
             )
         table = results_table(with_p_values(scored))
         tables = {"probe_results": table, "probe_predictions": pl.concat(predictions, how="diagonal")}
         if labelled:
             tables["probe_best"] = _at_the_best_site(table, source)
-        return Computed(tables, summary, notes)
+        return Computed(tables, source.summary | {"n_layers": run.manifest.model.n_layers}, notes)
 
     own = options.saved(at=at) | {"probe": source.id}
     own |= {name: params[name] for name in ("target", "kind", "by")}
     own |= {name: params[name] for name in ("pool", "fpr") if params.get(name)}
     chosen = fingerprint(index if tokens is None else tokens, "example_id", "position")
-    key = [chosen, trained] if trained else chosen
-    return ProbeResult.obtain(run, own, key, compute, options.recompute, sites).announce()
+    return ProbeResult.obtain(run, own, chosen, compute, options.recompute, sites).announce()
 
 
 def require_same_features(run: Run, source: ProbeResult, sites: Sequence[Site]) -> None:

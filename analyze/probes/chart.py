@@ -53,7 +53,7 @@ def probe_chart(table: pl.DataFrame, params: dict[str, Any], n_layers: dict[str,
 
 
 def _of_metric(table: pl.DataFrame, metric: str, params: dict[str, Any], n_layers: dict[str, int]) -> Any:
-    by, title = params["by"], f"{'Not held out:' if params['seen'] else 'Held-out'} {METRICS[metric]}"
+    by, title = params["by"], f"{'Held-out' if params['held_out'] else 'Not held out:'} {METRICS[metric]}"
     frame = with_depth(with_own_by(table, by).filter(metric=metric))
     axes = {"run": "run", "degree": "degree", **({BY: by} if by else {})}
     axes |= {"pool": "pool"} if params.get("pool") else {}

@@ -61,7 +61,7 @@ class Features:
         return Features.of(self.dot(basis).astype(np.float32))
 
     def only(self, wanted: np.ndarray) -> "Features":
-        """The lines of a mask, held in memory."""
+        """The lines of a mask. The blocks must be in order, as those in memory are."""
         return Features.of(np.concatenate([values[wanted[lines]] for lines, values in self.blocks()]))
 
     def mean(self) -> np.ndarray:

@@ -43,6 +43,7 @@ SCHEMA: dict[str, Any] = {
     "degree": pl.Int64,
     "polynomial": pl.List(pl.Float64),
 }
+NOT_HELD_OUT = "so the scores are not held out"
 HEADLINE = pl.col("metric").is_in(list(HEADLINES))
 RATES = pl.col("metric").is_in(["tpr", "fpr"])
 HIGHEST_DEGREE = pl.col("degree").eq_missing(pl.col("degree").max())
@@ -191,6 +192,11 @@ class ProbeResult(Result):
         return self["probe_best"].filter(HEADLINE, HIGHEST_DEGREE)
 
     @property
+    def held_out(self) -> bool:
+        """False for a saved probe that was applied to examples that it was fitted on."""
+        return not any(NOT_HELD_OUT in note for note in self.notes)
+
+    @property
     def _scored(self) -> bool:
         return "probe_best" in self.tables and bool(self.best["score"].count())
 
@@ -198,7 +204,7 @@ class ProbeResult(Result):
         params = self.params | {"embeddings": self.summary.get("embeddings", True)}
         if not self._scored:
             return Finding(f"A probe predicted {params['target']} for {self.table['n'][0]:,} samples.")
-        if self.summary.get("trained_on"):
+        if not self.held_out:
             return on_its_training_samples(self.best, params)
         if self.best.height > 1:
             return of_slices(self.best, params, len(self.saved))
@@ -272,4 +278,4 @@ class ProbeResult(Result):
         if "probe" in self.params and "error" not in (predictions := self["probe_predictions"]).columns:
             return predictions_chart(predictions, self.params["target"], self.pooled)
         depths = {each.record.run: each.record.summary["n_layers"] for each in self.saved}
-        return probe_chart(self.table, self.params | {"seen": self.summary.get("trained_on")}, depths)
+        return probe_chart(self.table, self.params | {"held_out": self.held_out}, depths)

@@ -9,13 +9,14 @@ import polars as pl
 from ...analyze import ProbeResult, probe
 from ...analyze.common.sentences import highest
 from ...analyze.common.statistics import held_out_sql
+from ...analyze.probes.choices import has_two_numbers
 from ...analyze.probes.findings import HEADLINES
 from ...catalog.database import quote_text
 from ...schemas.sites import Site
 from ...store import Run
 
-MAX_PROBED, SWEPT = 10_000, 4_000
-"""Of more examples than the first, about so many are probed. Of the second, the half that chooses is swept."""
+PROBED, SWEPT = 10_000, 0.4
+"""Of more examples, about so many are probed. Of that share of those, the half that chooses is swept."""
 PASSES, FAILS, UNTESTED, DESCRIBES = "passes", "fails", "not tested", "describes"
 NOT_SHOWN = "not shown at these sites"
 VALUE_EDIT, PATCH, ALIGNED, ERASURE = "value edit", "patch from a donor", "learned subspace", "erasure"
@@ -51,6 +52,15 @@ def line(criterion: int, test: str, verdict: str, site: Site | None = None, **fi
     } | figures
 
 
+def probed_share(samples: pl.DataFrame, target: str) -> float:
+    """Enough for `PROBED` examples, and for a tenth as many of the rarest class."""
+    share = PROBED / samples["example_id"].n_unique()
+    if not samples[target].dtype.is_numeric() or has_two_numbers(samples[target]):
+        counts = samples.drop_nulls(target).group_by(target).agg(pl.n_unique("example_id"))
+        share = max(share, PROBED / 10 / min(counts["example_id"], default=1))
+    return min(share, 1)
+
+
 @dataclass
 class Inquiry:
     run: Run
@@ -61,7 +71,8 @@ class Inquiry:
     layers: str
     group: str
     seed: int
-    n_examples: int
+    share: float
+    """Of the examples, which the probes read."""
     parts: list[str] = field(default_factory=list)
     """The ids of the probes that it has saved."""
 
@@ -69,10 +80,6 @@ class Inquiry:
     def held_out(self) -> str:
         """The half of the groups on which sites are scored. They are chosen on the other half."""
         return held_out_sql(self.group, self.seed)
-
-    @property
-    def is_sampled(self) -> bool:
-        return self.n_examples > MAX_PROBED
 
     def half(self, held_out: bool, where: str | None) -> str:
         return f"({where or 'true'}) and {'' if held_out else 'not '}{self.held_out}"
@@ -88,8 +95,8 @@ class Inquiry:
                 "example_id in (select example_id from examples where run = "
                 f"{quote_text(self.run.name)} and ({where}))"
             )
-        if self.is_sampled:
-            share = (MAX_PROBED if site else SWEPT) / self.n_examples
+        if self.share < 1:
+            share = self.share * (1 if site else SWEPT)
             where = f"({where or 'true'}) and md5('{self.seed} ' || example_id) < '{int(share * 16**8):08x}'"
         if site is None:
             options |= {"where": self.half(False, where), "sites": self.sites, "layers": self.layers}

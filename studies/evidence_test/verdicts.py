@@ -32,7 +32,7 @@ from ...tasks.registry import task_class
 from .causal import CausalTest
 from .conclusions import decide, untestable
 from .criteria import describe
-from .inquiry import MAX_PROBED, OUTCOMES, PATCH, UNTESTED, VALUE_EDIT, Inquiry, line
+from .inquiry import OUTCOMES, PATCH, UNTESTED, VALUE_EDIT, Inquiry, line, probed_share
 from .marks import answering_marks, usual_marks, with_changes
 from .result import SCHEMA, EvidenceResult
 from .rivals import find_rivals
@@ -103,12 +103,15 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
         None if OUTCOMES.fullmatch(options.target) else untrained_run(run, options.untrained, swept, probed)
     )
     together = options.group or usual_group(run, probed)
-    layers, count = format_numbers(kept), described["example_id"].n_unique()
+    layers, share = format_numbers(kept), probed_share(described, options.target)
     inquiry = Inquiry(
-        run, options.target, probed, options.where, chosen, layers, together, options.seed, count
+        run, options.target, probed, options.where, chosen, layers, together, options.seed, share
     )
-    if inquiry.is_sampled:
-        notes.append(f"The probes read a seeded sample of about {MAX_PROBED:,} of the {count:,} examples.")
+    if share < 1:
+        count = described["example_id"].n_unique()
+        notes.append(
+            f"The probes read a seeded sample of about {share * count:,.0f} of the {count:,} examples."
+        )
     params = options.saved()
     params |= {"sites": chosen, "layers": layers, "untrained": control and control.name}
     # Marks are tried one by one. So are all together, if the user named them or they are a toy's; or those found.
@@ -198,5 +201,5 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
         return Computed({"evidence_results": table, **tables}, summary, notes)
 
     key = [fingerprint(index, "example_id", "position"), control and control.id]
-    key += ["classes"] * has_two_numbers(described[options.target]) + ["sampled"] * inquiry.is_sampled
+    key += ["classes"] * has_two_numbers(described[options.target]) + ["sampled"] * (share < 1)
     return obtain_with_model(EvidenceResult, run, options, compute, params, key, swept)

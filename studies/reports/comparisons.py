@@ -12,12 +12,14 @@ from ...analyze.common.drawing import RELATIVE_DEPTH, chart_of, colours, titled,
 from ...analyze.common.result import Result
 from ...analyze.common.samples import site_keys
 from ...analyze.common.sentences import pooled, scope
+from ...analyze.probes.result import ProbeResult
 
 
 def comparable(results: Sequence[Result]) -> list[list[Result]]:
     alike: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        if (result.kind == "probe" and not result.params["by"]) or "lens_detection" in result.tables:
+        plain_probe = isinstance(result, ProbeResult) and result.held_out and not result.params["by"]
+        if plain_probe or "lens_detection" in result.tables:
             question = {name: value for name, value in result.params.items() if name != "layers"}
             alike[json.dumps([result.kind, question])].append(result)
     return [

@@ -71,14 +71,20 @@ def test_at_the_answering_token_the_verdict_says_that_label_and_answer_are_one(b
 def test_the_probes_of_a_large_run_read_a_seeded_sample(built, monkeypatch):
     run, model = built
     monkeypatch.setattr(verdicts, "describe", criteria.describe)
-    monkeypatch.setattr(inquiry, "MAX_PROBED", 160)
-    monkeypatch.setattr(inquiry, "SWEPT", 100)
+    monkeypatch.setattr(inquiry, "PROBED", 160)
+    monkeypatch.setattr(inquiry, "SWEPT", 0.625)
     result = evidence(run, target="not plural", where="example_id >= 16", layers=0, model=model)
     query = "select list(distinct example_id) from probe_predictions where analysis_id = '{}'"
     swept, scored = (set(run.store.sql(query.format(each)).item()) for each in result.summary["parts"][:2])
     assert 35 < len(swept) < 65 and 60 < len(scored) < 100 and not swept & scored
     assert min(swept | scored) >= 16 and "of the 240 examples" in " ".join(result.notes)
     assert result.verdict == "used" and result.table.filter(test="beats the inputs")["score"].item() == 1
+
+
+@pytest.mark.parametrize(("rare", "share"), [(50_000, 0.1), (4_000, 0.25), (200, 1)])
+def test_a_sample_keeps_enough_of_a_rare_class(rare, share):
+    samples = pl.select(example_id=pl.int_range(100_000)).with_columns(y=pl.col("example_id") < rare)
+    assert inquiry.probed_share(samples, "y") == inquiry.probed_share(samples.cast(pl.Int64), "y") == share
 
 
 def test_an_edit_that_only_writes_the_answer_is_no_use_and_the_verdict_says_what_was_left_out(tmp_path):
