@@ -128,8 +128,8 @@ WORK = {
     "epoch": epoch,
     "probe": probing,
     "sql": querying,
-    "label": labelling,
     "features": encoding,
+    "label": labelling,
 }
 
 

@@ -17,6 +17,7 @@ from ..schemas.sites import Site
 from ..system.errors import InputError, require_choice
 from ..system.staging import install, staging
 from ..system.terminal import track
+from .disk.tensors import as_a_plain_write
 from .runs import Run
 
 FORMATS = ("parquet", "safetensors", "dataset")
@@ -87,7 +88,8 @@ def _write(run: Run, chosen: Sequence[Site], index: pl.DataFrame, to: str, folde
 
         pq.write_table(index.to_arrow(), folder / "labels")
         tensors = {**arrays, "example_id": index["example_id"].to_numpy()}
-        save_file(tensors, scratch, {"run": run.name, "labels": labels})
+        with as_a_plain_write(scratch):
+            save_file(tensors, scratch, {"run": run.name, "labels": labels})
     elif to == "parquet":
         _write_parquet(scratch, index, arrays)
     else:

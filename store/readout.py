@@ -1,17 +1,16 @@
 """From the stream to logits, with no model."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
 from safetensors.numpy import load, save_file
 
 from ..schemas.manifest import ReadoutInfo
 from ..system.errors import InputError
 from .disk.floats import as_float32
+from .disk.tensors import as_a_plain_write
 
 
 @dataclass(frozen=True)
@@ -33,15 +32,8 @@ class Readout:
         )
 
     def write(self, path: Path) -> None:
-        """With no copy in memory. safetensors writes a file that only its owner can read, and has its own errors."""
-        path.touch()
-        mode = path.stat().st_mode
-        try:
+        with as_a_plain_write(path):
             save_file(self.tensors, path)
-        except SafetensorError as error:
-            number = re.search(r"os error (\d+)", str(error))
-            raise OSError(number and int(number[1]), str(error)) from error
-        path.chmod(mode)
 
     @property
     def n_tokens(self) -> int:

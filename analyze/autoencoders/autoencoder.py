@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from scipy.sparse import csr_array, vstack
 from torch import Tensor
 
+from ...store.disk.tensors import as_a_plain_write
+
 BLOCK_VALUES = 2**23
 
 
@@ -45,7 +47,8 @@ class Autoencoder:
 
     def save(self, path: Path) -> None:
         tensors = {name: each.contiguous() for name, each in self.tensors.items()}
-        save_file(tensors, path, {"rule": self.rule.model_dump_json()})
+        with as_a_plain_write(path):
+            save_file(tensors, path, {"rule": self.rule.model_dump_json()})
 
     def changed(self, **rule: Any) -> Self:
         return replace(self, rule=self.rule.model_copy(update=rule))

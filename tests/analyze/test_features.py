@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from safetensors import SafetensorError
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
@@ -11,7 +12,7 @@ from midstream.analyze import apply_probe, features, probe
 from midstream.analyze.autoencoders import describing, encoding
 from midstream.analyze.common.statistics import held_out_half
 from midstream.extract import extract
-from midstream.schemas import InputError
+from midstream.schemas import InputError, StoreError
 from midstream.store import open_store
 from midstream.store.labels import tables
 from support import models
@@ -308,3 +309,12 @@ def test_a_config_that_centres_the_stream_does_not_centre_another_site_or_norm(r
         np.maximum(run.activations("resid_post", 1).values, 0),
         atol=1e-6,
     )
+
+
+def test_a_full_disk_while_the_autoencoder_is_kept_is_a_plain_error(run, tmp_path, monkeypatch):
+    def full(*_):
+        raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
+
+    monkeypatch.setattr("midstream.analyze.autoencoders.autoencoder.save_file", full)
+    with pytest.raises((OSError, StoreError), match="space"):
+        features(run, sae=saelens(tmp_path / "sae"), **ANY_FIT)

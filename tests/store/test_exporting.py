@@ -92,3 +92,9 @@ def test_an_export_clears_up_after_a_killed_one_and_not_after_a_living_one(prist
         (tmp_path / f"{staging.PREFIX}dead").mkdir()
         export(open_store(pristine).run(), out=tmp_path / "a.parquet", layers=0)
         assert set(tmp_path.iterdir()) == {living, tmp_path / "a.parquet"}
+
+
+def test_exported_tensors_can_be_read_by_whoever_can_read_their_labels(pristine, tmp_path):
+    export(open_store(pristine).run(), out=tmp_path / "a.safetensors", layers=0, at="last")
+    modes = [each.stat().st_mode for each in tmp_path.glob("a.*")]
+    assert len(modes) == 2 and modes[0] == modes[1]
