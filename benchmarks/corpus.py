@@ -128,8 +128,8 @@ WORK = {
     "epoch": epoch,
     "probe": probing,
     "sql": querying,
-    "features": encoding,
     "label": labelling,
+    "features": encoding,
 }
 
 
