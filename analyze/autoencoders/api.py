@@ -23,7 +23,7 @@ from ..common.pooling import FIXED, Texts, grouped_as
 from ..common.result import Computed, fingerprint
 from ..common.samples import choose_samples, codes, drop_missing, link, row_keys
 from ..common.sentences import named_site
-from ..probes.choices import has_two_numbers, is_running_text, usual_group, without_shared_starts
+from ..probes.choices import is_measured, is_running_text, usual_group, without_shared_starts
 from ..probes.inputs import Source, sparse_values
 from .ranking import rank_features
 from .ranking_result import RankingResult
@@ -236,7 +236,7 @@ def _outsized(added: AddedSite) -> bool:
 
 def _labels(column: pl.Series, named: Any) -> tuple[np.ndarray, tuple[str, str] | None]:
     """Numbers; or whether each is the positive class, with the names of the two sides."""
-    if named is None and column.dtype.is_numeric() and not has_two_numbers(column):
+    if named is None and is_measured(column):
         return column.cast(pl.Float64).to_numpy(), None
     classes = column.unique().sort().to_list()
     if named is None and len(classes) > 2:

@@ -21,8 +21,13 @@ def has_two_numbers(target: pl.Series) -> bool:
     return target.dtype.is_numeric() and target.drop_nulls().n_unique() == 2
 
 
+def is_measured(target: pl.Series) -> bool:
+    """Whether it is taken as a number, and not as classes."""
+    return target.dtype.is_numeric() and not has_two_numbers(target)
+
+
 def choose_kind(target: pl.Series, kind: str | None, degree: int | None) -> tuple[str, int]:
-    kind = kind or ("linear" if target.dtype.is_numeric() and not has_two_numbers(target) else "logistic")
+    kind = kind or ("linear" if is_measured(target) else "logistic")
     require_choice("kind", kind, KINDS)
     if kind in ("linear", "taylor") and not (target.dtype.is_numeric() or target.dtype == pl.Boolean):
         raise InputError(

@@ -9,7 +9,7 @@ import polars as pl
 from ...analyze import ProbeResult, probe
 from ...analyze.common.sentences import highest
 from ...analyze.common.statistics import held_out_sql
-from ...analyze.probes.choices import has_two_numbers
+from ...analyze.probes.choices import is_measured
 from ...analyze.probes.findings import HEADLINES
 from ...catalog.database import quote_text
 from ...schemas.sites import Site
@@ -55,7 +55,7 @@ def line(criterion: int, test: str, verdict: str, site: Site | None = None, **fi
 def probed_share(samples: pl.DataFrame, target: str) -> float:
     """Enough for `PROBED` examples, and for a tenth as many of the rarest class."""
     share = PROBED / samples["example_id"].n_unique()
-    if not samples[target].dtype.is_numeric() or has_two_numbers(samples[target]):
+    if not is_measured(samples[target]):
         counts = samples.drop_nulls(target).group_by(target).agg(pl.n_unique("example_id"))
         share = max(share, PROBED / 10 / min(counts["example_id"], default=1))
     return min(share, 1)
