@@ -99,6 +99,9 @@ def lens(run: Run, options: LensOptions) -> LensResult:
         params["example"] = format_numbers(ids)
     else:
         params |= {"exact": options.exact, "by": options.by, "group": options.group, "seed": options.seed}
+    notes = []
+    if translators:
+        index, notes = _held_out(run, index, translators, of_examples)
 
     def normalised(site: Site, samples: pl.DataFrame) -> np.ndarray:
         values = run.added(site, samples)
@@ -118,8 +121,7 @@ def lens(run: Run, options: LensOptions) -> LensResult:
             findings = Computed({"lens_grid": table}, {"n_layers": run.manifest.model.n_layers})
         else:
             findings = _detect(run, index, chosen, normalised, attributed, params)
-        if translators:
-            findings.notes += translators.cautions(run)
+        findings.notes += notes
         return findings
 
     # Where it says which half of a layer brought a target, it also decodes what each half added.
@@ -141,6 +143,22 @@ def _maps(run: Run, options: LensOptions) -> LensMaps | None:
             f"A {kinds[0].name} takes the stream through the final norm: no --heads, and no --no-norm."
         )
     return kinds[0].for_run(run, given[kinds[0]])
+
+
+def _held_out(
+    run: Run, index: pl.DataFrame, maps: LensMaps, of_examples: bool
+) -> tuple[pl.DataFrame, list[str]]:
+    """The samples that the lens can be scored on, and its notes. An example that is named is always shown."""
+    if not (seen := maps.was_fitted_on(run, index)).any():
+        return index, [maps.limit]
+    fitted = (
+        f"{maps.id} was fitted on the model's output for {seen.sum():,} of these {index.height:,} samples"
+    )
+    if of_examples:
+        return index, [maps.limit, f"{fitted}, and can repeat that at any layer."]
+    if seen.all():
+        raise InputError(f"{fitted}. Choose others, or fit a lens on other texts.")
+    return index.filter(~seen), [maps.limit, f"{fitted}, so those are left out."]
 
 
 def _detect(

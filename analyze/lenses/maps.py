@@ -112,9 +112,9 @@ class LensMaps(Result):
     def _apply(self, values: np.ndarray, array: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def cautions(self, run: Run) -> list[str]:
-        """For a use of it on this run."""
-        return [self.limit]
+    def was_fitted_on(self, run: Run, index: pl.DataFrame) -> pl.Series:
+        """For each sample, whether the lens was shown the model's output there."""
+        return pl.repeat(False, index.height, eager=True)
 
     @property
     def fitted_rows(self) -> pl.DataFrame:

@@ -7,7 +7,10 @@ import polars as pl
 
 from ...schemas.findings import Finding, Support
 from ...store.runs import Run
+from ...system.errors import InputError
 from ..common.overview import Overview, by_site
+from ..common.samples import row_keys
+from ..common.seen import SEEN, were_seen
 from .maps import LensMaps
 from .translators import translate
 
@@ -34,11 +37,15 @@ class TunedResult(LensMaps):
     def _apply(self, values: np.ndarray, array: np.ndarray) -> np.ndarray:
         return translate(values, array)
 
-    def cautions(self, run: Run) -> list[str]:
-        record, notes = self.saved[0].record, super().cautions(run)
-        if (record.run, record.run_id) == (run.name, run.id):
-            notes.append(f"{self.id} was fitted on most of this run's examples, so they are not held out.")
-        return notes
+    def was_fitted_on(self, run: Run, index: pl.DataFrame) -> pl.Series:
+        if SEEN not in self._arrays and self.saved[0].record.run_id == run.id:
+            raise InputError(
+                f"{self.id} was fitted on this run, and does not record on which texts. Run tune-lens again."
+            )
+        seen = pl.DataFrame(
+            {"seen": were_seen(index, self._arrays.get(SEEN, ())), "row": row_keys(run, index)}
+        )
+        return seen.select(pl.col("seen").any().over("row")).to_series()
 
     def _sentence(self) -> str:
         table = self.fitted_rows

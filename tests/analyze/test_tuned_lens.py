@@ -80,7 +80,30 @@ def test_each_site_is_nearer_to_the_live_model_on_another_run(tuned, store, llam
     )
     printed = cli("lens", store, "--run", "other", "--target", "a", "--tuned", tuned.id)
     assert "as the top token" in printed.out and "trained to foresee" in printed.err
-    assert "not held out" not in printed.err and "foresee" in tuned.sentence()
+    assert "foresee" in tuned.sentence()
+
+
+def test_a_lens_is_not_scored_on_the_outputs_that_it_was_fitted_on(tmp_path):
+    world = World(tmp_path, 0, 200, n_layers=2)
+    prompts = world.random_prompts(50, 4)
+    run = world.run({"prompt": prompts}, at="last")
+    tuned = tune_lens(run, at="last", group="example_id", steps=0)
+    scored = lens(run, target="example_id % 10", tuned=tuned)
+    ids = scored["lens_results"]["example_id"].unique()
+    assert len(ids) == tuned.table["n"][0] == 10
+    assert any("for 40 of these 50 samples, so those are left out" in note for note in scored.notes)
+
+    # Such a lens, from before its texts were recorded, cannot be held out.
+    del (earlier := tune_lens(run, at="last", group="example_id", steps=0))._arrays["seen"]
+    with pytest.raises(InputError, match="does not record on which texts"):
+        lens(run, target="example_id % 10", tuned=earlier)
+
+    # The texts are known in any run, whatever their ids there.
+    fitted = [each for number, each in enumerate(prompts) if number not in ids]
+    other = world.run({"prompt": fitted[::-1]}, at="last")
+    with pytest.raises(InputError, match="for 40 of these 40 samples"):
+        lens(other, target="example_id % 10", tuned=tuned)
+    assert any("can repeat that" in note for note in lens(other, example=0, tuned=tuned).notes)
 
 
 def test_sites_tuned_a_few_at_a_time_get_the_same_maps(tuned, store, monkeypatch):
