@@ -283,7 +283,7 @@ class NumberScoring(Scoring):
         error, zero = asked.select(pl.col("error", "expected").pow(2).mean()).row(0)
         if error is None or error <= zero / 2:
             return None
-        return f"its squared error is {error:.2g}, and that of predicting zero {zero:.2g}"
+        return f"its squared error, {error:.3g}, is over half that of predicting zero, {zero:.3g}"
 
     def chance(self, pairs: Counterfactuals) -> float:
         """That of predicting zero, when the old and new answers are unrelated."""

@@ -159,7 +159,7 @@ def evidence(run: Run, options: EvidenceOptions) -> EvidenceResult:
     def compute(open_editor: OpenEditor) -> Computed:
         test, without_model, tables, edited = prepare(), False, {}, []
         if isinstance(test, CausalTest) and test.unable:
-            caution(f"The model cannot do the task: {test.unable}. An edit that fails will say nothing.")
+            caution(f"The model cannot do the task: {test.unable}.")
         with run.store.one_refresh(), hushed():
             rows = describe(inquiry, control, covariates, list(task.strata))
         verdict = untestable(str(test))
