@@ -8,6 +8,7 @@ from ...store.disk.results import Saved
 from ...store.runs import Run
 from ...system.errors import InputError, listed, require_choice
 from .result import Result
+from .seen import SEEN, held_out_from, were_fitted_on
 from .sources import find_saved, use
 
 Bases = dict[str, np.ndarray]
@@ -35,7 +36,7 @@ class Subspaces:
     """Those of one result and one rank."""
 
     def __init__(self, saved: Saved, rank: int | str | None) -> None:
-        self.params, self.arrays = saved.record.params, saved.arrays()
+        self.record, self.params, self.arrays = saved.record, saved.record.params, saved.arrays()
         ranks = parse_numbers(self.params["rank"], "rank")
         if rank is None and len(ranks) > 1:
             name = saved.record.id
@@ -45,10 +46,6 @@ class Subspaces:
         require_choice("rank", str(rank or ranks[0]), map(str, ranks))
         self.rank = int(rank or ranks[0])
         self.name = f"{saved.record.id}:{self.rank}"
-        self.note = (
-            f"The subspace was trained toward {self.params['target']} at {self.params['at']}, on half of the groups "
-            f"of {saved.record.run!r}, so on those it may show that label better than it would on new ones."
-        )
 
     @classmethod
     def find(cls, run: Run, wanted: Result | str | None, other_model: bool) -> "Subspaces | None":
@@ -61,10 +58,16 @@ class Subspaces:
         else:
             saved = find_saved(run.store, "align", "result of align", name)
         found = cls(saved, rank or None)
-        if (width := len(next(iter(found.arrays.values())))) != run.width:
+        if (width := next(len(each) for name, each in found.arrays.items() if name != SEEN)) != run.width:
             raise InputError(f"The subspace has width {width}, and the model has width {run.width}.")
         use(run, saved, other_model)
         return found
+
+    def held_out(self, run: Run, index: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
+        """On the samples that trained it, a subspace can show a label that the site does not hold."""
+        return held_out_from(
+            self.record.id, index, were_fitted_on(run, index, self.record, self.arrays), notes
+        )
 
     def defaults(self, sites: Names | None, layers: Numbers | None) -> tuple[Names, Numbers]:
         """The sites and layers given, or else its own."""

@@ -21,6 +21,7 @@ from ..common.samples import (
     related,
     require_apart_from_heads,
 )
+from ..common.seen import held_out_from
 from .grid import Normalised, grid_table
 from .jacobian_result import JacobianResult
 from .maps import LensMaps
@@ -99,9 +100,14 @@ def lens(run: Run, options: LensOptions) -> LensResult:
         params["example"] = format_numbers(ids)
     else:
         params |= {"exact": options.exact, "by": options.by, "group": options.group, "seed": options.seed}
-    notes = []
-    if translators:
-        index, notes = _held_out(run, index, translators, of_examples)
+    notes = [translators.limit] if translators else []
+    if translators and (fitted_on := translators.was_fitted_on(run, index)).any():
+        if of_examples:
+            notes.append(
+                f"{translators.id} was fitted on the model's output for this text, and can repeat that at any layer."
+            )
+        else:
+            index = held_out_from(translators.id, index, fitted_on, notes)
 
     def normalised(site: Site, samples: pl.DataFrame) -> np.ndarray:
         values = run.added(site, samples)
@@ -143,22 +149,6 @@ def _maps(run: Run, options: LensOptions) -> LensMaps | None:
             f"A {kinds[0].name} takes the stream through the final norm: no --heads, and no --no-norm."
         )
     return kinds[0].for_run(run, given[kinds[0]])
-
-
-def _held_out(
-    run: Run, index: pl.DataFrame, maps: LensMaps, of_examples: bool
-) -> tuple[pl.DataFrame, list[str]]:
-    """The samples that the lens can be scored on, and its notes. An example that is named is always shown."""
-    if not (seen := maps.was_fitted_on(run, index)).any():
-        return index, [maps.limit]
-    fitted = (
-        f"{maps.id} was fitted on the model's output for {seen.sum():,} of these {index.height:,} samples"
-    )
-    if of_examples:
-        return index, [maps.limit, f"{fitted}, and can repeat that at any layer."]
-    if seen.all():
-        raise InputError(f"{fitted}. Choose others, or fit a lens on other texts.")
-    return index.filter(~seen), [maps.limit, f"{fitted}, so those are left out."]
 
 
 def _detect(

@@ -7,10 +7,8 @@ import polars as pl
 
 from ...schemas.findings import Finding, Support
 from ...store.runs import Run
-from ...system.errors import InputError
 from ..common.overview import Overview, by_site
-from ..common.samples import row_keys
-from ..common.seen import SEEN, were_seen
+from ..common.seen import were_fitted_on
 from .maps import LensMaps
 from .translators import translate
 
@@ -38,14 +36,7 @@ class TunedResult(LensMaps):
         return translate(values, array)
 
     def was_fitted_on(self, run: Run, index: pl.DataFrame) -> pl.Series:
-        if SEEN not in self._arrays and self.saved[0].record.run_id == run.id:
-            raise InputError(
-                f"{self.id} was fitted on this run, and does not record on which texts. Run tune-lens again."
-            )
-        seen = pl.DataFrame(
-            {"seen": were_seen(index, self._arrays.get(SEEN, ())), "row": row_keys(run, index)}
-        )
-        return seen.select(pl.col("seen").any().over("row")).to_series()
+        return were_fitted_on(run, index, self.saved[0].record, self._arrays)
 
     def _sentence(self) -> str:
         table = self.fitted_rows

@@ -16,7 +16,7 @@ from ..common.asking import analysis
 from ..common.intervals import Jackknife, number
 from ..common.result import Computed, fingerprint
 from ..common.samples import choose_samples, codes, default_group
-from ..common.seen import SEEN, digests_of
+from ..common.seen import SEEN, seen_array
 from .maps import model_of
 from .translators import Descent, Moments, Teacher, translate
 from .tuned_result import TunedResult
@@ -62,8 +62,8 @@ def tune_lens(run: Run, options: TuningOptions) -> TunedResult:
     def compute() -> Computed:
         split = _split(index, together, options.seed)
         found = _tune(run, chosen, final, split, options.steps)
-        seen = index.join(pl.concat([split.train, split.choosing]), on="example_id", how="semi")
-        found.arrays[SEEN] = np.unique(digests_of(seen["prompt"].unique()))
+        seen = pl.concat([split.train, split.choosing])
+        found.arrays |= seen_array(run, index.join(seen, on="example_id", how="semi"))
         if split.train.height < 10 * run.width:
             found.notes.append(
                 f"It was fitted on {split.train.height:,} distinct samples, which is few for a width of {run.width}. "

@@ -82,12 +82,12 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
     indexes = common_samples(runs, [drop_missing(index, labels, notes) for index in indexes], notes)
     if in_text := is_running_text(runs[0], indexes[0], options.target):
         indexes = without_shared_starts(indexes, options.by, notes)
-    first = indexes[0]
     if within := Subspaces.find(runs[0], options.subspace, options.other_model):
         if len(runs) > 1:
             raise InputError("A subspace belongs to one model, so --subspace takes one run.")
         sites, layers = within.defaults(sites, layers)
-        notes.append(within.note)
+        indexes = [within.held_out(runs[0], indexes[0], notes)]
+    first = indexes[0]
     if options.by and not all(index[options.by].equals(first[options.by]) for index in indexes):
         raise InputError(
             f"The runs differ in {options.by}, so --by cannot split them alike. Probe each run alone."

@@ -119,8 +119,7 @@ def umap(run: Run, options: UmapOptions) -> UmapResult:
     params = options.saved("subspace", sites=sites, layers=layers) | {"layers": format_numbers(kept)}
     bases = {site: within.basis(site, options.at) for site in chosen} if within else {}
     if within:
-        params["subspace"] = within.name
-        notes.append(within.note)
+        params["subspace"], index = within.name, within.held_out(run, index, notes)
 
     def compute() -> Computed:
         groups = related(run, index, options.at, None)

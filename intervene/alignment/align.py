@@ -9,6 +9,7 @@ import polars as pl
 
 from ...analyze.common.asking import analysis
 from ...analyze.common.result import Computed, fingerprint
+from ...analyze.common.seen import SEEN, seen_array
 from ...analyze.common.subspaces import basis_name
 from ...schemas import options as o
 from ...schemas.options import Flag
@@ -168,9 +169,11 @@ def align(run: Run, options: AlignmentOptions) -> AlignResult:
         table = table.with_columns(chosen=pl.int_range(pl.len()) == pl.col("loss").arg_min())
         summary = {"group": together, "chance": scoring.chance(scored)}
         tables = {"align_results": table, "align_losses": pl.DataFrame(curves)}
-        return Computed(tables, summary, notes, arrays)
+        trained = [case.id for pair in taught for case in (pair.base, pair.source)]
+        seen = pairing.lines.filter(pl.col("example_id").is_in(trained) | ~pairing.held_out)
+        return Computed(tables, summary, notes, arrays | seen_array(run, seen))
 
-    key = [fingerprint(index, "example_id", "position"), twin and twin.id]
+    key = [fingerprint(index, "example_id", "position"), twin and twin.id, SEEN]
     return obtain_with_model(AlignResult, run, options, compute, params, key, swept)
 
 

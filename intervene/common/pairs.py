@@ -151,7 +151,7 @@ def unseen(run: Run, ids: list[int], seen: Collection[int], group: str | None) -
     """Those whose group has no prompt that chose a circuit. `seen` has the digests of those."""
     if not seen:
         return ids
-    examples = run.examples.with_columns(_seen=were_seen(run.examples, seen))
+    examples = run.examples.with_columns(_seen=were_seen(run, run.examples, seen))
     related = examples.filter(pl.col("_seen").any().over(group_label(run, group, "last")))
     if not (kept := sorted(set(ids) - set(related["example_id"]))):
         raise InputError(

@@ -91,17 +91,17 @@ def test_a_lens_is_not_scored_on_the_outputs_that_it_was_fitted_on(tmp_path):
     scored = lens(run, target="example_id % 10", tuned=tuned)
     ids = scored["lens_results"]["example_id"].unique()
     assert len(ids) == tuned.table["n"][0] == 10
-    assert any("for 40 of these 50 samples, so those are left out" in note for note in scored.notes)
+    assert any("Left out 40 of 50 samples" in note for note in scored.notes)
 
     # Such a lens, from before its texts were recorded, cannot be held out.
     del (earlier := tune_lens(run, at="last", group="example_id", steps=0))._arrays["seen"]
-    with pytest.raises(InputError, match="does not record on which texts"):
+    with pytest.raises(InputError, match="does not record on which examples"):
         lens(run, target="example_id % 10", tuned=earlier)
 
     # The texts are known in any run, whatever their ids there.
     fitted = [each for number, each in enumerate(prompts) if number not in ids]
     other = world.run({"prompt": fitted[::-1]}, at="last")
-    with pytest.raises(InputError, match="for 40 of these 40 samples"):
+    with pytest.raises(InputError, match="on all of these 40 samples"):
         lens(other, target="example_id % 10", tuned=tuned)
     assert any("can repeat that" in note for note in lens(other, example=0, tuned=tuned).notes)
 

@@ -70,7 +70,10 @@ def test_probes_projections_and_steering_keep_to_the_subspace(toy):
     assert probe(run, target="input", subspace=result.id, **where).table["score"][0] < 0.2
     reverse = probe(run, target="w", kind="reverse", subspace=result, **where).fitted("resid_post", 0)
     assert np.abs(reverse([0.5]) @ basis).item() == pytest.approx(0.5, abs=0.05)
-    np.testing.assert_allclose(reverse(values.index["w"]).mean(0), values.values.mean(0), atol=1e-4)
+    probed = values.index["example_id"].is_in(fitted["probe_predictions"]["example_id"].implode()).to_numpy()
+    np.testing.assert_allclose(
+        reverse(values.index["w"])[probed].mean(0), values.values[probed].mean(0), atol=1e-4
+    )
 
     points = umap(run, subspace=result, at="x", where="context = 10 and example_id % 10 = 0")["umap_points"]
     assert points["x"].std() > 0.1 and (points["y"] == 0).all()
@@ -81,6 +84,22 @@ def test_probes_projections_and_steering_keep_to_the_subspace(toy):
     assert ablated.table["norm"][0] == pytest.approx(np.abs(values.values @ basis).mean(), rel=1e-4)
     with pytest.raises(InputError, match="site of this subspace"):
         probe(run, target="w", subspace=result, layers=1, **where)
+
+
+def test_a_subspace_is_probed_and_drawn_only_on_examples_that_did_not_train_it(toy, monkeypatch):
+    run, model, _ = toy
+    trained, start = set(), Learner.__init__
+
+    def noting(self, editor, index, pairs, seed):
+        trained.update(case.id for pair in pairs for case in (pair.base, pair.source))
+        start(self, editor, index, pairs, seed)
+
+    monkeypatch.setattr(Learner, "__init__", noting)
+    where = dict(subspace=align(run, model=model, **TOY | {"steps": 1}), at="x", where="context = 10")
+    probed = set(probe(run, target="w", **where)["probe_predictions"]["example_id"])
+    assert trained and trained.isdisjoint(probed)
+    assert len(probed) == pytest.approx(run.examples.height / 2, rel=0.2)
+    assert set(umap(run, **where)["umap_points"]["example_id"]) == probed
 
 
 def test_killed_training_resumes_to_the_same_subspace(toy, monkeypatch):
