@@ -32,7 +32,7 @@ def stored_tokens(
             connection.execute(FRUGAL)
 
         def table(name: str, columns: list[str]) -> str:
-            piece = files[name] or run.table(name)[columns].to_arrow()
+            piece = files[name] or pl.concat(each[columns] for each in run.pieces(name)).to_arrow()
             return source(connection, piece)
 
         kept = list(dict.fromkeys([*KEYS["tokens"], "row_id", "token", *wanted, *named_in(condition, own)]))

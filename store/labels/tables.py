@@ -110,25 +110,43 @@ class LabelledRun(RunFiles):
             self._tables[name] = (lines if self.only is None else _among(lines, self.only)).hstack(derived)
         return self._tables[name]
 
-    def large_file(self, name: str) -> Path | None:
-        """The file to read in place of a table that is too large to hold without need, unless it lacks some labels."""
+    def _unheld(self, name: str) -> Path | None:
+        """The file of a table that is too large to hold without need."""
         require_unforked()
         if name in self._own or name == "marks" or self.manifest.layout.n_tokens <= HELD_TOKENS:
             return None
         if any(each.table == name for each in self.derived.values()):
             return None
-        path = self.checked(f"tables/{name}.parquet")
-        return None if self.additions.touches(name, pq.ParquetFile(path).schema_arrow.names) else path
+        return self.checked(f"tables/{name}.parquet")
+
+    def large_file(self, name: str) -> Path | None:
+        """That file, unless it lacks some labels."""
+        path = self._unheld(name)
+        return None if not path or self.additions.touches(name, pq.read_schema(path).names) else path
 
     def pieces(self, name: str) -> Iterator[pl.DataFrame]:
         """A table in order, some whole examples at a time."""
-        path = self.large_file(name)
-        return _pieces(path, PIECE_LINES[name]) if path else iter([self.table(name)])
+        if path := self.large_file(name):
+            return _pieces(path, PIECE_LINES[name])
+        if name == "examples" and (path := self._unheld(name)):
+            return self._labelled_examples(path)
+        return iter([self.table(name)])
+
+    def _labelled_examples(self, path: Path) -> Iterator[pl.DataFrame]:
+        """The added labels are held whole, and the texts are not."""
+        ids = pl.DataFrame(pq.read_table(path, columns=["example_id"]))
+        added, columns = self.additions.apply("examples", ids), self.columns("examples")
+        for piece in _pieces(path, PIECE_LINES["examples"]):
+            yield piece.with_columns(added.head(piece.height)).select(columns)
+            added = added.slice(piece.height)
 
     def columns(self, *names: str) -> list[str]:
         def of(name: str) -> list[str]:
-            path = self.large_file(name)
-            return pq.ParquetFile(path).schema_arrow.names[1:] if path else self.table(name).columns
+            if not (path := self._unheld(name)):
+                return self.table(name).columns
+            return self.additions.apply(
+                name, pl.DataFrame(pq.read_schema(path).empty_table()).drop("run")
+            ).columns
 
         return [column for name in names for column in of(name)]
 

@@ -66,6 +66,17 @@ def test_labels_that_were_added_are_seen(store, large):
     assert open_store(store).run().samples(where="twice = 6 and odd = 1").equals(wanted) and wanted.height
 
 
+def test_labels_of_examples_are_added_and_replaced_without_holding_the_texts(store, large):
+    run = open_store(store).run()
+    run.add_labels(sql="a * 2 as twice, b + 10 as b")
+    examples, wanted = run.examples, run.samples().filter(twice=6, b=12)
+    large()
+    run = open_store(store).run()
+    assert pl.concat(run.pieces("examples")).equals(examples) and run.columns("examples") == examples.columns
+    assert run.samples(where="twice = 6 and b = 12").equals(wanted) and wanted.height
+    assert set(run._own) <= {"marks"}
+
+
 def test_a_probe_on_a_sample_is_the_probe_on_those_examples(store, large):
     asked = {"target": "length(next_token) + position", "at": "all", **QUICK}
     large()
