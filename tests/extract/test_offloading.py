@@ -4,7 +4,6 @@ import itertools
 import os
 import threading
 import weakref
-from collections import Counter
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from polars.testing import assert_frame_equal
 from midstream.extract import extract, load_model
 from midstream.extract.engine import batcher
 from midstream.extract.engine.loaded_model import LoadedModel
-from midstream.extract.model import loading, offloading
+from midstream.extract.model import cpu, loading, offloading
 from midstream.extract.model.turns import take_turns, wait_for
 from midstream.extract.pipeline.parts import Computation
 from midstream.schemas import InputError, ModelError
@@ -97,18 +96,42 @@ def test_a_part_that_does_not_fit_goes_in_slices_and_those_are_halved(
         extract(llama, out=tmp_path / "plain", predict=False, **SMALL).run(),
         Computation._compute_batch,
     )
-    calls = Counter()
+    calls, held = itertools.count(), weakref.WeakSet()
 
     def failing(*args):
-        calls[0] += 1
-        if calls[0] == 2:
-            raise torch.OutOfMemoryError
+        assert not held, "the failed slice still has its memory"
+        if next(calls) == 1:
+            held.add(room := torch.empty(8).untyped_storage())
+            raise torch.OutOfMemoryError(room.nbytes())
         return compute(*args)
 
     monkeypatch.setattr(Computation, "_compute_batch", failing)
     monkeypatch.setattr(batcher, "slice_tokens", lambda *_: 200)
     assert_same(extract(llama, out=tmp_path / "s", offload=True, predict=False, **SMALL).run(), expected)
     assert loads.count(2) > 1 and "halving slices" in capsys.readouterr().err
+
+
+def test_a_part_with_some_texts_missing_from_the_spool_keeps_its_order(llama, tmp_path, monkeypatch):
+    expected, run = extract(llama, out=tmp_path / "plain", generate=2, **SMALL).run(), Computation.run
+
+    def losing_the_first(self):
+        del self.spool.places[self.plan.order[0]]
+        run(self)
+
+    monkeypatch.setattr(Computation, "run", losing_the_first)
+    assert_same(extract(llama, out=tmp_path / "s", generate=2, offload=True, **SMALL).run(), expected)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(("ranks", "packs"), [(1, True), (2, False)])
+def test_weights_are_packed_only_if_every_rank_has_room_for_its_copy(ranks, packs, llama, monkeypatch):
+    model = load_model(llama, device="cpu")
+    size = sum(each.weight.nbytes for each in model.model.modules() if isinstance(each, torch.nn.Linear))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(cpu, "free_memory", lambda: 4 * size)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    with model.running() as adapter, cpu.packed_linears(adapter):
+        assert hasattr(adapter.head, cpu.PACKED) == packs
 
 
 def test_an_interrupted_run_resumes_with_or_without_the_flag(llama, tmp_path, monkeypatch):
