@@ -212,7 +212,14 @@ class Run(LabelledRun):
                 index = index.filter(self.scoped_sql().matches(index, where))
         if names != ["mean"] and (index["row_id"].null_count() or not self.manifest.layout.n_rows):
             raise self.lacks(names)
-        index = index.select(*KEY, "row_id", pl.exclude(*KEY, "row_id"))
+        return self._as_index(index)
+
+    def samples_at(self, keys: pl.DataFrame) -> pl.DataFrame:
+        """The `samples` of some stored tokens, which are given by `example_id` and `position`."""
+        return self._as_index(self._with_examples(self._tokens_at(keys)))
+
+    def _as_index(self, lines: pl.DataFrame) -> pl.DataFrame:
+        index = lines.select(*KEY, "row_id", pl.exclude(*KEY, "row_id"))
         return (
             index.filter(self.unruined(*self.locate(index))) if self.spared.sites and index.height else index
         )

@@ -64,10 +64,9 @@ def with_changes(
             remark(f"`{name}` is {CHANGES[name]}, such as {example}.")
     if not places:
         return index, marks
-    tokens = run.samples(at="all", where=f"example_id in ({', '.join(map(str, ids))})")
-    index = pl.concat([index, tokens.join(pl.concat(places), on=KEY)], how="diagonal_relaxed").sort(
-        *KEY, "mark"
-    )
+    found = pl.concat(places)
+    added = run.samples_at(found[KEY]).join(found, on=KEY)
+    index = pl.concat([index, added], how="diagonal_relaxed").sort(*KEY, "mark")
     return index, index.group_by("mark").agg(pl.mean("position")).sort("position", "mark")["mark"].to_list()
 
 
