@@ -349,11 +349,23 @@ class Analysis(BaseModel):
     model: ModelId | None = None
     answers_as_tokens: bool = False
     """False if any answers that it scored were joined by rules about punctuation: see store/outdated.py."""
+    leaves_out_fitted: bool = False
+    """False if it would have scored a tuned lens or a subspace on the samples that those were fitted on."""
     labels: dict[str, str] | None = None
     """The part of `read` that is about its own run's labels, which is all that an earlier result has."""
     labels_of: str | None = None
     """The run that those were added to, if it is another."""
     files: ResultChecksums = {}
+
+    @property
+    def leaks(self) -> str | None:
+        """Why its samples may not be held out."""
+        source = self.params.get(
+            {"lens": "tuned", "probe": "subspace", "umap": "subspace"}.get(self.kind, "")
+        )
+        if source and not self.leaves_out_fitted and "example" not in self.params:
+            return f"it may count samples that {source} was fitted on"
+        return None
 
     def asks(self, params: Mapping[str, Any]) -> bool:
         """Whether these are its parameters, but for any that it lacks and that they do not use."""

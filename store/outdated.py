@@ -57,6 +57,9 @@ class Outdated:
         ] * bool(self.reason)
 
     def of_result(self, record: Analysis) -> str | None:
+        return record.leaks or self._of_answers(record)
+
+    def _of_answers(self, record: Analysis) -> str | None:
         if record.kind == KIND or self.task.answers or self.run.manifest.kind != TEXT:
             return None
         if self.reason and (mentioned(record.params, SCORED) or record.kind in ("align", "evidence")):

@@ -53,7 +53,12 @@ def _still_holds(saved: Saved, run: Run) -> bool:
     held = record.summary.get("layers_held", run.layers)
     whole = not record.summary.get("provisional") and set(run.layers) <= set(held)
     sound = record.answers_as_tokens or not Outdated(run, run.additions).of_result(record)
-    return whole and sound and not run.store.currency_of([record.id], [run]).why_stale(saved)
+    return (
+        whole
+        and sound
+        and not record.leaks
+        and not run.store.currency_of([record.id], [run]).why_stale(saved)
+    )
 
 
 def _as_first_asked(
@@ -121,7 +126,7 @@ class Result:
             Result.kinds[cls.kind] = cls
 
     misread: str | None = None
-    """Why the answers that it rests on may be wrong."""
+    """Why the answers or samples that it rests on may be wrong."""
 
     def __init__(self, saved: Sequence[Saved]) -> None:
         self.saved = list(saved)
@@ -203,6 +208,7 @@ class Result:
             notes=list(dict.fromkeys([*found.notes, *read.notes, *run.cautions(reads)])),
             model=run.manifest.model_id,
             answers_as_tokens=True,
+            leaves_out_fitted=True,
             labels={name: digest for name, digest in run.additions.digests.items() if name.lower() in own},
             labels_of=None if run.labels_of.name == run.name else run.labels_of.name,
         )

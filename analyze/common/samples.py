@@ -92,6 +92,22 @@ def row_keys(run: Run, index: pl.DataFrame) -> np.ndarray:
     return codes(sequences.cast(pl.List(pl.String)).list.join(" "))
 
 
+def input_spans(run: Run, index: pl.DataFrame) -> tuple[pl.DataFrame, np.ndarray, np.ndarray, np.ndarray]:
+    """The tokens of some samples' examples; and for each sample, the lines there of its first, its own and its last.
+
+    A mean sees the whole prompt, so its own is the last.
+    """
+    tokens = run.lines_of("tokens", index["example_id"].unique())
+    ids, wanted = tokens["example_id"].to_numpy(), index["example_id"].to_numpy()
+    starts, lasts = np.searchsorted(ids, wanted), np.searchsorted(ids, wanted, "right") - 1
+    return (
+        tokens,
+        starts,
+        lasts if index["position"].null_count() else starts + index["position"].to_numpy(),
+        lasts,
+    )
+
+
 def link(keys: list[np.ndarray]) -> np.ndarray:
     """Number the sets of samples that are joined, however indirectly, by an equal value of any key."""
     n = len(keys[0])

@@ -7,8 +7,8 @@ from ...schemas.sites import Names, Numbers, Site, format_numbers, parse_names, 
 from ...store.disk.results import Saved
 from ...store.runs import Run
 from ...system.errors import InputError, listed, require_choice
+from .fitted_on import FITTED_ON
 from .result import Result
-from .seen import SEEN, held_out_from, were_fitted_on
 from .sources import find_saved, use
 
 Bases = dict[str, np.ndarray]
@@ -58,16 +58,12 @@ class Subspaces:
         else:
             saved = find_saved(run.store, "align", "result of align", name)
         found = cls(saved, rank or None)
-        if (width := next(len(each) for name, each in found.arrays.items() if name != SEEN)) != run.width:
+        if (
+            width := next(len(each) for name, each in found.arrays.items() if name != FITTED_ON)
+        ) != run.width:
             raise InputError(f"The subspace has width {width}, and the model has width {run.width}.")
         use(run, saved, other_model)
         return found
-
-    def held_out(self, run: Run, index: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
-        """On the samples that trained it, a subspace can show a label that the site does not hold."""
-        return held_out_from(
-            self.record.id, index, were_fitted_on(run, index, self.record, self.arrays), notes
-        )
 
     def defaults(self, sites: Names | None, layers: Numbers | None) -> tuple[Names, Numbers]:
         """The sites and layers given, or else its own."""

@@ -21,7 +21,6 @@ from ..common.samples import (
     related,
     require_apart_from_heads,
 )
-from ..common.seen import held_out_from
 from .grid import Normalised, grid_table
 from .jacobian_result import JacobianResult
 from .maps import LensMaps
@@ -100,14 +99,8 @@ def lens(run: Run, options: LensOptions) -> LensResult:
         params["example"] = format_numbers(ids)
     else:
         params |= {"exact": options.exact, "by": options.by, "group": options.group, "seed": options.seed}
-    notes = [translators.limit] if translators else []
-    if translators and (fitted_on := translators.was_fitted_on(run, index)).any():
-        if of_examples:
-            notes.append(
-                f"{translators.id} was fitted on the model's output for this text, and can repeat that at any layer."
-            )
-        else:
-            index = held_out_from(translators.id, index, fitted_on, notes)
+    if translators:
+        index = translators.usable(run, index, scored=not of_examples)
 
     def normalised(site: Site, samples: pl.DataFrame) -> np.ndarray:
         values = run.added(site, samples)
@@ -127,7 +120,8 @@ def lens(run: Run, options: LensOptions) -> LensResult:
             findings = Computed({"lens_grid": table}, {"n_layers": run.manifest.model.n_layers})
         else:
             findings = _detect(run, index, chosen, normalised, attributed, params)
-        findings.notes += notes
+        if translators:
+            findings.notes.append(translators.limit)
         return findings
 
     # Where it says which half of a layer brought a target, it also decodes what each half added.

@@ -112,9 +112,9 @@ class LensMaps(Result):
     def _apply(self, values: np.ndarray, array: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def was_fitted_on(self, run: Run, index: pl.DataFrame) -> pl.Series:
-        """For each sample, whether the lens was shown the model's output there."""
-        return pl.repeat(False, index.height, eager=True)
+    def usable(self, run: Run, index: pl.DataFrame, scored: bool) -> pl.DataFrame:
+        """The samples that may be read through it, to be `scored` or only shown."""
+        return index
 
     @property
     def fitted_rows(self) -> pl.DataFrame:

@@ -7,8 +7,9 @@ import polars as pl
 
 from ...schemas.findings import Finding, Support
 from ...store.runs import Run
+from ...system.inputs import remark
+from ..common.fitted_on import held_out, were_fitted_on
 from ..common.overview import Overview, by_site
-from ..common.seen import were_fitted_on
 from .maps import LensMaps
 from .translators import translate
 
@@ -35,8 +36,14 @@ class TunedResult(LensMaps):
     def _apply(self, values: np.ndarray, array: np.ndarray) -> np.ndarray:
         return translate(values, array)
 
-    def was_fitted_on(self, run: Run, index: pl.DataFrame) -> pl.Series:
-        return were_fitted_on(run, index, self.saved[0].record, self._arrays)
+    def usable(self, run: Run, index: pl.DataFrame, scored: bool) -> pl.DataFrame:
+        if scored:
+            return held_out(run, index, self.saved[0].record, self._arrays)
+        if were_fitted_on(run, index, self.saved[0].record, self._arrays).any():
+            remark(
+                f"This text is not held out from fitting {self.id}, which can repeat its output at any layer."
+            )
+        return index
 
     def _sentence(self) -> str:
         table = self.fitted_rows

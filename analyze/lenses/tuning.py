@@ -13,10 +13,10 @@ from ...store.runs import Run
 from ...system.errors import InputError, require_at_least
 from ...system.terminal import progress
 from ..common.asking import analysis
+from ..common.fitted_on import FITTED_ON, recorded
 from ..common.intervals import Jackknife, number
 from ..common.result import Computed, fingerprint
 from ..common.samples import choose_samples, codes, default_group
-from ..common.seen import SEEN, seen_array
 from .maps import model_of
 from .translators import Descent, Moments, Teacher, translate
 from .tuned_result import TunedResult
@@ -62,8 +62,7 @@ def tune_lens(run: Run, options: TuningOptions) -> TunedResult:
     def compute() -> Computed:
         split = _split(index, together, options.seed)
         found = _tune(run, chosen, final, split, options.steps)
-        seen = pl.concat([split.train, split.choosing])
-        found.arrays |= seen_array(run, index.join(seen, on="example_id", how="semi"))
+        found.arrays |= recorded(run, pl.concat([split.train, split.choosing]))
         if split.train.height < 10 * run.width:
             found.notes.append(
                 f"It was fitted on {split.train.height:,} distinct samples, which is few for a width of {run.width}. "
@@ -71,7 +70,7 @@ def tune_lens(run: Run, options: TuningOptions) -> TunedResult:
             )
         return found
 
-    key = [fingerprint(index, "example_id", "position"), SEEN]
+    key = [fingerprint(index, "example_id", "position"), FITTED_ON]
     return TunedResult.obtain(run, params, key, compute, options.recompute, chosen).announce()
 
 

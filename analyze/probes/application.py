@@ -18,6 +18,7 @@ from ...store.selecting import token_columns_in
 from ...system.errors import InputError
 from ...system.terminal import track
 from ..common.asking import analysis
+from ..common.fitted_on import FITTED_ON, were_fitted_on
 from ..common.near_duplicates import NEAR_DUPLICATES, with_near_duplicates
 from ..common.pooling import Texts
 from ..common.result import Computed, fingerprint
@@ -237,11 +238,14 @@ def _at_the_best_site(table: pl.DataFrame, source: ProbeResult) -> pl.DataFrame:
 
 
 def _trained_on(run: Run, index: pl.DataFrame, source: ProbeResult) -> int:
-    """How many samples have an example that the probe was fitted on, if its run is in this store."""
-    name = source.saved[0].record.run
-    if name not in run.store.runs:
-        return 0
-    column, own = run.kind.example_column, Run.open(run.store, name)
-    own.look_for()
-    trained = own.examples.filter(pl.col("example_id").is_in(source.saved[0].arrays()["trained_on"]))
-    return int(index[column].is_in(trained[column].implode()).sum())
+    """How many samples have an example that the probe was fitted on, if its run is in this store; or its subspace."""
+    record, arrays = source.saved[0].record, source.saved[0].arrays()
+    fitted = (
+        were_fitted_on(run, index, record, arrays) if FITTED_ON in arrays else np.zeros(index.height, bool)
+    )
+    if record.run in run.store.runs:
+        column, own = run.kind.example_column, Run.open(run.store, record.run)
+        own.look_for()
+        trained = own.examples.filter(pl.col("example_id").is_in(arrays["trained_on"]))
+        fitted |= index[column].is_in(trained[column].implode()).to_numpy()
+    return int(fitted.sum())

@@ -14,6 +14,7 @@ from ...store.selecting import token_columns_in
 from ...system.atomic import digest
 from ...system.errors import InputError
 from ...system.terminal import caution
+from ..common import fitted_on
 from ..common.aligning import common_samples
 from ..common.asking import analysis
 from ..common.pooling import Texts, grouped_as
@@ -86,7 +87,7 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
         if len(runs) > 1:
             raise InputError("A subspace belongs to one model, so --subspace takes one run.")
         sites, layers = within.defaults(sites, layers)
-        indexes = [within.held_out(runs[0], indexes[0], notes)]
+        indexes = [fitted_on.held_out(runs[0], indexes[0], within.record, within.arrays)]
     first = indexes[0]
     if options.by and not all(index[options.by].equals(first[options.by]) for index in indexes):
         raise InputError(
@@ -159,6 +160,8 @@ def probe(run: Run | Sequence[Run], options: ProbeOptions) -> ProbeResult:
         reader = Reader(run, index, [lines for _, lines in parts], texts)
         sources = [Source(site, pool) for site in chosen for pool in pools or [None]]
         found = fit_sweep(reader, sources, sheets, options.by, bases, options.best_k)
+        if within and fitted_on.FITTED_ON in within.arrays:  # so it is the probe's training data too
+            found.arrays[fitted_on.FITTED_ON] = within.arrays[fitted_on.FITTED_ON]
         found.summary |= {"group": keep_together, "n_layers": run.manifest.model.n_layers}
         found.summary |= {
             "embeddings": knows_embeddings(run),

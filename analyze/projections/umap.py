@@ -15,6 +15,7 @@ from ...store.runs import Run
 from ...system.errors import require_at_least
 from ...system.terminal import track
 from ..common.asking import analysis
+from ..common.fitted_on import held_out
 from ..common.intervals import Bootstrap, interval, number
 from ..common.near_duplicates import with_near_duplicates
 from ..common.overview import Overview, by_site
@@ -119,7 +120,7 @@ def umap(run: Run, options: UmapOptions) -> UmapResult:
     params = options.saved("subspace", sites=sites, layers=layers) | {"layers": format_numbers(kept)}
     bases = {site: within.basis(site, options.at) for site in chosen} if within else {}
     if within:
-        params["subspace"], index = within.name, within.held_out(run, index, notes)
+        params["subspace"], index = within.name, held_out(run, index, within.record, within.arrays)
 
     def compute() -> Computed:
         groups = related(run, index, options.at, None)

@@ -23,7 +23,8 @@ from ..common.cases import Case, draw, load_cases, matching_ids, require_in_prom
 from ..common.effects import Condition, effects
 from ..common.experiment import MetricOptions, experiment
 from ..common.metrics import LOGIT_DIFF, MIN_GAP, Metric, choose_metric, tells_apart
-from ..common.pairs import Pair, Pairs, draw_pairs, require_having, unseen
+from ..common.pairs import Pair, Pairs, draw_pairs, require_having
+from ..common.seen import unseen
 from ..common.sources import named_sources
 from .features import FeatureSet
 from .replacements import replacements

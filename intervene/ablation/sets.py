@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ...analyze.common.result import Result
-from ...analyze.common.seen import SEEN
 from ...analyze.common.sources import find_saved, use
 from ...schemas.graphs import EMBED
 from ...schemas.sites import Names, Numbers, Site, choose_layers, format_numbers
@@ -17,6 +16,7 @@ from ...store.runs import Run
 from ...system.errors import InputError
 from ...system.inputs import remark
 from ..common.cases import inner_of, width_of
+from ..common.seen import SEEN
 
 SITES = {"head": "z", "neuron": "neurons", "MLP": "mlp_out"}
 UnitSet = dict[str, Units]

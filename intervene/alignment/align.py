@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from ...analyze.common.asking import analysis
+from ...analyze.common.fitted_on import FITTED_ON, recorded
 from ...analyze.common.result import Computed, fingerprint
-from ...analyze.common.seen import SEEN, seen_array
 from ...analyze.common.subspaces import basis_name
 from ...schemas import options as o
 from ...schemas.options import Flag
@@ -170,10 +170,10 @@ def align(run: Run, options: AlignmentOptions) -> AlignResult:
         summary = {"group": together, "chance": scoring.chance(scored)}
         tables = {"align_results": table, "align_losses": pl.DataFrame(curves)}
         trained = [case.id for pair in taught for case in (pair.base, pair.source)]
-        seen = pairing.lines.filter(pl.col("example_id").is_in(trained) | ~pairing.held_out)
-        return Computed(tables, summary, notes, arrays | seen_array(run, seen))
+        seen = index.filter(pl.col("example_id").is_in([*trained, *pairing.ids[~pairing.held_out].tolist()]))
+        return Computed(tables, summary, notes, arrays | recorded(run, seen))
 
-    key = [fingerprint(index, "example_id", "position"), twin and twin.id, SEEN]
+    key = [fingerprint(index, "example_id", "position"), twin and twin.id, FITTED_ON]
     return obtain_with_model(AlignResult, run, options, compute, params, key, swept)
 
 

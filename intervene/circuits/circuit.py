@@ -8,13 +8,13 @@ import numpy as np
 
 from ...analyze.common.asking import analysis
 from ...analyze.common.result import Computed
-from ...analyze.common.seen import SEEN, digests_of
 from ...store.runs import Run
 from ...system.errors import InputError, require_at_least, require_choice
 from ..common.cases import inner_of
 from ..common.experiment import experiment
 from ..common.metrics import KL, Metric, fitting, metric_between
 from ..common.pairs import Pairs
+from ..common.seen import SEEN, digest_of
 from .mib import require_json
 from .options import CircuitOptions
 from .pairs import CHOOSING, SCORING, TESTING, choose, corrupted_label, split
@@ -108,7 +108,7 @@ def _find(
         case.labels["prompt"] for pair in pairs.where(parts != TESTING) for case in (pair.base, pair.source)
     ]
     summary = _summary(setting, testing) | {"distance": distance(testing, scores.circuit)}
-    return Computed(tables, summary, arrays={SEEN: np.unique(digests_of(used))})
+    return Computed(tables, summary, arrays={SEEN: np.array(sorted(set(map(digest_of, used))), np.uint64)})
 
 
 def _test(

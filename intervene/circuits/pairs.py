@@ -11,7 +11,8 @@ from ...system.errors import InputError, listed
 from ...system.inputs import remark
 from ...tasks.registry import task_class
 from ..common.cases import Case, draw, load_cases, matching_ids
-from ..common.pairs import Pairs, draw_pairs, group_label, require_having, unseen
+from ..common.pairs import Pairs, draw_pairs, group_label, require_having
+from ..common.seen import unseen
 from ..common.sources import Named, named_sources
 from .options import CircuitOptions
 

@@ -11,13 +11,13 @@ import polars as pl
 
 from ...analyze.common.overview import CHOSEN, Overview
 from ...analyze.common.result import Result
-from ...analyze.common.seen import SEEN
 from ...analyze.common.sentences import LEVEL, figure, interval_text, p_text, with_interval
 from ...analyze.common.statistics import can_pass
 from ...schemas.findings import Finding, Support
 from ...schemas.graphs import Graph
 from ...system.atomic import write_bytes
 from ..common.metrics import KL
+from ..common.seen import SEEN
 from .mib import as_mib, require_json
 from .pairs import CHOOSING, SCORING, TESTING
 from .trials import FIRST, REFINED, REMOVED, TOLERANCE

@@ -1,14 +1,13 @@
 """Pairs: a base prompt that is run and edited, a source that an edit can take values from, and their group."""
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from ...analyze.common.samples import codes, default_group, link
-from ...analyze.common.seen import were_seen
 from ...schemas.examples import common_prefix
 from ...schemas.sites import Names
 from ...store.runs import Run
@@ -145,21 +144,3 @@ def group_label(run: Run, group: str | None, at: Names | None) -> str:
     group = group or default_group(run, at) or "example_id"
     require_choice("label of an example", group, run.examples.columns)
     return group
-
-
-def unseen(run: Run, ids: list[int], seen: Collection[int], group: str | None) -> list[int]:
-    """Those whose group has no prompt that chose a circuit. `seen` has the digests of those."""
-    if not seen:
-        return ids
-    examples = run.examples.with_columns(_seen=were_seen(run, run.examples, seen))
-    related = examples.filter(pl.col("_seen").any().over(group_label(run, group, "last")))
-    if not (kept := sorted(set(ids) - set(related["example_id"]))):
-        raise InputError(
-            "All these prompts took part in choosing that circuit. Extract others to test it on."
-        )
-    if len(kept) < len(ids):
-        remark(
-            f"Left out {len(ids) - len(kept):,} examples that took part in choosing the circuit, or are related to "
-            "one that did."
-        )
-    return kept

@@ -141,14 +141,17 @@ class LabelledRun(RunFiles):
             added = added.slice(piece.height)
 
     def columns(self, *names: str) -> list[str]:
-        def of(name: str) -> list[str]:
-            if not (path := self._unheld(name)):
-                return self.table(name).columns
-            return self.additions.apply(
-                name, pl.DataFrame(pq.read_schema(path).empty_table()).drop("run")
-            ).columns
+        return [column for name in names for column in self._header(name).columns]
 
-        return [column for name in names for column in of(name)]
+    def _header(self, name: str) -> pl.DataFrame:
+        """A table's columns, without reading one that is not held."""
+        if not (path := self._unheld(name)):
+            return self.table(name)
+        if (key := f"{name} header") not in self._tables:
+            self._tables[key] = self.additions.apply(
+                name, pl.DataFrame(pq.read_schema(path).empty_table()).drop("run")
+            )
+        return self._tables[key]
 
     def lines_of(self, name: str, example_ids: Iterable[int]) -> pl.DataFrame:
         """Those of a table that belong to some examples."""

@@ -13,9 +13,8 @@ from ...schemas import InputError
 from ...schemas.kinds import NUMBERS, TEXT
 from ...schemas.sites import Site
 from ...store import Run
-from .inquiry import DESCRIBES, FAILS, PASSES, UNTESTED, Inquiry, headline, line
+from .inquiry import DESCRIBES, FAILS, MIN_ERRORS, PASSES, UNTESTED, Inquiry, headline, line
 
-MIN_ERRORS = 20
 MARGIN = 0.01
 BINS = 10
 FIGURES = ("metric", "score", "ci_low", "ci_high", "n")

@@ -17,6 +17,7 @@ from ...store import Run
 
 PROBED, SWEPT = 10_000, 0.4
 """Of more examples, about so many are probed. Of that share of those, the half that chooses is swept."""
+MIN_ERRORS = 20
 PASSES, FAILS, UNTESTED, DESCRIBES = "passes", "fails", "not tested", "describes"
 NOT_SHOWN = "not shown at these sites"
 VALUE_EDIT, PATCH, ALIGNED, ERASURE = "value edit", "patch from a donor", "learned subspace", "erasure"
@@ -53,11 +54,14 @@ def line(criterion: int, test: str, verdict: str, site: Site | None = None, **fi
 
 
 def probed_share(samples: pl.DataFrame, target: str) -> float:
-    """Enough for `PROBED` examples, and for a tenth as many of the rarest class."""
+    """Enough for `PROBED` examples, for a tenth as many of the rarest class, and to score on errors."""
     share = PROBED / samples["example_id"].n_unique()
     if not is_measured(samples[target]):
         counts = samples.drop_nulls(target).group_by(target).agg(pl.n_unique("example_id"))
         share = max(share, PROBED / 10 / min(counts["example_id"], default=1))
+    if "correct" in samples.columns:
+        errors = samples.filter(correct=False)["example_id"].n_unique()
+        share = max(share, 10 * MIN_ERRORS / errors) if errors >= MIN_ERRORS else share
     return min(share, 1)
 
 

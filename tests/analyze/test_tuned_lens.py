@@ -11,6 +11,7 @@ from midstream.schemas import InputError
 from midstream.schemas.manifest import ReadoutInfo
 from midstream.store import open_store
 from midstream.store.readout import Readout
+from midstream.system.atomic import write_sealed
 from support import models
 
 
@@ -83,27 +84,72 @@ def test_each_site_is_nearer_to_the_live_model_on_another_run(tuned, store, llam
     assert "foresee" in tuned.sentence()
 
 
-def test_a_lens_is_not_scored_on_the_outputs_that_it_was_fitted_on(tmp_path):
-    world = World(tmp_path, 0, 200, n_layers=2)
+@pytest.fixture
+def few(tmp_path):
+    """A lens of 50 texts of 4 words, the ids of the 10 on which it was tested, and a maker of another run."""
+    world = World(tmp_path, 0, 5000, n_layers=2)
     prompts = world.random_prompts(50, 4)
-    run = world.run({"prompt": prompts}, at="last")
-    tuned = tune_lens(run, at="last", group="example_id", steps=0)
+    run = world.run({"prompt": prompts})
+    tuned = tune_lens(run, group="example_id", steps=0)
+    tested = tuning._split(run.samples(), "example_id", 0).test["example_id"].unique()
+
+    def other(prompts):
+        return extract(world.loaded, prompts=prompts, out=tmp_path / "store", run="other", predict=False).run(
+            "other"
+        )
+
+    return other, run, prompts, tuned, tested
+
+
+def test_a_lens_is_scored_only_on_the_texts_that_it_was_tested_on(few):
+    _, run, _, tuned, tested = few
     scored = lens(run, target="example_id % 10", tuned=tuned)
-    ids = scored["lens_results"]["example_id"].unique()
-    assert len(ids) == tuned.table["n"][0] == 10
+    assert set(scored["lens_results"]["example_id"]) == set(tested) and len(tested) == 10
     assert any("Left out 40 of 50 samples" in note for note in scored.notes)
 
-    # Such a lens, from before its texts were recorded, cannot be held out.
-    del (earlier := tune_lens(run, at="last", group="example_id", steps=0))._arrays["seen"]
-    with pytest.raises(InputError, match="does not record on which examples"):
-        lens(run, target="example_id % 10", tuned=earlier)
 
-    # The texts are known in any run, whatever their ids there.
-    fitted = [each for number, each in enumerate(prompts) if number not in ids]
-    other = world.run({"prompt": fitted[::-1]}, at="last")
-    with pytest.raises(InputError, match="on all of these 40 samples"):
-        lens(other, target="example_id % 10", tuned=tuned)
-    assert any("can repeat that" in note for note in lens(other, example=0, tuned=tuned).notes)
+def test_what_a_lens_was_fitted_on_is_known_in_another_run_by_its_tokens(few):
+    other, _, prompts, tuned, tested = few
+    fitted = [f"{each} w1" for number, each in enumerate(prompts) if number not in tested]
+    longer = other(fitted[::-1])
+    scored = lens(longer, target="example_id % 10", at="all", tuned=tuned)["lens_results"]
+    assert scored["position"].unique().to_list() == [4]
+    with pytest.raises(InputError, match="None of these 40 samples"):
+        lens(longer, target="example_id % 10", at="all", where="position = 1", tuned=tuned)
+    assert any("not held out" in note for note in lens(longer, example=0, at="all", tuned=tuned).notes)
+
+
+def test_a_lens_with_no_record_of_its_texts_is_not_scored_on_its_own_run(few):
+    other, run, prompts, tuned, _ = few
+    del tuned._arrays["fitted_on"]
+    with pytest.raises(InputError, match="run its command again"):
+        lens(run, target="example_id % 10", tuned=tuned)
+    assert any("may not be held out" in note for note in lens(run, example=0, tuned=tuned).notes)
+    elsewhere = lens(other(prompts[1:]), target="example_id % 10", tuned=tuned)
+    assert any("may not be held out" in note for note in elsewhere.notes)
+
+
+def test_a_result_from_before_fitted_samples_were_left_out_is_outdated_and_not_served(few):
+    _, run, _, tuned, _ = few
+    asked = [
+        dict(target="example_id % 10", tuned=tuned),
+        dict(target="example_id % 10"),
+        dict(example=0, tuned=tuned),
+    ]
+    results = [lens(run, **each) for each in asked]
+    for saved in (each.saved[0] for each in results):
+        write_sealed(
+            saved.folder.path("analysis.json"),
+            saved.record.model_dump(mode="json", exclude={"leaves_out_fitted"}),
+        )
+    run.store.refresh_catalog()
+    query = "select analysis_id, outdated from analyses where outdated is not null"
+    assert run.store.sql(query).rows() == [
+        (results[0].id, f"it may count samples that {tuned.id} was fitted on")
+    ]
+    assert results[0].id not in run.store.sql("from findings")["analysis_id"]
+    assert not lens(run, **asked[0]).outdated
+    assert run.store.sql(query).is_empty() and results[0].id in run.store.sql("from findings")["analysis_id"]
 
 
 def test_sites_tuned_a_few_at_a_time_get_the_same_maps(tuned, store, monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from midstream.analyze import probe, umap
+from midstream.analyze import apply_probe, probe, umap
 from midstream.extract import extract
 from midstream.extract.engine import subspaces
 from midstream.extract.engine.editor import Editor
@@ -96,10 +96,15 @@ def test_a_subspace_is_probed_and_drawn_only_on_examples_that_did_not_train_it(t
 
     monkeypatch.setattr(Learner, "__init__", noting)
     where = dict(subspace=align(run, model=model, **TOY | {"steps": 1}), at="x", where="context = 10")
-    probed = set(probe(run, target="w", **where)["probe_predictions"]["example_id"])
+    probed = set((fitted := probe(run, target="w", **where))["probe_predictions"]["example_id"])
     assert trained and trained.isdisjoint(probed)
     assert len(probed) == pytest.approx(run.examples.height / 2, rel=0.2)
     assert set(umap(run, **where)["umap_points"]["example_id"]) == probed
+    later = probe(run, target="w", **where | {"where": "context = 40"})
+    assert set(later["probe_predictions"]["example_id"]) == probed
+    assert not apply_probe(
+        run, probe=fitted, where=f"context = 10 and example_id in {tuple(trained)}"
+    ).held_out
 
 
 def test_killed_training_resumes_to_the_same_subspace(toy, monkeypatch):

@@ -73,6 +73,7 @@ def test_the_probes_of_a_large_run_read_a_seeded_sample(built, monkeypatch):
     monkeypatch.setattr(verdicts, "describe", criteria.describe)
     monkeypatch.setattr(inquiry, "PROBED", 160)
     monkeypatch.setattr(inquiry, "SWEPT", 0.625)
+    monkeypatch.setattr(inquiry, "MIN_ERRORS", 1)
     result = evidence(run, target="not plural", where="example_id >= 16", layers=0, model=model)
     query = "select list(distinct example_id) from probe_predictions where analysis_id = '{}'"
     swept, scored = (set(run.store.sql(query.format(each)).item()) for each in result.summary["parts"][:2])
@@ -85,6 +86,13 @@ def test_the_probes_of_a_large_run_read_a_seeded_sample(built, monkeypatch):
 def test_a_sample_keeps_enough_of_a_rare_class(rare, share):
     samples = pl.select(example_id=pl.int_range(100_000)).with_columns(y=pl.col("example_id") < rare)
     assert inquiry.probed_share(samples, "y") == inquiry.probed_share(samples.cast(pl.Int64), "y") == share
+
+
+@pytest.mark.parametrize(("errors", "share"), [(0, 0.1), (19, 0.1), (20, 1), (400, 0.5), (50_000, 0.1)])
+def test_a_sample_keeps_enough_errors_where_the_run_has_enough(errors, share):
+    ids = pl.col("example_id")
+    samples = pl.select(example_id=pl.int_range(100_000)).with_columns(y=ids % 2, correct=ids >= errors)
+    assert inquiry.probed_share(samples, "y") == share
 
 
 def test_an_edit_that_only_writes_the_answer_is_no_use_and_the_verdict_says_what_was_left_out(tmp_path):

@@ -10,6 +10,7 @@ from scipy import sparse
 from ....schemas.kinds import NUMBERS, TEXT
 from ....schemas.sites import Site
 from ....store.runs import Run
+from ...common.samples import input_spans
 from ..features import Features, Lookup, site_features
 
 WINDOW = 64
@@ -34,13 +35,8 @@ class Inputs:
 
     def __init__(self, run: Run, index: pl.DataFrame, seed: int) -> None:
         self.run, self.index, self.n, self.seed = run, index, index.height, seed
-        self.tokens = tokens = run.lines_of("tokens", index["example_id"].unique())
-        ids, wanted = tokens["example_id"].to_numpy(), index["example_id"].to_numpy()
-        self.starts, self.stream = np.searchsorted(ids, wanted), tokens[run.kind.input_column].to_numpy()
-        if index["position"].null_count():  # a mean sees the whole prompt
-            self.ends = np.searchsorted(ids, wanted, "right") - 1
-        else:
-            self.ends = self.starts + index["position"].to_numpy()
+        self.tokens, self.starts, self.ends, _ = input_spans(run, index)
+        self.stream = self.tokens[run.kind.input_column].to_numpy()
         self.n_random = int(np.clip(self.n // 4, 64, 1024))
 
     def back(self, span: slice, reach: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
