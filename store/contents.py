@@ -130,14 +130,7 @@ class Contents:
         return (
             {digest_json([file[0].prefix, file[2]]): file for file in self.files.get(table, [])},
             {
-                digest_json(
-                    [
-                        run.folder.prefix,
-                        run.manifest.files,
-                        [each.record.files for each in added.records],
-                        added.digests,
-                    ]
-                ): (run, added)
+                digest_json([run.folder.prefix, run.manifest.files, *added.in_tables]): (run, added)
                 for run, added in labelled
             },
             {digest_json(line): line for line in self.lines.get(table, [])},

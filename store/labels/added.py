@@ -93,6 +93,15 @@ class Added:
     def sites(self) -> dict[str, Saved]:
         return {name.removeprefix(SITE): self.current[name] for name in self.labels_of("sites")}
 
+    @property
+    def in_tables(self) -> tuple[list[Any], dict[str, str]]:
+        """Checksums of all that decides what `apply` does. A site is in no table."""
+        records = (each.record for each in self.records)
+        return (
+            [each.files for each in records if "sites" not in each.summary["tables"].values()],
+            {name: digest for name, digest in self.digests.items() if not name.startswith(SITE)},
+        )
+
     def notes(self) -> list[str]:
         return [
             f"{name} was set in different ways by {' and '.join(each.record.id for each in rivals)}, neither after "

@@ -1,5 +1,6 @@
 import shutil
 
+import duckdb
 import numpy as np
 import polars as pl
 import pytest
@@ -12,6 +13,7 @@ from midstream.extract import extract
 from midstream.intervene import erase, patch
 from midstream.schemas import DamageError, InputError
 from midstream.store import ActivationDataset, added_sites, export, info, open_store, verify
+from midstream.store import contents as catalog_contents
 from midstream.studies import report
 
 
@@ -112,6 +114,21 @@ def test_replacing_it_withdraws_what_read_it_and_undoing_that_brings_it_back(run
     assert not pca(run, sites="mine").table["variance"].equals(own.table["variance"])
     shutil.rmtree(run.additions.sites["mine"].folder.path())
     assert served() == {own.id, other.id}
+
+
+def test_a_site_leaves_the_catalogs_labelled_tables_unread_and_a_label_does_not(run, store, monkeypatch):
+    run.add_labels(sql="example_id % 2 as odd")
+    read, labelled = [], catalog_contents._labelled
+    monkeypatch.setattr(
+        catalog_contents, "_labelled", lambda *given: read.append(given[2]) or labelled(*given)
+    )
+    run.add_site("noise", noise(run, "last"), at="last", layer=1)
+    assert not read
+    run.add_labels(sql="example_id % 3 as odd")
+    with duckdb.connect(store / "catalog.duckdb", read_only=True) as copy:
+        assert copy.sql("select max(odd) from examples").fetchall() == [(2,)]
+        assert copy.sql("select layer from sites where site = 'noise'").fetchall() == [(1,)]
+    assert "examples" in read
 
 
 def test_damage_is_found_and_adding_it_again_repairs_it(run, store):
