@@ -21,11 +21,16 @@ FITTED_ON = "fitted_on"
 
 def _digests(run: Run, samples: pl.DataFrame) -> np.ndarray:
     """(2, samples): of each sample, and of its example."""
-    tokens, starts, ends, lasts = input_spans(run, samples)
-    inputs = tokens[run.kind.input_column].to_numpy().astype(run.kind.input_dtype)
-    spans = ((start, end + 1) for own in (ends, lasts) for start, end in zip(starts, own, strict=True))
-    found = (xxhash.xxh3_64_intdigest(inputs[start:stop].data) for start, stop in spans)
-    return np.fromiter(found, np.uint64).reshape(2, -1)
+    texts, ends = input_spans(run, samples)
+    inputs = texts.tokens[run.kind.input_column].to_numpy().astype(run.kind.input_dtype)
+
+    def of(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        spans = (inputs[start:stop].data for start, stop in zip(starts, stops, strict=True))
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, spans), np.uint64)
+
+    starts, first, example = np.unique(texts.starts, return_index=True, return_inverse=True)
+    whole = of(starts, starts + texts.sizes[first])
+    return np.stack([of(texts.starts, ends + 1), whole[example]])
 
 
 def recorded(run: Run, samples: pl.DataFrame) -> dict[str, np.ndarray]:

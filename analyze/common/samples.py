@@ -14,6 +14,7 @@ from ...system.atomic import digest
 from ...system.errors import InputError, require_choice
 from ...system.inputs import remark
 from .near_duplicates import KEPT_TOGETHER, NEAR_DUPLICATES
+from .pooling import Texts
 
 BY = "_by"
 RESULT_COLUMNS = {
@@ -92,20 +93,11 @@ def row_keys(run: Run, index: pl.DataFrame) -> np.ndarray:
     return codes(sequences.cast(pl.List(pl.String)).list.join(" "))
 
 
-def input_spans(run: Run, index: pl.DataFrame) -> tuple[pl.DataFrame, np.ndarray, np.ndarray, np.ndarray]:
-    """The tokens of some samples' examples; and for each sample, the lines there of its first, its own and its last.
-
-    A mean sees the whole prompt, so its own is the last.
-    """
-    tokens = run.lines_of("tokens", index["example_id"].unique())
-    ids, wanted = tokens["example_id"].to_numpy(), index["example_id"].to_numpy()
-    starts, lasts = np.searchsorted(ids, wanted), np.searchsorted(ids, wanted, "right") - 1
-    return (
-        tokens,
-        starts,
-        lasts if index["position"].null_count() else starts + index["position"].to_numpy(),
-        lasts,
-    )
+def input_spans(run: Run, index: pl.DataFrame) -> tuple[Texts, np.ndarray]:
+    """Each sample's whole example, and the line of its own token there. That of a mean is the last."""
+    texts = Texts.of(run, run.lines_of("tokens", index["example_id"].unique()), index)
+    positions = texts.sizes - 1 if index["position"].null_count() else index["position"].to_numpy()
+    return texts, texts.starts + positions
 
 
 def link(keys: list[np.ndarray]) -> np.ndarray:

@@ -35,7 +35,8 @@ class Inputs:
 
     def __init__(self, run: Run, index: pl.DataFrame, seed: int) -> None:
         self.run, self.index, self.n, self.seed = run, index, index.height, seed
-        self.tokens, self.starts, self.ends, _ = input_spans(run, index)
+        texts, self.ends = input_spans(run, index)
+        self.tokens, self.starts = texts.tokens, texts.starts
         self.stream = self.tokens[run.kind.input_column].to_numpy()
         self.n_random = int(np.clip(self.n // 4, 64, 1024))
 
